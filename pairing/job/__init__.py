@@ -1,0 +1,1 @@
+"""What to run: options, probe keys, fault specifications and input files. Never imports torch."""

@@ -1,0 +1,159 @@
+"""The job's options, defined once. Flags, TOML keys, help and validation all derive from this model."""
+
+import re
+import tomllib
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from pairing.job.errors import UsageError, file_errors
+from pairing.job.faults import Fault, parse_fault
+from pairing.job.keys import Role
+
+DEFAULT_STEPS = 20
+MAX_RANKS = 1024
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Mode(StrEnum):
+    LOCKSTEP = "lockstep"
+    PARAM_SYNC = "param-sync"
+    DRIFT = "drift"
+
+
+def parse_duration(text: str) -> float:
+    """The seconds in `90`, `90s`, `15m` or `1h30m`."""
+    text = text.lower().replace(" ", "")
+    part = r"(\d+(?:\.\d+)?)([smhd]|$)"
+    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
+    if not re.fullmatch(f"(?:{part})+", text) or not seconds:
+        raise UsageError(f"{text!r} is not a length of time; write it like 90s, 15m or 8h")
+    return seconds
+
+
+def _checked_duration(value: object) -> str:
+    parse_duration(str(value))
+    return str(value)
+
+
+Count = Annotated[int, Field(ge=1)]
+Duration = Annotated[str, BeforeValidator(_checked_duration)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Job(Options):
+    mode: Mode = Mode.LOCKSTEP
+    """lockstep overwrites every wrong tensor; param-sync only gradients and state; drift nothing."""
+    model: str = "tiny"
+    """tiny, small, a Hugging Face name, or a folder with a config.json."""
+    init: Literal["pretrained", "random"] | None = None
+    """Where the weights come from. By default a Hugging Face model is pretrained."""
+    data: Path | None = None
+    """Plain text, or JSON Lines with a text field. By default a seeded, learnable corpus."""
+    task: Literal["language-model", "multiple-choice"] = "language-model"
+    """With multiple-choice, --data and --eval-data hold questions in CSV or JSON Lines."""
+    eval_data: Path | None = None
+    """The questions that both sides' final models are scored on."""
+    columns: str | None = None
+    """Other column names for the questions, such as question=prompt,answers=a+b+c,label=gold."""
+    steps: Count | None = None
+    """Optimizer steps. The built-in job takes 20 unless --duration is given."""
+    duration: Duration | None = None
+    """Run until this time is up, such as 90s or 8h."""
+    tp: Count = 1
+    """Tensor-parallel ranks on each side. The sequence is split among them too."""
+    dp: Count = 1
+    """Data-parallel ranks on each side. The optimizer state is split among them."""
+    seq_len: Count = 128
+    """Tokens in a sequence."""
+    batch_size: Count = 4
+    """Sequences in a micro-batch, for each data-parallel rank."""
+    micro_batches: Count = 1
+    """Micro-batches whose gradients add up to one step."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type that the model computes in. Master weights are always float32."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes the GPUs of a host that has any, and never falls back to its CPU."""
+    threads: Count = 1
+    """CPU threads for each rank."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Seeds the random weights, the order of the data and the injected faults."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """Peak learning rate. By default 1e-3 from random weights and 5e-5 from pretrained ones."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 4
+    """Steps over which the learning rate rises to its peak."""
+    schedule: Literal["cosine", "linear"] = "cosine"
+    """How the learning rate then decays to a tenth. It stays at its peak if only --duration is set."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    """AdamW's decay, for matrices only."""
+    beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """AdamW's first-moment decay."""
+    beta2: Annotated[float, Field(ge=0, lt=1)] = 0.95
+    """AdamW's second-moment decay."""
+    clip: Annotated[float, Field(ge=0)] = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    inject: tuple[str, ...] = ()
+    """Plant a fault, such as site=layers.1.mlp,phase=forward,step=3,bit=30. Repeatable."""
+    fail_fast: bool = False
+    """Stop at the first mismatch, once its step has been replayed."""
+    max_replays: Annotated[int, Field(ge=0)] = 4
+    """The most steps that are replayed to find out which side is at fault."""
+    drift_every: Count | None = None
+    """Steps between distance measurements in drift mode. By default they take under 5% of the time."""
+    save_models: Path | None = None
+    """Write each side's final model under this folder on the reference, as Hugging Face folders."""
+    window_mib: Count = 512
+    """How many MiB of tensors each reference rank may keep for a suspect that lags behind."""
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def planned_steps(self) -> int | None:
+        """The built-in job's last step, where that is known beforehand."""
+        return self.steps or (None if self.duration else DEFAULT_STEPS)
+
+    def faults_for(self, role: Role, *, paired: bool) -> list[Fault]:
+        """The faults that strike this side."""
+        default = Role.SUSPECT if paired else Role.REFERENCE
+        return [fault for fault in map(parse_fault, self.inject) if (fault.role or default) is role]
+
+
+def explain(error: ValidationError, prefix: str = "--") -> str:
+    """The first of pydantic's complaints, as one line about a flag."""
+    first = error.errors()[0]
+    name = str(first["loc"][0]).replace("_", "-") if first["loc"] else "options"
+    if first["type"] == "extra_forbidden":
+        return f"{prefix}{name} is not an option"
+    return f"{prefix}{name} {first['input']}: {first['msg'].removeprefix('Value error, ')}"
+
+
+def read_toml(path: Path, what: str) -> dict[str, Any]:
+    """A TOML file's keys in the models' spelling. A title table such as `[job]` may hold them."""
+    try:
+        with file_errors(what):
+            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{what}: not valid TOML: {error}") from error
+    if len(table) == 1 and isinstance(inner := next(iter(table.values())), dict):
+        table = inner
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+
+def with_config(flags: Job, config: Path | None) -> Job:
+    """The job in a TOML file, under the flags that were given."""
+    if config is None:
+        return flags
+    values = read_toml(config, f"--config {config}")
+    if isinstance(values.get("inject"), str):
+        values["inject"] = [values["inject"]]
+    try:
+        return Job.model_validate(values | flags.model_dump(exclude_unset=True))
+    except ValidationError as error:
+        raise UsageError(explain(error, prefix=f"--config {config}: ")) from error

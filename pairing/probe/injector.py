@@ -1,0 +1,76 @@
+"""Plants faults. It is a tap like any other, and no detector knows that it is there."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pairing.job.faults import Fault, FaultKind
+from pairing.job.keys import ProbeKey
+from pairing.probe.bits import as_integers
+
+_STEPS_REMEMBERED = 64
+
+
+class Injector:
+    def __init__(self, faults: Sequence[Fault], seed: int, first_attempt: int = 0) -> None:
+        self._faults = faults
+        self._seed = seed
+        self._first_attempt = first_attempt
+        self._attempts: dict[int, Counter[ProbeKey]] = {}
+
+    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        aimed = [(index, fault) for index, fault in enumerate(self._faults) if fault.aims_at(key)]
+        if not aimed:
+            return tensor
+        attempt = self._count_attempt(key)
+        for index, fault in aimed:
+            draw = attempt if fault.probability else 0
+            rng = random.Random(f"{self._seed} {fault.seed} {index} {tuple(key)} {draw}")
+            strikes = rng.random() < fault.probability if fault.probability else fault.persistent or not attempt
+            if strikes and tensor.numel() and fault.fits(8 * tensor.element_size(), tensor.is_floating_point()):
+                tensor = _strike(fault, tensor, rng)
+        return tensor
+
+    def _count_attempt(self, key: ProbeKey) -> int:
+        for old in [step for step in self._attempts if step < key.step - _STEPS_REMEMBERED]:
+            del self._attempts[old]
+        attempts = self._attempts.setdefault(key.step, Counter())
+        attempts[key] += 1
+        return self._first_attempt + attempts[key] - 1
+
+
+def _strike(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
+    generator = torch.Generator().manual_seed(rng.getrandbits(63))
+    positions = _positions(fault, tensor.numel(), rng, generator)
+    flat = tensor.cpu().reshape(-1).clone()
+    match fault.kind:
+        case FaultKind.BITFLIP:
+            integers = as_integers(flat)
+            masks = _masks(fault, len(positions), 8 * tensor.element_size(), generator)
+            integers[positions] ^= masks.to(integers.dtype)
+        case FaultKind.SCALE:
+            flat[positions] *= fault.factor
+        case _:
+            flat[positions] = {FaultKind.ZERO: 0, FaultKind.NAN: math.nan, FaultKind.INF: math.inf}[fault.kind]
+    return torch.empty_like(tensor).copy_(flat.view(tensor.shape))
+
+
+def _positions(fault: Fault, size: int, rng: random.Random, generator: torch.Generator) -> Tensor:
+    lane = range(rng.randrange(min(fault.stride, size)), size, fault.stride)
+    if fault.rate is None:
+        return torch.tensor(rng.sample(lane, min(fault.elements, len(lane))))
+    # Double precision, because a float32 draw cannot fall below a rate of under 6e-8.
+    struck = torch.rand(len(lane), dtype=torch.float64, generator=generator) < fault.rate
+    return struck.nonzero().view(-1) * lane.step + lane.start
+
+
+def _masks(fault: Fault, count: int, width: int, generator: torch.Generator) -> Tensor:
+    if fault.bit is not None:
+        bits = torch.full((count, 1), fault.bit)
+    else:
+        bits = torch.rand(count, width, generator=generator).topk(fault.bits).indices
+    return (torch.ones_like(bits) << bits).sum(1)

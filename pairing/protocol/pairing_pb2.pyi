@@ -1,0 +1,361 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Frame(_message.Message):
+    __slots__ = ("hello", "first", "messages", "received", "progress", "position")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    first: int
+    messages: _containers.RepeatedScalarFieldContainer[bytes]
+    received: int
+    progress: int
+    position: str
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., first: _Optional[int] = ..., messages: _Optional[_Iterable[bytes]] = ..., received: _Optional[int] = ..., progress: _Optional[int] = ..., position: _Optional[str] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "role", "worker", "rank", "host", "scripted")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    SCRIPTED_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    role: str
+    worker: str
+    rank: int
+    host: str
+    scripted: bool
+    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., scripted: bool = ...) -> None: ...
+
+class Message(_message.Message):
+    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "assignment", "decision", "end", "relay")
+    READY_FIELD_NUMBER: _ClassVar[int]
+    MISMATCH_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    EXIT_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    DECISION_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    RELAY_FIELD_NUMBER: _ClassVar[int]
+    ready: Ready
+    mismatch: Mismatch
+    report: Report
+    replayed: Replayed
+    scores: Scores
+    finish: Finish
+    exit: Exit
+    assignment: Assignment
+    decision: Decision
+    end: End
+    relay: bytes
+    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    PAIRED_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECONNECT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    paired: bool
+    timeout_seconds: float
+    reconnect_seconds: float
+    def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ...) -> None: ...
+
+class Device(_message.Message):
+    __slots__ = ("kind", "id", "name", "serial", "pci_address")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    PCI_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    id: str
+    name: str
+    serial: str
+    pci_address: str
+    def __init__(self, kind: _Optional[str] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., serial: _Optional[str] = ..., pci_address: _Optional[str] = ...) -> None: ...
+
+class Ready(_message.Message):
+    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment")
+    class IdentityEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class EnvironmentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOST_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    num_ranks: int
+    host: str
+    device: Device
+    host_devices: _containers.RepeatedCompositeFieldContainer[Device]
+    identity: _containers.ScalarMap[str, str]
+    environment: _containers.ScalarMap[str, str]
+    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Mismatch(_message.Message):
+    __slots__ = ("step", "ordinal", "micro_batch", "phase", "site", "occurrence", "reference_digest", "suspect_digest", "parted", "difference", "sample")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ORDINAL_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    OCCURRENCE_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SUSPECT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PARTED_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    ordinal: int
+    micro_batch: int
+    phase: str
+    site: str
+    occurrence: int
+    reference_digest: int
+    suspect_digest: int
+    parted: bool
+    difference: Difference
+    sample: Sample
+    def __init__(self, step: _Optional[int] = ..., ordinal: _Optional[int] = ..., micro_batch: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ..., occurrence: _Optional[int] = ..., reference_digest: _Optional[int] = ..., suspect_digest: _Optional[int] = ..., parted: bool = ..., difference: _Optional[_Union[Difference, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ...) -> None: ...
+
+class Difference(_message.Message):
+    __slots__ = ("dtype", "size", "elements", "severity", "largest", "from_zero", "non_finite", "zeroed", "bits_set", "bits_cleared", "period")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    SEVERITY_FIELD_NUMBER: _ClassVar[int]
+    LARGEST_FIELD_NUMBER: _ClassVar[int]
+    FROM_ZERO_FIELD_NUMBER: _ClassVar[int]
+    NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    ZEROED_FIELD_NUMBER: _ClassVar[int]
+    BITS_SET_FIELD_NUMBER: _ClassVar[int]
+    BITS_CLEARED_FIELD_NUMBER: _ClassVar[int]
+    PERIOD_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    size: int
+    elements: int
+    severity: float
+    largest: float
+    from_zero: int
+    non_finite: int
+    zeroed: int
+    bits_set: _containers.RepeatedScalarFieldContainer[int]
+    bits_cleared: _containers.RepeatedScalarFieldContainer[int]
+    period: int
+    def __init__(self, dtype: _Optional[str] = ..., size: _Optional[int] = ..., elements: _Optional[int] = ..., severity: _Optional[float] = ..., largest: _Optional[float] = ..., from_zero: _Optional[int] = ..., non_finite: _Optional[int] = ..., zeroed: _Optional[int] = ..., bits_set: _Optional[_Iterable[int]] = ..., bits_cleared: _Optional[_Iterable[int]] = ..., period: _Optional[int] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("positions", "reference", "suspect", "reference_bits", "suspect_bits")
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    SUSPECT_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_BITS_FIELD_NUMBER: _ClassVar[int]
+    SUSPECT_BITS_FIELD_NUMBER: _ClassVar[int]
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    reference: _containers.RepeatedScalarFieldContainer[float]
+    suspect: _containers.RepeatedScalarFieldContainer[float]
+    reference_bits: _containers.RepeatedScalarFieldContainer[int]
+    suspect_bits: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, positions: _Optional[_Iterable[int]] = ..., reference: _Optional[_Iterable[float]] = ..., suspect: _Optional[_Iterable[float]] = ..., reference_bits: _Optional[_Iterable[int]] = ..., suspect_bits: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Tally(_message.Message):
+    __slots__ = ("phase", "kind", "layer", "tensors", "elements", "severity")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    SEVERITY_FIELD_NUMBER: _ClassVar[int]
+    phase: str
+    kind: str
+    layer: int
+    tensors: int
+    elements: int
+    severity: float
+    def __init__(self, phase: _Optional[str] = ..., kind: _Optional[str] = ..., layer: _Optional[int] = ..., tensors: _Optional[int] = ..., elements: _Optional[int] = ..., severity: _Optional[float] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("step", "stage", "rollup", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final")
+    class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        COMPUTE: _ClassVar[Report.Stage]
+        UPDATE: _ClassVar[Report.Stage]
+    COMPUTE: Report.Stage
+    UPDATE: Report.Stage
+    class DriftSquaresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    ROLLUP_FIELD_NUMBER: _ClassVar[int]
+    COMPARED_FIELD_NUMBER: _ClassVar[int]
+    MISMATCHED_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_SQUARE_FIELD_NUMBER: _ClassVar[int]
+    NOISE_SQUARE_FIELD_NUMBER: _ClassVar[int]
+    DRIFT_SQUARES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FINAL_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    stage: Report.Stage
+    rollup: int
+    compared: _containers.RepeatedCompositeFieldContainer[Tally]
+    mismatched: _containers.RepeatedCompositeFieldContainer[Tally]
+    loss: float
+    gradient_square: float
+    noise_square: float
+    drift_squares: _containers.ScalarMap[str, float]
+    seconds: float
+    waiting_seconds: float
+    final: bool
+    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., rollup: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ("action", "last", "measure_drift", "quiet", "step", "ordinal", "times")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        GO: _ClassVar[Decision.Action]
+        REPLAY: _ClassVar[Decision.Action]
+        STOP: _ClassVar[Decision.Action]
+    GO: Decision.Action
+    REPLAY: Decision.Action
+    STOP: Decision.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_DRIFT_FIELD_NUMBER: _ClassVar[int]
+    QUIET_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    ORDINAL_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
+    action: Decision.Action
+    last: bool
+    measure_drift: bool
+    quiet: bool
+    step: int
+    ordinal: int
+    times: int
+    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ...) -> None: ...
+
+class Replayed(_message.Message):
+    __slots__ = ("unrepeated", "times")
+    class UnrepeatedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    UNREPEATED_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
+    unrepeated: _containers.ScalarMap[int, int]
+    times: int
+    def __init__(self, unrepeated: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ...) -> None: ...
+
+class Scores(_message.Message):
+    __slots__ = ("questions", "accuracy", "disagreement")
+    class AccuracyEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class DisagreementEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_FIELD_NUMBER: _ClassVar[int]
+    DISAGREEMENT_FIELD_NUMBER: _ClassVar[int]
+    questions: int
+    accuracy: _containers.ScalarMap[str, float]
+    disagreement: _containers.ScalarMap[str, float]
+    def __init__(self, questions: _Optional[int] = ..., accuracy: _Optional[_Mapping[str, float]] = ..., disagreement: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: int
+    def __init__(self, digest: _Optional[int] = ...) -> None: ...
+
+class Exit(_message.Message):
+    __slots__ = ("failure", "rank", "detail")
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    failure: str
+    rank: int
+    detail: str
+    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class End(_message.Message):
+    __slots__ = ("exit_code", "headline")
+    EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
+    HEADLINE_FIELD_NUMBER: _ClassVar[int]
+    exit_code: int
+    headline: str
+    def __init__(self, exit_code: _Optional[int] = ..., headline: _Optional[str] = ...) -> None: ...
+
+class PeerMessage(_message.Message):
+    __slots__ = ("digests", "passed", "fetch", "chunk")
+    class Digests(_message.Message):
+        __slots__ = ("places", "values", "ends_stage")
+        PLACES_FIELD_NUMBER: _ClassVar[int]
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        ENDS_STAGE_FIELD_NUMBER: _ClassVar[int]
+        places: _containers.RepeatedScalarFieldContainer[int]
+        values: _containers.RepeatedScalarFieldContainer[int]
+        ends_stage: bool
+        def __init__(self, places: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[int]] = ..., ends_stage: bool = ...) -> None: ...
+    class Fetch(_message.Message):
+        __slots__ = ("index", "offset")
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        index: int
+        offset: int
+        def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    digests: PeerMessage.Digests
+    passed: int
+    fetch: PeerMessage.Fetch
+    chunk: bytes
+    def __init__(self, digests: _Optional[_Union[PeerMessage.Digests, _Mapping]] = ..., passed: _Optional[int] = ..., fetch: _Optional[_Union[PeerMessage.Fetch, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,169 @@
+"""The events of a run: its one stored format. The result, metrics and page are all views of these."""
+
+import time
+from enum import StrEnum
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pairing.job.keys import Phase, Role
+from pairing.job.options import Job
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    # JSON has no NaN, and a NaN loss is a finding.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Started(Record):
+    event: Literal["started"] = "started"
+    format: int = FORMAT
+    time: float = Field(default_factory=time.time)
+    job: Job
+    roles: tuple[Role, ...] = tuple(Role)
+    command_line: tuple[str, ...] = ()
+
+
+class Device(Record):
+    kind: str
+    id: str
+    name: str = ""
+    serial: str = ""
+    pci_address: str = ""
+
+
+class Joined(Record):
+    """One rank's side of the handshake."""
+
+    event: Literal["joined"] = "joined"
+    role: Role
+    rank: int
+    num_ranks: int
+    host: str
+    device: Device
+    host_devices: tuple[Device, ...] = ()
+    identity: dict[str, str] = {}
+    environment: dict[str, str] = {}
+
+
+class Difference(Record):
+    """How two tensors differ, element by element."""
+
+    dtype: str
+    size: int
+    elements: int
+    severity: float | None = None
+    """Mean relative error, over the elements that are neither `from_zero` nor `non_finite`."""
+    largest: float = 0
+    from_zero: int = 0
+    non_finite: int = 0
+    zeroed: int = 0
+    bits_set: tuple[int, ...] = ()
+    bits_cleared: tuple[int, ...] = ()
+    period: int | None = None
+
+
+class Mismatch(Record):
+    """One probe that differs. Only a bounded few are stored; `Step` counts them all."""
+
+    event: Literal["mismatch"] = "mismatch"
+    step: int
+    ordinal: int
+    rank: int
+    phase: Phase
+    site: str
+    micro_batch: int = 0
+    occurrence: int = 0
+    reference_digest: int = 0
+    suspect_digest: int = 0
+    parted: bool = False
+    difference: Difference | None = None
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.step, self.ordinal
+
+
+class Tally(NamedTuple):
+    """Probes of one kind, counted. `layer` is given for the mismatches of lock-step only."""
+
+    rank: int
+    phase: Phase
+    kind: str
+    layer: int | None
+    tensors: int
+    elements: int
+    severity: float | None = None
+
+
+class Step(Record):
+    """The totals of one step, over all ranks."""
+
+    event: Literal["step"] = "step"
+    step: int
+    time: float = Field(default_factory=time.time)
+    complete: bool = True
+    """False where the run stopped between the gradients and the update."""
+    compared: tuple[Tally, ...] = ()
+    mismatched: tuple[Tally, ...] = ()
+    losses: dict[Role, float] = {}
+    seconds: float = 0
+    waiting_seconds: float = 0
+    wire_bytes: int = 0
+    noise_to_signal: float | None = None
+    drift: float | None = None
+    drift_by_layer: dict[str, float] = {}
+
+
+class Replayed(Record):
+    """One side ran a step again. `unrepeated` holds the ranks that first differed from themselves."""
+
+    event: Literal["replayed"] = "replayed"
+    step: int
+    role: Role
+    unrepeated: tuple[int, ...] = ()
+    times: int = 1
+
+
+class Scores(Record):
+    event: Literal["scores"] = "scores"
+    questions: int
+    accuracy: dict[str, float]
+    disagreement: dict[str, float]
+
+
+class Finished(Record):
+    event: Literal["finished"] = "finished"
+    role: Role
+    final_digest: str
+
+
+class Failure(StrEnum):
+    USAGE = "usage"
+    WORKLOAD = "workload"
+    KILLED = "killed"
+    LOST = "lost"
+    STALLED = "stalled"
+
+
+class Failed(Record):
+    event: Literal["failed"] = "failed"
+    failure: Failure
+    role: Role
+    rank: int | None = None
+    detail: str
+
+
+class Ended(Record):
+    event: Literal["ended"] = "ended"
+    time: float = Field(default_factory=time.time)
+    cut_short: str | None = None
+    """Why the run did not reach its planned end."""
+
+
+Event = Annotated[
+    Started | Joined | Mismatch | Step | Replayed | Scores | Finished | Failed | Ended,
+    Field(discriminator="event"),
+]

@@ -1,0 +1,126 @@
+"""The result object: `result.json`, and what `--json` prints."""
+
+import json
+import math
+import sys
+from dataclasses import asdict
+from statistics import median
+from typing import Any
+
+from pairing.job.keys import Phase, Role
+from pairing.results.events import FORMAT, Device
+from pairing.results.state import RunState
+from pairing.results.verdict import Culprit, judge
+
+
+def _capped(value: float) -> float:
+    """JSON has no NaN or infinity. The largest float keeps a reader's `value > limit` true."""
+    return value if math.isfinite(value) else sys.float_info.max
+
+
+def tested_devices(state: RunState, role: Role) -> tuple[list[Device], list[Device]]:
+    """The devices of a side's hosts that did, and did not, run a rank."""
+    ranks = state.ranks[role].values()
+    tested = {(joined.host, joined.device.id): joined.device for joined in ranks}
+    present = {(joined.host, device.id): device for joined in ranks for device in joined.host_devices}
+    return list(tested.values()), [device for key, device in present.items() if key not in tested]
+
+
+def waiting_share(state: RunState) -> float | None:
+    seconds = sum(state.step_seconds)
+    return state.waiting_seconds / seconds if seconds and state.paired else None
+
+
+def by_site_kind(state: RunState) -> list[dict[str, Any]]:
+    """Frequency and severity for each phase and kind of site. Frequency needs a measured tensor."""
+    compared = state.compared.by(lambda tally: (tally.phase, tally.kind))
+    mismatched = state.mismatched.by(lambda tally: (tally.phase, tally.kind))
+    rows = []
+    for phase, kind in sorted(compared, key=lambda group: (list(Phase).index(group[0]), group[1])):
+        seen, wrong = compared[phase, kind], mismatched.get((phase, kind))
+        frequency = (wrong.elements / seen.elements if wrong.elements else None) if wrong else 0.0
+        rows.append(
+            {
+                "phase": phase,
+                "kind": kind,
+                "compared": {"tensors": seen.tensors, "elements": seen.elements},
+                "mismatched": {"tensors": wrong.tensors if wrong else 0, "elements": wrong.elements if wrong else 0},
+                "frequency": frequency,
+                "severity": _capped(wrong.severity) if wrong and wrong.severity is not None else None,
+            }
+        )
+    return rows
+
+
+def _culprit(culprit: Culprit) -> dict[str, Any]:
+    device = culprit.device
+    return asdict(culprit) | {"device": device and device.id, "identity": device and device.model_dump()}
+
+
+def _first_divergence(state: RunState) -> dict[str, Any] | None:
+    if (origin := state.first) is None:
+        return None
+    place = origin.mismatch.model_dump(include={"step", "phase", "site", "micro_batch", "occurrence"})
+    return place | {"rank": origin.rank, "ranks": origin.ranks, "source": None, "op": None}
+
+
+def _evidence(state: RunState) -> dict[str, Any] | None:
+    evidence = state.evidence
+    if not evidence.elements:
+        return None
+    flips = [
+        {"dtype": dtype, "bit": bit, "field": part, "direction": direction, "count": count}
+        for (dtype, bit, part, direction), count in sorted(evidence.flips.items())
+    ]
+    return vars(evidence) | {"flips": flips, "periods": sorted(evidence.periods)}
+
+
+def _worker(state: RunState, role: Role) -> dict[str, Any]:
+    tested, untested = tested_devices(state, role)
+    first_rank = next(iter(state.ranks[role].values()), None)
+    return {
+        "host": state.hosts(role) if first_rank else None,
+        "losses": [loss if math.isfinite(loss) else None for loss in state.losses[role]],
+        "loss_spikes": state.spikes[role],
+        "final_digest": state.final_digests.get(role),
+        "devices_tested": [device.id for device in tested],
+        "devices_not_tested": [device.id for device in untested],
+        "environment": first_rank.environment if first_rank else {},
+    }
+
+
+def result_of(state: RunState) -> dict[str, Any]:
+    judgement = judge(state)
+    compared, mismatched = state.compared.overall(), state.mismatched_overall()
+    timed = state.step_seconds[1:] or state.step_seconds
+    result = {
+        "format": FORMAT,
+        "verdict": judgement.verdict,
+        "reason": judgement.reason,
+        "mode": state.job.mode if state.paired else None,
+        "steps": state.steps,
+        "injected": bool(state.job.inject),
+        "compared": {"tensors": compared.tensors, "elements": compared.elements},
+        "mismatched": {"tensors": mismatched.tensors, "elements": mismatched.elements},
+        "first_divergence": _first_divergence(state),
+        "culprit": judgement.culprit and _culprit(judgement.culprit),
+        "wire_bytes": state.last_step.wire_bytes if state.last_step else 0,
+        "step_seconds": median(timed) if timed else None,
+        "waiting_share": waiting_share(state),
+        "workers": {role: _worker(state, role) for role in state.started.roles},
+        "replays": [replay.model_dump(exclude={"event"}) for replay in state.replays],
+        "evidence": _evidence(state),
+        "sites": by_site_kind(state),
+    }
+    if state.wcnts is not None:
+        result["wcnts"] = _capped(state.wcnts)
+    if (step := state.last_drift) and step.drift is not None:
+        result["drift"] = _capped(step.drift)
+        result["drift_by_layer"] = {layer: _capped(value) for layer, value in step.drift_by_layer.items()}
+    if state.scores:
+        result["scores"] = state.scores.model_dump(exclude={"event"})
+    return result
+
+
+def result_json(state: RunState) -> str:
+    return json.dumps(result_of(state), indent=2, allow_nan=False) + "\n"

@@ -1,0 +1,175 @@
+"""Everything that is known about a run so far, folded from its events."""
+
+import math
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pairing.job.errors import UsageError
+from pairing.job.keys import Phase, Role
+from pairing.job.options import Mode
+from pairing.results.events import (
+    Ended,
+    Event,
+    Failed,
+    Finished,
+    Joined,
+    Mismatch,
+    Replayed,
+    Scores,
+    Started,
+    Step,
+)
+from pairing.results.evidence import Evidence
+from pairing.results.spikes import is_spike
+from pairing.results.totals import Total, Totals
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The earliest of some mismatches, and every rank that differed at that probe."""
+
+    mismatch: Mismatch
+    ranks: tuple[int, ...]
+
+    @classmethod
+    def of(cls, mismatches: list[Mismatch]) -> "Origin":
+        first = min(mismatches, key=lambda mismatch: (mismatch.position, mismatch.rank))
+        return cls(first, tuple(sorted(each.rank for each in mismatches if each.position == first.position)))
+
+    @property
+    def rank(self) -> int | None:
+        """Where several ranks first differ together, none is blamed."""
+        return self.ranks[0] if len(self.ranks) == 1 else None
+
+
+class RunState:
+    def __init__(self, started: Started) -> None:
+        self.started = started
+        self.job = started.job
+        self.ranks: dict[Role, dict[int, Joined]] = {role: {} for role in started.roles}
+        self.steps = 0
+        self.last_step: Step | None = None
+        self.compared = Totals()
+        self.mismatched = Totals()
+        self.losses = {role: array("d") for role in started.roles}
+        self.spikes: dict[Role, list[int]] = {role: [] for role in started.roles}
+        self.step_seconds = array("d")
+        self.waiting_seconds = 0.0
+        self.wcnts: float | None = None
+        self.last_drift: Step | None = None
+        self.drifted_apart = False
+        self.recent: deque[Mismatch] = deque(maxlen=50)
+        self.evidence = Evidence()
+        self.replays: list[Replayed] = []
+        self.scores: Scores | None = None
+        self.final_digests: dict[Role, str] = {}
+        self.failure: Failed | None = None
+        self.ended: Ended | None = None
+        self._first: Origin | None = None
+        self._open: list[Mismatch] = []  # Those of steps whose totals are still to come.
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> "RunState":
+        stream = iter(events)
+        if not isinstance(started := next(stream, None), Started):
+            raise UsageError("this run's events do not begin with its start")
+        state = cls(started)
+        for event in stream:
+            state.apply(event)
+        return state
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Joined():
+                self.ranks[event.role][event.rank] = event
+            case Mismatch():
+                self._open.append(event)
+                self.recent.append(event)
+            case Step():
+                self._apply_step(event)
+            case Replayed():
+                self.replays.append(event)
+            case Scores():
+                self.scores = event
+            case Finished():
+                self.final_digests[event.role] = event.final_digest
+            case Failed():
+                self.failure = self.failure or event  # Later failures follow from the first.
+            case Ended():
+                self._close_mismatches(lambda _: True)
+                self.ended = event
+
+    def _apply_step(self, step: Step) -> None:
+        self.last_step = step
+        self.compared.add(step.compared)
+        self.mismatched.add(step.mismatched)
+        self._close_mismatches(lambda mismatch: mismatch.step <= step.step)
+        for role, loss in step.losses.items():
+            if is_spike(loss, self.losses[role]):
+                self.spikes[role].append(step.step)
+            self.losses[role].append(loss)
+        if step.complete and step.step:
+            self.steps = step.step
+            self.step_seconds.append(step.seconds)
+            self.waiting_seconds += step.waiting_seconds
+        if step.noise_to_signal is not None:
+            noise = math.inf if math.isnan(step.noise_to_signal) else step.noise_to_signal
+            self.wcnts = max(self.wcnts or 0.0, noise)
+        if step.drift is not None:
+            self.last_drift = step
+        if self.job.mode is Mode.DRIFT and not self.drifted_apart:
+            self.drifted_apart = any(tally.phase in (Phase.INIT, Phase.UPDATE) for tally in step.mismatched)
+
+    def _close_mismatches(self, is_due: Callable[[Mismatch], bool]) -> None:
+        if not (due := list(filter(is_due, self._open))):
+            return
+        self._open = [mismatch for mismatch in self._open if not is_due(mismatch)]
+        origin = Origin.of(due)
+        self._first = self._first or origin
+        for mismatch in due:
+            isolated = self.job.mode is Mode.LOCKSTEP or mismatch.position == origin.mismatch.position
+            if mismatch.difference and isolated:
+                self.evidence.add(mismatch.difference)
+
+    @property
+    def paired(self) -> bool:
+        return len(self.started.roles) == 2
+
+    @property
+    def first(self) -> Origin | None:
+        """The first divergence. It is final once all ranks have reported its step."""
+        return self._first or (Origin.of(self._open) if self._open else None)
+
+    def origin_in(self, step: int) -> Origin | None:
+        """The first mismatch of a step that is still under way."""
+        mismatches = [mismatch for mismatch in self._open if mismatch.step == step]
+        return Origin.of(mismatches) if mismatches else None
+
+    def mismatched_overall(self) -> Total:
+        """Includes the stored mismatches of a step that was cut off before its totals."""
+        total = self.mismatched.overall()
+        for mismatch in self.recent:
+            if self.last_step is None or mismatch.step > self.last_step.step:
+                total.add(1, mismatch.difference.elements if mismatch.difference else 0)
+        return total
+
+    def hosts(self, role: Role) -> str:
+        return ", ".join(sorted({joined.host for joined in self.ranks[role].values()})) or f"the {role}"
+
+    def differences(self, facts: Callable[[Joined], dict[str, str]]) -> dict[str, tuple[str, str]]:
+        """The facts that some pair of ranks does not share: the reference's value, then the suspect's."""
+        found: dict[str, tuple[str, str]] = {}
+        for rank, suspect in sorted(self.ranks.get(Role.SUSPECT, {}).items()):
+            if reference := self.ranks[Role.REFERENCE].get(rank):
+                found = differing(facts(reference), facts(suspect)) | found
+        return found
+
+
+def differing(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, tuple[str, str]]:
+    return {
+        name: (ours.get(name, "unset"), theirs.get(name, "unset"))
+        for name in sorted(ours.keys() | theirs.keys())
+        if ours.get(name) != theirs.get(name)
+    }

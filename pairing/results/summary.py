@@ -1,0 +1,107 @@
+"""The verdict in words, short enough to paste into a ticket."""
+
+import math
+from collections.abc import Iterator
+
+from pairing.job.keys import Role
+from pairing.results.events import Device
+from pairing.results.result import by_site_kind, tested_devices, waiting_share
+from pairing.results.state import RunState
+from pairing.results.verdict import Judgement, judge
+
+
+def headline(state: RunState) -> str:
+    """The verdict, the host and the next action."""
+    judgement = judge(state)
+    host = judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1])
+    line = f"{(judgement.verdict or 'finished').upper()} {host}: {judgement.action}"
+    if state.job.inject:
+        line += " [injected faults: a drill, not evidence about this hardware]"
+    return line
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.3g}" if math.isfinite(value) else "not finite"
+
+
+def _device(device: Device) -> str:
+    details = (
+        device.name if device.name not in device.id else "",
+        device.serial and f"serial {device.serial}",
+        device.pci_address and f"PCI {device.pci_address}",
+    )
+    return ", ".join(filter(None, (device.id, *details)))
+
+
+def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
+    if culprit := judgement.culprit:
+        where = f", rank {culprit.rank}, {_device(culprit.device)}" if culprit.device else ", several ranks"
+        yield "culprit", f"the {culprit.role}, {culprit.host}{where}"
+    if (mismatched := state.mismatched_overall()).tensors:
+        measured = f", {mismatched.elements:,} elements" if mismatched.elements else ""
+        yield "mismatched", f"{mismatched.tensors:,} tensors{measured}"
+    if state.evidence.elements:
+        yield "values", state.evidence.describe()
+    if state.wcnts is not None:
+        yield "wcnts", number(state.wcnts)
+    if state.last_drift:
+        yield "drift", f"{number(state.last_drift.drift)} at step {state.last_drift.step}"
+    if scores := state.scores:
+        accuracy = ", ".join(f"{name} {share:.1%}" for name, share in sorted(scores.accuracy.items()))
+        yield "accuracy", f"{accuracy} on {scores.questions:,} questions"
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in sorted(scores.disagreement.items()))
+        yield "disagreement", f"{shares} with the reference's answers"
+
+
+def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
+    if (compared := state.compared.overall()).tensors:
+        yield "compared", f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps:,} steps"
+    if (share := waiting_share(state)) is not None:
+        yield "waiting", f"the suspect idled for {share:.1%} of its time in {state.job.mode} mode"
+    for role in state.started.roles:
+        if losses := state.losses[role]:
+            spikes = state.spikes[role]
+            note = f", {len(spikes):,} spikes from step {spikes[0]}" if spikes else ""
+            yield f"{role} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
+    if not state.paired and (digest := state.final_digests.get(Role.REFERENCE)):
+        yield "final digest", digest
+    if compared.tensors:
+        tested, untested = tested_devices(state, state.started.roles[-1])
+        yield "tested", "; ".join(map(_device, tested))
+        yield "not tested", "; ".join(map(_device, untested)) or "no other device found"
+    for spec in state.job.inject:
+        yield "injected", spec
+
+
+def facts(state: RunState) -> list[tuple[str, str]]:
+    return [*_findings(state, judge(state)), *_coverage(state)]
+
+
+def site_table(state: RunState) -> list[tuple[str, ...]]:
+    """The phases and kinds of site that had mismatches, under a header."""
+    rows = [
+        (
+            row["phase"],
+            row["kind"],
+            f"{row['mismatched']['tensors']:,} of {row['compared']['tensors']:,}",
+            number(row["frequency"]),
+            number(row["severity"]),
+        )
+        for row in by_site_kind(state)
+        if row["mismatched"]["tensors"]
+    ]
+    if state.drifted_apart or not rows:  # Once the sides have parted, everything differs.
+        return []
+    return [("phase", "site kind", "tensors", "frequency", "severity"), *rows]
+
+
+def align(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def summary(state: RunState) -> str:
+    blocks = [[headline(state), judge(state).reason], align([*facts(state)]), align(site_table(state))]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)

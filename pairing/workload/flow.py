@@ -1,0 +1,60 @@
+"""How one micro-batch flows through the model: each collective, with its probe just before it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pairing.job.keys import Phase, ProbeKey
+from pairing.probe.tap import Tap
+from pairing.workload.mesh import GatherSequence, Mesh, ScatterSequence
+
+_Watch = Callable[[Tensor], Tensor]
+
+
+class _Probe(torch.autograd.Function):
+    """In the graph whether or not anything watches, so gradients always add up in the same order."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, on_forward: _Watch | None, on_backward: _Watch | None) -> Tensor:
+        ctx.on_backward = on_backward
+        return on_forward(tensor.detach()) if on_forward else tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.on_backward(gradient) if ctx.on_backward else gradient, None, None
+
+
+@dataclass(frozen=True)
+class Flow:
+    mesh: Mesh
+    tap: Tap
+    step: int
+    micro_batch: int = 0
+
+    def watch(self, phase: Phase, site: str, tensor: Tensor, occurrence: int = 0) -> Tensor:
+        """Probes a tensor that is outside the autograd graph."""
+        return self.tap(ProbeKey(self.step, self.micro_batch, phase, site, occurrence, self.mesh.world.rank), tensor)
+
+    def probe(self, site: str, tensor: Tensor, *, forward: bool = True, backward: bool = True) -> Tensor:
+        """Probes a tensor of the graph now, and its gradient later."""
+        probed: Tensor = _Probe.apply(
+            tensor,
+            (lambda value: self.watch(Phase.FORWARD, site, value)) if forward else None,
+            (lambda gradient: self.watch(Phase.BACKWARD, site, gradient)) if backward else None,
+        )
+        return probed
+
+    def enter(self, site: str, shard: Tensor) -> Tensor:
+        """Into a tensor-parallel layer: [S/tp, B, H] to [S, B, H]."""
+        return self.probe(site, GatherSequence.apply(shard, self.mesh.tp), forward=False)
+
+    def leave(self, site: str, partial: Tensor) -> Tensor:
+        """Out of a tensor-parallel layer: [S, B, H] to [S/tp, B, H]."""
+        return self.scatter(self.probe(site, partial, backward=False))
+
+    def scatter(self, partial: Tensor) -> Tensor:
+        shard: Tensor = ScatterSequence.apply(partial, self.mesh.tp)
+        return shard

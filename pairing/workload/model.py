@@ -1,0 +1,95 @@
+"""A Llama-family decoder, as one tensor-parallel rank computes it.
+
+Activations are [S, B, H]: sequence, batch, width. Between layers a rank holds S/tp of the sequence.
+Inside one it holds the whole sequence, and 1/tp of the heads, the MLP or the vocabulary.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pairing.job.architecture import Architecture
+from pairing.workload.data import Batch
+from pairing.workload.flow import Flow
+
+
+@dataclass(frozen=True)
+class Llama:
+    architecture: Architecture
+    weights: dict[str, Tensor]
+
+    def logits(self, batch: Batch, flow: Flow) -> Tensor:
+        """[S, B, V/tp]: this rank's part of the vocabulary."""
+        rotation = self._rotation(batch.positions)
+        x = flow.probe("embed", flow.leave("embed", self._embed(batch.inputs, flow)), forward=False)
+        for layer in range(self.architecture.num_layers):
+            attention, mlp = f"layers.{layer}.attention", f"layers.{layer}.mlp"
+            inputs = flow.enter(attention, self._norm(f"{attention}_norm", x))
+            x = x + flow.leave(attention, self._attention(attention, inputs, rotation, batch.mask))
+            inputs = flow.enter(mlp, self._norm(f"{mlp}_norm", x))
+            x = flow.probe(f"layers.{layer}", x + flow.leave(mlp, self._mlp(mlp, inputs)))
+        head = self.weights["embed.weight" if self.architecture.tied else "head.weight"]
+        inputs = flow.enter("head", self._norm("norm", x))
+        return flow.probe("head", F.linear(inputs, head[: len(self._vocabulary(flow))]), backward=False)
+
+    def token_losses(self, batch: Batch, flow: Flow) -> Tensor:
+        """[S/tp, B]: the cross-entropy of each token in this rank's part of the sequence."""
+        logits = self.logits(batch, flow).float()
+        local, is_mine = self._own(batch.targets, flow)
+        # Each rank fills its own slot with its log-sum-exp, and the last with the target's logit if it
+        # has that. Summing the slots over ranks then moves tp + 1 numbers a token, not the vocabulary.
+        slots = [torch.zeros_like(logits[..., 0])] * flow.mesh.tp.size
+        slots[flow.mesh.tp.rank] = logits.logsumexp(-1)
+        slots.append(logits.gather(-1, local[..., None])[..., 0].where(is_mine, 0))
+        summed = flow.scatter(torch.stack(slots, dim=-1))
+        return summed[..., :-1].logsumexp(-1) - summed[..., -1]
+
+    def _embed(self, tokens: Tensor, flow: Flow) -> Tensor:
+        local, is_mine = self._own(tokens, flow)
+        return F.embedding(local, self.weights["embed.weight"]).where(is_mine[..., None], 0)
+
+    def _attention(self, site: str, x: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+        def heads(name: str) -> Tensor:  # [S, B, heads, head_dim]
+            return self._linear(f"{site}.{name}", x).unflatten(-1, (-1, self.architecture.head_dim))
+
+        query, key, value = _rotate(heads("query"), *rotation), _rotate(heads("key"), *rotation), heads("value")
+        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, attn_mask=mask, is_causal=mask is None, enable_gqa=key.shape != query.shape
+        )
+        return self._linear(f"{site}.output", mixed.permute(2, 0, 1, 3).flatten(2))
+
+    def _mlp(self, site: str, x: Tensor) -> Tensor:
+        return self._linear(f"{site}.down", F.silu(self._linear(f"{site}.gate", x)) * self._linear(f"{site}.up", x))
+
+    def _linear(self, site: str, x: Tensor) -> Tensor:
+        return F.linear(x, self.weights[f"{site}.weight"])
+
+    def _norm(self, site: str, x: Tensor) -> Tensor:
+        wide = x.float()
+        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.architecture.norm_eps)
+        return self.weights[f"{site}.weight"] * (wide * scale).to(x.dtype)
+
+    def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        half = self.architecture.head_dim // 2
+        frequencies = 1 / self.architecture.rope_theta ** (torch.arange(half, device=positions.device) / half)
+        angles = positions[:, None, None, None] * frequencies
+        dtype = self.weights["embed.weight"].dtype
+        return angles.cos().to(dtype), angles.sin().to(dtype)
+
+    def _vocabulary(self, flow: Flow) -> range:
+        """This rank's tokens. The last rank has fewer where tp does not divide the vocabulary."""
+        rows = len(self.weights["embed.weight"])
+        return range(self.architecture.vocab_size)[flow.mesh.tp.rank * rows :][:rows]
+
+    def _own(self, tokens: Tensor, flow: Flow) -> tuple[Tensor, Tensor]:
+        mine = self._vocabulary(flow)
+        is_mine = (tokens >= mine.start) & (tokens < mine.stop)
+        return (tokens - mine.start).where(is_mine, 0), is_mine
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)

@@ -1,0 +1,92 @@
+"""The training step, in two halves: `compute` changes nothing and can be replayed; `apply` commits."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pairing.job.keys import Phase
+from pairing.job.options import Job
+from pairing.probe.tap import Tap
+from pairing.workload.data import Batch
+from pairing.workload.flow import Flow
+from pairing.workload.materials import Materials
+from pairing.workload.mesh import Mesh
+from pairing.workload.model import Llama
+from pairing.workload.weights import initial_weights
+from pairing.workload.zero import ShardedAdamW
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """One rank's share of a step. Losses and squares add up over the ranks of a side."""
+
+    shards: dict[str, Tensor]
+    loss: Tensor
+    square: Tensor
+
+
+class Trainer:
+    def __init__(self, job: Job, materials: Materials, mesh: Mesh, device: torch.device, tap: Tap) -> None:
+        self.job, self.materials, self.mesh, self.device = job, materials, mesh, device
+        flow = Flow(mesh, tap, step=0)
+        initial = {
+            name: flow.watch(Phase.INIT, name, weight.to(device))
+            for name, weight in initial_weights(materials.architecture, materials.weight_sources, job.seed, mesh.tp)
+        }
+        self.optimizer = ShardedAdamW(job, materials.architecture, mesh, initial)
+        dtype = getattr(torch, job.dtype)
+        weights = {name: weight.detach().to(dtype).requires_grad_() for name, weight in initial.items()}
+        self.model = Llama(materials.architecture, weights)
+
+    def compute(self, step: int, tap: Tap) -> Gradients:
+        job, mesh, weights = self.job, self.mesh, self.model.weights
+        tokens, counted = self.materials.dataset.draw(job.seed, step, job.dp * job.micro_batches * job.batch_size)
+        shares = (counted / counted.sum()).chunk(mesh.tp.size)[mesh.tp.rank]
+        total_loss = torch.zeros((), device=self.device)
+        sums: dict[str, Tensor] = {}
+        for micro_batch in range(job.micro_batches):
+            flow = Flow(mesh, tap, step, micro_batch)
+            first = (mesh.dp.rank * job.micro_batches + micro_batch) * job.batch_size
+            mine = slice(first, first + job.batch_size)
+            batch = Batch.next_token(flow.watch(Phase.INPUT, "tokens", tokens[:, mine].contiguous().to(self.device)))
+            losses = self.model.token_losses(batch, flow) * shares[:, mine].to(self.device)
+            loss = flow.probe("loss", losses.sum(), backward=False)
+            for name, gradient in zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True):
+                sums[name] = sums[name].add_(gradient) if micro_batch else gradient.float()
+            total_loss += loss.detach()
+
+        flow = Flow(mesh, tap, step)
+        local = {name: flow.watch(Phase.GRADIENT, name, gradient) for name, gradient in sums.items()}
+        shards = {name: flow.watch(Phase.REDUCED, name, shard) for name, shard in self.optimizer.reduce(local).items()}
+        return Gradients(shards, total_loss, sum_of_squares(list(shards.values())))
+
+    def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
+        if self.job.clip:
+            norm = self.mesh.world.sum(gradients.square).sqrt()
+            scale = (self.job.clip / (norm + 1e-6)).clamp(max=1).float()
+            torch._foreach_mul_(list(gradients.shards.values()), scale)
+        self.optimizer.step(step, self.learning_rate(step), gradients.shards)
+        flow = Flow(self.mesh, tap, step)
+        for name in gradients.shards:
+            for occurrence, state in enumerate(self.optimizer.state_of(name)):
+                if (kept := flow.watch(Phase.UPDATE, name, state, occurrence)) is not state:
+                    state.copy_(kept)
+        self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
+
+    def learning_rate(self, step: int) -> float:
+        job = self.job
+        peak = job.lr or (5e-5 if self.materials.weight_sources else 1e-3)
+        if step <= job.warmup_steps:
+            return peak * step / job.warmup_steps
+        if job.planned_steps is None:
+            return peak
+        progress = (step - job.warmup_steps) / (job.planned_steps - job.warmup_steps)
+        left = (1 + math.cos(math.pi * progress)) / 2 if job.schedule == "cosine" else 1 - progress
+        return peak * (0.1 + 0.9 * left)
+
+
+def sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    """In float64, where a wrong 1e30 still has a finite square."""
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64)).square().sum()
