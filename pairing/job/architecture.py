@@ -46,9 +46,7 @@ class Architecture:
         weights = {"embed.weight": Weight((self.vocab_size, width), 0, "model.embed_tokens.weight")}
         for layer in range(self.num_layers):
             for name, (shape, split, theirs) in block.items():
-                weights[f"layers.{layer}.{name}.weight"] = Weight(
-                    shape, split, f"model.layers.{layer}.{theirs}.weight"
-                )
+                weights[f"layers.{layer}.{name}.weight"] = Weight(shape, split, f"model.layers.{layer}.{theirs}.weight")
         weights["norm.weight"] = Weight((width,), None, "model.norm.weight")
         if not self.tied:
             weights["head.weight"] = Weight((self.vocab_size, width), 0, "lm_head.weight")

@@ -157,3 +157,11 @@ def with_config(flags: Job, config: Path | None) -> Job:
         return Job.model_validate(values | flags.model_dump(exclude_unset=True))
     except ValidationError as error:
         raise UsageError(explain(error, prefix=f"--config {config}: ")) from error
+
+
+def updated(job: Job, **changes: object) -> Job:
+    """A copy of a job with other values, which are checked as flags are."""
+    try:
+        return Job.model_validate(job.model_dump() | changes)
+    except ValidationError as error:
+        raise UsageError(explain(error)) from error

@@ -44,9 +44,7 @@ class Columns:
                 case ["context" | "question" | "label" as field, name] if name:
                     columns = replace(columns, **{field: name})  # type: ignore[arg-type]
                 case _:
-                    raise UsageError(
-                        f"--columns {item}: use context=NAME, question=NAME, answers=A+B+C or label=NAME"
-                    )
+                    raise UsageError(f"--columns {item}: use context=NAME, question=NAME, answers=A+B+C or label=NAME")
         return columns
 
     def answers_among(self, names: Collection[str]) -> tuple[str, ...]:
@@ -55,7 +53,12 @@ class Columns:
 
     def missing_from(self, names: Collection[str]) -> list[str]:
         answers = self.answers_among(names)
-        wanted = [self.context, self.question, *(answers if answers[1:] else ("answer0", "answer1")), self.label]
+        wanted = [
+            self.context,
+            self.question,
+            *(answers if answers[1:] else ("answer0", "answer1")),
+            self.label,
+        ]
         return [name for name in wanted if name and name not in names]
 
 

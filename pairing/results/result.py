@@ -44,7 +44,10 @@ def by_site_kind(state: RunState) -> list[dict[str, Any]]:
                 "phase": phase,
                 "kind": kind,
                 "compared": {"tensors": seen.tensors, "elements": seen.elements},
-                "mismatched": {"tensors": wrong.tensors if wrong else 0, "elements": wrong.elements if wrong else 0},
+                "mismatched": {
+                    "tensors": wrong.tensors if wrong else 0,
+                    "elements": wrong.elements if wrong else 0,
+                },
                 "frequency": frequency,
                 "severity": _capped(wrong.severity) if wrong and wrong.severity is not None else None,
             }

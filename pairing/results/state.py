@@ -13,6 +13,7 @@ from pairing.results.events import (
     Ended,
     Event,
     Failed,
+    Failure,
     Finished,
     Joined,
     Mismatch,
@@ -136,6 +137,12 @@ class RunState:
     @property
     def paired(self) -> bool:
         return len(self.started.roles) == 2
+
+    @property
+    def usage_problem(self) -> str | None:
+        """What a worker found wrong with the job, where the coordinator could not have known."""
+        failed = self.failure
+        return f"on the {failed.role}: {failed.detail}" if failed and failed.failure is Failure.USAGE else None
 
     @property
     def first(self) -> Origin | None:

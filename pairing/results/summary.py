@@ -57,7 +57,10 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
 
 def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
     if (compared := state.compared.overall()).tensors:
-        yield "compared", f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps:,} steps"
+        yield (
+            "compared",
+            f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps:,} steps",
+        )
     if (share := waiting_share(state)) is not None:
         yield "waiting", f"the suspect idled for {share:.1%} of its time in {state.job.mode} mode"
     for role in state.started.roles:

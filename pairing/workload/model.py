@@ -54,7 +54,11 @@ class Llama:
         def heads(name: str) -> Tensor:  # [S, B, heads, head_dim]
             return self._linear(f"{site}.{name}", x).unflatten(-1, (-1, self.architecture.head_dim))
 
-        query, key, value = _rotate(heads("query"), *rotation), _rotate(heads("key"), *rotation), heads("value")
+        query, key, value = (
+            _rotate(heads("query"), *rotation),
+            _rotate(heads("key"), *rotation),
+            heads("value"),
+        )
         query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         mixed = F.scaled_dot_product_attention(
             query, key, value, attn_mask=mask, is_causal=mask is None, enable_gqa=key.shape != query.shape

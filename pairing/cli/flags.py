@@ -1,0 +1,25 @@
+"""The groups of flags that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from pairing.coordinator.options import Hosting
+from pairing.job.options import Job, Options
+
+
+class Output(Options):
+    out: Path | None = None
+    """A new folder for the run's events, result and logs. By default one under runs/."""
+    as_json: Annotated[bool, Parameter(name="--json")] = False
+    """Print the result object alone on standard output."""
+
+
+JobFlags = Annotated[Job, Parameter(name="*", group="Job")]
+HostingFlags = Annotated[Hosting, Parameter(name="*", group="Coordinator")]
+OutputFlags = Annotated[Output, Parameter(name="*", group="Output")]
+ConfigFlag = Annotated[Path | None, Parameter(group="Job", help="A TOML file of job options. Flags override it.")]
+UserCommand = Annotated[tuple[str, ...], Parameter(parse=False)]
+
+JOB, HOSTING, OUTPUT = Job(), Hosting(), Output()

@@ -1,0 +1,60 @@
+"""The entry point: the commands, and how their errors reach the user."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+import pairing
+from pairing.cli import coordinator, run, selftest, train, worker
+from pairing.job.errors import USAGE_EXIT_CODE, UsageError
+from pairing.job.options import explain
+
+_INTERRUPTED_EXIT_CODE = 13
+
+
+def build_app() -> App:
+    app = App(
+        name="pairing",
+        help="Settles whether a node computes correctly, by running one job on it and on a healthy node.",
+        version=pairing.__version__,
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    commands = (run.run, coordinator.coordinator, worker.worker, train.train, selftest.selftest)
+    for order, command in enumerate(commands):
+        app.command(command, sort_key=order)
+    return app
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    """What follows `--` is the user's own command, and is never parsed."""
+    arguments = list(arguments)
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    user_command = tuple(arguments[cut + 1 :])
+    try:
+        command, bound, unparsed = build_app().parse_args(arguments[:cut], print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        cause = error.__cause__
+        raise UsageError(explain(cause) if isinstance(cause, ValidationError) else str(error)) from error
+    if "command" in unparsed:
+        bound.arguments["command"] = user_command
+    elif user_command:
+        raise UsageError(f"pairing {' '.join(arguments[:1])} takes no command after --")
+    return command(*bound.args, **bound.kwargs) or 0
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        code = dispatch(sys.argv[1:])
+    except UsageError as error:
+        print("pairing:", " ".join(str(error).split()), file=sys.stderr)
+        code = USAGE_EXIT_CODE
+    except KeyboardInterrupt:
+        print("INCONCLUSIVE: interrupted", file=sys.stderr)
+        code = _INTERRUPTED_EXIT_CODE
+    sys.exit(code)

@@ -1,0 +1,18 @@
+"""`pairing run`"""
+
+from pairing.cli.flags import HOSTING, JOB, OUTPUT, ConfigFlag, HostingFlags, JobFlags, OutputFlags
+from pairing.job.keys import Role
+from pairing.job.options import with_config
+
+
+def run(
+    *,
+    job: JobFlags = JOB,
+    config: ConfigFlag = None,
+    hosting: HostingFlags = HOSTING,
+    output: OutputFlags = OUTPUT,
+) -> int:
+    """Run a coordinator and both workers on this machine."""
+    from pairing.cli.local import run_here
+
+    return run_here(with_config(job, config), tuple(Role), hosting, output)

@@ -1,0 +1,72 @@
+"""What the user sees: logs and a progress bar on standard error, then the verdict on standard output."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from pairing.cli.flags import Output
+from pairing.job.errors import UsageError
+from pairing.results.events import Event, Mismatch, Step
+from pairing.results.journal import Journal
+from pairing.results.result import result_json
+from pairing.results.summary import summary
+from pairing.results.verdict import judge
+
+_MISMATCHES_LOGGED = 5
+log = structlog.get_logger()
+
+
+def configure_logs(*, quiet: bool = False) -> None:
+    """Readable on a terminal, and JSON otherwise."""
+    on_terminal = sys.stderr.isatty()
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="%H:%M:%S" if on_terminal else "iso", utc=not on_terminal),
+            structlog.dev.ConsoleRenderer(pad_level=False) if on_terminal else structlog.processors.JSONRenderer(),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING if quiet else logging.INFO),
+        # Looked up for each line, since the progress bar redirects it.
+        logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
+    )
+
+
+@contextmanager
+def progress(journal: Journal, _address: object = None) -> Iterator[None]:
+    state, num_logged = journal.state, 0
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("starting", total=state.job.planned_steps)
+
+        def show(event: Event) -> None:
+            nonlocal num_logged
+            if isinstance(event, Mismatch) and (num_logged := num_logged + 1) <= _MISMATCHES_LOGGED:
+                details = event.model_dump(mode="json", include={"step", "rank", "phase", "site"})
+                log.warning("mismatch", **details, injected=bool(state.job.inject))
+            elif isinstance(event, Step):
+                status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
+                if state.paired:
+                    status.append(f"{state.mismatched.overall().tensors:,} mismatches")
+                bar.update(task, completed=state.steps, description=", ".join(status) or "training")
+
+        journal.watchers.append(show)
+        yield
+
+
+def conclude(journal: Journal, output: Output) -> int:
+    state = journal.state
+    if state.usage_problem:
+        raise UsageError(state.usage_problem)
+    if output.as_json:
+        print(result_json(state), end="")
+    else:
+        print(f"{summary(state)}\n\nRun folder: {journal.folder.path}")
+    return judge(state).exit_code

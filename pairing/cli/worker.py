@@ -1,0 +1,55 @@
+"""`pairing worker`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from pairing.job.errors import USAGE_EXIT_CODE, UsageError
+from pairing.job.keys import Role
+from pairing.job.options import parse_duration
+from pairing.protocol.wire import DEFAULT_ADDRESS, Address
+
+
+def worker(
+    *,
+    role: Role,
+    coordinator: str = DEFAULT_ADDRESS,
+    wait: str = "10m",
+    model: str | None = None,
+    data: Path | None = None,
+    eval_data: Path | None = None,
+    threads: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+) -> int:
+    """Run one node of a pair. It takes the job from the coordinator, and exits with the verdict's code.
+
+    Parameters
+    ----------
+    role
+        reference on the healthy node, suspect on the flagged one.
+    coordinator
+        The coordinator's HOST:PORT.
+    wait
+        How long to keep dialling a coordinator that is not up yet.
+    model
+        Where this node keeps the job's model, if elsewhere.
+    data
+        Where this node keeps the job's data, if elsewhere.
+    eval_data
+        Where this node keeps the job's test questions, if elsewhere.
+    threads
+        CPU threads for each of this node's ranks, if not the job's.
+    """
+    from pairing.cli.terminal import configure_logs
+    from pairing.worker.link import Dial
+    from pairing.worker.node import Node
+
+    configure_logs()
+    local = {"model": model, "data": data, "eval_data": eval_data, "threads": threads}
+    overrides: dict[str, object] = {name: value for name, value in local.items() if value is not None}
+    dial = Dial(str(Address.parse(coordinator, "--coordinator")))
+    end = Node(role, dial, parse_duration(wait), overrides).run()
+    if end.exit_code == USAGE_EXIT_CODE:
+        raise UsageError(end.headline)
+    print(end.headline)
+    return end.exit_code

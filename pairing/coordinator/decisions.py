@@ -1,0 +1,49 @@
+"""The one decision of each step, taken between its gradients and its update. No I/O."""
+
+import math
+from dataclasses import dataclass
+
+from pairing.job.keys import Role
+from pairing.job.options import Mode, parse_duration
+from pairing.protocol.pairing_pb2 import Decision
+from pairing.results.state import RunState
+from pairing.results.verdict import accused
+
+
+@dataclass(frozen=True)
+class Moment:
+    step: int
+    reference_loss: float
+    elapsed_seconds: float
+    scripted: bool
+    """A user's script cannot replay a step, and has no step count of its own."""
+    can_afford_drift: bool
+
+
+def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
+    """What all ranks do next and, if that is to stop, why."""
+    job, origin = state.job, state.origin_in(now.step)
+    replayed = {replay.step for replay in state.replays}
+    may_replay = not now.scripted and now.step not in replayed and len(replayed) < job.max_replays
+    if origin and may_replay and not state.drifted_apart:
+        return Decision(action=Decision.REPLAY, step=now.step, ordinal=origin.mismatch.ordinal), None
+    if why := _reason_to_stop(state, now):
+        return Decision(action=Decision.STOP), why
+
+    last = now.step == (job.steps if now.scripted else job.planned_steps)
+    last |= job.duration is not None and now.elapsed_seconds >= parse_duration(job.duration)
+    is_due = now.step % job.drift_every == 0 if job.drift_every else now.can_afford_drift
+    measure = job.mode is Mode.DRIFT and state.paired and (last or is_due)
+    return Decision(action=Decision.GO, last=last, measure_drift=measure, quiet=state.drifted_apart), None
+
+
+def _reason_to_stop(state: RunState, now: Moment) -> str | None:
+    if accused(state).keys() == {Role.REFERENCE}:
+        return "the reference is at fault, and its values must not overwrite anything more"
+    if any(mismatch.parted for mismatch in state.recent):
+        return "the sides no longer run the same probes"
+    if not math.isfinite(now.reference_loss):
+        return "the reference's loss is not finite"
+    if state.job.fail_fast and state.first:
+        return "--fail-fast"
+    return None

@@ -1,0 +1,14 @@
+"""The options of a coordinator, as against those of the job that it hands out."""
+
+from pairing.job.options import Duration, Options
+
+
+class Hosting(Options):
+    http: str = "127.0.0.1:0"
+    """HOST:PORT for /metrics and /healthz. Port 0 takes a free one."""
+    name: str | None = None
+    """The `pair` label of the metrics. By default the run folder's name."""
+    timeout: Duration = "10m"
+    """End the run when no rank has reached a new probe for this long."""
+    reconnect: Duration = "15s"
+    """How long a broken connection may take to come back."""

@@ -1,0 +1,161 @@
+"""Follows the ranks through a run: turns their messages into events, and answers with decisions."""
+
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from pairing.coordinator.decisions import Moment, decide
+from pairing.coordinator.seats import Who
+from pairing.coordinator.steps import Reports, check_rollups, losses_of, step_event
+from pairing.job.keys import Role
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import to_arrays, to_event
+from pairing.results.events import Ended, Failed, Finished, Joined, Mismatch, Replayed, Scores
+from pairing.results.journal import Journal
+
+# Measuring the drift may take a twenty-fifth of the time.
+_DRIFT_SPACING = 25
+
+
+class Referee:
+    def __init__(self, journal: Journal, post: Callable[[Who, pb.Message], None], wire_bytes: Callable[[], int]):
+        self.scripted = False
+        self.has_released_ranks = False
+        self._journal, self._state, self._post, self._wire_bytes = journal, journal.state, post, wire_bytes
+        self._everyone: list[Who] = []
+        self._arrived: dict[str, dict[Who, Any]] = defaultdict(dict)
+        self._computed: Reports = {}
+        self._decision = pb.Decision()
+        self._exited: set[Role] = set()
+        self._cut_short: str | None = "its ranks ended early"
+        self._began = self._decided = self._drift_affordable = 0.0
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._everyone)
+
+    def is_waiting(self, who: Who) -> bool:
+        """Whether a rank has done its part, and only waits for a decision."""
+        return any(who in arrived for stage, arrived in self._arrived.items() if stage != "update")
+
+    def on_message(self, who: Who, message: pb.Message) -> None:
+        if self._state.ended:
+            return
+        match message.WhichOneof("body"), who.rank:
+            case "ready", int(rank):
+                self._on_ready(to_event(Joined, message.ready, role=who.role, rank=rank))
+            case "mismatch", int(rank):
+                mismatch = to_event(Mismatch, message.mismatch, rank=rank)
+                self._journal.record(mismatch, to_arrays(message.mismatch.sample) if mismatch.difference else None)
+            case "report", int() if message.report.stage == pb.Report.COMPUTE:
+                self._gather("compute", who, message.report, self._on_computed)
+            case "report", int():
+                self._gather("update", who, message.report, self._on_updated)
+            case "replayed", int():
+                self._gather("replay", who, message.replayed, self._on_replayed)
+            case "scores", int():
+                self._journal.record(to_event(Scores, message.scores))
+            case "finish", int():
+                self._gather("finish", who, message.finish, self._on_finished)
+            case "exit", None:
+                self._on_exit(who.role, message.exit)
+            case body, _:
+                raise ValueError(f"the coordinator takes no {body} from there")
+
+    def fail(self, failed: Failed) -> None:
+        if not self._state.ended:
+            self._journal.record(failed)
+            self.end(f"the {failed.role} {failed.detail}")
+
+    def end(self, cut_short: str | None) -> None:
+        if not self._state.ended:
+            self._record_step(updated={})
+            self._journal.record(Ended(cut_short=cut_short))
+
+    def _gather(self, stage: str, who: Who, body: object, then: Callable[[dict[Who, Any]], None]) -> None:
+        if who not in self._everyone:
+            raise ValueError("a report came before the handshake")
+        self._arrived[stage][who] = body
+        if len(self._arrived[stage]) == len(self._everyone):
+            then(self._arrived.pop(stage))
+
+    def _tell_ranks(self, decision: pb.Decision) -> None:
+        self._decision, self._decided = decision, time.monotonic()
+        for who in self._everyone:
+            self._post(who, pb.Message(decision=decision))
+
+    def _on_ready(self, joined: Joined) -> None:
+        self._journal.record(joined)
+        sides = self._state.ranks
+        if self._state.differences(lambda each: each.identity):
+            self.end("the sides run different jobs")
+        elif all(ranks.keys() == set(range(joined.num_ranks)) for ranks in sides.values()):
+            self._everyone = [Who(role, rank) for role, ranks in sides.items() for rank in ranks]
+            self._began = time.monotonic()
+            self._tell_ranks(pb.Decision())
+
+    def _on_computed(self, reports: Reports) -> None:
+        self._computed = reports
+        for mismatch in check_rollups(reports):
+            self._journal.record(mismatch)
+        self._decide()
+
+    def _on_replayed(self, replies: dict[Who, pb.Replayed]) -> None:
+        for role in Role:
+            own = [reply for who, reply in replies.items() if who.role is role]
+            ordinals = {rank: ordinal for reply in own for rank, ordinal in reply.unrepeated.items()}
+            # The ranks that went wrong later only took the error from the first.
+            first = sorted(rank for rank, ordinal in ordinals.items() if ordinal == min(ordinals.values()))
+            self._journal.record(
+                Replayed(step=self._decision.step, role=role, unrepeated=tuple(first), times=own[0].times)
+            )
+        self._decide()
+
+    def _decide(self) -> None:
+        now = time.monotonic()
+        moment = Moment(
+            step=next(iter(self._computed.values())).step,
+            reference_loss=losses_of(self._computed).get(Role.REFERENCE, 0.0),
+            elapsed_seconds=now - self._began,
+            scripted=self.scripted,
+            can_afford_drift=now >= self._drift_affordable,
+        )
+        decision, why_stop = decide(self._state, moment)
+        if why_stop or decision.last:
+            self._cut_short = why_stop
+        self._tell_ranks(decision)
+
+    def _on_updated(self, reports: Reports) -> None:
+        for mismatch in check_rollups(reports):
+            self._journal.record(mismatch)
+        if any(report.drift_squares for report in reports.values()):
+            now = time.monotonic()
+            self._drift_affordable = now + _DRIFT_SPACING * (now - self._decided)
+        self._record_step(reports)
+
+    def _record_step(self, updated: Reports) -> None:
+        computed, self._computed = self._computed, {}
+        if computed or updated:
+            mode, measured = self._state.job.mode, self._decision.measure_drift
+            self._journal.record(step_event(mode, computed, updated, measured, self._wire_bytes()))
+
+    def _on_finished(self, finishes: dict[Who, pb.Finish]) -> None:
+        self._record_step(updated={})
+        for role in self._state.started.roles:
+            digests = array("Q", [finish.digest for who, finish in sorted(finishes.items()) if who.role is role])
+            self._journal.record(Finished(role=role, final_digest=xxh3_64_hexdigest(digests)))
+        self.has_released_ranks = True
+        self._tell_ranks(pb.Decision())
+
+    def _on_exit(self, role: Role, outcome: pb.Exit) -> None:
+        self._exited.add(role)
+        if outcome.failure:
+            self.fail(to_event(Failed, outcome, role=role))
+        elif not self.has_released_ranks:
+            self.end(f"the {role}'s ranks ended early")
+        elif len(self._exited) == len(self._state.started.roles):
+            self.end(self._cut_short)

@@ -1,0 +1,137 @@
+"""The gRPC service: admits workers and ranks, relays between pairs, and passes the rest to the referee."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import structlog
+from google.protobuf.message import DecodeError
+
+from pairing.coordinator.seats import Seat, Who
+from pairing.job.errors import UsageError
+from pairing.job.keys import Role
+from pairing.job.options import MAX_RANKS
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.wire import (
+    HEARTBEAT_SECONDS,
+    MAX_FRAME_BYTES,
+    METHOD,
+    PROTOCOL,
+    SERVICE,
+    TOKEN_HEADER,
+    TOKEN_VARIABLE,
+    Address,
+)
+
+log = structlog.get_logger()
+Context = grpc.aio.ServicerContext[bytes, bytes]
+Code = grpc.StatusCode
+
+
+class Refusal(Exception):
+    def __init__(self, code: grpc.StatusCode, why: str) -> None:
+        self.code, self.why = code, why
+
+
+class Service:
+    def __init__(self, roles: tuple[Role, ...], token: str) -> None:
+        self.seats: dict[Who, Seat] = {}
+        self.wire_bytes = 0
+        self.progressed = time.monotonic()
+        self.on_seated: Callable[[Seat], None] = lambda seat: None
+        self.on_message: Callable[[Who, pb.Message], None] = lambda who, message: None
+        self._roles, self._token = roles, token
+        # With SO_REUSEPORT, gRPC's default, two coordinators would share a port in silence.
+        options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_FRAME_BYTES)]
+        handler: Any = grpc.stream_stream_rpc_method_handler(self._session)
+        handlers = [grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})]
+        self.server = grpc.aio.server(handlers=handlers, options=options)
+
+    def bind(self, address: Address) -> Address:
+        try:
+            return Address(address.host, self.server.add_insecure_port(str(address)))
+        except RuntimeError:
+            raise UsageError(f"--listen {address}: the port is in use, or the host is not this one") from None
+
+    async def _session(self, _requests: object, context: Context) -> None:
+        try:
+            self._authenticate(context)
+            if (first := await self._read(context)) is not None:
+                await self._serve(self._admit(first.hello), context)
+            return
+        except Refusal as refusal:
+            code, why = refusal.code, refusal.why
+        except (DecodeError, ValueError) as error:
+            code, why = Code.INVALID_ARGUMENT, f"malformed message: {str(error).partition(chr(10))[0]}"
+        log.warning("refused a caller", peer=context.peer(), why=why)
+        await context.abort(code, why)
+
+    def _authenticate(self, context: Context) -> None:
+        offered = dict(context.invocation_metadata() or ()).get(TOKEN_HEADER, b"")
+        if self._token and not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._token.encode())):
+            raise Refusal(Code.UNAUTHENTICATED, f"wrong or missing token; set {TOKEN_VARIABLE}")
+
+    def _admit(self, hello: pb.Hello) -> Seat:
+        if hello.protocol != PROTOCOL:
+            why = f"it speaks protocol version {hello.protocol}, not {PROTOCOL}; install the same Pairing on both"
+            raise Refusal(Code.FAILED_PRECONDITION, why)
+        if hello.role not in self._roles or hello.rank >= MAX_RANKS:
+            raise Refusal(Code.INVALID_ARGUMENT, f"this run has no such role or rank: {hello.role[:20]}")
+        who = Who(Role(hello.role), hello.rank if hello.HasField("rank") else None)
+        worker = self.seats.get(Who(who.role))
+        if worker and worker.hello.worker != hello.worker:
+            raise Refusal(Code.ALREADY_EXISTS, f"the role {who.role} is taken by {worker.hello.host}")
+        if not worker and who.rank is not None:
+            raise Refusal(Code.FAILED_PRECONDITION, "this rank's worker has not joined")
+        if who not in self.seats:
+            self.seats[who] = Seat(who, hello)
+            self.progressed = time.monotonic()
+            self.on_seated(self.seats[who])
+        return self.seats[who]
+
+    async def _serve(self, seat: Seat, context: Context) -> None:
+        if seat.stream:  # The caller has given up on its old stream before we noticed.
+            seat.stream.cancel()
+        seat.stream = stream = asyncio.current_task()
+        seat.broken_since = None
+        seat.mailbox.rewind()
+        writer = asyncio.create_task(self._write(seat, context))
+        try:
+            while (frame := await self._read(context)) is not None:
+                self._receive(seat, frame)
+        finally:
+            writer.cancel()
+            if seat.stream is stream:
+                seat.stream, seat.broken_since = None, time.monotonic()
+
+    async def _read(self, context: Context) -> pb.Frame | None:
+        if not isinstance(raw := await context.read(), bytes):
+            return None
+        self.wire_bytes += len(raw)
+        return pb.Frame.FromString(raw)
+
+    def _receive(self, seat: Seat, frame: pb.Frame) -> None:
+        seat.heard, seat.position = time.monotonic(), frame.position
+        if frame.messages or frame.progress != seat.progress:
+            seat.progress, self.progressed = frame.progress, seat.heard
+        for message in seat.mailbox.open(frame):
+            if not message.HasField("relay"):
+                self.on_message(seat.who, message)
+            elif peer := self.seats.get(Who(seat.who.role.peer, seat.who.rank)):
+                peer.post(message)
+
+    async def _write(self, seat: Seat, context: Context) -> None:
+        with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The reader sees a break too.
+            while True:
+                seat.has_mail.clear()
+                raw = seat.mailbox.next_frame().SerializeToString()
+                self.wire_bytes += len(raw)
+                await context.write(raw)
+                if not seat.mailbox.has_unsent:
+                    heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, seat.has_mail.set)
+                    await seat.has_mail.wait()
+                    heartbeat.cancel()

@@ -1,0 +1,77 @@
+"""Adds up the ranks' reports on one step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pairing.coordinator.seats import Who
+from pairing.job.keys import Phase, Role
+from pairing.job.options import Mode
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import to_tally
+from pairing.results.events import Mismatch, Step
+
+Reports = dict[Who, pb.Report]
+_WHOLE_STAGE = 2**31
+
+
+def losses_of(computed: Reports) -> dict[Role, float]:
+    losses: dict[Role, float] = defaultdict(float)
+    for who, report in sorted(computed.items()):
+        if report.HasField("loss"):
+            losses[who.role] += report.loss
+    return dict(losses)
+
+
+def check_rollups(reports: Reports) -> Iterator[Mismatch]:
+    """The mismatches that a suspect failed to report, so that a pass never rests on its word alone."""
+    for who, report in sorted(reports.items()):
+        if who.role is Role.SUSPECT and not report.mismatched:
+            expected = reports[Who(Role.REFERENCE, who.rank)].rollup
+            if report.rollup != expected:
+                is_update = report.stage == pb.Report.UPDATE
+                phase = Phase.FORWARD if not is_update else Phase.UPDATE if report.step else Phase.INIT
+                report.mismatched.add(phase=phase, kind="other", tensors=1)
+                yield Mismatch(
+                    step=report.step,
+                    ordinal=_WHOLE_STAGE + is_update,
+                    rank=who.rank or 0,
+                    phase=phase,
+                    site="(roll-up digest)",
+                    reference_digest=expected,
+                    suspect_digest=report.rollup,
+                )
+
+
+def step_event(mode: Mode, computed: Reports, updated: Reports, measured_drift: bool, wire_bytes: int) -> Step:
+    reports = [*sorted(computed.items()), *sorted(updated.items())]
+    suspect = [(who.rank or 0, report) for who, report in reports if who.role is Role.SUSPECT]
+    waits = [report.waiting_seconds for who, report in updated.items() if who.role is Role.SUSPECT]
+
+    noise_to_signal = None
+    if mode is Mode.PARAM_SYNC and suspect and computed:
+        noise = sum(report.noise_square for _, report in suspect)
+        signal = sum(report.gradient_square for who, report in computed.items() if who.role is Role.REFERENCE)
+        noise_to_signal = (math.sqrt(noise / signal) if signal else math.inf) if noise else 0.0
+
+    squares: dict[str, float] = defaultdict(float)
+    for _, report in suspect:
+        for layer, square in sorted(report.drift_squares.items()):
+            squares[layer] += square
+    # Parameters whose digests agree are at distance zero, with no need to measure.
+    agree = not any(report.mismatched for report in updated.values())
+    knows_drift = mode is Mode.DRIFT and bool(suspect and updated) and (measured_drift or agree)
+
+    return Step(
+        step=reports[0][1].step,
+        complete=bool(updated),
+        compared=tuple(to_tally(rank, tally) for rank, report in suspect for tally in report.compared),
+        mismatched=tuple(to_tally(rank, tally) for rank, report in suspect for tally in report.mismatched),
+        losses=losses_of(computed),
+        seconds=max((report.seconds for report in updated.values()), default=0),
+        waiting_seconds=sum(waits) / len(waits) if waits else 0,
+        wire_bytes=wire_bytes,
+        noise_to_signal=noise_to_signal,
+        drift=math.sqrt(sum(squares.values())) if knows_drift else None,
+        drift_by_layer={layer: math.sqrt(square) for layer, square in squares.items()},
+    )

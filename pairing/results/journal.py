@@ -1,0 +1,50 @@
+"""A run in progress: each event goes to the run folder, to the state, and to whoever is watching."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pairing.job.errors import file_errors
+from pairing.results.events import Ended, Event, Mismatch, Started
+from pairing.results.result import result_json
+from pairing.results.state import RunState
+from pairing.results.store import RunFolder
+
+Watcher = Callable[[Event], None]
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, started: Started) -> None:
+        self.folder = folder
+        self.state = RunState(started)
+        self.watchers: list[Watcher] = []
+        with file_errors(f"--out {folder.path}"):
+            folder.append(started)
+
+    def record(self, event: Event, sample: Mapping[str, "np.ndarray[Any, Any]"] | None = None) -> None:
+        if self.state.ended:
+            return
+        try:
+            self.folder.append(event)
+            if sample and isinstance(event, Mismatch):
+                self.folder.add_sample(event, sample)
+        except OSError as error:
+            # What was found still counts, but a run without a record must not pass.
+            if not isinstance(event, Ended):
+                self._announce(event)
+            event = Ended(cut_short=f"cannot write to {self.folder.path} ({error.strerror})")
+        self._announce(event)
+        if isinstance(event, Ended):
+            self._write_result()
+
+    def _announce(self, event: Event) -> None:
+        self.state.apply(event)
+        for watcher in self.watchers:
+            watcher(event)
+
+    def _write_result(self) -> None:
+        try:
+            self.folder.write("result.json", result_json(self.state).encode())
+        except OSError as error:
+            self.state.apply(Ended(cut_short=f"cannot write to {self.folder.path} ({error.strerror})"))

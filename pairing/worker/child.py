@@ -1,0 +1,75 @@
+"""A child process whose output is kept, and whose whole tree can be ended."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import BinaryIO
+
+import psutil
+
+_TAIL_LINES = 30
+_LONGEST_LINE = 4096
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+
+class Child:
+    """Runs in a session of its own, so that Ctrl-C reaches only the parent, which then decides."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: BinaryIO) -> None:
+        self._process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
+        self._pump = threading.Thread(target=self._copy_output, args=(log,), daemon=True)
+        self._pump.start()
+        self.poll, self.wait = self._process.poll, self._process.wait
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    @property
+    def tail(self) -> str:
+        return b"".join(self._tail).decode(errors="replace").rstrip()
+
+    def close_input(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def kill(self) -> None:
+        descendants = []  # Launchers such as torchrun put their ranks in other sessions.
+        if self.poll() is None:
+            with suppress(psutil.Error):
+                descendants = psutil.Process(self._process.pid).children(recursive=True)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        for descendant in descendants:
+            with suppress(psutil.Error):
+                descendant.kill()
+        self.wait()
+        self.close_input()
+        self._pump.join(timeout=2)
+
+    def _copy_output(self, log: BinaryIO) -> None:
+        output = self._process.stdout
+        assert output
+        with output:
+            while line := output.readline(_LONGEST_LINE):
+                self._tail.append(line)
+                with suppress(OSError, ValueError):  # A full disk must not block the child.
+                    log.write(line)
+                    log.flush()

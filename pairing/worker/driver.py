@@ -1,0 +1,49 @@
+"""Drives the built-in job's steps, as the coordinator decides."""
+
+from itertools import count
+
+from torch import Tensor
+
+from pairing.job.keys import ProbeKey
+from pairing.probe.digest import digest
+from pairing.probe.tap import Tap, chain
+from pairing.protocol import pairing_pb2 as pb
+from pairing.worker.session import Session
+from pairing.workload.trainer import Trainer
+
+
+def drive(trainer: Trainer, session: Session, hardware: Tap) -> int | None:
+    """Trains, and returns the last step, or None if told to stop. `hardware` comes before other taps."""
+    watched = chain(hardware, session.policy)
+    for step in count(1):
+        gradients = trainer.compute(step, watched)
+        decision = session.end_compute(step, gradients.loss.item(), gradients.square.item())
+        if decision.action == pb.Decision.REPLAY:
+            decision = _replay(trainer, session, hardware, decision)
+        if decision.action == pb.Decision.STOP:
+            return None
+        trainer.apply(step, gradients, watched)
+        del gradients
+        session.end_update(step)
+        if decision.last:
+            break
+    return step
+
+
+def _replay(trainer: Trainer, session: Session, hardware: Tap, order: pb.Decision) -> pb.Decision:
+    """Computes the step again with no overwrites, and throws the result away.
+
+    Only probes up to the first mismatch count: past it, the first attempt held the reference's values.
+    """
+    first_attempt = session.policy.probes[: order.ordinal + 1]
+    digests: list[int] = []
+
+    def record(key: ProbeKey, tensor: Tensor) -> Tensor:
+        if len(digests) < len(first_attempt):
+            digests.append(digest(tensor))
+        return tensor
+
+    trainer.compute(order.step, chain(hardware, record))
+    differing = [probe.ordinal for probe, again in zip(first_attempt, digests, strict=True) if probe.digest != again]
+    unrepeated = {session.rank: differing[0]} if differing else {}
+    return session.ask(pb.Message(replayed=pb.Replayed(unrepeated=unrepeated, times=1)))

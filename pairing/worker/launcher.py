@@ -1,0 +1,95 @@
+"""The process that imports torch and loads the job once, then forks a worker's ranks.
+
+It starts neither gRPC nor CUDA, as neither survives a fork. The worker passes it a scratch folder that
+holds the plan, and reads the outcome from there.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
+
+from pairing.job.errors import UsageError
+from pairing.job.keys import Role
+from pairing.job.preflight import check_save_models
+from pairing.protocol import pairing_pb2 as pb
+from pairing.results.events import Failure
+from pairing.worker.child import describe_exit
+from pairing.worker.exchange import DamagedTensor
+from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
+from pairing.worker.rank import run_rank
+from pairing.workload.devices import choose_device_kind, open_device
+from pairing.workload.materials import Materials, load_materials
+
+# The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
+
+
+def launch(plan: Plan, scratch: Path) -> pb.Exit:
+    try:
+        if plan.role is Role.REFERENCE:
+            check_save_models(plan.job)
+        device_kind = choose_device_kind(plan.job, plan.job.num_ranks)
+        materials = load_materials(plan.job)
+    except UsageError as error:
+        return pb.Exit(failure=Failure.USAGE, detail=str(error))
+
+    ranks = start_processes(
+        _rank, (plan, materials, device_kind, scratch), plan.job.num_ranks, join=False, start_method="fork"
+    ).processes
+    threading.Thread(target=_die_with_the_worker, daemon=True).start()
+    while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+        wait(running)
+        if any(rank.exitcode for rank in ranks):
+            break
+    codes = {number: rank.exitcode for number, rank in enumerate(ranks) if rank.exitcode}
+    # When one rank goes, the others fail in their next collective. Name the one that went first.
+    for number, code in codes.items():
+        if code < 0:
+            return pb.Exit(failure=Failure.KILLED, rank=number, detail=describe_exit(code))
+    if failures := sorted(scratch.glob("*.failure")):
+        return pb.Exit.FromString(failures[0].read_bytes())
+    return pb.Exit(failure=Failure.LOST, rank=min(codes), detail="lost its link") if codes else pb.Exit()
+
+
+def _rank(rank: int, plan: Plan, materials: Materials, device_kind: str, scratch: Path) -> None:
+    try:
+        device = open_device(device_kind, rank, plan.job.threads)
+        dist.init_process_group(
+            "nccl" if device_kind == "cuda" else "gloo",
+            store=dist.FileStore(str(scratch / "rendezvous"), plan.job.num_ranks),
+            rank=rank,
+            world_size=plan.job.num_ranks,
+            timeout=_COLLECTIVE_TIMEOUT,
+        )
+        run_rank(plan, materials, device)
+    except Exception as error:
+        traceback.print_exc()
+        failure = Failure.LOST if isinstance(error, DamagedTensor) else Failure.WORKLOAD
+        detail = f"raised {type(error).__name__}: {str(error).partition(os.linesep)[0][:500]}"
+        path = scratch / f"{time.monotonic_ns():020}.failure"
+        path.write_bytes(pb.Exit(failure=failure, rank=rank, detail=detail).SerializeToString())
+        os._exit(1)
+
+
+def _die_with_the_worker() -> None:
+    sys.stdin.read()  # The worker never writes, and its end of the pipe closes however it dies.
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(scratch: Path) -> None:
+    outcome = launch(Plan.model_validate_json((scratch / PLAN_FILE).read_bytes()), scratch)
+    (scratch / EXIT_FILE).write_bytes(outcome.SerializeToString())
+    os._exit(0)  # The worker ends the ranks that are left; multiprocessing would wait for them.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

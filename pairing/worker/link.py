@@ -1,0 +1,140 @@
+"""A process's session with the coordinator. Background threads keep it up, so sending never blocks."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import grpc
+
+from pairing.job.errors import USAGE_EXIT_CODE
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.mailbox import Mailbox
+from pairing.protocol.wire import (
+    HEARTBEAT_SECONDS,
+    MAX_FRAME_BYTES,
+    METHOD,
+    SERVICE,
+    TOKEN_HEADER,
+    TOKEN_VARIABLE,
+)
+from pairing.results.verdict import EXIT_CODES, Verdict
+
+_CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+)
+_REFUSALS = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.ALREADY_EXISTS,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.UNIMPLEMENTED,
+)
+
+
+@dataclass(frozen=True)
+class Dial:
+    """Where the coordinator is. The token stays in the environment, out of every file and argument."""
+
+    address: str
+
+    def channel(self) -> grpc.Channel:
+        return grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Seconds to go without a word from the coordinator: on an open stream, and with none."""
+
+    silent: float
+    broken: float
+
+
+class Link:
+    def __init__(self, dial: Dial, hello: pb.Hello, patience: Patience, deliver: Callable[[pb.Message], None]) -> None:
+        """`deliver` runs on the link's thread. The last message is always an End, even from a lost link."""
+        self.patience = patience
+        self.progress = 0
+        self.position: object = ""
+        self._dial, self._hello, self._deliver = dial, hello, deliver
+        self._mailbox = Mailbox()
+        self._changed = threading.Condition()
+        self._stream: object = None
+        self._broken_since: float | None = time.monotonic()
+        self._heard = time.monotonic()
+        self._trouble = "no answer"
+        self._closed = False
+
+    def start(self) -> None:
+        for work in (self._keep_dialling, self._watch):
+            threading.Thread(target=work, daemon=True).start()
+
+    def send(self, message: pb.Message) -> None:
+        with self._changed:
+            self._mailbox.post(message)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _keep_dialling(self) -> None:
+        token = os.environ.get(TOKEN_VARIABLE, "").strip().encode()
+        with self._dial.channel() as channel:
+            session = channel.stream_stream(f"/{SERVICE}/{METHOD}", pb.Frame.SerializeToString, pb.Frame.FromString)
+            while not self._closed:
+                with self._changed:
+                    self._stream = stream = object()
+                    self._mailbox.rewind()
+                try:
+                    for frame in session(self._frames(stream), metadata=[(TOKEN_HEADER, token)]):
+                        self._receive(frame)
+                except grpc.RpcError as error:
+                    self._trouble = str(error.details())
+                    if error.code() in _REFUSALS:
+                        self._end(USAGE_EXIT_CODE, f"the coordinator refused this worker: {self._trouble}")
+                self._broken_since = self._broken_since or time.monotonic()
+                time.sleep(0.1)
+
+    def _frames(self, stream: object) -> Iterator[pb.Frame]:
+        def is_over() -> bool:
+            return self._closed or self._stream is not stream
+
+        yield pb.Frame(hello=self._hello)
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._mailbox.has_unsent or is_over(), HEARTBEAT_SECONDS)
+                if is_over():
+                    return
+                frame = self._mailbox.next_frame()
+            frame.progress, frame.position = self.progress, str(self.position)
+            yield frame
+
+    def _receive(self, frame: pb.Frame) -> None:
+        self._heard, self._broken_since = time.monotonic(), None
+        with self._changed:
+            messages = self._mailbox.open(frame)
+        for message in messages:
+            if message.HasField("end"):
+                self._end(message.end.exit_code, message.end.headline)
+            elif not self._closed:
+                self._deliver(message)
+
+    def _watch(self) -> None:
+        while not self._closed:
+            time.sleep(HEARTBEAT_SECONDS / 4)
+            since, now = self._broken_since, time.monotonic()
+            if now - since > self.patience.broken if since else now - self._heard > self.patience.silent:
+                why = self._trouble if since else "it has gone silent"
+                headline = f"INCONCLUSIVE: cannot reach the coordinator at {self._dial.address} ({why})"
+                self._end(EXIT_CODES[Verdict.INCONCLUSIVE], headline)
+
+    def _end(self, exit_code: int, headline: str) -> None:
+        if not self._closed:
+            self.close()
+            self._deliver(pb.Message(end=pb.End(exit_code=exit_code, headline=headline)))

@@ -1,0 +1,180 @@
+"""What each side does at a probe, in each mode."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from pairing.job.keys import Phase, ProbeKey, kind_of, layer_of
+from pairing.job.options import Mode
+from pairing.probe.compare import Comparison
+from pairing.probe.probe import Probe
+from pairing.protocol import pairing_pb2 as pb
+from pairing.results.totals import Total
+from pairing.worker.exchange import Published, Publisher, Subscriber
+
+# Past this many, a rank describes only the first mismatch of each stage. All are still counted.
+MAX_DESCRIBED = 200
+
+
+class Treatment(Enum):
+    NOTE = auto()
+    """Compare the digests later, without waiting."""
+    MEASURE = auto()
+    """Wait for the reference's digest. If it differs, fetch its tensor and measure the distance."""
+    OVERWRITE = auto()
+    """The same, and then go on with the reference's tensor."""
+
+
+def treatment(mode: Mode, key: ProbeKey, decision: pb.Decision) -> Treatment:
+    match mode:
+        case Mode.LOCKSTEP:
+            return Treatment.OVERWRITE
+        case Mode.PARAM_SYNC if key.phase in (Phase.INIT, Phase.REDUCED, Phase.UPDATE):
+            return Treatment.OVERWRITE
+        case Mode.DRIFT if decision.measure_drift and key.phase is Phase.UPDATE and key.occurrence == 0:
+            return Treatment.MEASURE
+    return Treatment.NOTE
+
+
+class Policy:
+    """A tap that reports at the end of each stage. This one, for an unpaired run, looks at nothing."""
+
+    def __init__(self) -> None:
+        self.decision = pb.Decision()
+        self.probes: list[Probe] = []
+        """This side's own probes of the step so far, from before any overwrite."""
+        self._stage_start = 0
+
+    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def end_stage(self, report: pb.Report) -> None:
+        stage = self.probes[self._stage_start :]
+        report.rollup = xxh3_64_intdigest(array("Q", [probe.place ^ probe.digest for probe in stage]))
+        if report.stage == pb.Report.UPDATE:
+            self.probes = []
+        self._stage_start = len(self.probes)
+
+    def _take(self, key: ProbeKey, tensor: Tensor) -> Probe:
+        self.probes.append(Probe.take(key, len(self.probes), tensor))
+        return self.probes[-1]
+
+
+class Reference(Policy):
+    def __init__(self, mode: Mode, publisher: Publisher, *, tensors_change: bool) -> None:
+        """`tensors_change` is for a workload that may write to a tensor before the step's decision."""
+        super().__init__()
+        self._mode, self._publisher, self._tensors_change = mode, publisher, tensors_change
+
+    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        probe, kept = self._take(key, tensor), None
+        if treatment(self._mode, key, self.decision) is not Treatment.NOTE:
+            kept = tensor.clone() if self._tensors_change else tensor
+        self._publisher.publish(probe.place, probe.digest, kept)
+        return tensor
+
+    def end_stage(self, report: pb.Report) -> None:
+        self._publisher.end_stage()
+        super().end_stage(report)
+
+
+class Suspect(Policy):
+    def __init__(self, mode: Mode, subscriber: Subscriber, announce: Callable[[pb.Mismatch], None]) -> None:
+        super().__init__()
+        self._mode, self._subscriber, self._announce = mode, subscriber, announce
+        self._parted = False
+        self._num_described = 0
+        self._begin_stage()
+
+    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        probe, how = self._take(key, tensor), treatment(self._mode, key, self.decision)
+        if how is Treatment.NOTE:
+            self._noted.append(probe)
+            return tensor
+        self._compare_noted()
+        if theirs := self._differing(probe):
+            right = self._subscriber.fetch(theirs, like=tensor)
+            self._measure(probe, theirs, Comparison(right, tensor), how)
+            if how is Treatment.OVERWRITE:
+                tensor = torch.empty_like(tensor).copy_(right)  # Other strides could mean another kernel.
+        self._subscriber.passed(tensor.nbytes)
+        return tensor
+
+    def end_stage(self, report: pb.Report) -> None:
+        self._compare_noted()
+        if not self._parted and self._subscriber.next():  # The reference has more probes.
+            phase = Phase.UPDATE if report.stage == pb.Report.UPDATE else Phase.FORWARD
+            self._part(Probe(ProbeKey(report.step, 0, phase, "(end of the step)", 0, 0), len(self.probes), 0, 0, 0))
+        self._subscriber.end_stage()
+        for tallies, totals in ((report.compared, self._compared), (report.mismatched, self._mismatched)):
+            for (phase, kind, layer), total in totals.items():
+                tallies.append(pb.Tally(phase=phase, kind=kind, layer=layer, **vars(total)))
+        report.noise_square = self._noise_square
+        report.drift_squares.update(self._drift_squares)
+        super().end_stage(report)
+        self._begin_stage()
+
+    def _begin_stage(self) -> None:
+        self._noted: list[Probe] = []
+        self._compared: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
+        self._mismatched: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
+        self._noise_square = 0.0
+        self._drift_squares: dict[str, float] = defaultdict(float)
+
+    def _compare_noted(self) -> None:
+        for probe in self._noted:
+            if theirs := self._differing(probe):
+                self._count(probe, theirs)
+        self._noted.clear()
+
+    def _differing(self, probe: Probe) -> Published | None:
+        """The reference's probe at the same place, if its bits differ."""
+        if self._parted:
+            return None
+        self._compared[probe.key.phase, kind_of(probe.key.site), None].add(1, probe.elements)
+        theirs = self._subscriber.next()
+        if theirs is None or theirs.place != probe.place:
+            self._part(probe)
+            return None
+        return theirs if theirs.digest != probe.digest else None
+
+    def _part(self, probe: Probe) -> None:
+        self._parted = True
+        self._subscriber.give_up()
+        self._count(probe, Published(0, 0, 0))
+
+    def _measure(self, probe: Probe, theirs: Published, comparison: Comparison, how: Treatment) -> None:
+        if how is Treatment.MEASURE:
+            layer = layer_of(probe.key.site)
+            name = probe.key.site.partition(".")[0] if layer is None else f"layers.{layer}"
+            self._drift_squares[name] += comparison.squared_error()
+        elif self._mode is Mode.PARAM_SYNC and probe.key.phase is Phase.REDUCED:
+            self._noise_square += comparison.squared_error()
+        self._count(probe, theirs, comparison if how is Treatment.OVERWRITE else None)
+
+    def _count(self, probe: Probe, theirs: Published, comparison: Comparison | None = None) -> None:
+        key, is_first = probe.key, not self._mismatched
+        # Only lock-step isolates errors. Elsewhere all that follows the first is its spread.
+        is_isolated = self._mode is Mode.LOCKSTEP
+        total = self._mismatched[key.phase, kind_of(key.site), layer_of(key.site) if is_isolated else None]
+        total.add(1, comparison.elements, comparison.severity()) if comparison else total.add(1, 0)
+        is_described = is_first or (is_isolated and self._num_described < MAX_DESCRIBED)
+        if self._parted or (is_described and not self.decision.quiet):
+            self._num_described += 1
+            self._announce(
+                pb.Mismatch(
+                    **{name: value for name, value in key._asdict().items() if name != "rank"},
+                    ordinal=probe.ordinal,
+                    reference_digest=theirs.digest,
+                    suspect_digest=probe.digest,
+                    parted=self._parted,
+                    difference=comparison and comparison.describe(),
+                    sample=comparison and asdict(comparison.sample()),
+                )
+            )

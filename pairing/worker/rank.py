@@ -1,0 +1,30 @@
+"""One rank of the built-in job, from its handshake to its final digest."""
+
+import torch
+import torch.distributed as dist
+
+from pairing.probe.digest import digest_of_all
+from pairing.probe.injector import Injector
+from pairing.probe.machine import describe
+from pairing.probe.tap import chain
+from pairing.worker.driver import drive
+from pairing.worker.final_models import wrap_up
+from pairing.worker.plan import Plan
+from pairing.worker.session import Session
+from pairing.workload.materials import Materials
+from pairing.workload.mesh import Mesh
+from pairing.workload.trainer import Trainer
+
+
+def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
+    job, mesh = plan.job, Mesh.of_process_group(plan.job.tp)
+    session = Session(plan, dist.get_rank())
+    session.shake_hands(job.num_ranks, describe(device), materials.identity)
+
+    faults = job.faults_for(plan.role, paired=plan.paired)
+    hardware = chain(session.show_progress, Injector(faults, job.seed)) if faults else session.show_progress
+    trainer = Trainer(job, materials, mesh, device, chain(hardware, session.policy))
+    session.end_update(step=0)
+    if num_steps := drive(trainer, session, hardware):
+        wrap_up(trainer, session, num_steps)
+    session.finish(digest_of_all([*trainer.model.weights.values(), *trainer.optimizer.masters.values()]))

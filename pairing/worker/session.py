@@ -1,0 +1,83 @@
+"""One rank's part in a run: its handshake, its taps, and its report on each stage of each step."""
+
+import os
+import time
+from dataclasses import asdict
+from queue import SimpleQueue
+
+from torch import Tensor
+
+from pairing.job.keys import ProbeKey, Role
+from pairing.probe.digest import ALGORITHM
+from pairing.probe.machine import Machine
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.wire import PROTOCOL
+from pairing.worker.exchange import Exchange
+from pairing.worker.link import Link
+from pairing.worker.plan import Plan
+from pairing.worker.policies import Policy, Reference, Suspect
+
+
+class Session:
+    def __init__(self, plan: Plan, rank: int, *, tensors_change: bool = False) -> None:
+        self.plan, self.rank = plan, rank
+        self._decisions: SimpleQueue[pb.Decision] = SimpleQueue()
+        hello = pb.Hello(protocol=PROTOCOL, role=plan.role, worker=plan.worker, rank=rank)
+        self._link = Link(plan.dial, hello, plan.patience, self._deliver)
+        self.send = self._link.send
+        self.exchange = Exchange(
+            lambda message: self.send(pb.Message(relay=message.SerializeToString())),
+            plan.job.window_mib << 20,
+        )
+        self.policy = Policy()
+        if plan.role is Role.SUSPECT:
+            self.policy = Suspect(
+                plan.job.mode, self.exchange.subscriber, lambda found: self.send(pb.Message(mismatch=found))
+            )
+        elif plan.paired:
+            self.policy = Reference(plan.job.mode, self.exchange.publisher, tensors_change=tensors_change)
+        self._step_started = time.perf_counter()
+        self._link.start()
+
+    def show_progress(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        """A tap that lets the coordinator tell a slow rank from a stuck one."""
+        self._link.progress += 1
+        self._link.position = key
+        return tensor
+
+    def shake_hands(self, num_ranks: int, machine: Machine, identity: dict[str, str]) -> None:
+        identity = identity | {"digest algorithm": ALGORITHM, "ranks": str(num_ranks)}
+        self.ask(pb.Message(ready=pb.Ready(num_ranks=num_ranks, identity=identity, **asdict(machine))))
+
+    def end_compute(self, step: int, loss: float | None, gradient_square: float, final: bool = False) -> pb.Decision:
+        report = pb.Report(step=step, loss=loss, gradient_square=gradient_square, final=final)
+        self.policy.end_stage(report)
+        return self.ask(pb.Message(report=report))
+
+    def end_update(self, step: int) -> None:
+        report = pb.Report(step=step, stage=pb.Report.UPDATE)
+        self.policy.end_stage(report)
+        now, subscriber = time.perf_counter(), self.exchange.subscriber
+        report.seconds, self._step_started = now - self._step_started, now
+        report.waiting_seconds, subscriber.waiting_seconds = subscriber.waiting_seconds, 0.0
+        self.send(pb.Message(report=report))
+
+    def finish(self, digest: int) -> None:
+        """Returns once every rank of both sides is done, so nothing more will be fetched from this one."""
+        self.ask(pb.Message(finish=pb.Finish(digest=digest)))
+        self._link.close()
+
+    def ask(self, message: pb.Message) -> pb.Decision:
+        self.send(message)
+        self.policy.decision = self.exchange.subscriber.wait_for(self._decisions)
+        return self.policy.decision
+
+    def _deliver(self, message: pb.Message) -> None:
+        match message.WhichOneof("body"):
+            case "relay":
+                self.exchange.deliver(pb.PeerMessage.FromString(message.relay))
+            case "decision":
+                self._decisions.put(message.decision)
+            case "end":
+                # The main thread may be inside a collective that will never return.
+                os._exit(message.end.exit_code)
