@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -24,7 +24,13 @@ def build_app() -> App:
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
-    commands = (run.run, coordinator.coordinator, worker.worker, train.train, selftest.selftest)
+    commands: tuple[Callable[..., int], ...] = (
+        run.run,
+        coordinator.coordinator,
+        worker.worker,
+        train.train,
+        selftest.selftest,
+    )
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)
     return app

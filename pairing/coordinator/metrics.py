@@ -41,7 +41,7 @@ class RunCollector(Collector):
             ("verdict",),
             {(each,): each is verdict for each in Verdict},
         )
-        losses = {(role,): series[-1] for role, series in state.losses.items() if series}
+        losses: Samples = {(role,): series[-1] for role, series in state.losses.items() if series}
         yield self._many("loss", "The latest step's loss.", ("role",), losses)
         if state.wcnts is not None and step:
             yield self._one("noise_to_signal_ratio", "The latest step's gradient noise.", step.noise_to_signal or 0)

@@ -53,7 +53,7 @@ def _strike(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
             masks = _masks(fault, len(positions), 8 * tensor.element_size(), generator)
             integers[positions] ^= masks.to(integers.dtype)
         case FaultKind.SCALE:
-            flat[positions] *= fault.factor
+            flat[positions] *= fault.factor or 0.0
         case _:
             flat[positions] = {FaultKind.ZERO: 0, FaultKind.NAN: math.nan, FaultKind.INF: math.inf}[fault.kind]
     return torch.empty_like(tensor).copy_(flat.view(tensor.shape))

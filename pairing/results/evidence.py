@@ -45,7 +45,7 @@ class Evidence:
         parts = []
         if len(self.flips) <= 3:
             for (dtype, bit, part, direction), count in sorted(self.flips.items()):
-                parts.append(f"{dtype} bit {bit} ({part}) {direction} in {count:,}")
+                parts.append(f"{dtype} bit {bit} ({part}) went {direction} in {count:,} of {self.elements:,}")
         else:
             for part in ("sign", "exponent", "mantissa", "integer"):
                 up, down = (
@@ -57,4 +57,4 @@ class Evidence:
         counts = {"zeroed": self.zeroed, "NaN or infinite": self.non_finite, "should be 0": self.from_zero}
         parts += [f"{count:,} {what}" for what, count in counts.items() if count]
         parts += [f"positions repeat with period {period}" for period, _ in self.periods.most_common(1)]
-        return f"of {self.elements:,} wrong: {'; '.join(parts)}"
+        return "; ".join(parts)

@@ -26,6 +26,10 @@ def number(value: float | None) -> str:
     return f"{value:.3g}" if math.isfinite(value) else "not finite"
 
 
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+
+
 def _device(device: Device) -> str:
     details = (
         device.name if device.name not in device.id else "",
@@ -40,8 +44,8 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
         where = f", rank {culprit.rank}, {_device(culprit.device)}" if culprit.device else ", several ranks"
         yield "culprit", f"the {culprit.role}, {culprit.host}{where}"
     if (mismatched := state.mismatched_overall()).tensors:
-        measured = f", {mismatched.elements:,} elements" if mismatched.elements else ""
-        yield "mismatched", f"{mismatched.tensors:,} tensors{measured}"
+        measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
+        yield "mismatched", count(mismatched.tensors, "tensor") + measured
     if state.evidence.elements:
         yield "values", state.evidence.describe()
     if state.wcnts is not None:
@@ -66,7 +70,7 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
     for role in state.started.roles:
         if losses := state.losses[role]:
             spikes = state.spikes[role]
-            note = f", {len(spikes):,} spikes from step {spikes[0]}" if spikes else ""
+            note = f", {count(len(spikes), 'spike')} from step {spikes[0]}" if spikes else ""
             yield f"{role} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
     if not state.paired and (digest := state.final_digests.get(Role.REFERENCE)):
         yield "final digest", digest

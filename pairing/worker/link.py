@@ -92,7 +92,7 @@ class Link:
                     self._stream = stream = object()
                     self._mailbox.rewind()
                 try:
-                    for frame in session(self._frames(stream), metadata=[(TOKEN_HEADER, token)]):
+                    for frame in session(self._frames(stream), metadata=((TOKEN_HEADER, token),)):
                         self._receive(frame)
                 except grpc.RpcError as error:
                     self._trouble = str(error.details())

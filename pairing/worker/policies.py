@@ -174,7 +174,7 @@ class Suspect(Policy):
                     reference_digest=theirs.digest,
                     suspect_digest=probe.digest,
                     parted=self._parted,
-                    difference=comparison and comparison.describe(),
-                    sample=comparison and asdict(comparison.sample()),
+                    difference=comparison.describe() if comparison else None,
+                    sample=asdict(comparison.sample()) if comparison else None,
                 )
             )

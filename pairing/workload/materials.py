@@ -63,7 +63,7 @@ def load_materials(job: Job) -> Materials:
 
 def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_64).hexdigest()
 
 
 def _encoder(model: str, architecture: Architecture) -> Encode:

@@ -52,7 +52,7 @@ class Llama:
 
     def _attention(self, site: str, x: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
         def heads(name: str) -> Tensor:  # [S, B, heads, head_dim]
-            return self._linear(f"{site}.{name}", x).unflatten(-1, (-1, self.architecture.head_dim))
+            return self._linear(f"{site}.{name}", x).view(*x.shape[:2], -1, self.architecture.head_dim)
 
         query, key, value = (
             _rotate(heads("query"), *rotation),

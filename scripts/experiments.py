@@ -1,0 +1,73 @@
+"""Plants the published fault profiles, and prints what was injected beside what Pairing found.
+
+Arguments are job options, such as `--model small --data FILE --steps 200`.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from typing import Any
+
+PLACES = (("forward", "attention"), ("forward", "mlp"), ("backward", "attention"), ("backward", "mlp"))
+# Mismatch frequencies of three faulty nodes, from second-hand notes on Ma et al. (arXiv 2502.12340).
+PROFILES = {
+    "node-1": (1.55e-5, 5.06e-7, 1.56e-4, 2.81e-6),
+    "node-10": (4.78e-3, 1.03e-3, 1.92e-3, 7.98e-5),
+    "node-11": (2.89e-2, 2.25e-3, 6.71e-3, 1.08e-4),
+}
+# The profiles name no kinds or bits. This choice is ours: the top bit of a float32's mantissa.
+FLIP = "kind=bitflip,bit=22"
+ONE_FLIP = [f"site=layers.1.mlp,phase=forward,step=1,rank=0,{FLIP}"]
+OUT = f"runs/experiments-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def faults(profile: str) -> list[str]:
+    rates = zip(PLACES, PROFILES[profile], strict=True)
+    return [f"site=layers.*.{kind},phase={phase},rate={rate},{FLIP}" for (phase, kind), rate in rates]
+
+
+def run(name: str, mode: str, specs: list[str]) -> dict[str, Any]:
+    options = sys.argv[1:] + ([] if "--steps" in sys.argv else ["--steps", "40"])
+    injections = [word for spec in specs for word in ("--inject", spec)]
+    line = [sys.executable, "-m", "pairing", "run", "--json", "--mode", mode, "--out", f"{OUT}/{mode}-{name}"]
+    done = subprocess.run([*line, *injections, *options], capture_output=True, text=True)
+    if done.returncode not in ((10, 11) if specs else (0,)):
+        sys.exit(f"{mode}-{name} exited {done.returncode}:\n{done.stdout or done.stderr}")
+    return json.loads(done.stdout)
+
+
+def table(title: str, *header: str) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def main() -> None:
+    table("Control", "injected", "found: verdict", "found: tensors compared")
+    control = run("control", "lockstep", [])
+    row("nothing", control["verdict"], control["compared"]["tensors"])
+
+    table("Sites", "injected: profile", "site", "injected: rate", "found: frequency", "found: severity")
+    for profile, rates in PROFILES.items():
+        sites = {(site["phase"], site["kind"]): site for site in run(profile, "lockstep", faults(profile))["sites"]}
+        for place, rate in zip(PLACES, rates, strict=True):
+            row(profile, " ".join(place), rate, sites[place]["frequency"], sites[place]["severity"] or "–")
+
+    table("Gradient noise", "injected: profile", "found: verdict", "found: WCNTS")
+    for profile in PROFILES:
+        result = run(profile, "param-sync", faults(profile))
+        row(profile, result["verdict"], result["wcnts"])
+
+    table("Drift", "injected", "found: distance", "found: reference's loss", "found: suspect's loss", "found: spikes")
+    for name, specs in {"one-flip": ONE_FLIP, **{profile: faults(profile) for profile in PROFILES}}.items():
+        result = run(name, "drift", specs)
+        losses = [side["losses"][-1] for side in result["workers"].values()]
+        spikes = len(result["workers"]["suspect"]["loss_spikes"])
+        row(name, result["drift"], *("NaN" if loss is None else f"{loss:.4f}" for loss in losses), spikes)
+    print(f"\nThe run folders are under {OUT}.")
+
+
+main()
