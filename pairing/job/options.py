@@ -26,7 +26,7 @@ class Mode(StrEnum):
 def parse_duration(text: str) -> float:
     """The seconds in `90`, `90s`, `15m` or `1h30m`."""
     text = text.lower().replace(" ", "")
-    part = r"(\d+(?:\.\d+)?)([smhd]|$)"
+    part = r"(\d{1,9}(?:\.\d{1,9})?)([smhd]|$)"
     seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))
     if not re.fullmatch(f"(?:{part})+", text) or not seconds:
         raise UsageError(f"{text!r} is not a length of time; write it like 90s, 15m or 8h")

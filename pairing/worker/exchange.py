@@ -140,7 +140,7 @@ class Subscriber:
 
     def fetch(self, published: Published, like: Tensor) -> Tensor:
         """The publisher's tensor, on the CPU, checked against its digest."""
-        tensor = torch.empty(like.shape, dtype=like.dtype, device="cpu")
+        tensor = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
         memory, offsets = memory_of(tensor), range(0, tensor.nbytes, CHUNK_BYTES)
         for _ in range(_FETCH_ATTEMPTS):
             for index, offset in enumerate(offsets):

@@ -1,0 +1,8 @@
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+
+pytest_plugins = ["pytester", "tests.support.fixtures"]

@@ -1,0 +1,42 @@
+from pairing.coordinator.decisions import Moment, decide
+from pairing.coordinator.seats import Who
+from pairing.coordinator.steps import check_rollups
+from pairing.job.options import Job
+from pairing.protocol import pairing_pb2 as pb
+from pairing.results.state import RunState
+from tests.support.events import REFERENCE, SUSPECT, handshake, mismatch, replay, step
+
+
+def test_a_suspect_that_hides_a_mismatch_is_caught_by_its_rollup():
+    reports = {Who(role, rank): pb.Report(step=3, rollup=7) for role in (REFERENCE, SUSPECT) for rank in (0, 1)}
+    assert not list(check_rollups(reports))
+    reports[Who(SUSPECT, 1)].rollup = 8
+    assert [(found.step, found.rank) for found in check_rollups(reports)] == [(3, 1)]
+
+
+def decision(job, events, number, elapsed=0, can_afford_drift=False):
+    return decide(RunState.of([*handshake(job), *events]), Moment(number, 1.0, elapsed, False, can_afford_drift))[0]
+
+
+def test_a_step_is_replayed_once_up_to_its_first_mismatch_and_replays_are_bounded():
+    events = [mismatch(1, 0, ordinal=9), mismatch(1, 1, ordinal=4)]
+    assert decision(Job(), events, 1) == pb.Decision(action="REPLAY", step=1, ordinal=4)
+    events += replay(1, suspect=[1])
+    assert decision(Job(), events, 1).action == pb.Decision.GO
+    events += [step(1), mismatch(2)]
+    assert decision(Job(max_replays=2), events, 2).action == pb.Decision.REPLAY
+    assert decision(Job(max_replays=1), events, 2).action == pb.Decision.GO
+
+
+def test_a_duration_alone_lifts_the_default_step_count():
+    assert decision(Job(), [], 20).last and not decision(Job(duration="1m"), [], 20, elapsed=59).last
+    assert decision(Job(duration="1m"), [], 7, elapsed=60).last
+
+
+def test_drift_is_measured_when_due_or_affordable_and_at_the_end():
+    def measured(job, **more):
+        return [number for number in range(1, 8) if decision(job, [], number, **more).measure_drift]
+
+    assert measured(Job(mode="drift", steps=7, drift_every=3), can_afford_drift=True) == [3, 6, 7]
+    assert measured(Job(mode="drift", steps=7)) == [7]
+    assert measured(Job(mode="drift", steps=7), can_afford_drift=True) == list(range(1, 8))

@@ -1,0 +1,36 @@
+import pytest
+
+from tests.support.commands import Cluster
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    started = Cluster(tmp_path)
+    yield started
+    started.close()
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    """A random Llama with grouped queries, saved by transformers. Neither 2 nor 4 divides its vocabulary."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def make(tied):
+        torch.manual_seed(0)
+        config = LlamaConfig(
+            vocab_size=259,
+            hidden_size=48,
+            intermediate_size=100,
+            num_hidden_layers=2,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+            tie_word_embeddings=tied,
+            rope_theta=5000.0,
+            initializer_range=0.1,
+        )
+        folder = tmp_path_factory.mktemp("llama")
+        LlamaForCausalLM(config).save_pretrained(folder)
+        return str(folder)
+
+    return {tied: make(tied) for tied in (False, True)}

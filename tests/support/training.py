@@ -1,0 +1,66 @@
+"""The built-in job without a coordinator: in this process, or in real rank processes."""
+
+import multiprocessing
+import tempfile
+
+import torch
+import torch.distributed as dist
+
+from pairing.probe.tap import chain
+from pairing.workload.materials import load_materials
+from pairing.workload.mesh import Mesh
+from pairing.workload.trainer import Trainer
+
+NO_TAP = chain()
+
+
+def trainer_for(job, mesh=None, tap=NO_TAP):
+    return Trainer(job, load_materials(job), mesh or Mesh(), torch.device("cpu"), tap)
+
+
+def train(job, mesh=None, tap=NO_TAP):
+    trainer, losses = trainer_for(job, mesh, tap), []
+    for step in range(1, job.planned_steps + 1):
+        gradients = trainer.compute(step, tap)
+        losses.append(gradients.loss.item())
+        trainer.apply(step, gradients, tap)
+    return trainer, losses
+
+
+def _as_rank(function, job, rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=job.num_ranks)
+    torch.save(function(job, Mesh.of_process_group(job.tp)), f"{folder}/{rank}")
+
+
+def on_ranks(function, job):
+    """What `function(job, mesh)` returns on each rank."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [context.Process(target=_as_rank, args=(function, job, n, folder)) for n in range(job.num_ranks)]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+        return [torch.load(f"{folder}/{number}") for number in range(job.num_ranks)]
+
+
+def train_and_measure(job, mesh):
+    from pairing.workload.weights import gather_whole
+
+    stream_lengths = set()
+
+    def watch(key, tensor):
+        if key.site == "layers.0":
+            stream_lengths.add(len(tensor))
+        return tensor
+
+    trainer, losses = train(job, mesh, watch)
+    return {
+        "losses": losses,
+        "weights": gather_whole(trainer.materials.architecture, trainer.model.weights, mesh.tp),
+        "held": sum(weight.numel() for weight in trainer.model.weights.values()),
+        "owned": sum(moment.numel() for moment in trainer.optimizer.second_moments.values()),
+        "stream_lengths": stream_lengths,
+    }

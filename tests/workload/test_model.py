@@ -1,0 +1,88 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pairing.job.options import Job
+from pairing.workload.data import Batch, EncodedQuestion
+from pairing.workload.flow import Flow
+from pairing.workload.mesh import Mesh
+from pairing.workload.scoring import choose_answers
+from tests.support.programs import hub_model
+from tests.support.training import NO_TAP, train, trainer_for
+
+FLOW = Flow(Mesh(), NO_TAP, step=1)
+
+
+def their_logits(model, tokens):
+    return model(tokens[:-1].t()).logits.transpose(0, 1)
+
+
+def their_loss(model, trainer, step):
+    tokens, _ = trainer.materials.dataset.draw(0, step, trainer.job.batch_size)
+    return F.cross_entropy(their_logits(model, tokens).flatten(0, 1), tokens[1:].flatten())
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_logits_and_gradients_agree_with_transformers(llama_folder, tied):
+    theirs = AutoModelForCausalLM.from_pretrained(llama_folder[tied])
+    ours = trainer_for(Job(model=llama_folder[tied], seq_len=24))
+    tokens = torch.randint(259, (25, 3), generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(ours.model.logits(Batch.next_token(tokens), FLOW), their_logits(theirs, tokens))
+
+    their_loss(theirs, ours, 1).backward()
+    gradients, weights = ours.compute(1, NO_TAP).shards, ours.materials.architecture.weights()
+    assert len(gradients) == len(list(theirs.parameters()))
+    for name, gradient in gradients.items():
+        torch.testing.assert_close(gradient, theirs.get_parameter(weights[name].hugging_face_name).grad.view(-1))
+
+
+@pytest.mark.parametrize(("schedule", "third"), [("cosine", 0.775), ("linear", 0.7)])
+def test_training_follows_transformers_with_torchs_adamw(llama_folder, schedule, third):
+    job = Job(model=llama_folder[False], steps=5, warmup_steps=2, lr=0.01, clip=0.5, seq_len=16, schedule=schedule)
+    ours, losses = train(job)
+    theirs = AutoModelForCausalLM.from_pretrained(job.model)
+    groups = [
+        {"params": [each for each in theirs.parameters() if each.ndim == ndim], "weight_decay": decay}
+        for ndim, decay in ((2, 0.1), (1, 0))
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    for step, share in enumerate([0.5, 1, third, 1.1 - third, 0.1], start=1):
+        loss = their_loss(theirs, ours, step)
+        assert losses[step - 1] == pytest.approx(loss.item(), rel=1e-5)
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5) > 0.5
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01 * share
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(ours.model.weights["head.weight"], theirs.lm_head.weight, atol=1e-4, rtol=0)
+
+
+def test_packed_answers_are_chosen_as_if_each_were_scored_alone(llama_folder):
+    theirs = AutoModelForCausalLM.from_pretrained(llama_folder[True])
+    generator = torch.Generator().manual_seed(1)
+
+    def tokens(length):
+        return torch.randint(259, (length,), generator=generator).tolist()
+
+    def mean_loss(prompt, answer):
+        logits = theirs(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        return F.cross_entropy(logits, torch.tensor(answer)).item()
+
+    questions = [EncodedQuestion(tokens(1 + n), [tokens(k) for k in (3, 1, 4, 2)], 0) for n in range(12)]
+    expected = [min(range(4), key=lambda k: mean_loss(each.prompt, each.answers[k])) for each in questions]
+    ours = trainer_for(Job(model=llama_folder[True])).model
+    assert choose_answers(ours, questions, Mesh(), NO_TAP) == expected and len(set(expected)) > 2
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_logits_agree_with_transformers_on_smollm2(tmp_path):
+    folder, text = hub_model("HuggingFaceTB/SmolLM2-135M"), "The capital of France is Paris, on the river Seine."
+    tokens = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids.t()
+    (tmp_path / "text").write_text(text)
+    ours = trainer_for(Job(model="HuggingFaceTB/SmolLM2-135M", data=tmp_path / "text", seq_len=len(tokens) - 1))
+    assert ours.materials.dataset.draw(0, 1, 1)[0].equal(tokens)
+    expected = their_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
+    torch.testing.assert_close(ours.model.logits(Batch.next_token(tokens), FLOW), expected, atol=1e-3, rtol=0)
