@@ -14,6 +14,8 @@ class Output(Options):
     """A new folder for the run's events, result and logs. By default one under runs/."""
     as_json: Annotated[bool, Parameter(name="--json")] = False
     """Print the result object alone on standard output."""
+    junit: Path | None = None
+    """Also write the verdict to this file as JUnit XML."""
 
 
 JobFlags = Annotated[Job, Parameter(name="*", group="Job")]

@@ -1,6 +1,7 @@
 """The entry point: the commands, and how their errors reach the user."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -9,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import pairing
-from pairing.cli import coordinator, run, selftest, train, worker
+from pairing.cli import check, coordinator, record, run, selftest, train, verify, worker
 from pairing.job.errors import USAGE_EXIT_CODE, UsageError
 from pairing.job.options import explain
 
@@ -29,6 +30,9 @@ def build_app() -> App:
         coordinator.coordinator,
         worker.worker,
         train.train,
+        check.check,
+        record.record,
+        verify.verify,
         selftest.selftest,
     )
     for order, command in enumerate(commands):
@@ -55,6 +59,7 @@ def dispatch(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that children are ended on the way out.
     try:
         code = dispatch(sys.argv[1:])
     except UsageError as error:

@@ -1,6 +1,6 @@
 """`pairing run`"""
 
-from pairing.cli.flags import HOSTING, JOB, OUTPUT, ConfigFlag, HostingFlags, JobFlags, OutputFlags
+from pairing.cli.flags import HOSTING, JOB, OUTPUT, ConfigFlag, HostingFlags, JobFlags, OutputFlags, UserCommand
 from pairing.job.keys import Role
 from pairing.job.options import with_config
 
@@ -11,8 +11,9 @@ def run(
     config: ConfigFlag = None,
     hosting: HostingFlags = HOSTING,
     output: OutputFlags = OUTPUT,
+    command: UserCommand = (),
 ) -> int:
-    """Run a coordinator and both workers on this machine."""
+    """Run a coordinator and both workers on this machine. With `-- COMMAND`, pair that training script."""
     from pairing.cli.local import run_here
 
-    return run_here(with_config(job, config), tuple(Role), hosting, output)
+    return run_here(with_config(job, config), tuple(Role), hosting, output, command)

@@ -1,9 +1,10 @@
 """What the user sees: logs and a progress bar on standard error, then the verdict on standard output."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import structlog
 from rich.console import Console
@@ -11,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from pairing.cli.flags import Output
 from pairing.job.errors import UsageError
+from pairing.results.ci import report_to_github, write_junit
 from pairing.results.events import Event, Mismatch, Step
 from pairing.results.journal import Journal
 from pairing.results.result import result_json
@@ -36,6 +38,16 @@ def configure_logs(*, quiet: bool = False) -> None:
     )
 
 
+def announce_launches(most: int) -> None:
+    from pairing.worker.command import trackers_turned_off
+
+    log.info(f"the command will be launched up to {most} times", trackers_turned_off=" ".join(trackers_turned_off()))
+
+
+def spinner(doing: str) -> AbstractContextManager[object]:
+    return Console(stderr=True).status(doing) if sys.stderr.isatty() else nullcontext()
+
+
 @contextmanager
 def progress(journal: Journal, _address: object = None) -> Iterator[None]:
     state, num_logged = journal.state, 0
@@ -50,7 +62,7 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
             nonlocal num_logged
             if isinstance(event, Mismatch) and (num_logged := num_logged + 1) <= _MISMATCHES_LOGGED:
                 details = event.model_dump(mode="json", include={"step", "rank", "phase", "site"})
-                log.warning("mismatch", **details, injected=bool(state.job.inject))
+                log.warning("mismatch", **details, injected=bool(state.injected))
             elif isinstance(event, Step):
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
                 if state.paired:
@@ -69,4 +81,8 @@ def conclude(journal: Journal, output: Output) -> int:
         print(result_json(state), end="")
     else:
         print(f"{summary(state)}\n\nRun folder: {journal.folder.path}")
+    if output.junit:
+        write_junit(output.junit, state)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        report_to_github(state, sys.stderr if output.as_json else sys.stdout, os.environ.get("GITHUB_STEP_SUMMARY"))
     return judge(state).exit_code

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from pairing.cli.flags import UserCommand
 from pairing.job.errors import USAGE_EXIT_CODE, UsageError
 from pairing.job.keys import Role
 from pairing.job.options import parse_duration
@@ -20,8 +21,12 @@ def worker(
     data: Path | None = None,
     eval_data: Path | None = None,
     threads: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+    record: Annotated[Path | None, Parameter(show=False)] = None,
+    command: UserCommand = (),
 ) -> int:
     """Run one node of a pair. It takes the job from the coordinator, and exits with the verdict's code.
+
+    With `-- COMMAND` it runs that training script in place of the built-in job.
 
     Parameters
     ----------
@@ -41,14 +46,17 @@ def worker(
         CPU threads for each of this node's ranks, if not the job's.
     """
     from pairing.cli.terminal import configure_logs
+    from pairing.worker.command import check_command
     from pairing.worker.link import Dial
-    from pairing.worker.node import Node
+    from pairing.worker.node import Local, Node
 
     configure_logs()
     local = {"model": model, "data": data, "eval_data": eval_data, "threads": threads}
     overrides: dict[str, object] = {name: value for name, value in local.items() if value is not None}
     dial = Dial(str(Address.parse(coordinator, "--coordinator")))
-    end = Node(role, dial, parse_duration(wait), overrides).run()
+    if command:
+        check_command(command)
+    end = Node(Local(role, dial, parse_duration(wait), overrides, command, record)).run()
     if end.exit_code == USAGE_EXIT_CODE:
         raise UsageError(end.headline)
     print(end.headline)

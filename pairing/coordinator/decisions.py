@@ -18,6 +18,8 @@ class Moment:
     scripted: bool
     """A user's script cannot replay a step, and has no step count of its own."""
     can_afford_drift: bool
+    is_uneven: bool = False
+    """Some of a script's ranks have ended, and others go on."""
 
 
 def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
@@ -33,14 +35,24 @@ def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
     last = now.step == (job.steps if now.scripted else job.planned_steps)
     last |= job.duration is not None and now.elapsed_seconds >= parse_duration(job.duration)
     is_due = now.step % job.drift_every == 0 if job.drift_every else now.can_afford_drift
+    # A script may end at any step, so the distance at its end is known only if it is always measured.
+    is_due |= now.scripted and not (job.drift_every or job.steps or job.duration)
     measure = job.mode is Mode.DRIFT and state.paired and (last or is_due)
     return Decision(action=Decision.GO, last=last, measure_drift=measure, quiet=state.drifted_apart), None
+
+
+def order_reruns(state: RunState) -> Decision | None:
+    """After a paired script has ended: what both workers are to run again, if anything."""
+    if not state.first or state.first.mismatch.parted or not state.job.max_replays:
+        return None
+    step, ordinal = state.first.mismatch.position
+    return Decision(action=Decision.REPLAY, step=step, ordinal=ordinal, times=state.job.reruns)
 
 
 def _reason_to_stop(state: RunState, now: Moment) -> str | None:
     if accused(state).keys() == {Role.REFERENCE}:
         return "the reference is at fault, and its values must not overwrite anything more"
-    if any(mismatch.parted for mismatch in state.recent):
+    if now.is_uneven or any(mismatch.parted for mismatch in state.recent):
         return "the sides no longer run the same probes"
     if not math.isfinite(now.reference_loss):
         return "the reference's loss is not finite"

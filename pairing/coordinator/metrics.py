@@ -33,7 +33,7 @@ class RunCollector(Collector):
             "When the latest step was compared; 0 before the first.",
             step.time if step and state.paired else 0,
         )
-        yield self._one("injected", "1 if faults were planted, so that the run is a drill.", bool(state.job.inject))
+        yield self._one("injected", "1 if faults were planted, so that the run is a drill.", bool(state.injected))
         verdict = judge(state).verdict
         yield self._many(
             "verdict",

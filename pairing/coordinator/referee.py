@@ -1,29 +1,36 @@
 """Follows the ranks through a run: turns their messages into events, and answers with decisions."""
 
 import time
-from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest
-
-from pairing.coordinator.decisions import Moment, decide
+from pairing.coordinator.decisions import Moment, decide, order_reruns
 from pairing.coordinator.seats import Who
-from pairing.coordinator.steps import Reports, check_rollups, losses_of, step_event
+from pairing.coordinator.steps import Reports, check_rollups, losses_of, replayed_events, step_event
 from pairing.job.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_arrays, to_event
-from pairing.results.events import Ended, Failed, Finished, Joined, Mismatch, Replayed, Scores
+from pairing.results.events import Ended, Failed, Failure, Finished, Joined, Mismatch, Scores
 from pairing.results.journal import Journal
+from pairing.results.trace import Trace
+from pairing.results.witness import vote
 
 # Measuring the drift may take a twenty-fifth of the time.
 _DRIFT_SPACING = 25
 
 
 class Referee:
-    def __init__(self, journal: Journal, post: Callable[[Who, pb.Message], None], wire_bytes: Callable[[], int]):
-        self.scripted = False
+    def __init__(
+        self,
+        journal: Journal,
+        post: Callable[[Who, pb.Message], None],
+        wire_bytes: Callable[[], int],
+        witness: Trace | None,
+    ) -> None:
+        self.scripted: dict[Role, bool] = {}
+        self._witness = witness
+        self._reruns: dict[Who, pb.Replayed] = {}
         self.has_released_ranks = False
         self._journal, self._state, self._post, self._wire_bytes = journal, journal.state, post, wire_bytes
         self._everyone: list[Who] = []
@@ -57,6 +64,8 @@ class Referee:
                 self._gather("update", who, message.report, self._on_updated)
             case "replayed", int():
                 self._gather("replay", who, message.replayed, self._on_replayed)
+            case "replayed", None:
+                self._on_rerun(who, message.replayed)
             case "scores", int():
                 self._journal.record(to_event(Scores, message.scores))
             case "finish", int():
@@ -65,6 +74,12 @@ class Referee:
                 self._on_exit(who.role, message.exit)
             case body, _:
                 raise ValueError(f"the coordinator takes no {body} from there")
+
+    def on_worker(self, role: Role, scripted: bool) -> None:
+        self.scripted[role] = scripted
+        if len(set(self.scripted.values())) > 1:
+            detail = "one worker has a command after --, and the other has none"
+            self.fail(Failed(failure=Failure.USAGE, role=role, detail=detail))
 
     def fail(self, failed: Failed) -> None:
         if not self._state.ended:
@@ -105,33 +120,35 @@ class Referee:
         self._decide()
 
     def _on_replayed(self, replies: dict[Who, pb.Replayed]) -> None:
-        for role in Role:
-            own = [reply for who, reply in replies.items() if who.role is role]
-            ordinals = {rank: ordinal for reply in own for rank, ordinal in reply.unrepeated.items()}
-            # The ranks that went wrong later only took the error from the first.
-            first = sorted(rank for rank, ordinal in ordinals.items() if ordinal == min(ordinals.values()))
-            self._journal.record(
-                Replayed(step=self._decision.step, role=role, unrepeated=tuple(first), times=own[0].times)
-            )
+        for replayed in replayed_events(self._decision.step, replies):
+            self._journal.record(replayed)
         self._decide()
 
+    def _consult_witness(self) -> None:
+        if self._witness and (origin := self._state.first) and not self._state.vote:
+            self._journal.record(vote(self._witness, self._state, origin.mismatch))
+
     def _decide(self) -> None:
+        self._consult_witness()
         now = time.monotonic()
+        finals = {report.final for report in self._computed.values()}
         moment = Moment(
             step=next(iter(self._computed.values())).step,
             reference_loss=losses_of(self._computed).get(Role.REFERENCE, 0.0),
             elapsed_seconds=now - self._began,
-            scripted=self.scripted,
+            scripted=any(self.scripted.values()),
+            is_uneven=len(finals) > 1,
             can_afford_drift=now >= self._drift_affordable,
         )
         decision, why_stop = decide(self._state, moment)
-        if why_stop or decision.last:
+        if why_stop or decision.last or finals == {True}:
             self._cut_short = why_stop
         self._tell_ranks(decision)
 
     def _on_updated(self, reports: Reports) -> None:
         for mismatch in check_rollups(reports):
             self._journal.record(mismatch)
+        self._consult_witness()
         if any(report.drift_squares for report in reports.values()):
             now = time.monotonic()
             self._drift_affordable = now + _DRIFT_SPACING * (now - self._decided)
@@ -141,13 +158,15 @@ class Referee:
         computed, self._computed = self._computed, {}
         if computed or updated:
             mode, measured = self._state.job.mode, self._decision.measure_drift
-            self._journal.record(step_event(mode, computed, updated, measured, self._wire_bytes()))
+            step = step_event(mode, computed, updated, measured, self._wire_bytes())
+            if step.complete or step.compared or step.losses:  # A script's last report may be empty.
+                self._journal.record(step)
 
     def _on_finished(self, finishes: dict[Who, pb.Finish]) -> None:
         self._record_step(updated={})
         for role in self._state.started.roles:
-            digests = array("Q", [finish.digest for who, finish in sorted(finishes.items()) if who.role is role])
-            self._journal.record(Finished(role=role, final_digest=xxh3_64_hexdigest(digests)))
+            digests = [finish.digest for who, finish in sorted(finishes.items()) if who.role is role]
+            self._journal.record(Finished.of_ranks(role, digests))
         self.has_released_ranks = True
         self._tell_ranks(pb.Decision())
 
@@ -156,6 +175,18 @@ class Referee:
         if outcome.failure:
             self.fail(to_event(Failed, outcome, role=role))
         elif not self.has_released_ranks:
-            self.end(f"the {role}'s ranks ended early")
+            self.end(f"the {role}'s ranks ended early" if self.has_begun else f"the {role}'s command ran no torch code")
         elif len(self._exited) == len(self._state.started.roles):
+            if order := order_reruns(self._state) if any(self.scripted.values()) else None:
+                self._decision = order
+                for each in Role:
+                    self._post(Who(each), pb.Message(decision=order))
+            else:
+                self.end(self._cut_short)
+
+    def _on_rerun(self, who: Who, reply: pb.Replayed) -> None:
+        self._reruns[who] = reply
+        if len(self._reruns) == len(Role):
+            for replayed in replayed_events(self._decision.step, self._reruns):
+                self._journal.record(replayed)
             self.end(self._cut_short)

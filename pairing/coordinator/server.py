@@ -29,6 +29,7 @@ from pairing.results.state import RunState
 from pairing.results.store import RunFolder, check_unused
 from pairing.results.summary import headline
 from pairing.results.verdict import judge
+from pairing.results.witness import open_witness
 
 log = structlog.get_logger()
 _TICK_SECONDS = 0.1
@@ -57,11 +58,14 @@ class Coordinator:
 
     async def _run(self, companions: tuple[Companion, ...]) -> Journal:
         check_unused(self.out)
+        witness = open_witness(self.hosting.trace) if self.hosting.trace else None
         service = Service(self.started.roles, self.token)
         listener, http = web.bind(Address.parse(self.hosting.http, "--http"))
         address = service.bind(self.listen)
         journal = Journal(RunFolder.create(self.out), self.started)
-        referee = Referee(journal, lambda who, message: service.seats[who].post(message), lambda: service.wire_bytes)
+        referee = Referee(
+            journal, lambda who, message: service.seats[who].post(message), lambda: service.wire_bytes, witness
+        )
         service.on_seated = lambda seat: self._welcome(seat, referee)
         service.on_message = referee.on_message
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -90,6 +94,7 @@ class Coordinator:
                 reconnect_seconds=parse_duration(self.hosting.reconnect),
             )
             seat.post(pb.Message(assignment=assignment))
+            referee.on_worker(seat.who.role, seat.hello.scripted)
 
     async def _supervise(self, service: Service, referee: Referee, state: RunState, checks: list[Check]) -> None:
         limits = parse_duration(self.hosting.timeout), parse_duration(self.hosting.reconnect)

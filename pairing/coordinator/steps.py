@@ -9,7 +9,7 @@ from pairing.job.keys import Phase, Role
 from pairing.job.options import Mode
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_tally
-from pairing.results.events import Mismatch, Step
+from pairing.results.events import Mismatch, Replayed, Step
 
 Reports = dict[Who, pb.Report]
 _WHOLE_STAGE = 2**31
@@ -41,6 +41,15 @@ def check_rollups(reports: Reports) -> Iterator[Mismatch]:
                     reference_digest=expected,
                     suspect_digest=report.rollup,
                 )
+
+
+def replayed_events(step: int, replies: dict[Who, pb.Replayed]) -> Iterator[Replayed]:
+    for role in Role:
+        own = [reply for who, reply in replies.items() if who.role is role]
+        ordinals = {rank: ordinal for reply in own for rank, ordinal in reply.unrepeated.items()}
+        # The ranks that went wrong later only took the error from the first.
+        first = sorted(rank for rank, ordinal in ordinals.items() if ordinal == min(ordinals.values()))
+        yield Replayed(step=step, role=role, unrepeated=tuple(first), times=own[0].times, wavered=own[0].wavered)
 
 
 def step_event(mode: Mode, computed: Reports, updated: Reports, measured_drift: bool, wire_bytes: int) -> Step:

@@ -61,3 +61,17 @@ def kind_of(site: str) -> str:
 def layer_of(site: str) -> int | None:
     """The first number in a dotted name: 3 for `layers.3.mlp`."""
     return next((int(part) for part in site.split(".") if part.isdecimal()), None)
+
+
+class Probe(NamedTuple):
+    """One tensor at one place, once it has been digested."""
+
+    key: ProbeKey
+    ordinal: int
+    """Its place in the order of its step."""
+    elements: int
+    place: int
+    """A checksum of the key, shape and type. Where it differs, two runs are no longer in step."""
+    digest: int
+    inputs: int = 0
+    """A digest of what it was computed from, where that is known."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from pairing.job.errors import UsageError, file_errors
-from pairing.job.faults import Fault, parse_fault
+from pairing.job.faults import parse_fault
 from pairing.job.keys import Role
 
 DEFAULT_STEPS = 20
@@ -103,6 +103,8 @@ class Job(Options):
     """Stop at the first mismatch, once its step has been replayed."""
     max_replays: Annotated[int, Field(ge=0)] = 4
     """The most steps that are replayed to find out which side is at fault."""
+    reruns: Count = 5
+    """How often each side reruns a user's command up to its first mismatch, to see whether it repeats."""
     drift_every: Count | None = None
     """Steps between distance measurements in drift mode. By default they take under 5% of the time."""
     save_models: Path | None = None
@@ -119,10 +121,10 @@ class Job(Options):
         """The built-in job's last step, where that is known beforehand."""
         return self.steps or (None if self.duration else DEFAULT_STEPS)
 
-    def faults_for(self, role: Role, *, paired: bool) -> list[Fault]:
-        """The faults that strike this side."""
+    def faults_for(self, role: Role, *, paired: bool) -> list[str]:
+        """The specifications that strike this side."""
         default = Role.SUSPECT if paired else Role.REFERENCE
-        return [fault for fault in map(parse_fault, self.inject) if (fault.role or default) is role]
+        return [spec for spec in self.inject if (parse_fault(spec).role or default) is role]
 
 
 def explain(error: ValidationError, prefix: str = "--") -> str:

@@ -14,6 +14,18 @@ from pairing.job.options import MAX_RANKS, Job
 from pairing.job.questions import read_questions
 
 _BEFORE_ACCUMULATION = (Phase.INPUT, Phase.FORWARD, Phase.BACKWARD)
+_SCRIPT_OPTIONS = {
+    "mode",
+    "steps",
+    "duration",
+    "seed",
+    "inject",
+    "fail_fast",
+    "max_replays",
+    "reruns",
+    "drift_every",
+    "window_mib",
+}
 
 
 def check_options(job: Job, *, paired: bool) -> None:
@@ -30,6 +42,12 @@ def check_options(job: Job, *, paired: bool) -> None:
         raise UsageError("--eval-data and --columns need --task multiple-choice")
     if job.model in PRESETS and job.init == "pretrained":
         raise UsageError(f"--model {job.model} has no pretrained weights; drop --init, or name another model")
+
+
+def check_script_options(job: Job) -> None:
+    """An option that a user's script would ignore in silence is refused."""
+    if unused := sorted(job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS):
+        raise UsageError(f"--{unused[0].replace('_', '-')} is for the built-in job; a command sets its own")
 
 
 def check_job(job: Job) -> None:

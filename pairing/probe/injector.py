@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pairing.job.faults import Fault, FaultKind
+from pairing.job.faults import Fault, FaultKind, parse_fault
 from pairing.job.keys import ProbeKey
 from pairing.probe.bits import as_integers
 
@@ -16,8 +16,10 @@ _STEPS_REMEMBERED = 64
 
 
 class Injector:
-    def __init__(self, faults: Sequence[Fault], seed: int, first_attempt: int = 0) -> None:
-        self._faults = faults
+    def __init__(self, specs: Sequence[str], seed: int, first_attempt: int = 0) -> None:
+        self._faults = [parse_fault(spec) for spec in specs]
+        self.idle = dict(enumerate(specs))
+        """The specifications that have met no probe that they could strike."""
         self._seed = seed
         self._first_attempt = first_attempt
         self._attempts: dict[int, Counter[ProbeKey]] = {}
@@ -29,10 +31,11 @@ class Injector:
         attempt = self._count_attempt(key)
         for index, fault in aimed:
             draw = attempt if fault.probability else 0
-            rng = random.Random(f"{self._seed} {fault.seed} {index} {tuple(key)} {draw}")
+            rng = random.Random(f"{self._seed} {fault.seed} {index} {fault.role} {tuple(key)} {draw}")
             strikes = rng.random() < fault.probability if fault.probability else fault.persistent or not attempt
-            if strikes and tensor.numel() and fault.fits(8 * tensor.element_size(), tensor.is_floating_point()):
-                tensor = _strike(fault, tensor, rng)
+            if tensor.numel() and fault.fits(8 * tensor.element_size(), tensor.is_floating_point()):
+                self.idle.pop(index, None)
+                tensor = _strike(fault, tensor, rng) if strikes else tensor
         return tensor
 
     def _count_attempt(self, key: ProbeKey) -> int:

@@ -270,7 +270,7 @@ class Decision(_message.Message):
     def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ...) -> None: ...
 
 class Replayed(_message.Message):
-    __slots__ = ("unrepeated", "times")
+    __slots__ = ("unrepeated", "times", "wavered")
     class UnrepeatedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -280,9 +280,11 @@ class Replayed(_message.Message):
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     UNREPEATED_FIELD_NUMBER: _ClassVar[int]
     TIMES_FIELD_NUMBER: _ClassVar[int]
+    WAVERED_FIELD_NUMBER: _ClassVar[int]
     unrepeated: _containers.ScalarMap[int, int]
     times: int
-    def __init__(self, unrepeated: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ...) -> None: ...
+    wavered: bool
+    def __init__(self, unrepeated: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., wavered: bool = ...) -> None: ...
 
 class Scores(_message.Message):
     __slots__ = ("questions", "accuracy", "disagreement")
@@ -315,14 +317,16 @@ class Finish(_message.Message):
     def __init__(self, digest: _Optional[int] = ...) -> None: ...
 
 class Exit(_message.Message):
-    __slots__ = ("failure", "rank", "detail")
+    __slots__ = ("failure", "rank", "detail", "output")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     failure: str
     rank: int
     detail: str
-    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+    output: str
+    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("exit_code", "headline")

@@ -1,10 +1,12 @@
 """The events of a run: its one stored format. The result, metrics and page are all views of these."""
 
 import time
+from array import array
 from enum import StrEnum
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
+from xxhash import xxh3_64_hexdigest
 
 from pairing.job.keys import Phase, Role
 from pairing.job.options import Job
@@ -23,6 +25,12 @@ class Started(Record):
     time: float = Field(default_factory=time.time)
     job: Job
     roles: tuple[Role, ...] = tuple(Role)
+    kind: Literal["live", "check", "verify"] = "live"
+    """In a check, the reference is the first run. In a verify, it is the trace."""
+    vary: tuple[str, ...] = ()
+    """Environment variables that differ on purpose."""
+    trace_injected: tuple[str, ...] = ()
+    """The faults that were planted when the trace was recorded."""
     command_line: tuple[str, ...] = ()
 
 
@@ -79,6 +87,7 @@ class Mismatch(Record):
     reference_digest: int = 0
     suspect_digest: int = 0
     parted: bool = False
+    inputs_equal: bool | None = None
     difference: Difference | None = None
 
     @property
@@ -125,6 +134,45 @@ class Replayed(Record):
     role: Role
     unrepeated: tuple[int, ...] = ()
     times: int = 1
+    """0 if it could not be run again."""
+    wavered: bool = False
+    """It gave its first result again too, or took another path. Software does that; a passing fault does not."""
+
+
+class Voted(Record):
+    """What a trace, as the third witness, made of the first divergence."""
+
+    event: Literal["voted"] = "voted"
+    against: Role | None = None
+    abstained: str = ""
+
+
+class Covered(Record):
+    """What was seen of a user's script."""
+
+    event: Literal["covered"] = "covered"
+    phases: tuple[Phase, ...]
+    modules: int
+    parameters: int
+    notes: tuple[str, ...] = ()
+
+
+class Cause(Record):
+    kind: str
+    detail: str
+    confirmed: bool
+    fix: str
+
+
+class Diagnosed(Record):
+    """One divergence of a script, traced to its operator and cause. The first is that of the runs as they are."""
+
+    event: Literal["diagnosed"] = "diagnosed"
+    mismatch: Mismatch
+    cause: Cause
+    op: str | None = None
+    source: str | None = None
+    difference: Difference | None = None
 
 
 class Scores(Record):
@@ -138,6 +186,10 @@ class Finished(Record):
     event: Literal["finished"] = "finished"
     role: Role
     final_digest: str
+
+    @classmethod
+    def of_ranks(cls, role: Role, digests: list[int]) -> "Finished":
+        return cls(role=role, final_digest=xxh3_64_hexdigest(array("Q", digests)))
 
 
 class Failure(StrEnum):
@@ -154,6 +206,8 @@ class Failed(Record):
     role: Role
     rank: int | None = None
     detail: str
+    output: str = ""
+    """The end of what a user's command printed."""
 
 
 class Ended(Record):
@@ -164,6 +218,6 @@ class Ended(Record):
 
 
 Event = Annotated[
-    Started | Joined | Mismatch | Step | Replayed | Scores | Finished | Failed | Ended,
+    Started | Joined | Mismatch | Step | Replayed | Voted | Covered | Diagnosed | Scores | Finished | Failed | Ended,
     Field(discriminator="event"),
 ]

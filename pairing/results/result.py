@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from pairing.job.keys import Phase, Role
-from pairing.results.events import FORMAT, Device
+from pairing.results.events import FORMAT, Device, Diagnosed, Difference
 from pairing.results.state import RunState
 from pairing.results.verdict import Culprit, judge
 
@@ -28,7 +28,7 @@ def tested_devices(state: RunState, role: Role) -> tuple[list[Device], list[Devi
 
 def waiting_share(state: RunState) -> float | None:
     seconds = sum(state.step_seconds)
-    return state.waiting_seconds / seconds if seconds and state.paired else None
+    return state.waiting_seconds / seconds if seconds and state.is_live_pair else None
 
 
 def by_site_kind(state: RunState) -> list[dict[str, Any]]:
@@ -64,7 +64,19 @@ def _first_divergence(state: RunState) -> dict[str, Any] | None:
     if (origin := state.first) is None:
         return None
     place = origin.mismatch.model_dump(include={"step", "phase", "site", "micro_batch", "occurrence"})
-    return place | {"rank": origin.rank, "ranks": origin.ranks, "source": None, "op": None}
+    place |= {"rank": origin.rank, "ranks": origin.ranks, "inputs_equal": origin.mismatch.inputs_equal}
+    return place | _operator(state.diagnoses[0] if state.diagnoses else None, origin.mismatch.difference)
+
+
+def _operator(found: Diagnosed | None, measured: Difference | None = None) -> dict[str, Any]:
+    difference = found.difference if found else measured
+    size = difference and {
+        "elements": difference.elements,
+        "size": difference.size,
+        "largest": _capped(difference.largest),
+        "severity": None if difference.severity is None else _capped(difference.severity),
+    }
+    return {"source": found and found.source, "op": found and found.op, "difference": size}
 
 
 def _evidence(state: RunState) -> dict[str, Any] | None:
@@ -100,9 +112,9 @@ def result_of(state: RunState) -> dict[str, Any]:
         "format": FORMAT,
         "verdict": judgement.verdict,
         "reason": judgement.reason,
-        "mode": state.job.mode if state.paired else None,
+        "mode": state.job.mode if state.is_live_pair else None,
         "steps": state.steps,
-        "injected": bool(state.job.inject),
+        "injected": bool(state.injected),
         "compared": {"tensors": compared.tensors, "elements": compared.elements},
         "mismatched": {"tensors": mismatched.tensors, "elements": mismatched.elements},
         "first_divergence": _first_divergence(state),
@@ -120,6 +132,20 @@ def result_of(state: RunState) -> dict[str, Any]:
     if (step := state.last_drift) and step.drift is not None:
         result["drift"] = _capped(step.drift)
         result["drift_by_layer"] = {layer: _capped(value) for layer, value in step.drift_by_layer.items()}
+    if state.started.kind == "check":
+        result["cause"] = state.diagnoses[0].cause.model_dump() if state.diagnoses else None
+        result["causes"] = [
+            found.cause.model_dump()
+            | found.mismatch.model_dump(include={"step", "rank", "phase", "site"})
+            | _operator(found)
+            for found in state.diagnoses
+        ]
+    if state.covered:
+        result["covered"] = state.covered.model_dump(exclude={"event"}) | {
+            "ranks": len(state.ranks[state.started.roles[-1]])
+        }
+    if state.failure and state.failure.output:
+        result["output"] = state.failure.output
     if state.scores:
         result["scores"] = state.scores.model_dump(exclude={"event"})
     return result

@@ -10,6 +10,8 @@ from pairing.job.errors import UsageError
 from pairing.job.keys import Phase, Role
 from pairing.job.options import Mode
 from pairing.results.events import (
+    Covered,
+    Diagnosed,
     Ended,
     Event,
     Failed,
@@ -21,6 +23,7 @@ from pairing.results.events import (
     Scores,
     Started,
     Step,
+    Voted,
 )
 from pairing.results.evidence import Evidence
 from pairing.results.spikes import is_spike
@@ -49,6 +52,7 @@ class RunState:
     def __init__(self, started: Started) -> None:
         self.started = started
         self.job = started.job
+        self.injected = started.job.inject + started.trace_injected
         self.ranks: dict[Role, dict[int, Joined]] = {role: {} for role in started.roles}
         self.steps = 0
         self.last_step: Step | None = None
@@ -64,6 +68,9 @@ class RunState:
         self.recent: deque[Mismatch] = deque(maxlen=50)
         self.evidence = Evidence()
         self.replays: list[Replayed] = []
+        self.vote: Voted | None = None
+        self.covered: Covered | None = None
+        self.diagnoses: list[Diagnosed] = []
         self.scores: Scores | None = None
         self.final_digests: dict[Role, str] = {}
         self.failure: Failed | None = None
@@ -92,6 +99,12 @@ class RunState:
                 self._apply_step(event)
             case Replayed():
                 self.replays.append(event)
+            case Voted():
+                self.vote = event
+            case Covered():
+                self.covered = event
+            case Diagnosed():
+                self.diagnoses.append(event)
             case Scores():
                 self.scores = event
             case Finished():
@@ -120,7 +133,7 @@ class RunState:
             self.wcnts = max(self.wcnts or 0.0, noise)
         if step.drift is not None:
             self.last_drift = step
-        if self.job.mode is Mode.DRIFT and not self.drifted_apart:
+        if self.started.kind == "live" and self.job.mode is Mode.DRIFT and not self.drifted_apart:
             self.drifted_apart = any(tally.phase in (Phase.INIT, Phase.UPDATE) for tally in step.mismatched)
 
     def _close_mismatches(self, is_due: Callable[[Mismatch], bool]) -> None:
@@ -139,10 +152,16 @@ class RunState:
         return len(self.started.roles) == 2
 
     @property
+    def is_live_pair(self) -> bool:
+        return self.paired and self.started.kind == "live"
+
+    @property
     def usage_problem(self) -> str | None:
         """What a worker found wrong with the job, where the coordinator could not have known."""
         failed = self.failure
-        return f"on the {failed.role}: {failed.detail}" if failed and failed.failure is Failure.USAGE else None
+        if not failed or failed.failure is not Failure.USAGE:
+            return None
+        return f"on the {failed.role}: {failed.detail}" if self.is_live_pair else failed.detail
 
     @property
     def first(self) -> Origin | None:
@@ -160,10 +179,16 @@ class RunState:
         for mismatch in self.recent:
             if self.last_step is None or mismatch.step > self.last_step.step:
                 total.add(1, mismatch.difference.elements if mismatch.difference else 0)
+        if self.first and not total.tensors:  # A recomputation that differs, within runs that agree.
+            total.add(1, 0)
+        if self.diagnoses and (difference := self.diagnoses[0].difference):
+            total.elements += difference.elements
         return total
 
     def hosts(self, role: Role) -> str:
-        return ", ".join(sorted({joined.host for joined in self.ranks[role].values()})) or f"the {role}"
+        return ", ".join(sorted({joined.host for joined in self.ranks[role].values()})) or (
+            f"the {role}" if self.is_live_pair else "this host"
+        )
 
     def differences(self, facts: Callable[[Joined], dict[str, str]]) -> dict[str, tuple[str, str]]:
         """The facts that some pair of ranks does not share: the reference's value, then the suspect's."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from pairing.job.keys import Role
-from pairing.results.events import Device
+from pairing.results.events import Device, Diagnosed
 from pairing.results.result import by_site_kind, tested_devices, waiting_share
 from pairing.results.state import RunState
 from pairing.results.verdict import Judgement, judge
@@ -15,7 +15,7 @@ def headline(state: RunState) -> str:
     judgement = judge(state)
     host = judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1])
     line = f"{(judgement.verdict or 'finished').upper()} {host}: {judgement.action}"
-    if state.job.inject:
+    if state.injected:
         line += " [injected faults: a drill, not evidence about this hardware]"
     return line
 
@@ -24,6 +24,11 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"
     return f"{value:.3g}" if math.isfinite(value) else "not finite"
+
+
+def side_name(state: RunState, role: Role) -> str:
+    names = {"check": ("first run", "later run"), "verify": ("trace", "this run")}.get(state.started.kind, tuple(Role))
+    return names[role is Role.SUSPECT]
 
 
 def count(how_many: int, noun: str) -> str:
@@ -39,12 +44,31 @@ def _device(device: Device) -> str:
     return ", ".join(filter(None, (device.id, *details)))
 
 
+def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
+    mismatch, cause = found.mismatch, found.cause
+    if not is_first:
+        yield "also", f"step {mismatch.step}, rank {mismatch.rank}, {mismatch.phase} {mismatch.site}"
+    if found.op:
+        yield "operator", f"{found.op} at {found.source or 'an unknown line'}"
+    if difference := found.difference:
+        yield (
+            "difference",
+            f"{difference.elements:,} of {difference.size:,} elements, by up to {number(difference.largest)}",
+        )
+    yield "cause", f"{cause.kind}, {'confirmed' if cause.confirmed else 'not confirmed'}: {cause.detail}"
+    yield "fix", cause.fix
+
+
 def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
     if culprit := judgement.culprit:
         where = f", rank {culprit.rank}, {_device(culprit.device)}" if culprit.device else ", several ranks"
         yield "culprit", f"the {culprit.role}, {culprit.host}{where}"
+    if state.first and (equal := state.first.mismatch.inputs_equal) is not None:
+        yield "its inputs", "equal" if equal else "already differ"
+    for index, found in enumerate(state.diagnoses):
+        yield from _diagnosis(found, is_first=not index)
     if (mismatched := state.mismatched_overall()).tensors:
-        measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
+        measured = f"{count(mismatched.elements, 'element')}" if mismatched.elements else ""
         yield "mismatched", count(mismatched.tensors, "tensor") + measured
     if state.evidence.elements:
         yield "values", state.evidence.describe()
@@ -65,20 +89,28 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
             "compared",
             f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps:,} steps",
         )
+    if covered := state.covered:
+        ranks = count(len(state.ranks[state.started.roles[-1]]), "rank")
+        sites = f"{count(covered.modules, 'module')}, {count(covered.parameters, 'parameter')}"
+        yield "covered", f"{ranks}, {sites}; phases: {', '.join(covered.phases) or 'none'}"
+        yield from (("note", note) for note in covered.notes)
+    if judge(state).verdict == "match":
+        for name, (ours, theirs) in state.differences(lambda joined: joined.environment).items():
+            yield "note", f"the bits agree though {name} differs: {ours} against {theirs}"
     if (share := waiting_share(state)) is not None:
         yield "waiting", f"the suspect idled for {share:.1%} of its time in {state.job.mode} mode"
     for role in state.started.roles:
         if losses := state.losses[role]:
             spikes = state.spikes[role]
             note = f", {count(len(spikes), 'spike')} from step {spikes[0]}" if spikes else ""
-            yield f"{role} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
+            yield f"{side_name(state, role)} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
     if not state.paired and (digest := state.final_digests.get(Role.REFERENCE)):
         yield "final digest", digest
     if compared.tensors:
         tested, untested = tested_devices(state, state.started.roles[-1])
         yield "tested", "; ".join(map(_device, tested))
         yield "not tested", "; ".join(map(_device, untested)) or "no other device found"
-    for spec in state.job.inject:
+    for spec in state.injected:
         yield "injected", spec
 
 
@@ -99,7 +131,7 @@ def site_table(state: RunState) -> list[tuple[str, ...]]:
         for row in by_site_kind(state)
         if row["mismatched"]["tensors"]
     ]
-    if state.drifted_apart or not rows:  # Once the sides have parted, everything differs.
+    if state.drifted_apart or not state.is_live_pair or not rows:  # Once the sides have parted, everything differs.
         return []
     return [("phase", "site kind", "tensors", "frequency", "severity"), *rows]
 
@@ -111,4 +143,6 @@ def align(rows: list[tuple[str, ...]]) -> list[str]:
 
 def summary(state: RunState) -> str:
     blocks = [[headline(state), judge(state).reason], align([*facts(state)]), align(site_table(state))]
+    if state.failure and state.failure.output:
+        blocks.append(["The end of its output:", *(f"| {line}" for line in state.failure.output.splitlines())])
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from pairing.job.keys import Role
-from pairing.results.events import Device, Failure, Joined
+from pairing.results.events import Device, Failure
 from pairing.results.state import Origin, RunState
 
 
@@ -27,6 +27,9 @@ EXIT_CODES = {
     Verdict.INCONCLUSIVE: 13,
     Verdict.WORKLOAD_FAILED: 14,
 }
+
+
+_FOLLOWS_FROM = {"OMP_NUM_THREADS": "threads", "MKL_NUM_THREADS": "threads", "ATEN_CPU_CAPABILITY": "CPU capability"}
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,17 @@ def judge(state: RunState) -> Judgement:
 
 
 def accused(state: RunState) -> dict[Role, set[int]]:
-    """The ranks of each side that have been shown wrong."""
+    """The ranks of each side that have been shown wrong. Software that wavers casts doubt on both sides."""
     found: dict[Role, set[int]] = {}
     for replay in state.replays:
-        # Failing to repeat accuses a side only if the other has been put to the same test.
-        if replay.unrepeated and sum(other.step == replay.step for other in state.replays) == 2:
+        # Failing to repeat accuses a side only if the other has passed the same test.
+        was_contested = sum(other.step == replay.step and other.times > 0 for other in state.replays) == 2
+        if replay.wavered or (replay.unrepeated and state.started.kind != "live"):
+            return {role: set() for role in Role}
+        if replay.unrepeated and was_contested:
             found.setdefault(replay.role, set()).update(replay.unrepeated)
+    if state.vote and state.vote.against and state.first:
+        found.setdefault(state.vote.against, set()).update(state.first.ranks)
     return found
 
 
@@ -84,15 +92,18 @@ def _list(differences: dict[str, tuple[str, str]]) -> str:
     return "; ".join(f"{name} ({ours} against {theirs})" for name, (ours, theirs) in differences.items())
 
 
-def _environment(joined: Joined) -> dict[str, str]:
-    return joined.environment
+def environment_differences(state: RunState) -> dict[str, tuple[str, str]]:
+    """Those that `--vary` does not excuse."""
+    excused = {*state.started.vary, *(_FOLLOWS_FROM.get(name) for name in state.started.vary)}
+    found = state.differences(lambda joined: joined.environment)
+    return {name: values for name, values in found.items() if name not in excused}
 
 
 def _another_job(state: RunState) -> Judgement | None:
     if not (differences := state.differences(lambda joined: joined.identity)):
         return None
-    reason = f"The reference and the suspect differ in {_list(differences)}."
-    return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both sides the same {', '.join(differences)}")
+    reason = f"{_sides(state).capitalize()} differ in {_list(differences)}."
+    return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
 
 
 def _accusation(state: RunState) -> Judgement | None:
@@ -104,11 +115,14 @@ def _accusation(state: RunState) -> Judgement | None:
     lone = guilty[0] if len(guilty) == 1 else None
     culprit = Culprit(role, host, lone.rank if lone else None, lone.device if lone else None)
 
-    step = next(replay.step for replay in state.replays if replay.role is role and replay.unrepeated)
-    reason = (
-        f"The sides first differ at {describe(state.first)}; "
-        f"the {role} failed to repeat its own step {step} while the {role.peer} repeated its own"
-    )
+    why = f"a stored trace agrees with the {role.peer} there, and outvotes the {role}"
+    for replay in reversed(state.replays):
+        if replay.role is role and replay.unrepeated:
+            times = f" {replay.times} times" if replay.times > 1 else ""
+            why = (
+                f"the {role} failed to repeat its own step {replay.step} while the {role.peer} repeated its own{times}"
+            )
+    reason = f"The sides first differ at {describe(state.first)}; {why}"
     if role is Role.REFERENCE:
         action = "take the reference out of service, and pair the suspect with another node"
         return Judgement(Verdict.FAULTY, f"{reason}, which does not accuse the suspect.", action, culprit)
@@ -116,31 +130,48 @@ def _accusation(state: RunState) -> Judgement | None:
 
 
 def _another_environment(state: RunState) -> Judgement | None:
-    differences = state.differences(_environment)
-    if not (differences and state.first and state.first.mismatch.step <= 1) or accused(state):
+    differences = environment_differences(state)
+    is_early = state.first and state.first.mismatch.step <= 1
+    if not (state.first and is_early and differences) or state.started.kind == "check" or accused(state):
         return None
-    reason = f"Bits differ from {describe(state.first)}, and the sides differ in {_list(differences)}."
-    return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both sides the same {', '.join(differences)}")
+    reason = f"Bits differ from {describe(state.first)}, and {_sides(state)} differ in {_list(differences)}."
+    return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
+
+
+def _sides(state: RunState) -> str:
+    return {"live": "the sides", "check": "the runs", "verify": "the trace and this run"}[state.started.kind]
 
 
 def _divergence(state: RunState) -> Judgement | None:
     if state.first:
-        where = f"The sides first differ at {describe(state.first)}"
+        where = f"{_sides(state).capitalize()} first differ at {describe(state.first)}"
+        where += ", where their probes or shapes part" if state.first.mismatch.parted else ""
     elif len(set(state.final_digests.values())) > 1:
-        where = "The sides' final parameters differ, though no probe did"
+        where = f"The final parameters of {_sides(state)} differ, though no probe did"
     else:
         return None
-    action = "pair each node with a third to learn which is wrong"
-    if accused(state):
-        why = "neither repeats itself, so the job or its software is not deterministic and nobody is accused"
-        action = "make the job deterministic, then pair again"
-    elif len(state.replays) > 1:
-        why = f"both repeat themselves, so the fault is repeatable: {action}"
-    else:
-        why = f"it was not replayed, so nobody is accused: {action}"
-    differences = state.differences(_environment)
+    why, action = _explanation(state)
+    differences = environment_differences(state)
     aside = f" (they also differ in {_list(differences)})" if differences else ""
     return Judgement(Verdict.DIVERGED, f"{where}; {why}{aside}.", action)
+
+
+def _explanation(state: RunState) -> tuple[str, str]:
+    """Why a divergence accuses nobody, and what to do next."""
+    if state.diagnoses:
+        cause = state.diagnoses[0].cause
+        return cause.detail if cause.confirmed or cause.kind == "unknown" else f"perhaps {cause.detail}", cause.fix
+    if accused(state):
+        why = "neither can be relied on to repeat itself, so the job or its software is not deterministic"
+        return f"{why} and nobody is accused", "find the cause with `pairing check`, then pair again"
+    if state.started.kind != "live":
+        action = "if the code is unchanged and passes `pairing check`, pair this node with a healthy one"
+        return "the code, its inputs or the hardware has changed", action
+    action = "record this job on a third node, and pair again with --trace to learn which is wrong"
+    abstained = f" (the trace did not vote: {state.vote.abstained})" if state.vote else ""
+    if len([replay for replay in state.replays if replay.times]) > 1:
+        return f"both repeat themselves, so the fault is repeatable{abstained}: {action}", action
+    return f"it was not replayed, so nobody is accused{abstained}: {action}", action
 
 
 def _workload_failure(state: RunState) -> Judgement | None:
@@ -159,6 +190,8 @@ def _failure(state: RunState) -> str:
     joined = state.ranks[failed.role].get(failed.rank) if failed.rank is not None else None
     place = f"rank {joined.rank} on {joined.host}, {joined.device.id}" if joined else state.hosts(failed.role)
     who = f"The {failed.role} ({place})" if state.ranks[failed.role] else f"The {failed.role}"
+    if state.started.kind != "live" or state.covered:
+        who = "The command"
     return f"{who} {failed.detail.rstrip('.')}."
 
 
@@ -170,7 +203,7 @@ def _cut_short(state: RunState) -> Judgement | None:
     elif state.ended.cut_short:
         reason = f"The run was cut short after {state.steps:,} steps: {state.ended.cut_short}."
     elif state.paired and not state.compared.overall().tensors:
-        reason = "Nothing was compared."
+        reason = "Nothing was compared: no torch module or optimizer ran in a Python process that could be watched."
     else:
         return None
     return Judgement(Verdict.INCONCLUSIVE, reason, "this clears nothing; let a run reach its end")
@@ -181,6 +214,7 @@ def _agreement(state: RunState) -> Judgement:
         return Judgement(None, f"Ran {state.steps:,} steps unpaired.", "nothing was compared")
     compared = state.compared.overall()
     reason = f"No fault seen: all {compared.tensors:,} tensors of {state.steps:,} steps agree bit for bit"
-    if state.steps > 3:  # The rule of three.
+    if state.steps > 3 and state.started.kind != "check":  # The rule of three.
         reason += f", which bounds the fault rate at {3 / state.steps:.2g} a step with 95% confidence"
-    return Judgement(Verdict.MATCH, f"{reason}.", "no fault seen; soak it for longer to catch rarer faults")
+    action = "soak it for longer to catch rarer faults" if state.started.kind == "live" else "nothing to fix"
+    return Judgement(Verdict.MATCH, f"{reason}.", f"no fault seen; {action}")

@@ -9,8 +9,8 @@ from pairing.job.keys import Role
 from pairing.probe.digest import digest
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.session import Session
+from pairing.workload.choices import Choices
 from pairing.workload.model import Llama
-from pairing.workload.scoring import choose_answers
 from pairing.workload.trainer import Trainer
 from pairing.workload.weights import gather_whole, save_model
 
@@ -36,7 +36,7 @@ def wrap_up(trainer: Trainer, session: Session, num_steps: int) -> None:
     if materials.test_questions:
         if session.plan.paired:
             models["reseeded"] = _reseeded(trainer, session, num_steps)
-        _score(trainer, session, models)
+        _score(trainer, session, materials.test_questions, models)
 
 
 def _suspect_masters(trainer: Trainer, session: Session) -> dict[str, Tensor]:
@@ -66,19 +66,18 @@ def _reseeded(trainer: Trainer, session: Session, num_steps: int) -> dict[str, T
     return _assemble(other, other.optimizer.masters)
 
 
-def _score(trainer: Trainer, session: Session, models: dict[str, dict[str, Tensor]]) -> None:
-    architecture, questions = trainer.materials.architecture, trainer.materials.test_questions
+def _score(trainer: Trainer, session: Session, questions: Choices, models: dict[str, dict[str, Tensor]]) -> None:
     choices = {
-        name: choose_answers(Llama(architecture, weights), questions, trainer.mesh, session.show_progress)
+        name: questions.answer(Llama(trainer.materials.architecture, weights), trainer.mesh, session.show_progress)
         for name, weights in models.items()
     }
-    labels = [question.label for question in questions]
+    labels = questions.labels
 
     def agreement(some: list[int], others: list[int]) -> float:
         return fmean(one == other for one, other in zip(some, others, strict=True))
 
     scores = pb.Scores(
-        questions=len(questions),
+        questions=len(labels),
         accuracy={name: agreement(chosen, labels) for name, chosen in choices.items()},
         disagreement={
             name: 1 - agreement(chosen, choices["reference"]) for name, chosen in choices.items() if name != "reference"

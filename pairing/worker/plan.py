@@ -1,5 +1,7 @@
 """What a worker tells the processes that it starts."""
 
+from pathlib import Path
+
 from pydantic import BaseModel, ConfigDict
 
 from pairing.job.keys import Role
@@ -19,3 +21,7 @@ class Plan(BaseModel):
     worker: str
     dial: Dial
     patience: Patience
+    command_line: str = ""
+    """A script's arguments, for the handshake."""
+    record: Path | None = None
+    """A folder for each rank of the built-in job to write its stream to."""

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from pairing.job.keys import Phase, ProbeKey, kind_of, layer_of
+from pairing.job.keys import Phase, Probe, ProbeKey, kind_of, layer_of
 from pairing.job.options import Mode
 from pairing.probe.compare import Comparison
-from pairing.probe.probe import Probe
+from pairing.probe.probe import take_probe
 from pairing.protocol import pairing_pb2 as pb
+from pairing.results.streams import StepEnd, StreamWriter
 from pairing.results.totals import Total
 from pairing.worker.exchange import Published, Publisher, Subscriber
 
@@ -62,8 +63,26 @@ class Policy:
         self._stage_start = len(self.probes)
 
     def _take(self, key: ProbeKey, tensor: Tensor) -> Probe:
-        self.probes.append(Probe.take(key, len(self.probes), tensor))
+        self.probes.append(take_probe(key, len(self.probes), tensor))
         return self.probes[-1]
+
+
+class Recording(Policy):
+    """For `record` and `verify`: the probes go to a file."""
+
+    def __init__(self, writer: StreamWriter) -> None:
+        super().__init__()
+        self.writer, self._loss = writer, 0.0
+
+    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        self.writer.add(self._take(key, tensor))
+        return tensor
+
+    def end_stage(self, report: pb.Report) -> None:
+        if report.stage == pb.Report.UPDATE:
+            self.writer.end_step(StepEnd(report.step, True, self._loss if report.step else None))
+        self._loss = report.loss
+        super().end_stage(report)
 
 
 class Reference(Policy):

@@ -12,10 +12,11 @@ from pairing.probe.digest import ALGORITHM
 from pairing.probe.machine import Machine
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
+from pairing.results.streams import Ending, StreamWriter
 from pairing.worker.exchange import Exchange
 from pairing.worker.link import Link
 from pairing.worker.plan import Plan
-from pairing.worker.policies import Policy, Reference, Suspect
+from pairing.worker.policies import Policy, Recording, Reference, Suspect
 
 
 class Session:
@@ -47,6 +48,9 @@ class Session:
 
     def shake_hands(self, num_ranks: int, machine: Machine, identity: dict[str, str]) -> None:
         identity = identity | {"digest algorithm": ALGORITHM, "ranks": str(num_ranks)}
+        if self.plan.record:
+            header = asdict(machine) | {"identity": identity}
+            self.policy = Recording(StreamWriter(self.plan.record, self.rank, header))
         self.ask(pb.Message(ready=pb.Ready(num_ranks=num_ranks, identity=identity, **asdict(machine))))
 
     def end_compute(self, step: int, loss: float | None, gradient_square: float, final: bool = False) -> pb.Decision:
@@ -64,6 +68,8 @@ class Session:
 
     def finish(self, digest: int) -> None:
         """Returns once every rank of both sides is done, so nothing more will be fetched from this one."""
+        if isinstance(self.policy, Recording):
+            self.policy.writer.close(Ending(final_digest=digest))
         self.ask(pb.Message(finish=pb.Finish(digest=digest)))
         self._link.close()
 

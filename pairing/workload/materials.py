@@ -14,7 +14,8 @@ from pairing.job.model_files import find, is_pretrained, load_architecture, weig
 from pairing.job.options import Job
 from pairing.job.preflight import check_model
 from pairing.job.questions import read_questions
-from pairing.workload.data import Dataset, Encode, EncodedQuestion, Questions, Text
+from pairing.workload.choices import Choices, Encode
+from pairing.workload.data import Dataset, Text
 from pairing.workload.weights import locate
 
 # The options that decide what is computed. Paths are left out: the files' contents are compared.
@@ -30,7 +31,7 @@ class Materials:
     weight_sources: dict[str, Path]
     """Empty for random weights."""
     dataset: Dataset
-    test_questions: list[EncodedQuestion]
+    test_questions: Choices | None
     identity: dict[str, str]
     """What two sides must share to be comparable."""
 
@@ -42,13 +43,12 @@ def load_materials(job: Job) -> Materials:
     sources = locate(architecture, files) if files else {}
     encode = _encoder(job.model, architecture)
 
-    def questions(path: Path | None) -> list[EncodedQuestion]:
-        found = read_questions(path, job.columns) if path else []
-        return [EncodedQuestion.of(question, encode, job.seq_len) for question in found]
+    def questions(path: Path) -> Choices:
+        return Choices(read_questions(path, job.columns), encode, job.seq_len)
 
     dataset: Dataset
-    if job.task == "multiple-choice":
-        dataset = Questions(questions(job.data), job.seq_len)
+    if job.task == "multiple-choice" and job.data:
+        dataset = questions(job.data)
     else:
         dataset = Text(encode(read_corpus(job.data) if job.data else made_up_corpus(job.seed)), job.seq_len)
 
@@ -58,7 +58,7 @@ def load_materials(job: Job) -> Materials:
         "weights": "+".join(map(_file_digest, files)) or "random",
         "data": xxh3_64_hexdigest(dataset.contents()),
     }
-    return Materials(architecture, sources, dataset, questions(job.eval_data), identity)
+    return Materials(architecture, sources, dataset, questions(job.eval_data) if job.eval_data else None, identity)
 
 
 def _file_digest(path: Path) -> str:

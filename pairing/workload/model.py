@@ -79,7 +79,7 @@ class Llama:
     def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         half = self.architecture.head_dim // 2
         frequencies = 1 / self.architecture.rope_theta ** (torch.arange(half, device=positions.device) / half)
-        angles = positions[:, None, None, None] * frequencies
+        angles = positions[..., None, None] * frequencies
         dtype = self.weights["embed.weight"].dtype
         return angles.cos().to(dtype), angles.sin().to(dtype)
 

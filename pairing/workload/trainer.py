@@ -9,7 +9,6 @@ from torch import Tensor
 from pairing.job.keys import Phase
 from pairing.job.options import Job
 from pairing.probe.tap import Tap
-from pairing.workload.data import Batch
 from pairing.workload.flow import Flow
 from pairing.workload.materials import Materials
 from pairing.workload.mesh import Mesh
@@ -41,18 +40,16 @@ class Trainer:
         self.model = Llama(materials.architecture, weights)
 
     def compute(self, step: int, tap: Tap) -> Gradients:
-        job, mesh, weights = self.job, self.mesh, self.model.weights
-        tokens, counted = self.materials.dataset.draw(job.seed, step, job.dp * job.micro_batches * job.batch_size)
-        shares = (counted / counted.sum()).chunk(mesh.tp.size)[mesh.tp.rank]
+        job, mesh, weights, dataset = self.job, self.mesh, self.model.weights, self.materials.dataset
+        num_batches = job.dp * job.micro_batches
+        batches = dataset.draw(job.seed, step, num_batches * job.batch_size).chunk(num_batches, dim=1)
         total_loss = torch.zeros((), device=self.device)
         sums: dict[str, Tensor] = {}
-        for micro_batch in range(job.micro_batches):
+        for micro_batch, mine in enumerate(batches[mesh.dp.rank * job.micro_batches :][: job.micro_batches]):
             flow = Flow(mesh, tap, step, micro_batch)
-            first = (mesh.dp.rank * job.micro_batches + micro_batch) * job.batch_size
-            mine = slice(first, first + job.batch_size)
-            batch = Batch.next_token(flow.watch(Phase.INPUT, "tokens", tokens[:, mine].contiguous().to(self.device)))
-            losses = self.model.token_losses(batch, flow) * shares[:, mine].to(self.device)
-            loss = flow.probe("loss", losses.sum(), backward=False)
+            tokens = flow.watch(Phase.INPUT, "tokens", mine.contiguous().to(self.device))
+            token_losses = self.model.token_losses(dataset.batch(tokens), flow)
+            loss = flow.probe("loss", dataset.loss(tokens, token_losses, mesh.tp) / num_batches, backward=False)
             for name, gradient in zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True):
                 sums[name] = sums[name].add_(gradient) if micro_batch else gradient.float()
             total_loss += loss.detach()

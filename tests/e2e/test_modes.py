@@ -55,7 +55,8 @@ def test_drift_is_the_distance_between_the_saved_models(tmp_path, llama_folder):
     assert run.result["drift"] == pytest.approx(distance(""), rel=1e-4) and distance("") > 0
     assert run.result["drift_by_layer"]["layers.0"] == pytest.approx(distance("layers.0."), rel=1e-4)
     assert [step.step for step in run.events("step") if step.drift] == [3, 6, 7]
-    assert {event.step for event in run.events("replayed") + run.events("mismatch")} == {2}
+    assert {event.step for event in run.events("replayed")} == {2}
+    assert max(event.step for event in run.events("mismatch")) <= 3
 
 
 def test_a_suspect_whose_loss_turns_nan_is_a_finding(tmp_path):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from pairing.job.faults import parse_fault
 from pairing.job.keys import Phase, ProbeKey
 from pairing.probe.injector import Injector
 
@@ -12,7 +11,7 @@ KEY = ProbeKey(1, 0, Phase.FORWARD, "x", 0, 0)
 
 
 def injector(spec, seed=0):
-    return Injector([parse_fault(f"site=x,{spec}")], seed)
+    return Injector([f"site=x,{spec}"], seed)
 
 
 def wrong(tensor):

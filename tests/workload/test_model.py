@@ -1,13 +1,16 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pairing.job.options import Job
-from pairing.workload.data import Batch, EncodedQuestion
+from pairing.job.questions import Question
+from pairing.workload.choices import Choices
+from pairing.workload.data import Text
 from pairing.workload.flow import Flow
 from pairing.workload.mesh import Mesh
-from pairing.workload.scoring import choose_answers
 from tests.support.programs import hub_model
 from tests.support.training import NO_TAP, train, trainer_for
 
@@ -19,7 +22,7 @@ def their_logits(model, tokens):
 
 
 def their_loss(model, trainer, step):
-    tokens, _ = trainer.materials.dataset.draw(0, step, trainer.job.batch_size)
+    tokens = trainer.materials.dataset.draw(0, step, trainer.job.batch_size)
     return F.cross_entropy(their_logits(model, tokens).flatten(0, 1), tokens[1:].flatten())
 
 
@@ -28,7 +31,7 @@ def test_logits_and_gradients_agree_with_transformers(llama_folder, tied):
     theirs = AutoModelForCausalLM.from_pretrained(llama_folder[tied])
     ours = trainer_for(Job(model=llama_folder[tied], seq_len=24))
     tokens = torch.randint(259, (25, 3), generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(ours.model.logits(Batch.next_token(tokens), FLOW), their_logits(theirs, tokens))
+    torch.testing.assert_close(ours.model.logits(Text.batch(tokens), FLOW), their_logits(theirs, tokens))
 
     their_loss(theirs, ours, 1).backward()
     gradients, weights = ours.compute(1, NO_TAP).shards, ours.materials.architecture.weights()
@@ -61,19 +64,24 @@ def test_training_follows_transformers_with_torchs_adamw(llama_folder, schedule,
 
 def test_packed_answers_are_chosen_as_if_each_were_scored_alone(llama_folder):
     theirs = AutoModelForCausalLM.from_pretrained(llama_folder[True])
-    generator = torch.Generator().manual_seed(1)
+    rng = random.Random(1)
 
-    def tokens(length):
-        return torch.randint(259, (length,), generator=generator).tolist()
+    def text(length):
+        return "".join(rng.choices("abcdefghijklmnop", k=length))
 
-    def mean_loss(prompt, answer):
+    def score(prompt, answer):
+        prompt, answer = list(prompt.encode()), list(f" {answer}".encode())
         logits = theirs(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
-        return F.cross_entropy(logits, torch.tensor(answer)).item()
+        return -F.cross_entropy(logits, torch.tensor(answer)).item()
 
-    questions = [EncodedQuestion(tokens(1 + n), [tokens(k) for k in (3, 1, 4, 2)], 0) for n in range(12)]
-    expected = [min(range(4), key=lambda k: mean_loss(each.prompt, each.answers[k])) for each in questions]
-    ours = trainer_for(Job(model=llama_folder[True])).model
-    assert choose_answers(ours, questions, Mesh(), NO_TAP) == expected and len(set(expected)) > 2
+    questions = [Question(text(1 + n), tuple(text(k) for k in (3, 1, 4, 2)), n % 4) for n in range(12)]
+    scores = torch.tensor([[score(each.prompt, answer) for answer in each.answers] for each in questions])
+    choices, ours = Choices(questions, str.encode, seq_len=32), trainer_for(Job(model=llama_folder[True])).model
+    assert choices.answer(ours, Mesh(), NO_TAP) == scores.argmax(1).tolist()
+
+    epoch = choices.draw(seed=0, step=1, count=12)
+    loss = choices.loss(epoch, ours.token_losses(choices.batch(epoch), FLOW), Mesh().tp)
+    assert loss.item() == pytest.approx(F.cross_entropy(scores, torch.tensor(choices.labels)).item(), rel=1e-5)
 
 
 @pytest.mark.slow
@@ -83,6 +91,6 @@ def test_logits_agree_with_transformers_on_smollm2(tmp_path):
     tokens = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids.t()
     (tmp_path / "text").write_text(text)
     ours = trainer_for(Job(model="HuggingFaceTB/SmolLM2-135M", data=tmp_path / "text", seq_len=len(tokens) - 1))
-    assert ours.materials.dataset.draw(0, 1, 1)[0].equal(tokens)
+    assert ours.materials.dataset.draw(0, 1, 1).equal(tokens)
     expected = their_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
-    torch.testing.assert_close(ours.model.logits(Batch.next_token(tokens), FLOW), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(ours.model.logits(Text.batch(tokens), FLOW), expected, atol=1e-3, rtol=0)

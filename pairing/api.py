@@ -1,0 +1,82 @@
+"""Determinism checks from Python."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pairing.job.check_options import CheckOptions
+from pairing.job.errors import UsageError
+from pairing.job.watch import Pin, Watch
+from pairing.results.result import result_of
+from pairing.results.summary import summary
+from pairing.results.verdict import Verdict, judge
+from pairing.studies.check import check_determinism
+from pairing.studies.subjects import Command, Subject
+from pairing.worker.command import Launcher, Outcome, check_command
+
+__all__ = ["CheckResult", "Verdict", "check"]
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    verdict: Verdict
+    summary: str
+    """What `pairing check` prints."""
+    result: dict[str, Any]
+    """What `pairing check --json` prints."""
+
+    def __bool__(self) -> bool:
+        """So that `assert check(train)` can fail."""
+        return self.verdict is Verdict.MATCH
+
+
+@dataclass
+class _Function:
+    function: Callable[[], object]
+    scratch: Path
+    pins: tuple[Pin, ...] = ()
+    """None: they would change the caller's own process."""
+
+    def run(self, number: int, watch: Watch, deadline: float | None = None) -> Outcome:
+        from unittest.mock import patch
+
+        from pairing.attach.in_process import watch_call
+
+        watch = Launcher((), self.scratch).prepare(watch)
+        with patch.dict(os.environ, PAIRING_RUN=str(number)):
+            watch_call(self.function, watch)
+        return Outcome.of(Path(watch.folder))
+
+
+def check(
+    subject: Callable[[], object] | Sequence[str],
+    *,
+    runs: int = 2,
+    steps: int | None = None,
+    diagnose: bool = True,
+    out: str | Path | None = None,
+) -> CheckResult:
+    """Runs a function, or a command such as `["python", "train.py"]`, several times and compares the runs.
+
+    A function is called in this process, and its exceptions reach the caller. Diagnosis names its operator
+    and line; only for a command does it go on to confirm a cause. With `out`, the run folder is kept.
+    """
+    options = CheckOptions(runs=runs, steps=steps, no_diagnose=not diagnose)
+    if isinstance(subject, str):
+        raise UsageError("give a command as a list of words, such as ['python', 'train.py']")
+    if not callable(subject):
+        check_command(subject)
+
+    def make_subject(scratch: Path, logs: Path) -> Subject:
+        return _Function(subject, scratch) if callable(subject) else Command(Launcher(subject, scratch), logs, {})
+
+    with tempfile.TemporaryDirectory(prefix="pairing-") as temporary:
+        state = check_determinism(make_subject, options, Path(out or temporary)).state
+    if state.usage_problem:
+        raise UsageError(state.usage_problem)
+    if state.ended and state.ended.cut_short:
+        raise KeyboardInterrupt
+    return CheckResult(judge(state).verdict or Verdict.INCONCLUSIVE, summary(state), result_of(state))

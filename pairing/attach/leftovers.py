@@ -1,0 +1,98 @@
+"""Notices a launch reading what an earlier one wrote, and can hide such files from it."""
+
+import errno
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pairing.job.watch import Watch
+
+_MOST_NAMED = 20
+_NOT_STATE = ("/proc/", "/sys/", "/dev/")
+
+
+class Leftovers:
+    def __init__(self, watch: Watch, hide: bool) -> None:
+        self.read: list[str] = []
+        self._hide, self._stat = hide, os.stat
+        self._scratch = os.path.dirname(watch.folder)
+        if watch.earlier_launches:
+            self._since, self._until = watch.earlier_launches
+            sys.addaudithook(self._audit)
+            if hide:
+                self._hide_from_listings()
+
+    def _is_leftover(self, path: object) -> bool:
+        if not isinstance(path, str | bytes | os.PathLike):
+            return False
+        name = os.path.abspath(os.fsdecode(path))
+        if name.startswith((self._scratch, *_NOT_STATE)) or "__pycache__" in name:
+            return False
+        try:
+            status = self._stat(name)
+        except (OSError, ValueError):
+            return False
+        return stat.S_ISREG(status.st_mode) and self._since <= status.st_mtime < self._until
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & os.O_ACCMODE == os.O_RDONLY and self._is_leftover(arguments[0]):
+            self._refuse(arguments[0]) if self._hide else self._note(os.fsdecode(arguments[0]))
+
+    def _note(self, name: str) -> None:
+        if len(self.read) < _MOST_NAMED and name not in self.read:
+            self.read.append(name)
+
+    def _refuse(self, path: Any) -> None:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+    def _is_hidden(self, path: Any) -> bool:
+        """A leftover, or a folder of nothing else, such as `checkpoint-500`."""
+        try:
+            with self._scandir(path) as entries:
+                inside = [entry.path for _, entry in zip(range(1000), entries, strict=False)]
+        except OSError:
+            return self._is_leftover(path)
+        return bool(inside) and all(map(self._is_leftover, inside))
+
+    def _hide_from_listings(self) -> None:
+        """Nothing on disk is touched: the files are the user's."""
+        listdir, self._scandir = os.listdir, os.scandir
+
+        def hiding_stat(path: Any, **options: Any) -> os.stat_result:
+            if options.get("dir_fd") is None and self._is_leftover(path):
+                self._refuse(path)
+            return self._stat(path, **options)
+
+        def hiding_listdir(path: Any = ".") -> list[Any]:
+            names = listdir(path)
+            return names if isinstance(path, int) else [n for n in names if not self._is_hidden(os.path.join(path, n))]
+
+        def hiding_scandir(path: Any = ".") -> "Listing":
+            with self._scandir(path) as entries:
+                return Listing([each for each in entries if isinstance(path, int) or not self._is_hidden(each.path)])
+
+        vars(os).update(stat=hiding_stat, listdir=hiding_listdir, scandir=hiding_scandir)
+
+
+class Listing:
+    """Stands in for what `os.scandir` returns."""
+
+    def __init__(self, entries: "list[os.DirEntry[Any]]") -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> "Iterator[os.DirEntry[Any]]":
+        return self
+
+    def __next__(self) -> "os.DirEntry[Any]":
+        return next(self._entries)
+
+    def __enter__(self) -> "Listing":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())

@@ -1,0 +1,65 @@
+"""Names a user's modules and parameters as `named_modules()` and `named_parameters()` do."""
+
+import weakref
+from collections import Counter
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+# These add nothing but a prefix, and a site should be the same with or without them.
+_WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    for kind in type(module).__mro__:
+        if (inner := module._modules.get(_WRAPPERS.get(kind.__name__, ""))) is not None:
+            return _unwrapped(inner)
+    return module
+
+
+class Names:
+    def __init__(self) -> None:
+        self._names = WeakIdKeyDictionary()
+        self._parents = WeakIdKeyDictionary()
+        self._taken: set[str] = set()
+        self._models: Counter[str] = Counter()
+        self.num_parameters = 0
+
+    def note_parent(self, parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+        """Lightning, for one, calls a model's parts and never the model."""
+        if child is not None and self._parent_of(child) is None:
+            self._parents[child] = weakref.ref(parent)
+
+    def of(self, owner: nn.Module | Tensor) -> str | None:
+        name: str | None = self._names.get(owner)
+        return name
+
+    def adopt(self, module: nn.Module) -> list[Tensor]:
+        """Names the whole model that a module is part of, and returns the parameters that are new."""
+        lineage = [module]
+        while (parent := self._parent_of(lineage[-1])) is not None and not any(parent is seen for seen in lineage):
+            lineage.append(parent)
+        root = _unwrapped(lineage[-1])
+        label = type(root).__name__
+        new = [(name, each) for name, each in root.named_parameters() if each not in self._names]
+        prefix = ""
+        if new and root not in self._names:
+            self._models[label] += 1
+            if any(name in self._taken for name, _ in new):  # A second model, with parts named as the first's.
+                label = f"{label}#{self._models[label]}"
+                prefix = f"{label}."
+            else:
+                self._taken.update(name for name, _ in new)
+        for name, each in root.named_modules():
+            self._names.setdefault(each, prefix + name if name else label)
+        self._names.setdefault(module, label if _unwrapped(module) is root else type(module).__name__)
+        return [self.add_parameter(each, prefix + name) for name, each in new]
+
+    def add_parameter(self, parameter: Tensor, name: str) -> Tensor:
+        self._names[parameter] = name
+        self.num_parameters += 1
+        return parameter
+
+    def _parent_of(self, module: nn.Module) -> nn.Module | None:
+        parent: weakref.ref[nn.Module] | None = self._parents.get(module)
+        return parent() if parent else None

@@ -1,0 +1,73 @@
+"""Catches a checkpointed block whose recomputation differs from its first forward pass.
+
+Two runs of such a block can agree bit for bit, and both have wrong gradients.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils import checkpoint
+
+from pairing.attach.source import Source
+from pairing.attach.tensors import plain_parts, tensors_in, unobserved
+from pairing.probe.digest import digest_of_all
+
+
+def _digest(value: object) -> int:
+    # Integer tensors are left out: kernels save workspaces of them, which they fill only in part.
+    with unobserved():
+        parts = (part for tensor in tensors_in(value) for part in plain_parts(tensor))
+        return digest_of_all(part for part in parts if part.is_floating_point() or part.dtype is torch.bool)
+
+
+class _Saved:
+    """What torch notes about a tensor that a block saves, to compare after recomputing it; and its digest."""
+
+    def __init__(self, metadata: object, tensor: Tensor, source: Source) -> None:
+        self._metadata, self._digest = metadata, _digest(tensor)
+        self._source, self._site = source, source.site or "checkpoint"
+
+    def __ne__(self, other: object) -> bool:
+        if not isinstance(other, _Saved):
+            return self._metadata != other
+        if self._digest != other._digest:
+            self._source.on_unrepeated_block(self._site)
+        return self._metadata != other._metadata
+
+    def __repr__(self) -> str:
+        return repr(self._metadata)
+
+
+@contextmanager
+def watch_checkpoints(watching: Callable[[], Source | None]) -> Iterator[None]:
+    def with_digest(describe: Callable[[Tensor], object]) -> Callable[[Tensor], object]:
+        return lambda tensor: _Saved(describe(tensor), tensor, s) if (s := watching()) else describe(tensor)
+
+    forward = checkpoint.CheckpointFunction.forward
+
+    def reentrant_forward(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
+        outputs = forward(ctx, function, *args)
+        if source := watching():
+            owner = getattr(function, "__self__", function)
+            site = (source.names.of(owner) if isinstance(owner, torch.nn.Module) else None) or source.site
+            first = _digest(outputs)
+
+            def run_again(*inputs: Any) -> Any:
+                if _digest(again := function(*inputs)) != first:
+                    source.on_unrepeated_block(site or "checkpoint")
+                return again
+
+            ctx.run_function = run_again
+        return outputs
+
+    # Without reentry a recomputation stops at its last saved tensor, so those are all there is to compare.
+    checks = checkpoint._allowed_determinism_checks_to_fns
+    with (
+        patch.dict(checks, {name: with_digest(describe) for name, describe in checks.items()}),
+        patch.object(checkpoint.CheckpointFunction, "forward", staticmethod(reentrant_forward)),
+    ):
+        yield

@@ -1,0 +1,148 @@
+"""Attaches to a user's process, and writes its probes to a stream."""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import time
+from array import array
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from pairing.attach.hooks import hooked
+from pairing.attach.leftovers import Leftovers
+from pairing.attach.source import Sink, Source
+from pairing.attach.torch_pins import pin_torch
+from pairing.attach.zoom import Zoom
+from pairing.job.keys import Phase, Probe, ProbeKey
+from pairing.job.watch import Watch
+from pairing.probe.digest import ALGORITHM
+from pairing.probe.injector import Injector
+from pairing.probe.machine import describe
+from pairing.probe.probe import take_probe
+from pairing.results.streams import OPEN_SUFFIX, Ending, StepEnd, StreamWriter
+
+# Up to this step a zoom logs from the start of the process, where the data and the model were made.
+_ZOOM_FROM_START = 5
+_SIBLING_SECONDS = 20
+
+
+def rank_and_world() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if os.environ.get("RANK", "").isdecimal():
+        return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+    lineage: tuple[int, ...] = multiprocessing.current_process()._identity
+    return (lineage[-1] - 1 if lineage else 0), 1
+
+
+class Recorder:
+    """The sink of a recorded run. `stop` ends the script early, and does not return."""
+
+    def __init__(
+        self, watch: Watch, source: Source, device: torch.device, zoom: Zoom | None, stop: Callable[[], NoReturn]
+    ) -> None:
+        self.rank, self.world = rank_and_world()
+        self.machine = describe(device)
+        self.leftovers: list[str] = []
+        self._watch, self._source, self._zoom, self._stop = watch, source, zoom, stop
+        header = asdict(self.machine) | {"identity": {"digest algorithm": ALGORITHM}}
+        self.writer = StreamWriter(Path(watch.folder), self.rank, header)
+        self.injector = Injector(watch.inject, watch.seed, watch.attempt)
+        self._ordinal = 0
+        self._parameters: dict[str, int] = {}
+
+    def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int) -> Tensor:
+        tensor = self.injector(key, tensor)
+        self.add(take_probe(key, self._ordinal, tensor)._replace(inputs=inputs))
+        if self._zoom and self._watch.zoom == [*self.writer.id, key.step, self._ordinal]:
+            self._zoom.arrive(tensor)
+        self._ordinal += 1
+        return tensor
+
+    def add(self, probe: Probe) -> None:
+        self.writer.add(probe)
+        if probe.key.phase in (Phase.INIT, Phase.UPDATE) and not probe.key.occurrence:
+            self._parameters[probe.key.site] = probe.digest
+
+    @property
+    def final_digest(self) -> int:
+        """Over each parameter as it was last probed, since the model may be gone when the script ends."""
+        return xxh3_64_intdigest(array("Q", [value for _, value in sorted(self._parameters.items())]))
+
+    def end_compute(self, step: int, loss: float | None) -> None:
+        pass
+
+    def end_step(self, end: StepEnd) -> None:
+        self.writer.end_step(replace(end, loss=None if end.loss is None else end.loss / self.world))
+        self._ordinal = 0
+        if self._zoom and end.step == self._watch.zoom[2] - 2:
+            self._zoom.is_on = True
+        is_last = end.step == self._watch.stop_after and self.writer.id.process >= self._watch.stop_from_process
+        if is_last and end.complete:
+            self._source.close()
+            self._stop()
+
+    def close(self, ending: Ending) -> None:
+        self.writer.close(replace(ending, final_digest=self.final_digest, leftovers=self.leftovers))
+
+
+def zoom_for(watch: Watch, stack: ExitStack) -> Zoom | None:
+    if not watch.zoom:
+        return None
+    zoom = Zoom(Path(watch.folder), watch.zoom_against)
+    zoom.is_on = watch.zoom[2] <= _ZOOM_FROM_START
+    stack.enter_context(zoom)
+    return zoom
+
+
+def leave_process(watch: Watch) -> NoReturn:
+    """Ends the script before it can save or upload anything, once no other rank can still need this one."""
+    deadline = time.monotonic() + _SIBLING_SECONDS
+    while rank_and_world()[1] > 1 and any(Path(watch.folder).glob(f"*{OPEN_SUFFIX}")) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(0)
+
+
+def watch_process(watch: Watch, open_sink: Callable[[Source, torch.device], Sink], stack: ExitStack) -> None:
+    """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
+
+    def open_and_close_at_exit(source: Source, device: torch.device) -> Sink:
+        def close() -> None:
+            error = getattr(sys, "last_value", None)  # A wrapper script may hide the exit status.
+            source.close(f"{type(error).__name__}: {error}" if error else "")
+
+        # Unlike atexit, this also runs in a forked multiprocessing child.
+        multiprocessing.util.Finalize(None, close, exitpriority=100)
+        return open_sink(source, device)
+
+    def start_afresh() -> None:
+        sources[0].is_closed = True
+        sources[0] = Source(open_and_close_at_exit)
+
+    sources = [Source(open_and_close_at_exit)]
+    os.register_at_fork(after_in_child=start_afresh)
+    pin_torch(watch)
+    stack.enter_context(hooked(lambda: sources[0]))
+    vars(torch)["_pairing_hooks"] = stack  # Collecting the stack would unhook.
+
+
+def attach_to_process(watch: Watch, leftovers: Leftovers) -> None:
+    def open_sink(source: Source, device: torch.device) -> Sink:
+        recorder = Recorder(watch, source, device, zoom, lambda: leave_process(watch))
+        recorder.leftovers = leftovers.read
+        return recorder
+
+    stack = ExitStack()
+    watch_process(watch, open_sink, stack)
+    zoom = zoom_for(watch, stack)

@@ -1,0 +1,177 @@
+"""Turns what happens in a user's training loop into a stream of probes."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from pairing.attach.names import Names
+from pairing.attach.tensors import overwrite, plain_parts, tensors_in, unobserved
+from pairing.job.keys import Phase, ProbeKey
+from pairing.probe.digest import digest_of_all
+from pairing.results.streams import Ending, StepEnd
+
+
+class Sink(Protocol):
+    """Where the probes go: a file, or the peer. To stop the script early, it does not return."""
+
+    rank: int
+
+    def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int, /) -> Tensor: ...
+
+    def end_compute(self, step: int, loss: float | None) -> None: ...
+
+    def end_step(self, end: StepEnd) -> None: ...
+
+    def close(self, ending: Ending) -> None: ...
+
+
+class Source:
+    """A step is one optimizer step. The sink is opened at the first probe, when the rank is known."""
+
+    def __init__(self, open_sink: Callable[["Source", torch.device], Sink]) -> None:
+        self.names = Names()
+        self.notes: dict[str, None] = {}
+        self.is_closed = self.has_failed = False
+        self.calls = threading.local()
+        self._open_sink = open_sink
+        self._sink: Sink | None = None
+        self._lock = threading.RLock()
+        self._handles: list[RemovableHandle] = []
+        self._unrepeated_block: list[object] = []
+        self._begin_step(0)
+
+    @property
+    def site(self) -> str | None:
+        """The module that this thread is inside."""
+        return getattr(self.calls, "site", None)
+
+    def enter_module(self, module: nn.Module, arguments: object) -> tuple[str, int]:
+        """Returns the module's site, and a digest of its inputs."""
+        with self._lock, unobserved():
+            if self.names.of(module) is None:
+                for parameter in self.names.adopt(module):
+                    self._start_watching(parameter)
+            site = self.names.of(module) or ""
+            inputs = list(tensors_in(arguments))
+            if self.site is None and torch._C._current_graph_task_id() < 0:  # Not a recomputation.
+                for tensor in inputs:
+                    if tensor.grad_fn is None:  # Otherwise it is no input to the job, but computed by it.
+                        self._probe(Phase.INPUT, site, tensor)
+            return site, digest_of_all(part for tensor in inputs for part in plain_parts(tensor))
+
+    def leave_module(self, site: str, inputs: int, outputs: object) -> None:
+        with self._lock, unobserved():
+            for tensor in tensors_in(outputs):
+                self._probe(Phase.FORWARD, site, tensor, inputs)
+                if tensor.grad_fn is not None:
+                    # A hook on a tensor adds no node to the graph, so gradients add up as they would have.
+                    tensor.register_hook(self._gradient_hook(Phase.BACKWARD, site))
+
+    def on_backward(self, roots: object) -> None:
+        with self._lock, unobserved():
+            for tensor in tensors_in(roots):
+                if tensor.numel() == 1 and torch._C._current_graph_task_id() < 0:
+                    self._probe(Phase.FORWARD, "loss", tensor)
+                    self._loss = (self._loss or 0.0) + sum(float(part.sum()) for part in plain_parts(tensor))
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        with self._lock, unobserved():
+            for name, parameter in self._parameters(optimizer):
+                if parameter.grad is not None:
+                    self._probe(Phase.REDUCED, name, parameter.grad)
+            self._leave_step_0()
+            if self._sink and not self._has_computed:  # L-BFGS computes several times in a step.
+                self._has_computed = True
+                self._sink.end_compute(self._step, self._loss)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        with self._lock, unobserved():
+            for name, parameter in self._parameters(optimizer):
+                for tensor in tensors_in([parameter, list(optimizer.state.get(parameter, {}).values())]):
+                    self._probe(Phase.UPDATE, name, tensor)
+            if self._sink and not self._has_computed:
+                self._sink.end_compute(self._step, self._loss)
+            self._end_step(complete=True)
+
+    def on_unrepeated_block(self, site: str) -> None:
+        self._unrepeated_block = self._unrepeated_block or [self._step, self._occurrences.total(), site]
+
+    def close(self, error: str = "") -> None:
+        with self._lock, unobserved():
+            if self.is_closed:
+                return
+            self.has_failed = bool(error)
+            self._leave_step_0()
+            if self._occurrences:
+                self._end_step(complete=False)
+            self.is_closed = True
+            for handle in self._handles:
+                handle.remove()
+            if self._sink:
+                self._sink.close(Ending(0, error, list(self.notes), unrepeated_block=self._unrepeated_block))
+
+    def _start_watching(self, parameter: Tensor) -> None:
+        name = self.names.of(parameter) or ""
+        self._probe(Phase.INIT, name, parameter)
+        if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
+            self._handles.append(parameter.register_hook(self._gradient_hook(Phase.GRADIENT, name)))
+
+    def _gradient_hook(self, phase: Phase, site: str) -> Callable[[Tensor | None], Tensor | None]:
+        def hook(gradient: Tensor | None) -> Tensor | None:
+            if gradient is None or self.is_closed:
+                return None
+            with self._lock, unobserved():
+                return self._probe(phase, site, gradient, is_shared=True)
+
+        return unserializable_hook(hook)  # type: ignore[no-any-return]
+
+    def _parameters(self, optimizer: Optimizer) -> list[tuple[str, Tensor]]:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for parameter in parameters:
+            if self.names.of(parameter) is None:  # It belongs to no module that has run.
+                self.names.add_parameter(parameter, f"parameter#{self.names.num_parameters}")
+        return [(self.names.of(parameter) or "", parameter) for parameter in parameters]
+
+    def _probe(
+        self, phase: Phase, site: str, tensor: Tensor, inputs: int = 0, *, is_shared: bool = False
+    ) -> Tensor | None:
+        """Overwrites in place. A gradient may be shared with other nodes, so it is replaced instead."""
+        parts = plain_parts(tensor)
+        if not parts and phase is not Phase.INIT:
+            self.notes["tensors whose values cannot be read, as under vmap, were skipped"] = None
+        for part in parts:
+            if phase is not Phase.INIT:
+                self._leave_step_0(part.device)
+            self._sink = self._sink or self._open_sink(self, part.device)
+            key = ProbeKey(self._step, 0, phase, site, self._occurrences[phase, site], self._sink.rank)
+            self._occurrences[phase, site] += 1
+            if (kept := self._sink(key, part, inputs)) is not part:
+                if is_shared and type(tensor) is Tensor and (kept.layout, kept.dtype) == (tensor.layout, tensor.dtype):
+                    return kept
+                overwrite(part, kept)
+        return None
+
+    def _leave_step_0(self, device: torch.device | None = None) -> None:
+        if self._step == 0:
+            if device and not self._sink:
+                self._sink = self._open_sink(self, device)
+            self._end_step(complete=True)
+
+    def _end_step(self, complete: bool) -> None:
+        if self._sink:
+            end = StepEnd(self._step, complete, self._loss, time.perf_counter() - self._began)
+            self._begin_step(self._step + 1)
+            self._sink.end_step(end)
+
+    def _begin_step(self, step: int) -> None:
+        self._step, self._began = step, time.perf_counter()
+        self._occurrences: Counter[tuple[Phase, str]] = Counter()
+        self._loss: float | None = None
+        self._has_computed = False

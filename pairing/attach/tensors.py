@@ -1,0 +1,64 @@
+"""Finds the plain, dense tensors inside whatever a user's code passes around."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+_DEEPEST = 8
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps our own operations out of autograd, and out of the user's modes and tensor subclasses."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth < _DEEPEST:
+        if isinstance(value, Mapping):
+            # By key, because the order of a dictionary that was built from a set changes nothing.
+            value = [value[key] for key in sorted(value, key=lambda key: key if isinstance(key, str) else "")]
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        if isinstance(value, list | tuple):
+            for item in value:
+                yield from tensors_in(item, depth + 1)
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """Views of the memory that holds a tensor's values; none if it has no values. Call it unobserved."""
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or isinstance(tensor, torch._subclasses.FakeTensor):
+        return []
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return []
+    if hasattr(tensor, "__tensor_flatten__"):  # DTensor and other wrappers.
+        if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.
+            return plain_parts(tensor.trigger_wait())
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for each in inner if isinstance(each, Tensor) for part in plain_parts(each)]
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return []
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return [tensor._indices(), *plain_parts(tensor._values())]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_quantized:
+        return [tensor.int_repr()]
+    if tensor.layout is not torch.strided:
+        return plain_parts(tensor.to_dense())
+    tensor = tensor.resolve_conj().resolve_neg()
+    return [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
+
+
+def overwrite(part: Tensor, values: Tensor) -> None:
+    """In place, so that it reaches what autograd saved and what the optimizer holds, and unnoticed by both."""
+    once = tuple(slice(1) if stride == 0 else slice(None) for stride in part.stride())
+    with torch.inference_mode(part.is_inference()):
+        part.data[once].copy_(values[once])

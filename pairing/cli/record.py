@@ -1,0 +1,43 @@
+"""`pairing record`"""
+
+import sys
+from pathlib import Path
+
+from pairing.cli.flags import JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
+from pairing.job.errors import UsageError
+from pairing.job.options import with_config
+
+
+def record(
+    *,
+    trace: Path,
+    deterministic: bool = False,
+    job: JobFlags = JOB,
+    config: ConfigFlag = None,
+    output: OutputFlags = OUTPUT,
+    command: UserCommand = (),
+) -> int:
+    """Store one run's digests, of the built-in job or of `-- COMMAND`, to verify against later.
+
+    Parameters
+    ----------
+    trace
+        The new file to write.
+    deterministic
+        Turn on torch's deterministic algorithms in the command, now and at each verify.
+    """
+    from pairing.cli import terminal
+    from pairing.cli.local import preflight
+    from pairing.results.trace import Manifest, check_writable
+    from pairing.studies import traces
+
+    job = with_config(job, config)
+    if job.duration:
+        raise UsageError("a trace needs a fixed length; use --steps in place of --duration")
+    preflight(job, command, paired=False, most_launches=1)
+    check_writable(trace)
+    manifest = Manifest(job=job, command=command, deterministic=deterministic)
+    journal = traces.record(trace, manifest, output.out, tuple(sys.argv[1:]), terminal.progress)
+    if trace.exists():
+        terminal.log.info("trace written", trace=str(trace), bytes=trace.stat().st_size)
+    return terminal.conclude(journal, output)

@@ -1,0 +1,53 @@
+"""The verdict in the forms that CI systems read: JUnit XML, and GitHub's summary and annotations."""
+
+import re
+from pathlib import Path
+from typing import TextIO
+from xml.etree import ElementTree
+
+from pairing.job.errors import file_errors
+from pairing.results.state import RunState
+from pairing.results.summary import headline, summary
+from pairing.results.verdict import Verdict, judge
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def write_junit(path: Path, state: RunState) -> None:
+    judgement = judge(state)
+    found_fault = judgement.verdict in (Verdict.DIVERGED, Verdict.FAULTY)
+    outcome = "system-out" if not judgement.exit_code else "failure" if found_fault else "error"
+    counts = {"tests": "1", "failures": str(int(outcome == "failure")), "errors": str(int(outcome == "error"))}
+    suites = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(suites, "testsuite", counts, name="pairing")
+    seconds = f"{state.ended.time - state.started.time:.1f}" if state.ended else "0"
+    case = ElementTree.SubElement(suite, "testcase", classname="pairing", name="repeats bit for bit", time=seconds)
+    attributes = {"type": str(judgement.verdict), "message": _NOT_XML.sub("", judgement.reason)}
+    ElementTree.SubElement(case, outcome, attributes if judgement.exit_code else {}).text = _NOT_XML.sub(
+        "", summary(state)
+    )
+    with file_errors(f"--junit {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ElementTree.ElementTree(suites).write(path, encoding="utf-8", xml_declaration=True)
+
+
+def report_to_github(state: RunState, commands: TextIO, summary_file: str | None) -> None:
+    judgement = judge(state)
+    annotations = [
+        (found.source, f"{found.cause.kind}: {found.cause.detail}. Fix: {found.cause.fix}") for found in state.diagnoses
+    ]
+    for source, message in (annotations or [(None, headline(state))]) if judgement.exit_code else []:
+        properties = {"title": f"Pairing: {judgement.verdict}"}
+        if source:
+            properties["file"], _, properties["line"] = source.rpartition(":")
+        listed = ",".join(f"{name}={_escape(value, ':,')}" for name, value in properties.items())
+        print(f"::error {listed}::{_escape(f'{judgement.reason} {message}')}", file=commands)
+    if summary_file:
+        # An indented block is literal text, whatever a module or a failing script has put in it.
+        block = "".join(f"    {line}\n" for line in summary(state).splitlines())
+        with file_errors(summary_file), open(summary_file, "a", encoding="utf-8", errors="replace") as file:
+            file.write(f"### Pairing: {judgement.verdict or 'finished'}\n\n{block}\n")
+
+
+def _escape(text: str, also: str = "") -> str:
+    return re.sub(f"[%\r\n{also}]", lambda match: f"%{ord(match[0]):02X}", text)

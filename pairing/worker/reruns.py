@@ -1,0 +1,39 @@
+"""A script cannot replay a step, so it is run again up to the first mismatch, and held against itself."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import takewhile, zip_longest
+
+from pairing.job.keys import Probe
+from pairing.job.watch import Pin, Watch
+from pairing.protocol import pairing_pb2 as pb
+from pairing.results.streams import Stream
+from pairing.worker.command import Outcome
+
+
+def rerun(first: Outcome, watch: Watch, order: pb.Decision, launch: Callable[[Watch], Outcome]) -> pb.Replayed:
+    def up_to_the_mismatch(stream: Stream) -> "takewhile[Probe]":
+        return takewhile(lambda probe: (probe.key.step, probe.ordinal) <= (order.step, order.ordinal), stream.probes())
+
+    reply, num_repeats = pb.Replayed(), 0
+    for attempt in range(1, order.times + 1):
+        # What the first attempt wrote is hidden, so that a script that resumes starts where it did then.
+        again = launch(replace(watch, paired=False, attempt=attempt, stop_after=order.step, pins=[Pin.LEFTOVER]))
+        if again.failure or again.streams.keys() != first.streams.keys():
+            return pb.Replayed()
+        differences = []
+        for identity, stream in first.streams.items():
+            for then, now in zip_longest(up_to_the_mismatch(stream), up_to_the_mismatch(again.streams[identity])):
+                if not (then and now and then.place == now.place):
+                    reply.wavered = True
+                if reply.wavered or then.digest != now.digest:
+                    differences.append(((then or now).key.step, (then or now).ordinal, identity.rank))
+                    break
+        earliest = min(differences, default=(0, 0, 0))[:2]
+        reply.unrepeated.update({rank: ordinal for step, ordinal, rank in differences if (step, ordinal) == earliest})
+        reply.times = attempt
+        num_repeats += not differences
+        if reply.wavered or (num_repeats and reply.unrepeated):
+            reply.wavered = True
+            break
+    return reply

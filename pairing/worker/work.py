@@ -1,0 +1,80 @@
+"""The two kinds of work that a node does: the built-in job, and a user's command."""
+
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from pairing.job.keys import Role
+from pairing.job.options import Job
+from pairing.job.watch import Watch
+from pairing.protocol import pairing_pb2 as pb
+from pairing.results.events import Failure
+from pairing.worker.child import Child, describe_exit
+from pairing.worker.command import Launcher, Outcome
+from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
+from pairing.worker.reruns import rerun
+
+
+class Work(Protocol):
+    """Its processes start at once, and end when the `running` stack closes."""
+
+    def wait(self) -> pb.Exit: ...
+
+
+class BuiltInJob:
+    def __init__(self, plan: Plan, scratch: Path, running: ExitStack) -> None:
+        self._scratch = scratch
+        (scratch / PLAN_FILE).write_text(plan.model_dump_json())
+        command = [sys.executable, "-P", "-m", "pairing.worker.launcher", str(scratch)]
+        self._child = running.enter_context(Child(command, _rank_environment(plan.job), sys.stderr.buffer))
+
+    def wait(self) -> pb.Exit:
+        if (code := self._child.wait()) == 0:
+            return pb.Exit.FromString((self._scratch / EXIT_FILE).read_bytes())
+        if code < 0:
+            return pb.Exit(failure=Failure.KILLED, detail=describe_exit(code))
+        self._child.kill()
+        return pb.Exit(failure=Failure.WORKLOAD, detail="failed to start", output=self._child.tail)
+
+
+class Script:
+    def __init__(self, plan: Plan, command: tuple[str, ...], scratch: Path, running: ExitStack) -> None:
+        self._launcher, self._running = Launcher(command, scratch), running
+        self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
+        faults = plan.job.faults_for(plan.role, paired=True)
+        self._watch = self._launcher.prepare(Watch(paired=True, inject=faults, seed=plan.job.seed))
+        Path(self._watch.folder, PLAN_FILE).write_text(plan.model_dump_json())
+        self._child = self._start(self._watch)
+
+    def wait(self) -> pb.Exit:
+        self._outcome = outcome = self._outcome_of(self._child, self._watch)
+        return pb.Exit(failure=outcome.failure, detail=outcome.detail, output=outcome.output if outcome.failure else "")
+
+    def rerun(self, order: pb.Decision) -> pb.Replayed:
+        def launch(watch: Watch) -> Outcome:
+            watch = self._launcher.prepare(watch)
+            return self._outcome_of(self._start(watch), watch)
+
+        return rerun(self._outcome, self._watch, order, launch)
+
+    def _start(self, watch: Watch) -> Child:
+        return self._running.enter_context(self._launcher.start(watch, self._variables, sys.stderr.buffer))
+
+    def _outcome_of(self, child: Child, watch: Watch) -> Outcome:
+        code = child.wait()
+        child.kill()
+        return Outcome.of(Path(watch.folder), code, child.tail)
+
+
+def _rank_environment(job: Job) -> dict[str, str]:
+    defaults = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # Left alone, glibc hands large tensors back to the kernel, and every step faults them in again.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    }
+    return defaults | dict(os.environ) | {"OMP_NUM_THREADS": str(job.threads), "MKL_NUM_THREADS": str(job.threads)}
