@@ -45,6 +45,8 @@ class Source:
         self._lock = threading.RLock()
         self._handles: list[RemovableHandle] = []
         self._unrepeated_block: list[object] = []
+        self._loss: float | None = None
+        self._has_computed = False
         self._begin_step(0)
 
     @property
@@ -173,5 +175,5 @@ class Source:
     def _begin_step(self, step: int) -> None:
         self._step, self._began = step, time.perf_counter()
         self._occurrences: Counter[tuple[Phase, str]] = Counter()
-        self._loss: float | None = None
+        self._loss = None
         self._has_computed = False

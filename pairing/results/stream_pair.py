@@ -1,7 +1,7 @@
 """Compares two stored runs, probe by probe, into the same events that a live pair gives."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from heapq import merge
 from itertools import chain, groupby, takewhile, zip_longest
@@ -132,7 +132,7 @@ def _resumed(reference: Iterator[Entry], suspect: Iterator[Entry], offset: int) 
     return chain(expected, reference), chain(initial, map(shifted, suspect))
 
 
-def _probes(entries: "Iterator[Entry] | tuple[()]", part: _Part, role: Role) -> Iterator[Probe]:
+def _probes(entries: Iterable[Entry], part: _Part, role: Role) -> Iterator[Probe]:
     for entry in entries:
         if isinstance(entry, Probe):
             yield entry

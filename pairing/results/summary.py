@@ -68,7 +68,7 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
     for index, found in enumerate(state.diagnoses):
         yield from _diagnosis(found, is_first=not index)
     if (mismatched := state.mismatched_overall()).tensors:
-        measured = f"{count(mismatched.elements, 'element')}" if mismatched.elements else ""
+        measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
         yield "mismatched", count(mismatched.tensors, "tensor") + measured
     if state.evidence.elements:
         yield "values", state.evidence.describe()

@@ -111,7 +111,7 @@ class Diagnosis:
         def is_removed_by(pins: list[Pin]) -> bool:
             return _is_gone(divergence, self._rerun(replace(watch, pins=[*watch.pins, *pins])))
 
-        candidates = [pin for pin in self.subject.pins if pin not in watch.pins and pin is not Pin.LEFTOVER]
+        candidates: list[Pin] = [pin for pin in self.subject.pins if pin not in watch.pins and pin is not Pin.LEFTOVER]
         candidates.sort(key=lambda pin: pin not in _likely(blamed))
         if pins := fewest_that_suffice(candidates, is_removed_by):
             return pins

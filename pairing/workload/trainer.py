@@ -62,7 +62,7 @@ class Trainer:
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
         if self.job.clip:
             norm = self.mesh.world.sum(gradients.square).sqrt()
-            scale = (self.job.clip / (norm + 1e-6)).clamp(max=1).float()
+            scale = (self.job.clip / (norm + 1e-6)).clamp(max=1)
             torch._foreach_mul_(list(gradients.shards.values()), scale)
         self.optimizer.step(step, self.learning_rate(step), gradients.shards)
         flow = Flow(self.mesh, tap, step)
@@ -85,5 +85,4 @@ class Trainer:
 
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    """In float64, where a wrong 1e30 still has a finite square."""
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64)).square().sum()
+    return torch.stack(torch._foreach_norm(tensors)).square().sum()

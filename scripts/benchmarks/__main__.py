@@ -7,9 +7,9 @@ from statistics import median
 import torch
 
 from pairing.probe.machine import cpu
-from scripts.benchmarks import pair
+from scripts.benchmarks import pair, script
 
-BENCHMARKS = {"pair": pair.overhead}
+BENCHMARKS = {"pair": pair.overhead, "script": script.watching}
 
 
 def main() -> None:

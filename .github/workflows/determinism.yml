@@ -1,0 +1,15 @@
+name: determinism
+on: [push, pull_request]
+permissions:
+  contents: read
+jobs:
+  example:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: ./
+        with:
+          command: python examples/repeatable.py

@@ -1,0 +1,38 @@
+"""A script with the flaws named in its arguments. It has no optimizer, whose import takes seconds."""
+
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import numpy
+import torch
+
+flaws = sys.argv[1:]
+torch.manual_seed(0)
+model, inputs, state = torch.nn.Linear(8, 8), torch.ones(8), Path("state.pt")
+if "leftover" in flaws and state.exists():
+    model.load_state_dict(torch.load(state))
+if "python" in flaws:
+    inputs = inputs * random.random()
+if "numpy" in flaws:
+    inputs = inputs + torch.from_numpy(numpy.random.rand(8)).float()
+if "hash" in flaws:
+    inputs = torch.tensor([float(word) for word in set(map(str, range(99)))])[:8]
+if "data" in flaws:
+    inputs = torch.tensor(numpy.random.default_rng().random(8), dtype=torch.float32)
+if "memory" in flaws:
+    [torch.full((8,), float(os.getpid())) for _ in range(2000)]
+    inputs = torch.stack([torch.empty(8) for _ in range(200)])
+if "threads" in flaws:
+    inputs = inputs * torch.randn(1 << 20).mul(1e3).sum()
+if "operator" in flaws:  # As an atomic add does, on hardware that has one.
+    inputs = inputs + (0 if torch.are_deterministic_algorithms_enabled() else os.getpid())
+outputs = model(inputs)
+if "clock" in flaws:
+    outputs = outputs * (time.time() % 1)
+outputs.sum().backward()
+if "leftover" in flaws:
+    model.bias.data += 1
+    torch.save(model.state_dict(), state)

@@ -1,0 +1,70 @@
+import random
+import sys
+from pathlib import Path
+
+import pytest
+
+from pairing.job.errors import UsageError
+from pairing.results.trace import open_trace
+from tests.support.commands import QUICK, inject, pairing
+
+JOB = (*QUICK, "--tp", "2", "--steps", "3")
+RESUMABLE = ("--", sys.executable, Path(__file__).parent / "scripts/resumable.py")
+REPEATABLE = "site=layers.2.mlp,step=2,rank=1,persistent=true"
+
+
+@pytest.fixture(scope="module")
+def trace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trace")
+    run = pairing("record", "--trace", folder / "good.trace", *JOB, out=folder / "run")
+    assert (run.code, run.result["verdict"]) == (0, None)
+    return folder / "good.trace"
+
+
+def test_the_built_in_job_is_verified_with_no_spare_node(trace, tmp_path):
+    good = pairing("verify", "--trace", trace, out=tmp_path / "good")
+    assert good.code == 0 and good.result["compared"]["tensors"] == 2 * (39 + 3 * 225)
+    assert trace.stat().st_size < 25 * good.result["compared"]["tensors"]
+    bad = pairing("verify", "--trace", trace, *inject(REPEATABLE), out=tmp_path / "bad")
+    assert (bad.code, bad.place) == (10, (2, 1, "forward", "layers.2.mlp"))
+    other = pairing("verify", "--trace", trace, "--seed", "1", out=tmp_path / "other")
+    assert other.code == 12 and "--seed" in other.result["reason"]
+
+
+def test_a_damaged_trace_is_refused_or_reads_the_same(trace, tmp_path):
+    def contents(path):
+        opened = open_trace(path)
+        return opened.manifest, {key: (stream.header, list(stream)) for key, stream in opened.streams.items()}
+
+    whole, expected, rng, refusals = trace.read_bytes(), contents(trace), random.Random(0), 0
+    for trial in range(120):
+        damaged = bytearray(whole[: rng.randrange(len(whole))] if trial % 3 == 0 else whole)
+        if trial % 3:
+            damaged[rng.randrange(len(whole)) if trial % 3 == 1 else -rng.randrange(1, 200)] ^= 1 << rng.randrange(8)
+        (tmp_path / "damaged").write_bytes(damaged)
+        try:
+            assert contents(tmp_path / "damaged") == expected
+        except UsageError:
+            refusals += 1
+    assert refusals > 80
+
+
+@pytest.mark.parametrize("role", ["reference", "suspect"])
+def test_a_trace_outvotes_a_repeatable_fault(trace, tmp_path, role):
+    run = pairing("run", *JOB, "--trace", trace, *inject(f"{REPEATABLE},role={role}"), out=tmp_path)
+    assert (run.code, run.result["culprit"]["role"], run.result["culprit"]["rank"]) == (11, role, 1)
+
+
+def test_a_trace_from_another_environment_does_not_vote(trace, tmp_path):
+    run = pairing("run", *JOB, "--trace", trace, *inject(REPEATABLE), out=tmp_path, env={"NCCL_ALGO": "Tree"})
+    assert run.code == 10 and "did not vote: it differs from the reference in NCCL_ALGO" in run.result["reason"]
+
+
+def test_a_resumed_run_is_held_against_an_unbroken_one(tmp_path):
+    assert pairing("record", "--trace", "t", *RESUMABLE, cwd=tmp_path).code == 0
+    whole, partial = (
+        pairing("verify", "--trace", "t", "--step-offset", "3", *RESUMABLE, how, out=tmp_path / how, cwd=tmp_path)
+        for how in ("whole", "partial")
+    )
+    assert (whole.code, partial.code, partial.place) == (0, 10, (4, 0, "update", "0.weight"))
+    assert "never run from a file" in pairing("verify", "--trace", "t", cwd=tmp_path).stderr
