@@ -1,5 +1,6 @@
 """Determinism checks from Python."""
 
+import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 from pairing.job.check_options import CheckOptions
 from pairing.job.errors import UsageError
 from pairing.job.watch import Pin, Watch
-from pairing.results.result import result_of
+from pairing.results.result import result_json
 from pairing.results.summary import summary
 from pairing.results.verdict import Verdict, judge
 from pairing.studies.check import check_determinism
@@ -79,4 +80,4 @@ def check(
         raise UsageError(state.usage_problem)
     if state.ended and state.ended.cut_short:
         raise KeyboardInterrupt
-    return CheckResult(judge(state).verdict or Verdict.INCONCLUSIVE, summary(state), result_of(state))
+    return CheckResult(judge(state).verdict or Verdict.INCONCLUSIVE, summary(state), json.loads(result_json(state)))

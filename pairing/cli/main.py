@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import pairing
-from pairing.cli import check, coordinator, record, run, selftest, train, verify, worker
+from pairing.cli import check, coordinator, record, report, run, selftest, status, train, verify, worker
 from pairing.job.errors import USAGE_EXIT_CODE, UsageError
 from pairing.job.options import explain
 
@@ -33,6 +33,8 @@ def build_app() -> App:
         check.check,
         record.record,
         verify.verify,
+        status.status,
+        report.report,
         selftest.selftest,
     )
     for order, command in enumerate(commands):

@@ -56,7 +56,7 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("starting", total=state.job.planned_steps)
+        task = bar.add_task("starting", total=None)
 
         def show(event: Event) -> None:
             nonlocal num_logged
@@ -67,7 +67,9 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
                 if state.paired:
                     status.append(f"{state.mismatched.overall().tensors:,} mismatches")
-                bar.update(task, completed=state.steps, description=", ".join(status) or "training")
+                bar.update(
+                    task, completed=state.steps, total=state.planned_steps, description=", ".join(status) or "training"
+                )
 
         journal.watchers.append(show)
         yield

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from pairing.job.keys import Role
-from pairing.job.options import Mode, parse_duration
+from pairing.job.options import Mode
 from pairing.protocol.pairing_pb2 import Decision
 from pairing.results.state import RunState
 from pairing.results.verdict import accused
@@ -33,7 +33,7 @@ def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
         return Decision(action=Decision.STOP), why
 
     last = now.step == (job.steps if now.scripted else job.planned_steps)
-    last |= job.duration is not None and now.elapsed_seconds >= parse_duration(job.duration)
+    last |= now.elapsed_seconds >= (job.duration_seconds or math.inf)
     is_due = now.step % job.drift_every == 0 if job.drift_every else now.can_afford_drift
     # A script may end at any step, so the distance at its end is known only if it is always measured.
     is_due |= now.scripted and not (job.drift_every or job.steps or job.duration)

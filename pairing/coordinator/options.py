@@ -7,7 +7,13 @@ from pairing.job.options import Duration, Options
 
 class Hosting(Options):
     http: str = "127.0.0.1:0"
-    """HOST:PORT for /metrics and /healthz. Port 0 takes a free one."""
+    """HOST:PORT for the live page, /metrics and /healthz. Port 0 takes a free one."""
+    http_token: bool = False
+    """Require the token there too, as a bearer token or as the password."""
+    linger: Duration | None = None
+    """Keep serving this long after the end, so that the last values are scraped."""
+    textfile: Path | None = None
+    """Also write the metrics to this .prom file, for node-exporter."""
     name: str | None = None
     """The `pair` label of the metrics. By default the run folder's name."""
     trace: Path | None = None

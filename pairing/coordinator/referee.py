@@ -7,11 +7,12 @@ from typing import Any
 
 from pairing.coordinator.decisions import Moment, decide, order_reruns
 from pairing.coordinator.seats import Who
+from pairing.coordinator.service import Service
 from pairing.coordinator.steps import Reports, check_rollups, losses_of, replayed_events, step_event
 from pairing.job.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_arrays, to_event
-from pairing.results.events import Ended, Failed, Failure, Finished, Joined, Mismatch, Scores
+from pairing.results.events import Ended, Failed, Failure, Finished, Health, Joined, Mismatch, Scores
 from pairing.results.journal import Journal
 from pairing.results.trace import Trace
 from pairing.results.witness import vote
@@ -24,15 +25,14 @@ class Referee:
     def __init__(
         self,
         journal: Journal,
-        post: Callable[[Who, pb.Message], None],
-        wire_bytes: Callable[[], int],
+        service: Service,
         witness: Trace | None,
     ) -> None:
         self.scripted: dict[Role, bool] = {}
         self._witness = witness
         self._reruns: dict[Who, pb.Replayed] = {}
         self.has_released_ranks = False
-        self._journal, self._state, self._post, self._wire_bytes = journal, journal.state, post, wire_bytes
+        self._journal, self._state, self._service = journal, journal.state, service
         self._everyone: list[Who] = []
         self._arrived: dict[str, dict[Who, Any]] = defaultdict(dict)
         self._computed: Reports = {}
@@ -66,6 +66,8 @@ class Referee:
                 self._gather("replay", who, message.replayed, self._on_replayed)
             case "replayed", None:
                 self._on_rerun(who, message.replayed)
+            case "health", int(rank):
+                self._journal.record(to_event(Health, message.health, role=who.role, rank=rank))
             case "scores", int():
                 self._journal.record(to_event(Scores, message.scores))
             case "finish", int():
@@ -101,7 +103,7 @@ class Referee:
     def _tell_ranks(self, decision: pb.Decision) -> None:
         self._decision, self._decided = decision, time.monotonic()
         for who in self._everyone:
-            self._post(who, pb.Message(decision=decision))
+            self._service.seats[who].post(pb.Message(decision=decision))
 
     def _on_ready(self, joined: Joined) -> None:
         self._journal.record(joined)
@@ -158,7 +160,7 @@ class Referee:
         computed, self._computed = self._computed, {}
         if computed or updated:
             mode, measured = self._state.job.mode, self._decision.measure_drift
-            step = step_event(mode, computed, updated, measured, self._wire_bytes())
+            step = step_event(mode, computed, updated, measured, self._service.wire_bytes)
             if step.complete or step.compared or step.losses:  # A script's last report may be empty.
                 self._journal.record(step)
 
@@ -180,7 +182,7 @@ class Referee:
             if order := order_reruns(self._state) if any(self.scripted.values()) else None:
                 self._decision = order
                 for each in Role:
-                    self._post(Who(each), pb.Message(decision=order))
+                    self._service.seats[Who(each)].post(pb.Message(decision=order))
             else:
                 self.end(self._cut_short)
 

@@ -4,13 +4,12 @@ import asyncio
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import structlog
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, write_to_textfile
 
 from pairing.coordinator import web
 from pairing.coordinator.metrics import RunCollector
@@ -19,7 +18,7 @@ from pairing.coordinator.referee import Referee
 from pairing.coordinator.seats import Seat
 from pairing.coordinator.service import Service
 from pairing.coordinator.watchdog import Watchdog
-from pairing.job.errors import USAGE_EXIT_CODE
+from pairing.job.errors import USAGE_EXIT_CODE, UsageError
 from pairing.job.options import parse_duration
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import Address
@@ -34,15 +33,12 @@ from pairing.results.witness import open_witness
 log = structlog.get_logger()
 _TICK_SECONDS = 0.1
 _FAREWELL_SECONDS = 3
-
-
-class Companion(Protocol):
-    """Something that lives as long as the run, such as local workers or a progress bar."""
-
-    def __call__(self, journal: Journal, address: Address, /) -> AbstractContextManager["Check | None"]: ...
-
+_TEXTFILE_SECONDS = 10
+_PAGE_SECONDS = 2.5
 
 Check = Callable[[], Failed | None]
+Companion = Callable[[Journal, Address], AbstractContextManager[Check | None]]
+"""Something that lives as long as the run, such as local workers or a progress bar."""
 
 
 @dataclass(frozen=True)
@@ -54,34 +50,41 @@ class Coordinator:
     out: Path | None
 
     def run(self, *companions: Companion) -> Journal:
+        check_unused(self.out)
+        if (textfile := self.hosting.textfile) and not textfile.parent.is_dir():
+            raise UsageError(f"--textfile {textfile}: there is no folder {textfile.parent}")
         return asyncio.run(self._run(companions))
 
     async def _run(self, companions: tuple[Companion, ...]) -> Journal:
-        check_unused(self.out)
-        witness = open_witness(self.hosting.trace) if self.hosting.trace else None
+        hosting = self.hosting
+        witness = open_witness(hosting.trace) if hosting.trace else None
         service = Service(self.started.roles, self.token)
-        listener, http = web.bind(Address.parse(self.hosting.http, "--http"))
+        listener, http = web.bind(Address.parse(hosting.http, "--http"))
         address = service.bind(self.listen)
         journal = Journal(RunFolder.create(self.out), self.started)
-        referee = Referee(
-            journal, lambda who, message: service.seats[who].post(message), lambda: service.wire_bytes, witness
-        )
+        referee = Referee(journal, service, witness)
         service.on_seated = lambda seat: self._welcome(seat, referee)
         service.on_message = referee.on_message
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # Respects nohup.
-                asyncio.get_running_loop().add_signal_handler(number, referee.end, f"stopped by {number.name}")
-
+        watchdog = Watchdog(service, referee, journal.state, hosting)
         registry = CollectorRegistry()
-        registry.register(RunCollector(journal.state, self.hosting.name or journal.folder.path.resolve().name))
+        registry.register(
+            RunCollector(journal.state, watchdog.pulse, hosting.name or journal.folder.path.resolve().name)
+        )
+        site = web.Site(journal.state, watchdog.pulse, registry, self.token if hosting.http_token else "")
+        signalled = _end_on_signals(referee)
+
         async with AsyncExitStack() as stack:
             await service.server.start()
             stack.push_async_callback(service.server.stop, None)
-            stack.push_async_callback((await web.serve(listener, registry)).cleanup)
-            log.info("listening", grpc=str(address), http=f"http://{http}/", out=str(journal.folder.path))
-            checks = [stack.enter_context(companion(journal, address)) for companion in companions]
-            await self._supervise(service, referee, journal.state, [check for check in checks if check])
-            await _say_farewell(service, journal.state)
+            stack.push_async_callback((await site.serve(listener)).cleanup)
+            if hosting.textfile:
+                stack.callback(asyncio.create_task(_keep_writing(hosting.textfile, registry)).cancel)
+            log.info("listening", page=f"http://{http}/", grpc=str(address), out=str(journal.folder.path))
+            with ExitStack() as company:
+                checks = [company.enter_context(companion(journal, address)) for companion in companions]
+                await _supervise(referee, journal.state, [*filter(None, checks), watchdog.inspect])
+                await _say_farewell(service, journal.state)
+            await self._linger(journal.state, site, signalled)
         return journal
 
     def _welcome(self, seat: Seat, referee: Referee) -> None:
@@ -96,17 +99,50 @@ class Coordinator:
             seat.post(pb.Message(assignment=assignment))
             referee.on_worker(seat.who.role, seat.hello.scripted)
 
-    async def _supervise(self, service: Service, referee: Referee, state: RunState, checks: list[Check]) -> None:
-        limits = parse_duration(self.hosting.timeout), parse_duration(self.hosting.reconnect)
-        watchdog = Watchdog(self.started.roles, *limits)
-        checks = [
-            *checks,
-            lambda: watchdog.inspect(service.seats, referee, service.progressed, time.monotonic()),
-        ]
-        while not state.ended:
-            await asyncio.sleep(_TICK_SECONDS)
-            if failed := next(filter(None, (check() for check in checks)), None):
-                referee.fail(failed)
+    async def _linger(self, state: RunState, site: web.Site, signalled: asyncio.Event) -> None:
+        """Lets Prometheus, and a page that is open, fetch the last values."""
+        seconds = _PAGE_SECONDS if time.monotonic() - site.last_viewed < _PAGE_SECONDS else 0
+        if self.hosting.linger and not signalled.is_set():
+            log.info("ended; still serving", verdict=judge(state).verdict, linger=self.hosting.linger)
+            seconds = parse_duration(self.hosting.linger)
+        signalled.clear()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(signalled.wait(), seconds)
+
+
+def _end_on_signals(referee: Referee) -> asyncio.Event:
+    signalled = asyncio.Event()
+
+    def end(number: signal.Signals) -> None:
+        referee.end(f"stopped by {number.name}")
+        signalled.set()
+
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
+        asyncio.get_running_loop().add_signal_handler(number, end, number)
+    return signalled
+
+
+async def _supervise(referee: Referee, state: RunState, checks: list[Check]) -> None:
+    while not state.ended:
+        await asyncio.sleep(_TICK_SECONDS)
+        if failed := next(filter(None, (check() for check in checks)), None):
+            referee.fail(failed)
+
+
+async def _keep_writing(textfile: Path, registry: CollectorRegistry) -> None:
+    def write() -> None:
+        try:
+            write_to_textfile(str(textfile), registry)
+        except OSError as error:
+            log.warning("cannot write the metrics", textfile=str(textfile), why=error.strerror)
+
+    try:
+        while True:
+            write()
+            await asyncio.sleep(_TEXTFILE_SECONDS)
+    finally:
+        write()
 
 
 async def _say_farewell(service: Service, state: RunState) -> None:

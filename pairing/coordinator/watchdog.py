@@ -1,45 +1,76 @@
 """Notices a worker or rank that is gone or stuck. One that is merely slow still shows progress."""
 
-from dataclasses import dataclass
+import time
 
+from pairing.coordinator.options import Hosting
 from pairing.coordinator.referee import Referee
 from pairing.coordinator.seats import Seat, Who
+from pairing.coordinator.service import Service
 from pairing.job.keys import Role
+from pairing.job.options import parse_duration
 from pairing.protocol.wire import HEARTBEAT_SECONDS
 from pairing.results.events import Failed, Failure
+from pairing.results.state import RunState
+from pairing.results.view import Pulse
 
-SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
+_SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
 # Loading a model, perhaps from a hub, shows no progress, so it gets this long whatever the timeout.
 _LOADING_SECONDS = 1800
 
 
-@dataclass(frozen=True)
 class Watchdog:
-    roles: tuple[Role, ...]
-    timeout_seconds: float
-    reconnect_seconds: float
+    def __init__(self, service: Service, referee: Referee, state: RunState, hosting: Hosting) -> None:
+        self._service, self._referee, self._state = service, referee, state
+        self._timeout, self._reconnect = parse_duration(hosting.timeout), parse_duration(hosting.reconnect)
 
-    def inspect(self, seats: dict[Who, Seat], referee: Referee, progressed: float, now: float) -> Failed | None:
-        needed = [seat for seat in seats.values() if seat.who.rank is None or not referee.has_released_ranks]
-        for seat in needed:
-            if seat.broken_since and now - seat.broken_since > self.reconnect_seconds:
+    def inspect(self) -> Failed | None:
+        """What ends the run."""
+        for seat in self._needed():
+            if seat.broken_since and time.monotonic() - seat.broken_since > self._reconnect:
                 return _failed(Failure.LOST, seat, "was lost: its connection broke and did not come back")
-        if now - progressed <= self.timeout_seconds:
+        if time.monotonic() - self._service.progressed <= self._timeout:
             return None
+        for role in self._state.started.roles:
+            if Who(role) not in self._service.seats:
+                return Failed(failure=Failure.STALLED, role=role, detail=f"did not join within {self._timeout:g} s")
+        return self._silent() or self._stuck(self._timeout)
 
-        stalled = f"for {self.timeout_seconds:g} s"
-        for role in self.roles:
-            if Who(role) not in seats:
-                return Failed(failure=Failure.STALLED, role=role, detail=f"did not join within {stalled[4:]}")
-        if silent := [seat for seat in needed if now - seat.heard > SILENT_SECONDS]:
-            seat = min(silent, key=lambda seat: (seat.who.rank is None, seat.heard))
-            return _failed(Failure.STALLED, seat, f"has been frozen or cut off {stalled}")
-        is_loading = not referee.has_begun or referee.has_released_ranks
-        if is_loading and now - progressed <= _LOADING_SECONDS:
+    def pulse(self) -> Pulse:
+        """What the page shows, long before the run is given up."""
+        usual = self._state.last_step.seconds if self._state.last_step else 0
+        trouble = None if self._state.ended else self._silent() or self._stuck(max(5 * HEARTBEAT_SECONDS, 3 * usual))
+        nodes = {role: self._doing(role) for role in self._state.started.roles}
+        if not trouble:
+            return Pulse(is_alive=True, nodes=nodes)
+        who = f"The {trouble.role}" + ("" if trouble.rank is None else f"'s rank {trouble.rank}")
+        return Pulse(True, f"{who} {trouble.detail}.", nodes | {trouble.role: "stalled"})
+
+    def _doing(self, role: Role) -> str:
+        if Who(role) not in self._service.seats:
+            return "not joined"
+        return "finishing" if self._referee.has_released_ranks else "running" if self._referee.has_begun else "loading"
+
+    def _needed(self) -> list[Seat]:
+        seats = self._service.seats.values()
+        return [seat for seat in seats if seat.who.rank is None or not self._referee.has_released_ranks]
+
+    def _silent(self) -> Failed | None:
+        now = time.monotonic()
+        if not (silent := [seat for seat in self._needed() if now - seat.heard > _SILENT_SECONDS]):
             return None
-        # Everyone else is waiting for the rank that is furthest behind. A suspect waits for its reference.
-        seat = min(needed, key=lambda seat: (seat.who.rank is None, referee.is_waiting(seat.who), seat.progress))
-        return _failed(Failure.STALLED, seat, f"has made no progress {stalled}")
+        seat = min(silent, key=lambda seat: (seat.who.rank is None, seat.heard))
+        return _failed(Failure.STALLED, seat, f"has been frozen or cut off for {now - seat.heard:.0f} s")
+
+    def _stuck(self, limit: float) -> Failed | None:
+        referee, idle = self._referee, time.monotonic() - self._service.progressed
+        is_loading = not self._state.last_step or referee.has_released_ranks
+        if idle <= max(limit, _LOADING_SECONDS * is_loading) or not self._needed():
+            return None
+        # Everyone else is waiting for the rank that is furthest behind.
+        seat = min(
+            self._needed(), key=lambda seat: (seat.who.rank is None, referee.is_waiting(seat.who), seat.progress)
+        )
+        return _failed(Failure.STALLED, seat, f"has made no progress for {idle:.0f} s")
 
 
 def _failed(failure: Failure, seat: Seat, detail: str) -> Failed:

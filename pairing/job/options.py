@@ -121,6 +121,10 @@ class Job(Options):
         """The built-in job's last step, where that is known beforehand."""
         return self.steps or (None if self.duration else DEFAULT_STEPS)
 
+    @property
+    def duration_seconds(self) -> float | None:
+        return parse_duration(self.duration) if self.duration else None
+
     def faults_for(self, role: Role, *, paired: bool) -> list[str]:
         """The specifications that strike this side."""
         default = Role.SUSPECT if paired else Role.REFERENCE

@@ -39,7 +39,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., scripted: bool = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "assignment", "decision", "end", "relay")
+    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "assignment", "decision", "end", "relay")
     READY_FIELD_NUMBER: _ClassVar[int]
     MISMATCH_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class Message(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
+    HEALTH_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -58,11 +59,12 @@ class Message(_message.Message):
     scores: Scores
     finish: Finish
     exit: Exit
+    health: Health
     assignment: Assignment
     decision: Decision
     end: End
     relay: bytes
-    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds")
@@ -91,7 +93,7 @@ class Device(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., serial: _Optional[str] = ..., pci_address: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment")
+    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment", "num_layers")
     class IdentityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -112,13 +114,28 @@ class Ready(_message.Message):
     HOST_DEVICES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    NUM_LAYERS_FIELD_NUMBER: _ClassVar[int]
     num_ranks: int
     host: str
     device: Device
     host_devices: _containers.RepeatedCompositeFieldContainer[Device]
     identity: _containers.ScalarMap[str, str]
     environment: _containers.ScalarMap[str, str]
-    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    num_layers: int
+    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ..., num_layers: _Optional[int] = ...) -> None: ...
+
+class Health(_message.Message):
+    __slots__ = ("counters",)
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    counters: _containers.ScalarMap[str, float]
+    def __init__(self, counters: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Mismatch(_message.Message):
     __slots__ = ("step", "ordinal", "micro_batch", "phase", "site", "occurrence", "reference_digest", "suspect_digest", "parted", "difference", "sample")

@@ -5,11 +5,12 @@ from array import array
 from enum import StrEnum
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from xxhash import xxh3_64_hexdigest
 
 from pairing.job.keys import Phase, Role
 from pairing.job.options import Job
+from pairing.job.secrets import redact
 
 FORMAT = 1
 
@@ -31,7 +32,7 @@ class Started(Record):
     """Environment variables that differ on purpose."""
     trace_injected: tuple[str, ...] = ()
     """The faults that were planted when the trace was recorded."""
-    command_line: tuple[str, ...] = ()
+    command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
 
 
 class Device(Record):
@@ -54,6 +55,15 @@ class Joined(Record):
     host_devices: tuple[Device, ...] = ()
     identity: dict[str, str] = {}
     environment: dict[str, str] = {}
+    num_layers: int = 0
+
+
+class Health(Record):
+    event: Literal["health"] = "health"
+    time: float = Field(default_factory=time.time)
+    role: Role
+    rank: int
+    counters: dict[str, float]
 
 
 class Difference(Record):
@@ -218,6 +228,18 @@ class Ended(Record):
 
 
 Event = Annotated[
-    Started | Joined | Mismatch | Step | Replayed | Voted | Covered | Diagnosed | Scores | Finished | Failed | Ended,
+    Started
+    | Joined
+    | Health
+    | Mismatch
+    | Step
+    | Replayed
+    | Voted
+    | Covered
+    | Diagnosed
+    | Scores
+    | Finished
+    | Failed
+    | Ended,
     Field(discriminator="event"),
 ]

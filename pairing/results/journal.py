@@ -1,6 +1,7 @@
 """A run in progress: each event goes to the run folder, to the state, and to whoever is watching."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ class Journal:
         self.folder = folder
         self.state = RunState(started)
         self.watchers: list[Watcher] = []
+        self._alive = ExitStack()
         with file_errors(f"--out {folder.path}"):
+            self._alive.enter_context(folder.in_use())
             folder.append(started)
 
     def record(self, event: Event, sample: Mapping[str, "np.ndarray[Any, Any]"] | None = None) -> None:
@@ -37,6 +40,7 @@ class Journal:
         self._announce(event)
         if isinstance(event, Ended):
             self._write_result()
+            self._alive.close()
 
     def _announce(self, event: Event) -> None:
         self.state.apply(event)

@@ -27,7 +27,7 @@ def tested_devices(state: RunState, role: Role) -> tuple[list[Device], list[Devi
 
 
 def waiting_share(state: RunState) -> float | None:
-    seconds = sum(state.step_seconds)
+    seconds = state.stepping_seconds
     return state.waiting_seconds / seconds if seconds and state.is_live_pair else None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from pairing.job.errors import UsageError
-from pairing.job.keys import Phase, Role
+from pairing.job.keys import Phase, Role, layer_of
 from pairing.job.options import Mode
 from pairing.results.events import (
     Covered,
@@ -26,6 +26,7 @@ from pairing.results.events import (
     Voted,
 )
 from pairing.results.evidence import Evidence
+from pairing.results.series import Cell, Series
 from pairing.results.spikes import is_spike
 from pairing.results.totals import Total, Totals
 
@@ -47,6 +48,9 @@ class Origin:
         """Where several ranks first differ together, none is blamed."""
         return self.ranks[0] if len(self.ranks) == 1 else None
 
+    def cells(self) -> list[Cell]:
+        return [(rank, self.mismatch.phase, layer_of(self.mismatch.site), 1) for rank in self.ranks]
+
 
 class RunState:
     def __init__(self, started: Started) -> None:
@@ -61,7 +65,8 @@ class RunState:
         self.losses = {role: array("d") for role in started.roles}
         self.spikes: dict[Role, list[int]] = {role: [] for role in started.roles}
         self.step_seconds = array("d")
-        self.waiting_seconds = 0.0
+        self.stepping_seconds = self.waiting_seconds = 0.0
+        self.series = Series()
         self.wcnts: float | None = None
         self.last_drift: Step | None = None
         self.drifted_apart = False
@@ -119,7 +124,11 @@ class RunState:
         self.last_step = step
         self.compared.add(step.compared)
         self.mismatched.add(step.mismatched)
-        self._close_mismatches(lambda mismatch: mismatch.step <= step.step)
+        origin = self._close_mismatches(lambda mismatch: mismatch.step <= step.step)
+        if self.isolates_errors:
+            self.series.add(step, ((each.rank, each.phase, each.layer, each.tensors) for each in step.mismatched))
+        else:
+            self.series.add(step, origin.cells() if origin else ())
         for role, loss in step.losses.items():
             if is_spike(loss, self.losses[role]):
                 self.spikes[role].append(step.step)
@@ -127,6 +136,7 @@ class RunState:
         if step.complete and step.step:
             self.steps = step.step
             self.step_seconds.append(step.seconds)
+            self.stepping_seconds += step.seconds
             self.waiting_seconds += step.waiting_seconds
         if step.noise_to_signal is not None:
             noise = math.inf if math.isnan(step.noise_to_signal) else step.noise_to_signal
@@ -136,16 +146,34 @@ class RunState:
         if self.started.kind == "live" and self.job.mode is Mode.DRIFT and not self.drifted_apart:
             self.drifted_apart = any(tally.phase in (Phase.INIT, Phase.UPDATE) for tally in step.mismatched)
 
-    def _close_mismatches(self, is_due: Callable[[Mismatch], bool]) -> None:
+    def _close_mismatches(self, is_due: Callable[[Mismatch], bool]) -> Origin | None:
         if not (due := list(filter(is_due, self._open))):
-            return
+            return None
         self._open = [mismatch for mismatch in self._open if not is_due(mismatch)]
         origin = Origin.of(due)
         self._first = self._first or origin
         for mismatch in due:
-            isolated = self.job.mode is Mode.LOCKSTEP or mismatch.position == origin.mismatch.position
-            if mismatch.difference and isolated:
+            if mismatch.difference and (self.isolates_errors or mismatch.position == origin.mismatch.position):
                 self.evidence.add(mismatch.difference)
+        return origin
+
+    @property
+    def isolates_errors(self) -> bool:
+        """Whether every mismatch is an error of its own, and none the spread of an earlier one."""
+        return self.is_live_pair and self.job.mode is Mode.LOCKSTEP
+
+    @property
+    def num_ranks(self) -> int:
+        return max(self.job.num_ranks, *map(len, self.ranks.values()))
+
+    @property
+    def num_layers(self) -> int:
+        return max((joined.num_layers for ranks in self.ranks.values() for joined in ranks.values()), default=0)
+
+    @property
+    def planned_steps(self) -> int | None:
+        """A user's script, whose layers are not known, runs until it ends."""
+        return self.job.planned_steps if self.num_layers else self.job.steps
 
     @property
     def paired(self) -> bool:

@@ -1,8 +1,10 @@
 """The run folder: append-only events, the result, samples of wrong values, and logs."""
 
+import fcntl
 import secrets
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,22 @@ class RunFolder:
         with file_errors(f"--out {folder.path}"):
             folder.logs.mkdir(parents=True)  # Of two runs that race for one folder, this stops the second.
         return folder
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Marks the run as alive, with a lock that goes with the process however that dies."""
+        with self.events_file.open("ab") as file:
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+
+    def is_in_use(self) -> bool:
+        try:
+            with self.events_file.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def append(self, event: Event) -> None:
         unchanged = set()

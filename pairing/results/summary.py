@@ -35,7 +35,7 @@ def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
 
 
-def _device(device: Device) -> str:
+def describe_device(device: Device) -> str:
     details = (
         device.name if device.name not in device.id else "",
         device.serial and f"serial {device.serial}",
@@ -61,7 +61,7 @@ def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
 
 def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
     if culprit := judgement.culprit:
-        where = f", rank {culprit.rank}, {_device(culprit.device)}" if culprit.device else ", several ranks"
+        where = f", rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else ", several ranks"
         yield "culprit", f"the {culprit.role}, {culprit.host}{where}"
     if state.first and (equal := state.first.mismatch.inputs_equal) is not None:
         yield "its inputs", "equal" if equal else "already differ"
@@ -108,8 +108,8 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
         yield "final digest", digest
     if compared.tensors:
         tested, untested = tested_devices(state, state.started.roles[-1])
-        yield "tested", "; ".join(map(_device, tested))
-        yield "not tested", "; ".join(map(_device, untested)) or "no other device found"
+        yield "tested", "; ".join(map(describe_device, tested))
+        yield "not tested", "; ".join(map(describe_device, untested)) or "no other device found"
     for spec in state.injected:
         yield "injected", spec
 

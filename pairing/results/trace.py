@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pairing.job.errors import UsageError, file_errors
 from pairing.job.options import Job
+from pairing.job.secrets import redact
 from pairing.results.events import Record
 from pairing.results.streams import Stream, StreamId, read_streams
 
@@ -47,7 +48,9 @@ def write_trace(path: Path, manifest: Manifest, streams: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with file_errors(f"--trace {path}"):
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(_MANIFEST, manifest.model_dump_json(indent=2))
+            archive.writestr(
+                _MANIFEST, manifest.model_copy(update={"command": redact(manifest.command)}).model_dump_json(indent=2)
+            )
             for stream in sorted(streams.glob("*.jsonl")):
                 archive.write(stream, stream.name)
         partial.replace(path)

@@ -35,6 +35,7 @@ def _replay(trainer: Trainer, session: Session, hardware: Tap, order: pb.Decisio
 
     Only probes up to the first mismatch count: past it, the first attempt held the reference's values.
     """
+    session.send_health()
     first_attempt = session.policy.probes[: order.ordinal + 1]
     digests: list[int] = []
 

@@ -18,6 +18,7 @@ import structlog
 
 from pairing.job.keys import Role
 from pairing.job.options import Job
+from pairing.job.secrets import redact
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL
 from pairing.results.events import Failure
@@ -84,7 +85,7 @@ class Node:
             worker=self._id,
             dial=local.dial,
             patience=patience,
-            command_line=shlex.join(local.command[1:]),
+            command_line=shlex.join(redact([Path(word).name for word in local.command[:1]] + list(local.command[1:]))),
             record=local.record,
         )
         scratch = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="pairing-")))

@@ -22,6 +22,6 @@ class Plan(BaseModel):
     dial: Dial
     patience: Patience
     command_line: str = ""
-    """A script's arguments, for the handshake."""
+    """A script's command, for the handshake."""
     record: Path | None = None
     """A folder for each rank of the built-in job to write its stream to."""

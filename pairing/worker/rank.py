@@ -19,7 +19,7 @@ from pairing.workload.trainer import Trainer
 def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
     job, mesh = plan.job, Mesh.of_process_group(plan.job.tp)
     session = Session(plan, dist.get_rank())
-    session.shake_hands(job.num_ranks, describe(device), materials.identity)
+    session.shake_hands(job.num_ranks, describe(device), materials.identity, materials.architecture.num_layers)
 
     faults = job.faults_for(plan.role, paired=plan.paired)
     hardware = chain(session.show_progress, Injector(faults, job.seed)) if faults else session.show_progress

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pairing.job.keys import ProbeKey, Role
 from pairing.probe.digest import ALGORITHM
+from pairing.probe.health import read_health
 from pairing.probe.machine import Machine
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
@@ -46,12 +47,20 @@ class Session:
         self._link.position = key
         return tensor
 
-    def shake_hands(self, num_ranks: int, machine: Machine, identity: dict[str, str]) -> None:
+    def shake_hands(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
         identity = identity | {"digest algorithm": ALGORITHM, "ranks": str(num_ranks)}
         if self.plan.record:
             header = asdict(machine) | {"identity": identity}
             self.policy = Recording(StreamWriter(self.plan.record, self.rank, header))
-        self.ask(pb.Message(ready=pb.Ready(num_ranks=num_ranks, identity=identity, **asdict(machine))))
+        self._device = machine.device
+        self.send_health()
+        self.ask(
+            pb.Message(ready=pb.Ready(num_ranks=num_ranks, num_layers=num_layers, identity=identity, **asdict(machine)))
+        )
+
+    def send_health(self) -> None:
+        if counters := read_health(self._device):
+            self.send(pb.Message(health=pb.Health(counters=counters)))
 
     def end_compute(self, step: int, loss: float | None, gradient_square: float, final: bool = False) -> pb.Decision:
         report = pb.Report(step=step, loss=loss, gradient_square=gradient_square, final=final)
@@ -70,6 +79,7 @@ class Session:
         """Returns once every rank of both sides is done, so nothing more will be fetched from this one."""
         if isinstance(self.policy, Recording):
             self.policy.writer.close(Ending(final_digest=digest))
+        self.send_health()
         self.ask(pb.Message(finish=pb.Finish(digest=digest)))
         self._link.close()
 

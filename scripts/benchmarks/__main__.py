@@ -7,9 +7,9 @@ from statistics import median
 import torch
 
 from pairing.probe.machine import cpu
-from scripts.benchmarks import pair, script
+from scripts.benchmarks import page, pair, script
 
-BENCHMARKS = {"pair": pair.overhead, "script": script.watching}
+BENCHMARKS = {"pair": pair.overhead, "script": script.watching, "page": page.scale}
 
 
 def main() -> None:

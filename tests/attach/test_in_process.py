@@ -105,7 +105,7 @@ def place(checked):
 
 def test_a_forward_difference_is_traced_to_its_operator_and_line_past_unrelated_randomness():
     def noisy(x):
-        torch.rand(3, generator=torch.Generator().manual_seed(is_second_run()))
+        torch.rand(3, generator=torch.Generator().manual_seed(int(is_second_run())))
         return (x * (1.5 if is_second_run() else 1.0)).tanh()
 
     checked = check(loop(lambda: Wrapper(noisy)))
@@ -217,7 +217,9 @@ def test_the_hugging_face_trainer_and_lightning_are_watched_step_by_step(tmp_pat
 
     def with_lightning():
         torch.manual_seed(0)
-        lightning.Trainer(max_steps=4, barebones=True, accelerator="cpu").fit(Lit(), [torch.ones(2, 2)] * 4)
+        lightning.Trainer(max_steps=4, barebones=True, accelerator="cpu").fit(
+            Lit(), torch.utils.data.DataLoader(torch.ones(4, 2))
+        )
 
     with warnings.catch_warnings(action="ignore"):
         checked = check(with_trainer)

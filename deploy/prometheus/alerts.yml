@@ -1,0 +1,42 @@
+# Findings carry injected="true" for a drill. Route on that label before anything acts on a node.
+groups:
+  - name: pairing
+    rules:
+      - alert: PairingMismatch
+        expr: >-
+          (sum by (pair) (last_over_time(pairing_tensors_mismatched_total[1h])) > 0)
+          * on (pair) group_left (injected) max by (pair, injected) (last_over_time(pairing_run_info[1h]))
+        labels:
+          severity: warning
+        annotations:
+          summary: "Pair {{ $labels.pair }} has {{ $value }} mismatched tensors"
+      - alert: PairingFaultyNode
+        expr: >-
+          max by (pair, role, Hostname, UUID) (last_over_time(pairing_culprit_info[1h]))
+          * on (pair) group_left (injected) max by (pair, injected) (last_over_time(pairing_run_info[1h]))
+          and on (pair) last_over_time(pairing_verdict{verdict="faulty"}[1h]) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.Hostname }} computes wrong values; take it out of service"
+      - alert: PairingStalled
+        expr: max by (pair) (pairing_stalled) == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Pair {{ $labels.pair }} has stopped comparing"
+      # A run that ends between two scrapes looks the same, so give the coordinator --linger.
+      - alert: PairingCoordinatorGone
+        expr: max by (pair) (last_over_time(pairing_running[1h])) == 1 unless on (pair) pairing_running
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The coordinator of {{ $labels.pair }} went away before its run ended"
+      - alert: PairingLossSpike
+        expr: sum by (pair, role) (increase(pairing_loss_spikes_total[10m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The {{ $labels.role }} of {{ $labels.pair }} had a loss spike"

@@ -1,0 +1,114 @@
+"""What the live page and the report show, as JSON."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from pairing.job.keys import Phase, Role
+from pairing.results.result import tested_devices
+from pairing.results.series import MAX_LAYERS
+from pairing.results.state import RunState
+from pairing.results.summary import describe_device, facts, number, side_name
+from pairing.results.verdict import Verdict, describe, judge
+
+_RECENT_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """What the events cannot say: whether the run is still alive."""
+
+    is_alive: bool
+    stalled: str = ""
+    """Why it seems stuck, if it does."""
+    nodes: dict[Role, str] = field(default_factory=dict)
+
+
+def status_of(state: RunState, pulse: Pulse) -> tuple[str, str]:
+    """One word for the run, and its reason. Silence never reads as health."""
+    judgement = judge(state)
+    if state.ended or judgement.verdict is not Verdict.INCONCLUSIVE:
+        return judgement.verdict or "finished", judgement.reason
+    if not pulse.is_alive:
+        return "killed", f"The coordinator is gone after {state.steps:,} steps. This clears nothing."
+    if pulse.stalled:
+        return "stalled", f"{pulse.stalled} Nothing new is being compared."
+    if not state.steps:
+        return "waiting", "No step has been compared yet, so nothing is known about this node."
+    if not state.paired:
+        return "training", f"Unpaired, at step {state.steps:,}. Nothing is being compared."
+    return "running", f"No mismatch in {state.steps:,} steps so far. The run is not over, so this is not yet a match."
+
+
+def _node(state: RunState, role: Role, pulse: Pulse) -> dict[str, Any]:
+    culprit = judge(state).culprit
+    return {
+        "role": role,
+        "name": side_name(state, role),
+        "host": state.hosts(role) if state.ranks[role] else "not joined",
+        "devices": [describe_device(device) for device in tested_devices(state, role)[0]],
+        "state": "ended" if state.ended else pulse.nodes.get(role, "running" if pulse.is_alive else "unknown"),
+        "is_culprit": bool(culprit and culprit.role is role),
+    }
+
+
+def _progress(state: RunState) -> tuple[float | None, str]:
+    planned, seconds = state.planned_steps, state.job.duration_seconds
+    elapsed = (state.last_step.time if state.last_step else state.started.time) - state.started.time
+    shares = [state.steps / planned if planned else 0, elapsed / seconds if seconds else 0]
+    share = 1 if state.ended and not state.ended.cut_short else min(max(shares), 1) if planned or seconds else None
+    goal = f" of {planned:,}" if planned else f" of a run of {state.job.duration}" if seconds else ""
+    return share, f"step {state.steps:,}{goal}"
+
+
+def _plain(value: float | None) -> float | str | None:
+    return value if value is None else float(f"{value:.6g}") if math.isfinite(value) else "not finite"
+
+
+def view_of(state: RunState, pulse: Pulse, rank: int | None = None, phase: Phase | None = None) -> dict[str, Any]:
+    judgement, series, compared = judge(state), state.series, state.compared.overall()
+    status, reason = status_of(state, pulse)
+    by_rank = Counter(dict.fromkeys(range(state.num_ranks), 0))
+    for (of_rank, _), counts in series.heat.items():
+        by_rank[of_rank] += int(counts.sum())
+    flips: Counter[tuple[int, str]] = Counter()
+    for (_, bit, _, direction), count in state.evidence.flips.items():
+        flips[bit, direction] += count
+    share, progress = _progress(state)
+    return {
+        "time": time.time(),
+        "status": status,
+        "reason": reason,
+        "host": judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1]),
+        "action": judgement.action if status == judgement.verdict else "",
+        "warning": "" if state.ended else pulse.stalled or ("" if pulse.is_alive else "The run was killed."),
+        "ended": state.ended is not None,
+        "injected": state.injected,
+        "mode": state.job.mode if state.is_live_pair else state.started.kind if state.paired else "train",
+        "isolated": state.isolates_errors,
+        "nodes": [_node(state, role, pulse) for role in state.started.roles],
+        "progress": {"share": share, "text": progress},
+        "compared": {"tensors": compared.tensors, "elements": compared.elements},
+        "mismatched": state.mismatched_overall().tensors,
+        "first": describe(state.first) if state.first else None,
+        "facts": facts(state),
+        "width": series.width,
+        "buckets": series.num_buckets,
+        "layers": min(state.num_layers, MAX_LAYERS),
+        "heat": series.heat_map(rank, phase),
+        "lines": {name: list(map(_plain, line[: series.num_buckets])) for name, line in series.lines.items()},
+        "ranks": sorted(by_rank.items()),
+        "phases": list(Phase),
+        "flips": [[bit, direction, count] for (bit, direction), count in sorted(flips.items())],
+        "bit_fields": sorted({(bit, part) for _, bit, part, _ in state.evidence.flips}),
+        "recent": [
+            [
+                *(each.step, each.rank, each.phase, each.site),
+                f"{each.difference.elements:,}" if each.difference else "–",
+                number(each.difference and each.difference.severity),
+            ]
+            for each in list(reversed(state.recent))[:_RECENT_SHOWN]
+        ],
+    }
