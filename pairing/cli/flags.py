@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from pairing.coordinator.options import Hosting
 from pairing.job.options import Job, Options
+from pairing.protocol.security import Security
 
 
 class Output(Options):
@@ -20,8 +21,9 @@ class Output(Options):
 
 JobFlags = Annotated[Job, Parameter(name="*", group="Job")]
 HostingFlags = Annotated[Hosting, Parameter(name="*", group="Coordinator")]
+SecurityFlags = Annotated[Security, Parameter(name="*", group="Security")]
 OutputFlags = Annotated[Output, Parameter(name="*", group="Output")]
 ConfigFlag = Annotated[Path | None, Parameter(group="Job", help="A TOML file of job options. Flags override it.")]
 UserCommand = Annotated[tuple[str, ...], Parameter(parse=False)]
 
-JOB, HOSTING, OUTPUT = Job(), Hosting(), Output()
+JOB, HOSTING, OUTPUT, SECURITY = Job(), Hosting(), Output(), Security()

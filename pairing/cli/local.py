@@ -5,6 +5,7 @@ import sys
 from pairing.cli import terminal
 from pairing.cli.flags import Output
 from pairing.coordinator.options import Hosting
+from pairing.coordinator.resuming import job_to_run
 from pairing.job.keys import Role
 from pairing.job.options import Job
 from pairing.job.preflight import check_job, check_options, check_script_options
@@ -25,6 +26,7 @@ def preflight(job: Job, command: tuple[str, ...], *, paired: bool, most_launches
 
 
 def run_here(job: Job, roles: tuple[Role, ...], hosting: Hosting, output: Output, command: tuple[str, ...] = ()) -> int:
+    job = job_to_run(job, hosting.resume)
     preflight(job, command, paired=len(roles) == 2, most_launches=len(roles) * (1 + job.reruns))
     started = Started(job=job, roles=roles, command_line=tuple(sys.argv[1:]))
     journal = run_locally(started, hosting, output.out, terminal.progress, worker_arguments=("--", *command))

@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import pairing
-from pairing.cli import check, coordinator, record, report, run, selftest, status, train, verify, worker
+from pairing.cli import check, coordinator, launch, record, report, run, selftest, status, train, verify, worker
 from pairing.job.errors import USAGE_EXIT_CODE, UsageError
 from pairing.job.options import explain
 
@@ -39,6 +39,9 @@ def build_app() -> App:
     )
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)
+    launchers = App(name="launch", help="Submit a pair to a cluster.", sort_key=len(commands))
+    launchers.command(launch.slurm)
+    app.command(launchers)
     return app
 
 

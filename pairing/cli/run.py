@@ -16,4 +16,4 @@ def run(
     """Run a coordinator and both workers on this machine. With `-- COMMAND`, pair that training script."""
     from pairing.cli.local import run_here
 
-    return run_here(with_config(job, config), tuple(Role), hosting, output, command)
+    return run_here(with_config(job, config, scripted=bool(command)), tuple(Role), hosting, output, command)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 
 import structlog
 from rich.console import Console
@@ -16,6 +17,7 @@ from pairing.results.ci import report_to_github, write_junit
 from pairing.results.events import Event, Mismatch, Step
 from pairing.results.journal import Journal
 from pairing.results.result import result_json
+from pairing.results.state import RunState
 from pairing.results.summary import summary
 from pairing.results.verdict import judge
 
@@ -76,13 +78,16 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
 
 
 def conclude(journal: Journal, output: Output) -> int:
-    state = journal.state
+    return conclude_stored(journal.state, journal.folder.path, output)
+
+
+def conclude_stored(state: RunState, folder: Path, output: Output) -> int:
     if state.usage_problem:
         raise UsageError(state.usage_problem)
     if output.as_json:
         print(result_json(state), end="")
     else:
-        print(f"{summary(state)}\n\nRun folder: {journal.folder.path}")
+        print(f"{summary(state)}\n\nRun folder: {folder}")
     if output.junit:
         write_junit(output.junit, state)
     if os.environ.get("GITHUB_ACTIONS") == "true":

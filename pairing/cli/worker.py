@@ -1,15 +1,20 @@
 """`pairing worker`"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from pairing.cli.flags import UserCommand
+from pairing.cli.flags import SECURITY, SecurityFlags, UserCommand
 from pairing.job.errors import USAGE_EXIT_CODE, UsageError
+from pairing.job.inventory import HOST_VARIABLE
 from pairing.job.keys import Role
 from pairing.job.options import parse_duration
 from pairing.protocol.wire import DEFAULT_ADDRESS, Address
+from pairing.worker.rendezvous import Rendezvous
+
+_ONE_HOST = Rendezvous()
 
 
 def worker(
@@ -21,6 +26,9 @@ def worker(
     data: Path | None = None,
     eval_data: Path | None = None,
     threads: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
+    host: str | None = None,
+    rendezvous: Annotated[Rendezvous, Parameter(name="*", group="A side of several hosts")] = _ONE_HOST,
+    security: SecurityFlags = SECURITY,
     record: Annotated[Path | None, Parameter(show=False)] = None,
     command: UserCommand = (),
 ) -> int:
@@ -44,19 +52,26 @@ def worker(
         Where this node keeps the job's test questions, if elsewhere.
     threads
         CPU threads for each of this node's ranks, if not the job's.
+    host
+        The name to report this node by, such as the scheduler's. By default its host name.
     """
     from pairing.cli.terminal import configure_logs
     from pairing.worker.command import check_command
     from pairing.worker.link import Dial
-    from pairing.worker.node import Local, Node
+    from pairing.worker.node import Local, work_until_the_end
 
     configure_logs()
     local = {"model": model, "data": data, "eval_data": eval_data, "threads": threads}
     overrides: dict[str, object] = {name: value for name, value in local.items() if value is not None}
-    dial = Dial(str(Address.parse(coordinator, "--coordinator")))
+    dial = Dial(str(Address.parse(coordinator, "--coordinator")), security)
+    security.token(), security.pem_files()  # Any error in these should come now, not from the link's thread.
+    if host:
+        os.environ[HOST_VARIABLE] = host
     if command:
         check_command(command)
-    end = Node(Local(role, dial, parse_duration(wait), overrides, command, record)).run()
+    else:
+        rendezvous.endpoint()
+    end = work_until_the_end(Local(role, dial, parse_duration(wait), overrides, command, record, rendezvous))
     if end.exit_code == USAGE_EXIT_CODE:
         raise UsageError(end.headline)
     print(end.headline)

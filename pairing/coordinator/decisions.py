@@ -38,7 +38,10 @@ def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
     # A script may end at any step, so the distance at its end is known only if it is always measured.
     is_due |= now.scripted and not (job.drift_every or job.steps or job.duration)
     measure = job.mode is Mode.DRIFT and state.paired and (last or is_due)
-    return Decision(action=Decision.GO, last=last, measure_drift=measure, quiet=state.drifted_apart), None
+    decision = Decision(action=Decision.GO, last=last, measure_drift=measure, quiet=state.drifted_apart)
+    if job.checkpoint_every and now.step % job.checkpoint_every == 0 and not last:
+        decision.checkpoint_keeping = state.checkpoint.step if state.checkpoint else 0
+    return decision, None
 
 
 def order_reruns(state: RunState) -> Decision | None:

@@ -1,6 +1,9 @@
 """The options of a coordinator, as against those of the job that it hands out."""
 
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from pairing.job.options import Duration, Options
 
@@ -18,6 +21,10 @@ class Hosting(Options):
     """The `pair` label of the metrics. By default the run folder's name."""
     trace: Path | None = None
     """A trace of the same job from `pairing record`. As a third witness, it outvotes a repeatable fault."""
+    resume: Path | None = None
+    """Go on with the run in this folder, from its last checkpoint. Its job and findings are kept."""
+    restarts: Annotated[int, Field(ge=0)] = 0
+    """Resume by itself this often, after a crash or a stall."""
     timeout: Duration = "10m"
     """End the run when no rank has reached a new probe for this long."""
     reconnect: Duration = "15s"

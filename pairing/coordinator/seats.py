@@ -14,6 +14,8 @@ class Who(NamedTuple):
     role: Role
     rank: int | None = None
     """None for the worker itself."""
+    node: int = 0
+    """A worker's place among those of its side."""
 
 
 @dataclass

@@ -5,34 +5,34 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import structlog
 from prometheus_client import CollectorRegistry, write_to_textfile
 
 from pairing.coordinator import web
+from pairing.coordinator.crew import Crew
+from pairing.coordinator.farewell import say_farewell
 from pairing.coordinator.metrics import RunCollector
 from pairing.coordinator.options import Hosting
 from pairing.coordinator.referee import Referee
-from pairing.coordinator.seats import Seat
+from pairing.coordinator.resuming import can_restart, resume
 from pairing.coordinator.service import Service
 from pairing.coordinator.watchdog import Watchdog
-from pairing.job.errors import USAGE_EXIT_CODE, UsageError
+from pairing.job.errors import UsageError
 from pairing.job.options import parse_duration
-from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import Address
+from pairing.protocol.security import Security
+from pairing.protocol.wire import TOKEN_VARIABLE, Address
 from pairing.results.events import Failed, Started
 from pairing.results.journal import Journal
 from pairing.results.state import RunState
 from pairing.results.store import RunFolder, check_unused
-from pairing.results.summary import headline
 from pairing.results.verdict import judge
 from pairing.results.witness import open_witness
 
 log = structlog.get_logger()
 _TICK_SECONDS = 0.1
-_FAREWELL_SECONDS = 3
 _TEXTFILE_SECONDS = 10
 _PAGE_SECONDS = 2.5
 
@@ -48,29 +48,38 @@ class Coordinator:
     listen: Address
     token: str
     out: Path | None
+    security: Security = field(default_factory=Security)
 
     def run(self, *companions: Companion) -> Journal:
-        check_unused(self.out)
+        if self.hosting.http_token and not self.token:
+            raise UsageError(f"--http-token needs a token; set {TOKEN_VARIABLE}")
+        if not self.hosting.resume:
+            check_unused(self.out)
         if (textfile := self.hosting.textfile) and not textfile.parent.is_dir():
             raise UsageError(f"--textfile {textfile}: there is no folder {textfile.parent}")
-        return asyncio.run(self._run(companions))
+        attempt: Coordinator | None = self
+        while attempt:
+            journal, attempt = asyncio.run(attempt._run(companions))
+        return journal
 
-    async def _run(self, companions: tuple[Companion, ...]) -> Journal:
+    async def _run(self, companions: tuple[Companion, ...]) -> "tuple[Journal, Coordinator | None]":
+        """Returns the run as it ended, and the coordinator that is to resume it, if any."""
         hosting = self.hosting
         witness = open_witness(hosting.trace) if hosting.trace else None
         service = Service(self.started.roles, self.token)
         listener, http = web.bind(Address.parse(hosting.http, "--http"))
-        address = service.bind(self.listen)
-        journal = Journal(RunFolder.create(self.out), self.started)
+        address = service.bind(self.listen, self.security)
+        if hosting.resume:
+            journal = resume(hosting.resume, self.started, self.out)
+        else:
+            journal = Journal(RunFolder.create(self.out), self.started)
+        state, path = journal.state, journal.folder.path
         referee = Referee(journal, service, witness)
-        service.on_seated = lambda seat: self._welcome(seat, referee)
-        service.on_message = referee.on_message
-        watchdog = Watchdog(service, referee, journal.state, hosting)
+        crew, watchdog = Crew(journal, service, referee, hosting), Watchdog(service, referee, state, hosting)
+        service.on_seated, service.on_message = crew.on_seated, crew.on_message
         registry = CollectorRegistry()
-        registry.register(
-            RunCollector(journal.state, watchdog.pulse, hosting.name or journal.folder.path.resolve().name)
-        )
-        site = web.Site(journal.state, watchdog.pulse, registry, self.token if hosting.http_token else "")
+        registry.register(RunCollector(state, watchdog.pulse, hosting.name or path.resolve().name))
+        site = web.Site(state, watchdog.pulse, registry, self.token if hosting.http_token else "")
         signalled = _end_on_signals(referee)
 
         async with AsyncExitStack() as stack:
@@ -79,25 +88,18 @@ class Coordinator:
             stack.push_async_callback((await site.serve(listener)).cleanup)
             if hosting.textfile:
                 stack.callback(asyncio.create_task(_keep_writing(hosting.textfile, registry)).cancel)
-            log.info("listening", page=f"http://{http}/", grpc=str(address), out=str(journal.folder.path))
+            log.info("listening", page=f"http://{http.for_others()}/", grpc=str(address), out=str(path))
             with ExitStack() as company:
                 checks = [company.enter_context(companion(journal, address)) for companion in companions]
-                await _supervise(referee, journal.state, [*filter(None, checks), watchdog.inspect])
-                await _say_farewell(service, journal.state)
-            await self._linger(journal.state, site, signalled)
-        return journal
-
-    def _welcome(self, seat: Seat, referee: Referee) -> None:
-        if seat.who.rank is None:
-            log.info("worker joined", role=seat.who.role.value, host=seat.hello.host)
-            assignment = pb.Assignment(
-                job=self.started.job.model_dump_json(),
-                paired=len(self.started.roles) == 2,
-                timeout_seconds=parse_duration(self.hosting.timeout),
-                reconnect_seconds=parse_duration(self.hosting.reconnect),
-            )
-            seat.post(pb.Message(assignment=assignment))
-            referee.on_worker(seat.who.role, seat.hello.scripted)
+                await _supervise(referee, state, [crew.inspect, *filter(None, checks), watchdog.inspect])
+                restart = hosting.restarts > 0 and can_restart(state) and not signalled.is_set()
+                await say_farewell(service, state, restart)
+            if not restart:
+                await self._linger(state, site, signalled)
+                return journal, None
+        log.warning("restarting", why=judge(state).reason)
+        again = hosting.model_copy(update={"resume": path, "restarts": hosting.restarts - 1, "http": str(http)})
+        return journal, replace(self, hosting=again, listen=address, out=None)
 
     async def _linger(self, state: RunState, site: web.Site, signalled: asyncio.Event) -> None:
         """Lets Prometheus, and a page that is open, fetch the last values."""
@@ -143,17 +145,3 @@ async def _keep_writing(textfile: Path, registry: CollectorRegistry) -> None:
             await asyncio.sleep(_TEXTFILE_SECONDS)
     finally:
         write()
-
-
-async def _say_farewell(service: Service, state: RunState) -> None:
-    """Tells every worker the verdict, and gives them a moment to hang up."""
-    problem = state.usage_problem
-    end = pb.End(
-        exit_code=USAGE_EXIT_CODE if problem else judge(state).exit_code,
-        headline=problem or f"{headline(state)}\n{judge(state).reason}",
-    )
-    for seat in service.seats.values():
-        seat.post(pb.Message(end=end))
-    deadline = time.monotonic() + _FAREWELL_SECONDS
-    while any(seat.stream for seat in service.seats.values()) and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)

@@ -16,6 +16,7 @@ from pairing.job.errors import UsageError
 from pairing.job.keys import Role
 from pairing.job.options import MAX_RANKS
 from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.security import Security
 from pairing.protocol.wire import (
     HEARTBEAT_SECONDS,
     MAX_FRAME_BYTES,
@@ -41,6 +42,7 @@ class Service:
     def __init__(self, roles: tuple[Role, ...], token: str) -> None:
         self.seats: dict[Who, Seat] = {}
         self.wire_bytes = 0
+        self.is_closing = False
         self.progressed = time.monotonic()
         self.on_seated: Callable[[Seat], None] = lambda seat: None
         self.on_message: Callable[[Who, pb.Message], None] = lambda who, message: None
@@ -51,8 +53,22 @@ class Service:
         handlers = [grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})]
         self.server = grpc.aio.server(handlers=handlers, options=options)
 
-    def bind(self, address: Address) -> Address:
+    def workers(self, role: Role | None = None) -> list[Seat]:
+        return [seat for who, seat in self.seats.items() if who.rank is None and role in (None, who.role)]
+
+    def missing_roles(self) -> list[Role]:
+        """The sides that still lack a worker."""
+        seated = {role: self.workers(role) for role in self._roles}
+        return [role for role, seats in seated.items() if not seats or len(seats) < seats[0].hello.num_nodes]
+
+    def bind(self, address: Address, security: Security) -> Address:
+        authority, key, certificate = security.pem_files()
+        if authority and not certificate:
+            raise UsageError("--tls-ca on the coordinator needs --tls-cert and --tls-key")
         try:
+            if key and certificate:
+                credentials = grpc.ssl_server_credentials([(key, certificate)], authority, bool(authority))
+                return Address(address.host, self.server.add_secure_port(str(address), credentials))
             return Address(address.host, self.server.add_insecure_port(str(address)))
         except RuntimeError:
             raise UsageError(f"--listen {address}: the port is in use, or the host is not this one") from None
@@ -76,22 +92,34 @@ class Service:
             raise Refusal(Code.UNAUTHENTICATED, f"wrong or missing token; set {TOKEN_VARIABLE}")
 
     def _admit(self, hello: pb.Hello) -> Seat:
+        if self.is_closing:
+            raise Refusal(Code.UNAVAILABLE, "the run is ending")
         if hello.protocol != PROTOCOL:
             why = f"it speaks protocol version {hello.protocol}, not {PROTOCOL}; install the same Pairing on both"
             raise Refusal(Code.FAILED_PRECONDITION, why)
         if hello.role not in self._roles or hello.rank >= MAX_RANKS:
             raise Refusal(Code.INVALID_ARGUMENT, f"this run has no such role or rank: {hello.role[:20]}")
-        who = Who(Role(hello.role), hello.rank if hello.HasField("rank") else None)
-        worker = self.seats.get(Who(who.role))
-        if worker and worker.hello.worker != hello.worker:
-            raise Refusal(Code.ALREADY_EXISTS, f"the role {who.role} is taken by {worker.hello.host}")
-        if not worker and who.rank is not None:
+        role = Role(hello.role)
+        worker = next((seat.who for seat in self.workers(role) if seat.hello.worker == hello.worker), None)
+        if hello.HasField("rank") and not worker:
             raise Refusal(Code.FAILED_PRECONDITION, "this rank's worker has not joined")
+        who = Who(role, hello.rank) if hello.HasField("rank") else worker or self._free_place(role, hello)
+        if who in self.seats and self.seats[who].hello.worker != hello.worker:
+            raise Refusal(Code.ALREADY_EXISTS, f"rank {who.rank} of the {role} is taken")
         if who not in self.seats:
             self.seats[who] = Seat(who, hello)
             self.progressed = time.monotonic()
             self.on_seated(self.seats[who])
         return self.seats[who]
+
+    def _free_place(self, role: Role, hello: pb.Hello) -> Who:
+        others = self.workers(role)
+        if others and others[0].hello.num_nodes != hello.num_nodes:
+            raise Refusal(Code.ALREADY_EXISTS, f"the role {role} is taken by a worker with another --nnodes")
+        for node in [hello.node] if hello.HasField("node") else range(min(hello.num_nodes or 1, MAX_RANKS)):
+            if Who(role, None, node) not in self.seats:
+                return Who(role, None, node)
+        raise Refusal(Code.ALREADY_EXISTS, f"the role {role} is taken by {others[0].hello.host}")
 
     async def _serve(self, seat: Seat, context: Context) -> None:
         if seat.stream:  # The caller has given up on its old stream before we noticed.

@@ -49,7 +49,13 @@ def replayed_events(step: int, replies: dict[Who, pb.Replayed]) -> Iterator[Repl
         ordinals = {rank: ordinal for reply in own for rank, ordinal in reply.unrepeated.items()}
         # The ranks that went wrong later only took the error from the first.
         first = sorted(rank for rank, ordinal in ordinals.items() if ordinal == min(ordinals.values()))
-        yield Replayed(step=step, role=role, unrepeated=tuple(first), times=own[0].times, wavered=own[0].wavered)
+        yield Replayed(
+            step=step,
+            role=role,
+            unrepeated=tuple(first),
+            times=min(reply.times for reply in own),
+            wavered=any(reply.wavered for reply in own),
+        )
 
 
 def step_event(mode: Mode, computed: Reports, updated: Reports, measured_drift: bool, wire_bytes: int) -> Step:

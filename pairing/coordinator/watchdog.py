@@ -4,7 +4,7 @@ import time
 
 from pairing.coordinator.options import Hosting
 from pairing.coordinator.referee import Referee
-from pairing.coordinator.seats import Seat, Who
+from pairing.coordinator.seats import Seat
 from pairing.coordinator.service import Service
 from pairing.job.keys import Role
 from pairing.job.options import parse_duration
@@ -30,9 +30,8 @@ class Watchdog:
                 return _failed(Failure.LOST, seat, "was lost: its connection broke and did not come back")
         if time.monotonic() - self._service.progressed <= self._timeout:
             return None
-        for role in self._state.started.roles:
-            if Who(role) not in self._service.seats:
-                return Failed(failure=Failure.STALLED, role=role, detail=f"did not join within {self._timeout:g} s")
+        for role in self._service.missing_roles():
+            return Failed(failure=Failure.STALLED, role=role, detail=f"did not join within {self._timeout:g} s")
         return self._silent() or self._stuck(self._timeout)
 
     def pulse(self) -> Pulse:
@@ -46,7 +45,7 @@ class Watchdog:
         return Pulse(True, f"{who} {trouble.detail}.", nodes | {trouble.role: "stalled"})
 
     def _doing(self, role: Role) -> str:
-        if Who(role) not in self._service.seats:
+        if role in self._service.missing_roles():
             return "not joined"
         return "finishing" if self._referee.has_released_ranks else "running" if self._referee.has_begun else "loading"
 
@@ -63,7 +62,7 @@ class Watchdog:
 
     def _stuck(self, limit: float) -> Failed | None:
         referee, idle = self._referee, time.monotonic() - self._service.progressed
-        is_loading = not self._state.last_step or referee.has_released_ranks
+        is_loading = not any(seat.progress for seat in self._needed()) or referee.has_released_ranks
         if idle <= max(limit, _LOADING_SECONDS * is_loading) or not self._needed():
             return None
         # Everyone else is waiting for the rank that is furthest behind.

@@ -23,8 +23,7 @@ def bind(address: Address) -> tuple[socket.socket, Address]:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     with file_errors(f"--http {address}"):
         listener = socket.create_server((address.host, address.port), family=family)
-    host = socket.gethostname() if address.host in ("0.0.0.0", "::") else address.host
-    return listener, Address(host, listener.getsockname()[1])
+    return listener, Address(address.host, listener.getsockname()[1])
 
 
 class Site:

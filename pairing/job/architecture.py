@@ -58,9 +58,13 @@ class Architecture:
         return {"model_type": "llama", "architectures": ["LlamaForCausalLM"]} | kept | ours
 
 
+MAX_WIDE_LAYERS = 128
 PRESETS = {
     "tiny": Architecture(num_layers=4, width=128, num_heads=4, num_kv_heads=4, head_dim=32, mlp_width=352),
     "small": Architecture(num_layers=4, width=512, num_heads=8, num_kv_heads=8, head_dim=64, mlp_width=1344),
+} | {
+    f"wide-{layers}": Architecture(layers, width=4096, num_heads=32, num_kv_heads=8, head_dim=128, mlp_width=14336)
+    for layers in range(1, MAX_WIDE_LAYERS + 1)
 }
 
 _CONFIG_NAMES = {

@@ -28,7 +28,7 @@ def find(model: str, name: str) -> Path | None:
         return None
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
         raise UsageError(
-            f"--model {model} is not {', '.join(PRESETS)} or a folder, and the Hugging Face hub "
+            f"--model {model} is not tiny, small, wide-N or a folder, and the Hugging Face hub "
             f"does not give it ({type(error).__name__})"
         ) from error
 
@@ -48,7 +48,7 @@ def load_architecture(model: str) -> Architecture:
     if model in PRESETS:
         return PRESETS[model]
     if (config := find(model, "config.json")) is None:
-        raise UsageError(f"--model {model}: found no config.json; use {', '.join(PRESETS)}, a folder or a hub name")
+        raise UsageError(f"--model {model}: found no config.json; use tiny, small, wide-N, a folder or a hub name")
     return from_config(_read_json(config), f"--model {model}")
 
 

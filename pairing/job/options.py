@@ -14,6 +14,8 @@ from pairing.job.keys import Role
 
 DEFAULT_STEPS = 20
 MAX_RANKS = 1024
+_SOAK = {"mode": "param-sync", "duration": "1h"}
+_SOAK_BUILT_IN = {"dtype": "bfloat16", "model": "auto", "dp": 0}
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -47,10 +49,12 @@ class Options(BaseModel):
 
 
 class Job(Options):
+    preset: Literal["soak", "none"] | None = None
+    """soak loads every device for an hour: param-sync, bfloat16, --model auto and --dp 0. Flags override it."""
     mode: Mode = Mode.LOCKSTEP
     """lockstep overwrites every wrong tensor; param-sync only gradients and state; drift nothing."""
     model: str = "tiny"
-    """tiny, small, a Hugging Face name, or a folder with a config.json."""
+    """tiny, small, wide-N (N layers of width 4096), auto (to fit the device), a Hugging Face name or a folder."""
     init: Literal["pretrained", "random"] | None = None
     """Where the weights come from. By default a Hugging Face model is pretrained."""
     data: Path | None = None
@@ -67,8 +71,8 @@ class Job(Options):
     """Run until this time is up, such as 90s or 8h."""
     tp: Count = 1
     """Tensor-parallel ranks on each side. The sequence is split among them too."""
-    dp: Count = 1
-    """Data-parallel ranks on each side. The optimizer state is split among them."""
+    dp: Annotated[int, Field(ge=0)] = 1
+    """Data-parallel ranks on each side, which share the optimizer state. 0 takes every device."""
     seq_len: Count = 128
     """Tokens in a sequence."""
     batch_size: Count = 4
@@ -109,6 +113,10 @@ class Job(Options):
     """Steps between distance measurements in drift mode. By default they take under 5% of the time."""
     save_models: Path | None = None
     """Write each side's final model under this folder on the reference, as Hugging Face folders."""
+    checkpoint_every: Count | None = None
+    """Save each rank's state every so many steps, for --resume and --restarts."""
+    checkpoint_dir: Path | None = None
+    """Where each node keeps its checkpoints. By default checkpoints/ in the run folder."""
     window_mib: Count = 512
     """How many MiB of tensors each reference rank may keep for a suspect that lags behind."""
 
@@ -152,17 +160,27 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
     return {key.lower().replace("-", "_"): value for key, value in table.items()}
 
 
-def with_config(flags: Job, config: Path | None) -> Job:
-    """The job in a TOML file, under the flags that were given."""
-    if config is None:
-        return flags
-    values = read_toml(config, f"--config {config}")
+def with_config(flags: Job, config: Path | None, default_preset: str | None = None, scripted: bool = False) -> Job:
+    """The flags that were given, over a TOML file, over a preset."""
+    values = read_toml(config, f"--config {config}") if config else {}
     if isinstance(values.get("inject"), str):
         values["inject"] = [values["inject"]]
+    values |= flags.model_dump(exclude_unset=True)
+    if (values.get("preset") or default_preset) == "soak":
+        values = {"preset": "soak", **_SOAK, **({} if scripted else _SOAK_BUILT_IN), **values}
     try:
-        return Job.model_validate(values | flags.model_dump(exclude_unset=True))
+        return Job.model_validate(values)
     except ValidationError as error:
         raise UsageError(explain(error, prefix=f"--config {config}: ")) from error
+
+
+def as_flags(options: Options) -> list[str]:
+    """The command line that gives these options. A preset has been applied, so it is not named."""
+    flags = []
+    for name, value in options.model_dump(mode="json", exclude_defaults=True, exclude={"preset"}).items():
+        for each in value if isinstance(value, list) else [value]:
+            flags += [f"--{name.replace('_', '-')}", *([] if each is True else [str(each)])]
+    return flags
 
 
 def updated(job: Job, **changes: object) -> Job:

@@ -8,13 +8,16 @@ from pairing.job.architecture import PRESETS, Architecture
 from pairing.job.corpus import read_corpus
 from pairing.job.errors import UsageError
 from pairing.job.faults import parse_fault
+from pairing.job.inventory import capacity
 from pairing.job.keys import Phase, Role
 from pairing.job.model_files import load_architecture
 from pairing.job.options import MAX_RANKS, Job
 from pairing.job.questions import read_questions
+from pairing.job.sizing import sized
 
 _BEFORE_ACCUMULATION = (Phase.INPUT, Phase.FORWARD, Phase.BACKWARD)
 _SCRIPT_OPTIONS = {
+    "preset",
     "mode",
     "steps",
     "duration",
@@ -40,7 +43,7 @@ def check_options(job: Job, *, paired: bool) -> None:
         raise UsageError("--task multiple-choice needs --data and --eval-data")
     if job.task != "multiple-choice" and (job.eval_data or job.columns):
         raise UsageError("--eval-data and --columns need --task multiple-choice")
-    if job.model in PRESETS and job.init == "pretrained":
+    if job.model in (*PRESETS, "auto") and job.init == "pretrained":
         raise UsageError(f"--model {job.model} has no pretrained weights; drop --init, or name another model")
 
 
@@ -50,8 +53,20 @@ def check_script_options(job: Job) -> None:
         raise UsageError(f"--{unused[0].replace('_', '-')} is for the built-in job; a command sets its own")
 
 
+def check_without_files(job: Job, *, scripted: bool = False) -> None:
+    """For a host that only hands the job on. Files are the workers' to check, and need not exist here."""
+    check_options(job, paired=True)
+    if scripted:
+        check_script_options(job)
+    elif job.model in PRESETS and job.dp:
+        # Until the workers join, it is not known whether they run a script, whose sites are its own.
+        is_built_in = job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS
+        check_model(job if is_built_in else job.model_copy(update={"inject": ()}), PRESETS[job.model])
+
+
 def check_job(job: Job) -> None:
     """The checks that need the model's config and the data files."""
+    job = sized(job, *capacity(job.device))
     check_model(job, load_architecture(job.model))
     for path in filter(None, (job.data, job.eval_data)):
         read_questions(path, job.columns) if job.task == "multiple-choice" else read_corpus(path)

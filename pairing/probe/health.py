@@ -1,11 +1,12 @@
 """A device's health counters, where they can be read."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from pairing.probe.machine import DeviceIdentity
+from pairing.job.inventory import DeviceIdentity
 
 
 def read_health(device: DeviceIdentity) -> dict[str, float]:
@@ -15,20 +16,19 @@ def read_health(device: DeviceIdentity) -> dict[str, float]:
 def _gpu(uuid: str) -> dict[str, float]:
     import pynvml as nvml
 
-    def ecc(kind: int) -> float:
-        return float(nvml.nvmlDeviceGetTotalEccErrors(handle, kind, nvml.NVML_AGGREGATE_ECC))
+    def ecc(kind: int) -> Callable[[object], float]:
+        return lambda gpu: nvml.nvmlDeviceGetTotalEccErrors(gpu, kind, nvml.NVML_AGGREGATE_ECC)
 
-    readers = {
-        "ecc_corrected": lambda: ecc(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
-        "ecc_uncorrected": lambda: ecc(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
-        "temperature_celsius": lambda: nvml.nvmlDeviceGetTemperature(handle, nvml.NVML_TEMPERATURE_GPU),
-        "power_watts": lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+    readers: dict[str, Callable[[object], float]] = {
+        "ecc_corrected": ecc(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
+        "ecc_uncorrected": ecc(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),
+        "temperature_celsius": lambda gpu: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+        "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
     }
     counters = {}
     for name, read in readers.items():
         with suppress(nvml.NVMLError):
-            handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
-            counters[name] = read()
+            counters[name] = read(nvml.nvmlDeviceGetHandleByUUID(uuid))
     return counters
 
 

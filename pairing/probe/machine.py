@@ -1,14 +1,12 @@
 """Which device a rank computes on, and everything about its software that can change a bit."""
 
 import os
-import platform
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 import pairing
+from pairing.job.inventory import DeviceIdentity, cpu, gpus, host_name
 
 # Environment variables that choose kernels, or the order of a reduction.
 _FLAGS = (
@@ -24,47 +22,6 @@ _FLAGS = (
     "ONEDNN_MAX_CPU_ISA",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
-
-
-@dataclass(frozen=True)
-class DeviceIdentity:
-    kind: str
-    id: str
-    name: str
-    serial: str = ""
-    pci_address: str = ""
-
-
-def cpu() -> DeviceIdentity:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return DeviceIdentity("cpu", f"{name} ({os.cpu_count()} cores)", name)
-
-
-def gpus() -> tuple[list[DeviceIdentity], str]:
-    """Every NVIDIA GPU of this host, whether or not torch can see it, and their driver's version."""
-    try:
-        import pynvml
-    except ImportError:  # A user's own environment need not have it.
-        return [], ""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return [], ""
-    found = []
-    for index in range(pynvml.nvmlDeviceGetCount()):
-        fields = {"id": f"GPU {index} (unreadable)", "name": ""}
-        # A sick GPU may answer nothing, and a consumer one has no serial.
-        with suppress(pynvml.NVMLError):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            fields["id"] = pynvml.nvmlDeviceGetUUID(handle)
-            fields["name"] = pynvml.nvmlDeviceGetName(handle)
-            fields["pci_address"] = pynvml.nvmlDeviceGetPciInfo(handle).busId
-            fields["serial"] = pynvml.nvmlDeviceGetSerial(handle)
-        found.append(DeviceIdentity(kind="cuda", **fields))
-    return found, pynvml.nvmlSystemGetDriverVersion()
 
 
 @dataclass(frozen=True)
@@ -93,4 +50,4 @@ def describe(device: torch.device) -> Machine:
         identity = DeviceIdentity(device.type, str(device), device.type)
     environment["device"] = identity.name
     environment |= {name: os.environ[name] for name in _FLAGS if name in os.environ}
-    return Machine(platform.node(), identity, [processor, *accelerators], environment)
+    return Machine(host_name(), identity, [processor, *accelerators], environment)

@@ -23,20 +23,30 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., first: _Optional[int] = ..., messages: _Optional[_Iterable[bytes]] = ..., received: _Optional[int] = ..., progress: _Optional[int] = ..., position: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "role", "worker", "rank", "host", "scripted")
+    __slots__ = ("protocol", "role", "worker", "rank", "host", "scripted", "num_nodes", "node", "cores", "gpus", "gpu_bytes")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     SCRIPTED_FIELD_NUMBER: _ClassVar[int]
+    NUM_NODES_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     role: str
     worker: str
     rank: int
     host: str
     scripted: bool
-    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., scripted: bool = ...) -> None: ...
+    num_nodes: int
+    node: int
+    cores: int
+    gpus: int
+    gpu_bytes: int
+    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., scripted: bool = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "assignment", "decision", "end", "relay")
@@ -67,16 +77,24 @@ class Message(_message.Message):
     def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds")
+    __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PAIRED_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RECONNECT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_STEP_FIELD_NUMBER: _ClassVar[int]
+    RESUME_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     job: str
     paired: bool
     timeout_seconds: float
     reconnect_seconds: float
-    def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ...) -> None: ...
+    node: int
+    checkpoints: str
+    resume_step: int
+    resume_digests: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ..., node: _Optional[int] = ..., checkpoints: _Optional[str] = ..., resume_step: _Optional[int] = ..., resume_digests: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("kind", "id", "name", "serial", "pci_address")
@@ -220,7 +238,7 @@ class Tally(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., kind: _Optional[str] = ..., layer: _Optional[int] = ..., tensors: _Optional[int] = ..., elements: _Optional[int] = ..., severity: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("step", "stage", "rollup", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final")
+    __slots__ = ("step", "stage", "rollup", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final", "checkpoint")
     class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTE: _ClassVar[Report.Stage]
@@ -246,6 +264,7 @@ class Report(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     step: int
     stage: Report.Stage
     rollup: int
@@ -258,10 +277,11 @@ class Report(_message.Message):
     seconds: float
     waiting_seconds: float
     final: bool
-    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., rollup: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ...) -> None: ...
+    checkpoint: int
+    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., rollup: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("action", "last", "measure_drift", "quiet", "step", "ordinal", "times")
+    __slots__ = ("action", "last", "measure_drift", "quiet", "step", "ordinal", "times", "checkpoint_keeping")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         GO: _ClassVar[Decision.Action]
@@ -277,6 +297,7 @@ class Decision(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     ORDINAL_FIELD_NUMBER: _ClassVar[int]
     TIMES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_KEEPING_FIELD_NUMBER: _ClassVar[int]
     action: Decision.Action
     last: bool
     measure_drift: bool
@@ -284,7 +305,8 @@ class Decision(_message.Message):
     step: int
     ordinal: int
     times: int
-    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ...) -> None: ...
+    checkpoint_keeping: int
+    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
 
 class Replayed(_message.Message):
     __slots__ = ("unrepeated", "times", "wavered")
@@ -346,12 +368,16 @@ class Exit(_message.Message):
     def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class End(_message.Message):
-    __slots__ = ("exit_code", "headline")
+    __slots__ = ("exit_code", "headline", "restart", "is_culprit")
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     HEADLINE_FIELD_NUMBER: _ClassVar[int]
+    RESTART_FIELD_NUMBER: _ClassVar[int]
+    IS_CULPRIT_FIELD_NUMBER: _ClassVar[int]
     exit_code: int
     headline: str
-    def __init__(self, exit_code: _Optional[int] = ..., headline: _Optional[str] = ...) -> None: ...
+    restart: bool
+    is_culprit: bool
+    def __init__(self, exit_code: _Optional[int] = ..., headline: _Optional[str] = ..., restart: bool = ..., is_culprit: bool = ...) -> None: ...
 
 class PeerMessage(_message.Message):
     __slots__ = ("digests", "passed", "fetch", "chunk")

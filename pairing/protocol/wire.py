@@ -1,6 +1,7 @@
 """What both ends of a session agree on: the version, the limits, and addresses."""
 
 import ipaddress
+import socket
 from dataclasses import dataclass
 
 from pairing.job.errors import UsageError
@@ -10,6 +11,7 @@ SERVICE = "pairing.v1.Coordinator"
 METHOD = "Session"
 MAX_FRAME_BYTES = 4 << 20
 CHUNK_BYTES = 1 << 20
+EVERYTHING_PASSED = 2**63
 HEARTBEAT_SECONDS = 1.0
 DEFAULT_ADDRESS = "127.0.0.1:7411"
 TOKEN_VARIABLE = "PAIRING_TOKEN"
@@ -34,6 +36,10 @@ class Address:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+    def for_others(self) -> "Address":
+        """Where a listener on all interfaces can be found."""
+        return Address(socket.gethostname(), self.port) if self.host in ("0.0.0.0", "::") else self
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -35,6 +35,26 @@ class Started(Record):
     command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
 
 
+class Sized(Record):
+    """The job, now that the devices it must fill are known."""
+
+    event: Literal["sized"] = "sized"
+    job: Job
+
+
+class Checkpointed(Record):
+    """Every rank has saved this step. Until this is stored, the checkpoint before it counts."""
+
+    event: Literal["checkpointed"] = "checkpointed"
+    step: int
+    digests: dict[Role, tuple[int, ...]]
+
+
+class Resumed(Record):
+    event: Literal["resumed"] = "resumed"
+    time: float = Field(default_factory=time.time)
+
+
 class Device(Record):
     kind: str
     id: str
@@ -124,7 +144,7 @@ class Step(Record):
     step: int
     time: float = Field(default_factory=time.time)
     complete: bool = True
-    """False where the run stopped between the gradients and the update."""
+    """False where the run stopped before the update, or where a step that is done again finds more."""
     compared: tuple[Tally, ...] = ()
     mismatched: tuple[Tally, ...] = ()
     losses: dict[Role, float] = {}
@@ -229,6 +249,9 @@ class Ended(Record):
 
 Event = Annotated[
     Started
+    | Sized
+    | Checkpointed
+    | Resumed
     | Joined
     | Health
     | Mismatch

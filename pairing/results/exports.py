@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from pairing.job.keys import Role
-from pairing.job.options import Job
+from pairing.job.options import as_flags
 from pairing.results.events import Event, Health, Joined, Mismatch, Step, Tally
 from pairing.results.page import report_page
 from pairing.results.result import result_of
@@ -72,14 +72,6 @@ def write_csv(folder: RunFolder) -> Path:
     return target
 
 
-def _flags(job: Job) -> Iterator[str]:
-    for name, value in job.model_dump(mode="json", exclude_defaults=True).items():
-        for each in value if isinstance(value, list) else [value]:
-            yield f"--{name.replace('_', '-')}"
-            if each is not True:
-                yield str(each)
-
-
 def reproduction(state: RunState) -> str:
     """The commands that run the same again."""
     line = list(state.started.command_line)
@@ -88,7 +80,7 @@ def reproduction(state: RunState) -> str:
     # The workers know a script's command, and the handshake carries it here.
     scripts = [joined.environment.get("command") for joined in state.ranks[Role.SUSPECT].values()]
     command = f" -- {scripts[0]}" if scripts and scripts[0] else ""
-    flags = shlex.join(_flags(state.job))
+    flags = shlex.join(as_flags(state.job))
     workers = (
         f"pairing worker --role {role} --coordinator HOST:7411{command}  # on {state.hosts(role)!r}\n" for role in Role
     )

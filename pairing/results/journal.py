@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pairing.job.errors import file_errors
-from pairing.results.events import Ended, Event, Mismatch, Started
+from pairing.results.events import Ended, Event, Mismatch, Resumed, Started
 from pairing.results.result import result_json
 from pairing.results.state import RunState
 from pairing.results.store import RunFolder
@@ -16,14 +16,18 @@ Watcher = Callable[[Event], None]
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, started: Started) -> None:
+    def __init__(self, folder: RunFolder, start: Started | RunState) -> None:
+        """Begins a new run, or resumes the one whose state was read from the folder."""
         self.folder = folder
-        self.state = RunState(started)
+        self.state = RunState(start) if isinstance(start, Started) else start
         self.watchers: list[Watcher] = []
         self._alive = ExitStack()
         with file_errors(f"--out {folder.path}"):
             self._alive.enter_context(folder.in_use())
-            folder.append(started)
+            if isinstance(start, RunState):
+                folder.reopen()
+                start.apply(resumed := Resumed())
+            folder.append(start if isinstance(start, Started) else resumed)
 
     def record(self, event: Event, sample: Mapping[str, "np.ndarray[Any, Any]"] | None = None) -> None:
         if self.state.ended:

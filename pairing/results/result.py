@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from dataclasses import asdict
 from statistics import median
 from typing import Any
 
@@ -57,7 +56,13 @@ def by_site_kind(state: RunState) -> list[dict[str, Any]]:
 
 def _culprit(culprit: Culprit) -> dict[str, Any]:
     device = culprit.device
-    return asdict(culprit) | {"device": device and device.id, "identity": device and device.model_dump()}
+    return {
+        "role": culprit.role,
+        "host": culprit.host,
+        "rank": culprit.rank,
+        "device": device and device.id,
+        "identity": device and device.model_dump(),
+    }
 
 
 def _first_divergence(state: RunState) -> dict[str, Any] | None:
@@ -146,6 +151,10 @@ def result_of(state: RunState) -> dict[str, Any]:
         }
     if state.failure and state.failure.output:
         result["output"] = state.failure.output
+    if state.interruptions:
+        result["interruptions"] = [
+            each and each.model_dump(exclude={"event", "output"}) for each in state.interruptions
+        ]
     if state.scores:
         result["scores"] = state.scores.model_dump(exclude={"event"})
     return result

@@ -35,7 +35,7 @@ class Series:
         while step.step >= self.width * NUM_BUCKETS:
             self._halve()
         bucket = step.step // self.width
-        self.num_buckets = bucket + 1
+        self.num_buckets = max(bucket + 1, self.num_buckets)
         figures: dict[str, float | None] = {f"{role}_loss": loss for role, loss in step.losses.items()}
         figures |= {"noise_to_signal": step.noise_to_signal, "drift": step.drift}
         if step.mismatched:
@@ -55,7 +55,7 @@ class Series:
         return cells
 
     def _halve(self) -> None:
-        self.width *= 2
+        self.width, self.num_buckets = 2 * self.width, (self.num_buckets + 1) // 2
         half = NUM_BUCKETS // 2
         for line in self.lines.values():
             line[:] = [*map(_worst, line[::2], line[1::2]), *[None] * half]

@@ -10,6 +10,7 @@ from pairing.job.errors import UsageError
 from pairing.job.keys import Phase, Role, layer_of
 from pairing.job.options import Mode
 from pairing.results.events import (
+    Checkpointed,
     Covered,
     Diagnosed,
     Ended,
@@ -20,7 +21,9 @@ from pairing.results.events import (
     Joined,
     Mismatch,
     Replayed,
+    Resumed,
     Scores,
+    Sized,
     Started,
     Step,
     Voted,
@@ -80,6 +83,9 @@ class RunState:
         self.final_digests: dict[Role, str] = {}
         self.failure: Failed | None = None
         self.ended: Ended | None = None
+        self.checkpoint: Checkpointed | None = None
+        self.interruptions: list[Failed | None] = []
+        """What stopped the run before each time that it resumed, where that is known."""
         self._first: Origin | None = None
         self._open: list[Mismatch] = []  # Those of steps whose totals are still to come.
 
@@ -95,6 +101,14 @@ class RunState:
 
     def apply(self, event: Event) -> None:
         match event:
+            case Sized():
+                self.job = event.job
+            case Checkpointed():
+                self.checkpoint = event
+            case Resumed():
+                self.interruptions.append(self.failure)
+                self.failure = self.ended = None
+                self.final_digests = {}
             case Joined():
                 self.ranks[event.role][event.rank] = event
             case Mismatch():
@@ -117,14 +131,13 @@ class RunState:
             case Failed():
                 self.failure = self.failure or event  # Later failures follow from the first.
             case Ended():
-                self._close_mismatches(lambda _: True)
                 self.ended = event
 
     def _apply_step(self, step: Step) -> None:
         self.last_step = step
         self.compared.add(step.compared)
         self.mismatched.add(step.mismatched)
-        origin = self._close_mismatches(lambda mismatch: mismatch.step <= step.step)
+        origin = self._close_mismatches(step.step)
         if self.isolates_errors:
             self.series.add(step, ((each.rank, each.phase, each.layer, each.tensors) for each in step.mismatched))
         else:
@@ -146,10 +159,10 @@ class RunState:
         if self.started.kind == "live" and self.job.mode is Mode.DRIFT and not self.drifted_apart:
             self.drifted_apart = any(tally.phase in (Phase.INIT, Phase.UPDATE) for tally in step.mismatched)
 
-    def _close_mismatches(self, is_due: Callable[[Mismatch], bool]) -> Origin | None:
-        if not (due := list(filter(is_due, self._open))):
+    def _close_mismatches(self, step: int) -> Origin | None:
+        if not (due := [mismatch for mismatch in self._open if mismatch.step <= step]):
             return None
-        self._open = [mismatch for mismatch in self._open if not is_due(mismatch)]
+        self._open = [mismatch for mismatch in self._open if mismatch.step > step]
         origin = Origin.of(due)
         self._first = self._first or origin
         for mismatch in due:

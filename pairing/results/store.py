@@ -27,6 +27,10 @@ def check_unused(path: Path | None) -> None:
             raise UsageError(f"--out {path} already exists and is never overwritten; name a new folder")
 
 
+def fresh_path() -> Path:
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,10 +42,17 @@ class RunFolder:
     @classmethod
     def create(cls, path: Path | None) -> "RunFolder":
         check_unused(path)
-        folder = cls(path or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"))
+        folder = cls(path or fresh_path())
         with file_errors(f"--out {folder.path}"):
             folder.logs.mkdir(parents=True)  # Of two runs that race for one folder, this stops the second.
         return folder
+
+    def reopen(self) -> None:
+        """Makes a stopped run's folder ready for more events."""
+        with self.events_file.open("r+b") as file:
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        (self.path / "result.json").unlink(missing_ok=True)
+        self._num_samples = len(list(self.path.glob("samples/*")))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

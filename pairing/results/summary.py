@@ -89,6 +89,8 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
             "compared",
             f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps:,} steps",
         )
+    for failed in state.interruptions:
+        yield "resumed", f"after the {failed.role} {failed.detail}" if failed else "after a stop"
     if covered := state.covered:
         ranks = count(len(state.ranks[state.started.roles[-1]]), "rank")
         sites = f"{count(covered.modules, 'module')}, {count(covered.parameters, 'parameter')}"

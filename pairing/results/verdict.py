@@ -35,9 +35,13 @@ _FOLLOWS_FROM = {"OMP_NUM_THREADS": "threads", "MKL_NUM_THREADS": "threads", "AT
 @dataclass(frozen=True)
 class Culprit:
     role: Role
-    host: str
+    hosts: tuple[str, ...]
     rank: int | None
     device: Device | None
+
+    @property
+    def host(self) -> str:
+        return ", ".join(self.hosts)
 
 
 @dataclass(frozen=True)
@@ -111,9 +115,9 @@ def _accusation(state: RunState) -> Judgement | None:
         return None
     ((role, ranks),) = sides.items()
     guilty = [joined for rank, joined in state.ranks[role].items() if rank in ranks]
-    host = ", ".join(sorted({joined.host for joined in guilty})) or state.hosts(role)
+    hosts = tuple(sorted({joined.host for joined in guilty}))
     lone = guilty[0] if len(guilty) == 1 else None
-    culprit = Culprit(role, host, lone.rank if lone else None, lone.device if lone else None)
+    culprit = Culprit(role, hosts, lone.rank if lone else None, lone.device if lone else None)
 
     why = f"a stored trace agrees with the {role.peer} there, and outvotes the {role}"
     for replay in reversed(state.replays):

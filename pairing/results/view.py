@@ -107,7 +107,7 @@ def view_of(state: RunState, pulse: Pulse, rank: int | None = None, phase: Phase
             [
                 *(each.step, each.rank, each.phase, each.site),
                 f"{each.difference.elements:,}" if each.difference else "–",
-                number(each.difference and each.difference.severity),
+                number(each.difference.severity if each.difference else None),
             ]
             for each in list(reversed(state.recent))[:_RECENT_SHOWN]
         ],

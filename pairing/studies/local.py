@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pairing.coordinator.options import Hosting
 from pairing.coordinator.server import Check, Companion, Coordinator
+from pairing.protocol.security import Security
 from pairing.protocol.wire import TOKEN_VARIABLE, Address
 from pairing.results.events import Failed, Failure, Started
 from pairing.results.journal import Journal
@@ -25,7 +26,7 @@ def run_locally(
     worker_arguments: Sequence[str] = (),
 ) -> Journal:
     # Other users of this machine can reach its loopback too.
-    token = os.environ.get(TOKEN_VARIABLE, "").strip() or secrets.token_urlsafe()
+    token = Security().token() or ("" if hosting.http_token else secrets.token_urlsafe())
     coordinator = Coordinator(started, hosting, Address("127.0.0.1", 0), token, out)
     return coordinator.run(partial(_workers, token, worker_arguments), *companions)
 

@@ -9,13 +9,14 @@ from pairing.probe.digest import digest
 from pairing.probe.tap import Tap, chain
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.session import Session
+from pairing.workload.checkpoint import Checkpoints
 from pairing.workload.trainer import Trainer
 
 
-def drive(trainer: Trainer, session: Session, hardware: Tap) -> int | None:
+def drive(trainer: Trainer, session: Session, hardware: Tap, checkpoints: Checkpoints) -> int | None:
     """Trains, and returns the last step, or None if told to stop. `hardware` comes before other taps."""
     watched = chain(hardware, session.policy)
-    for step in count(1):
+    for step in count(session.plan.resume_step + 1):
         gradients = trainer.compute(step, watched)
         decision = session.end_compute(step, gradients.loss.item(), gradients.square.item())
         if decision.action == pb.Decision.REPLAY:
@@ -24,7 +25,8 @@ def drive(trainer: Trainer, session: Session, hardware: Tap) -> int | None:
             return None
         trainer.apply(step, gradients, watched)
         del gradients
-        session.end_update(step)
+        saves = decision.HasField("checkpoint_keeping")
+        session.end_update(step, checkpoints.save(step, decision.checkpoint_keeping) if saves else None)
         if decision.last:
             break
     return step

@@ -17,7 +17,7 @@ from torch import Tensor
 from pairing.probe.bits import memory_of
 from pairing.probe.digest import digest
 from pairing.protocol.pairing_pb2 import PeerMessage
-from pairing.protocol.wire import CHUNK_BYTES
+from pairing.protocol.wire import CHUNK_BYTES, EVERYTHING_PASSED
 
 Send = Callable[[PeerMessage], None]
 T = TypeVar("T")
@@ -27,7 +27,6 @@ _LINGER_SECONDS = 0.004
 _MAX_BATCH = 50_000
 _CHUNKS_IN_FLIGHT = 8
 _FETCH_ATTEMPTS = 3
-_EVERYTHING = 2**63
 
 
 class Published(NamedTuple):
@@ -136,7 +135,7 @@ class Subscriber:
 
     def give_up(self) -> None:
         """Nothing more will be fetched, so the publisher need keep nothing."""
-        self._report_passed(_EVERYTHING)
+        self._report_passed(EVERYTHING_PASSED)
 
     def fetch(self, published: Published, like: Tensor) -> Tensor:
         """The publisher's tensor, on the CPU, checked against its digest."""

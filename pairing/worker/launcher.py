@@ -6,10 +6,12 @@ holds the plan, and reads the outcome from there.
 
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -37,20 +39,22 @@ def launch(plan: Plan, scratch: Path) -> pb.Exit:
     try:
         if plan.role is Role.REFERENCE:
             check_save_models(plan.job)
-        device_kind = choose_device_kind(plan.job, plan.job.num_ranks)
+        mine = plan.rendezvous.local_ranks(plan.node, plan.job.num_ranks)
+        device_kind = choose_device_kind(plan.job, len(mine))
         materials = load_materials(plan.job)
     except UsageError as error:
         return pb.Exit(failure=Failure.USAGE, detail=str(error))
 
     ranks = start_processes(
-        _rank, (plan, materials, device_kind, scratch), plan.job.num_ranks, join=False, start_method="fork"
+        _rank, (mine, plan, materials, device_kind, scratch), len(mine), join=False, start_method="fork"
     ).processes
     threading.Thread(target=_die_with_the_worker, daemon=True).start()
+    _store = _host_the_store(plan)  # It serves for as long as this name holds it.
     while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
         wait(running)
         if any(rank.exitcode for rank in ranks):
             break
-    codes = {number: rank.exitcode for number, rank in enumerate(ranks) if rank.exitcode}
+    codes = {number: rank.exitcode for number, rank in zip(mine, ranks, strict=True) if rank.exitcode}
     # When one rank goes, the others fail in their next collective. Name the one that went first.
     for number, code in codes.items():
         if code < 0:
@@ -60,12 +64,13 @@ def launch(plan: Plan, scratch: Path) -> pb.Exit:
     return pb.Exit(failure=Failure.LOST, rank=min(codes), detail="lost its link") if codes else pb.Exit()
 
 
-def _rank(rank: int, plan: Plan, materials: Materials, device_kind: str, scratch: Path) -> None:
+def _rank(local_rank: int, mine: range, plan: Plan, materials: Materials, device_kind: str, scratch: Path) -> None:
+    rank = mine[local_rank]
     try:
-        device = open_device(device_kind, rank, plan.job.threads)
+        device = open_device(device_kind, local_rank, plan.job.threads)
         dist.init_process_group(
             "nccl" if device_kind == "cuda" else "gloo",
-            store=dist.FileStore(str(scratch / "rendezvous"), plan.job.num_ranks),
+            store=_store_of(plan, scratch),
             rank=rank,
             world_size=plan.job.num_ranks,
             timeout=_COLLECTIVE_TIMEOUT,
@@ -73,11 +78,31 @@ def _rank(rank: int, plan: Plan, materials: Materials, device_kind: str, scratch
         run_rank(plan, materials, device)
     except Exception as error:
         traceback.print_exc()
-        failure = Failure.LOST if isinstance(error, DamagedTensor) else Failure.WORKLOAD
+        # A full disk or a bad link says nothing about the training code.
+        failure = Failure.LOST if isinstance(error, DamagedTensor | OSError) else Failure.WORKLOAD
         detail = f"raised {type(error).__name__}: {str(error).partition(os.linesep)[0][:500]}"
+        if isinstance(error, UsageError):
+            failure, detail = Failure.USAGE, str(error)
         path = scratch / f"{time.monotonic_ns():020}.failure"
         path.write_bytes(pb.Exit(failure=failure, rank=rank, detail=detail).SerializeToString())
         os._exit(1)
+
+
+def _host_the_store(plan: Plan) -> dist.Store | None:
+    """Of the hosts of a side, the first that can bind the endpoint does."""
+    if endpoint := plan.rendezvous.endpoint():
+        with suppress(OSError, RuntimeError):
+            family, *_, address = socket.getaddrinfo(endpoint.host, endpoint.port)[0]
+            socket.create_server(address, family=family).close()
+            return dist.TCPStore(endpoint.host, endpoint.port, is_master=True, wait_for_workers=False)
+    return None
+
+
+def _store_of(plan: Plan, scratch: Path) -> dist.Store:
+    if endpoint := plan.rendezvous.endpoint():
+        store = dist.TCPStore(endpoint.host, endpoint.port, timeout=timedelta(seconds=plan.patience.silent))
+        return dist.PrefixStore(f"{plan.rendezvous.rdzv_id}/{plan.role}", store)
+    return dist.FileStore(str(scratch / "rendezvous"), plan.job.num_ranks)
 
 
 def _die_with_the_worker() -> None:

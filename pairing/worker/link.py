@@ -1,23 +1,22 @@
 """A process's session with the coordinator. Background threads keep it up, so sending never blocks."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
 from pairing.job.errors import USAGE_EXIT_CODE
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.mailbox import Mailbox
+from pairing.protocol.security import Security
 from pairing.protocol.wire import (
     HEARTBEAT_SECONDS,
     MAX_FRAME_BYTES,
     METHOD,
     SERVICE,
     TOKEN_HEADER,
-    TOKEN_VARIABLE,
 )
 from pairing.results.verdict import EXIT_CODES, Verdict
 
@@ -38,11 +37,14 @@ _REFUSALS = (
 
 @dataclass(frozen=True)
 class Dial:
-    """Where the coordinator is. The token stays in the environment, out of every file and argument."""
+    """Where the coordinator is. It names the token's file or none, and never holds the token."""
 
     address: str
+    security: Security = field(default_factory=Security)
 
     def channel(self) -> grpc.Channel:
+        if any(files := self.security.pem_files()):
+            return grpc.secure_channel(self.address, grpc.ssl_channel_credentials(*files), _CHANNEL_OPTIONS)
         return grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
 
 
@@ -84,7 +86,7 @@ class Link:
             self._changed.notify_all()
 
     def _keep_dialling(self) -> None:
-        token = os.environ.get(TOKEN_VARIABLE, "").strip().encode()
+        token = self._dial.security.token().encode()
         with self._dial.channel() as channel:
             session = channel.stream_stream(f"/{SERVICE}/{METHOD}", pb.Frame.SerializeToString, pb.Frame.FromString)
             while not self._closed:
@@ -97,7 +99,8 @@ class Link:
                 except grpc.RpcError as error:
                     self._trouble = str(error.details())
                     if error.code() in _REFUSALS:
-                        self._end(USAGE_EXIT_CODE, f"the coordinator refused this worker: {self._trouble}")
+                        refusal = f"the coordinator refused this worker: {self._trouble}"
+                        self._end(pb.End(exit_code=USAGE_EXIT_CODE, headline=refusal))
                 self._broken_since = self._broken_since or time.monotonic()
                 time.sleep(0.1)
 
@@ -121,7 +124,7 @@ class Link:
             messages = self._mailbox.open(frame)
         for message in messages:
             if message.HasField("end"):
-                self._end(message.end.exit_code, message.end.headline)
+                self._end(message.end)
             elif not self._closed:
                 self._deliver(message)
 
@@ -132,9 +135,9 @@ class Link:
             if now - since > self.patience.broken if since else now - self._heard > self.patience.silent:
                 why = self._trouble if since else "it has gone silent"
                 headline = f"INCONCLUSIVE: cannot reach the coordinator at {self._dial.address} ({why})"
-                self._end(EXIT_CODES[Verdict.INCONCLUSIVE], headline)
+                self._end(pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=headline))
 
-    def _end(self, exit_code: int, headline: str) -> None:
+    def _end(self, end: pb.End) -> None:
         if not self._closed:
             self.close()
-            self._deliver(pb.Message(end=pb.End(exit_code=exit_code, headline=headline)))
+            self._deliver(pb.Message(end=end))

@@ -1,6 +1,5 @@
 """`pairing worker`: joins the coordinator, runs this node's ranks, and reports how they ended."""
 
-import platform
 import secrets
 import shlex
 import signal
@@ -16,6 +15,7 @@ from typing import Any
 
 import structlog
 
+from pairing.job.inventory import capacity, host_name
 from pairing.job.keys import Role
 from pairing.job.options import Job
 from pairing.job.secrets import redact
@@ -25,7 +25,9 @@ from pairing.results.events import Failure
 from pairing.results.verdict import EXIT_CODES, Verdict
 from pairing.worker.command import trackers_turned_off
 from pairing.worker.link import Dial, Link, Patience
+from pairing.worker.mark import mark_faulty
 from pairing.worker.plan import Plan
+from pairing.worker.rendezvous import Rendezvous
 from pairing.worker.work import BuiltInJob, Script, Work
 
 log = structlog.get_logger()
@@ -42,14 +44,33 @@ class Local:
     """The job's options that may differ by node, such as where its data lies."""
     command: tuple[str, ...] = ()
     record: Path | None = None
+    rendezvous: Rendezvous = field(default_factory=Rendezvous)
+
+
+def work_until_the_end(local: Local) -> pb.End:
+    while (end := Node(local).run()).restart:
+        log.warning("the run restarts", why=end.headline)
+    if end.is_culprit:
+        mark_faulty(end.headline)
+    return end
 
 
 class Node:
     def __init__(self, local: Local) -> None:
         self._local, self._id = local, secrets.token_hex(8)
         self._inbox: SimpleQueue[pb.Message] = SimpleQueue()
+        num_gpus, gpu_bytes = capacity("auto")
         hello = pb.Hello(
-            protocol=PROTOCOL, role=local.role, worker=self._id, host=platform.node(), scripted=bool(local.command)
+            protocol=PROTOCOL,
+            role=local.role,
+            worker=self._id,
+            host=host_name(),
+            scripted=bool(local.command),
+            num_nodes=local.rendezvous.nnodes,
+            node=local.rendezvous.node_rank,
+            cores=capacity("cpu")[0],
+            gpus=num_gpus if gpu_bytes else 0,
+            gpu_bytes=gpu_bytes,
         )
         self._link = Link(local.dial, hello, Patience(local.wait_seconds, local.wait_seconds), self._inbox.put)
 
@@ -87,6 +108,11 @@ class Node:
             patience=patience,
             command_line=shlex.join(redact([Path(word).name for word in local.command[:1]] + list(local.command[1:]))),
             record=local.record,
+            rendezvous=local.rendezvous,
+            node=assignment.node,
+            checkpoints=Path(assignment.checkpoints),
+            resume_step=assignment.resume_step,
+            resume_digests=tuple(assignment.resume_digests),
         )
         scratch = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="pairing-")))
         if local.command:

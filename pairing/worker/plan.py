@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from pairing.job.keys import Role
 from pairing.job.options import Job
 from pairing.worker.link import Dial, Patience
+from pairing.worker.rendezvous import Rendezvous
 
 PLAN_FILE = "plan.json"
 EXIT_FILE = "exit"
@@ -21,6 +22,11 @@ class Plan(BaseModel):
     worker: str
     dial: Dial
     patience: Patience
+    rendezvous: Rendezvous = Rendezvous()
+    node: int = 0
+    checkpoints: Path = Path()
+    resume_step: int = 0
+    resume_digests: tuple[int, ...] = ()
     command_line: str = ""
     """A script's command, for the handshake."""
     record: Path | None = None

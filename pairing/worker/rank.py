@@ -11,6 +11,7 @@ from pairing.worker.driver import drive
 from pairing.worker.final_models import wrap_up
 from pairing.worker.plan import Plan
 from pairing.worker.session import Session
+from pairing.workload.checkpoint import Checkpoints
 from pairing.workload.materials import Materials
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
@@ -23,8 +24,13 @@ def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
 
     faults = job.faults_for(plan.role, paired=plan.paired)
     hardware = chain(session.show_progress, Injector(faults, job.seed)) if faults else session.show_progress
-    trainer = Trainer(job, materials, mesh, device, chain(hardware, session.policy))
-    session.end_update(step=0)
-    if num_steps := drive(trainer, session, hardware):
+    at_init = session.show_progress if plan.resume_step else chain(hardware, session.policy)
+    trainer = Trainer(job, materials, mesh, device, at_init)
+    checkpoints = Checkpoints(plan.checkpoints, f"{plan.role}-rank{session.rank}", trainer)
+    if plan.resume_step:
+        checkpoints.restore(plan.resume_step, plan.resume_digests[session.rank])
+    else:
+        session.end_update(step=0)
+    if num_steps := drive(trainer, session, hardware, checkpoints):
         wrap_up(trainer, session, num_steps)
     session.finish(digest_of_all([*trainer.model.weights.values(), *trainer.optimizer.masters.values()]))

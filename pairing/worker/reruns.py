@@ -33,7 +33,5 @@ def rerun(first: Outcome, watch: Watch, order: pb.Decision, launch: Callable[[Wa
         reply.unrepeated.update({rank: ordinal for step, ordinal, rank in differences if (step, ordinal) == earliest})
         reply.times = attempt
         num_repeats += not differences
-        if reply.wavered or (num_repeats and reply.unrepeated):
-            reply.wavered = True
-            break
+        reply.wavered |= bool(num_repeats and reply.unrepeated)
     return reply

@@ -67,8 +67,8 @@ class Session:
         self.policy.end_stage(report)
         return self.ask(pb.Message(report=report))
 
-    def end_update(self, step: int) -> None:
-        report = pb.Report(step=step, stage=pb.Report.UPDATE)
+    def end_update(self, step: int, checkpoint: int | None = None) -> None:
+        report = pb.Report(step=step, stage=pb.Report.UPDATE, checkpoint=checkpoint)
         self.policy.end_stage(report)
         now, subscriber = time.perf_counter(), self.exchange.subscriber
         report.seconds, self._step_started = now - self._step_started, now

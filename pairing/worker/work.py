@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Protocol
 
 from pairing.job.keys import Role
-from pairing.job.options import Job
 from pairing.job.watch import Watch
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.events import Failure
@@ -28,7 +27,7 @@ class BuiltInJob:
         self._scratch = scratch
         (scratch / PLAN_FILE).write_text(plan.model_dump_json())
         command = [sys.executable, "-P", "-m", "pairing.worker.launcher", str(scratch)]
-        self._child = running.enter_context(Child(command, _rank_environment(plan.job), sys.stderr.buffer))
+        self._child = running.enter_context(Child(command, _rank_environment(plan), sys.stderr.buffer))
 
     def wait(self) -> pb.Exit:
         if (code := self._child.wait()) == 0:
@@ -68,13 +67,14 @@ class Script:
         return Outcome.of(Path(watch.folder), code, child.tail)
 
 
-def _rank_environment(job: Job) -> dict[str, str]:
+def _rank_environment(plan: Plan) -> dict[str, str]:
     defaults = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "TOKENIZERS_PARALLELISM": "false",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         # Left alone, glibc hands large tensors back to the kernel, and every step faults them in again.
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
     }
-    return defaults | dict(os.environ) | {"OMP_NUM_THREADS": str(job.threads), "MKL_NUM_THREADS": str(job.threads)}
+    if plan.rendezvous.nnodes == 1:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return defaults | dict(os.environ) | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(plan.job.threads))

@@ -5,8 +5,8 @@ import os
 import torch
 
 from pairing.job.errors import UsageError
+from pairing.job.inventory import gpus
 from pairing.job.options import Job
-from pairing.probe.machine import gpus
 
 
 def choose_device_kind(job: Job, num_local_ranks: int) -> str:

@@ -6,7 +6,7 @@ from statistics import median
 
 import torch
 
-from pairing.probe.machine import cpu
+from pairing.job.inventory import cpu
 from scripts.benchmarks import page, pair, script
 
 BENCHMARKS = {"pair": pair.overhead, "script": script.watching, "page": page.scale}

@@ -1,0 +1,133 @@
+"""The workers of a run: hands them the job, hears how their ranks ended, and orders a script's reruns."""
+
+import time
+
+import structlog
+
+from pairing.coordinator.decisions import order_reruns
+from pairing.coordinator.options import Hosting
+from pairing.coordinator.referee import Referee
+from pairing.coordinator.seats import Seat, Who
+from pairing.coordinator.service import Service
+from pairing.coordinator.steps import replayed_events
+from pairing.job.errors import UsageError
+from pairing.job.keys import Role
+from pairing.job.options import parse_duration
+from pairing.job.preflight import check_script_options
+from pairing.job.sizing import sized
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import to_event
+from pairing.protocol.wire import EVERYTHING_PASSED
+from pairing.results.events import Failed, Failure, Sized
+from pairing.results.journal import Journal
+
+log = structlog.get_logger()
+_AFTERMATH_SECONDS = 5
+
+
+class Crew:
+    def __init__(self, journal: Journal, service: Service, referee: Referee, hosting: Hosting) -> None:
+        self._journal, self._state, self._service = journal, journal.state, service
+        self._referee, self._hosting = referee, hosting
+        self._exited: set[Who] = set()
+        self._reruns: dict[Who, pb.Replayed] = {}
+        self._crash: tuple[Failed, float] | None = None
+
+    def on_seated(self, seat: Seat) -> None:
+        if seat.who.rank is None:
+            log.info("worker joined", role=seat.who.role.value, host=seat.hello.host)
+            if not self._service.missing_roles():
+                try:
+                    self._assign(self._service.workers())
+                except UsageError as error:
+                    self._referee.fail(Failed(failure=Failure.USAGE, role=seat.who.role, detail=str(error)))
+
+    def on_message(self, who: Who, message: pb.Message) -> None:
+        if self._state.ended:
+            return
+        if who.rank is not None:
+            self._referee.on_message(who, message)
+        elif message.HasField("exit"):
+            self._on_exit(who, message.exit)
+        elif message.HasField("replayed"):
+            self._on_rerun(who, message.replayed)
+        else:
+            raise ValueError(f"a worker sends no {message.WhichOneof('body')}")
+
+    def inspect(self) -> Failed | None:
+        """A crash, once the other side has had a moment to show whether it gets through the same step."""
+        if not self._crash:
+            return None
+        (failed, deadline), peer = self._crash, self._crash[0].role.peer
+        if self._referee.has_computed(peer):
+            aftermath = "passed"
+        elif any(who.role is peer for who in self._exited):
+            aftermath = "also failed in"
+        elif time.monotonic() > deadline:
+            aftermath = "had not finished"
+        else:
+            return None
+        step = self._referee.step
+        return failed.model_copy(update={"detail": f"{failed.detail.rstrip('.')}; the {peer} {aftermath} step {step}"})
+
+    def _assign(self, workers: list[Seat]) -> None:
+        state, scripted = self._state, {seat.hello.scripted for seat in workers}
+        if len(scripted) > 1:
+            raise UsageError("one worker has a command after --, and another has none")
+        self._referee.scripted = scripted.pop()
+        if self._referee.scripted:
+            check_script_options(state.job)
+        else:
+            tested = [seat.hello for seat in workers if seat.who.role is state.started.roles[-1]]
+            on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
+            num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
+            job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested))
+            if job != state.job:
+                self._journal.record(Sized(job=job))
+        for seat in workers:
+            assignment = pb.Assignment(
+                job=state.job.model_dump_json(),
+                paired=state.paired,
+                timeout_seconds=parse_duration(self._hosting.timeout),
+                reconnect_seconds=parse_duration(self._hosting.reconnect),
+                node=seat.who.node,
+                checkpoints=str(state.job.checkpoint_dir or self._journal.folder.path.resolve() / "checkpoints"),
+                resume_step=state.checkpoint.step if state.checkpoint else 0,
+                resume_digests=state.checkpoint.digests[seat.who.role] if state.checkpoint else (),
+            )
+            seat.post(pb.Message(assignment=assignment))
+
+    def _on_exit(self, who: Who, outcome: pb.Exit) -> None:
+        referee = self._referee
+        self._exited.add(who)
+        if outcome.failure:
+            self._on_failure(to_event(Failed, outcome, role=who.role))
+        elif not referee.has_released_ranks and not self._crash:
+            referee.end(f"the {who.role}'s {'ranks ended early' if referee.has_begun else 'command ran no torch code'}")
+        elif len(self._exited) == len(self._service.workers()) and not self._crash:
+            if order := order_reruns(self._state) if referee.scripted else None:
+                for seat in self._service.workers():
+                    seat.post(pb.Message(decision=order))
+            else:
+                referee.end(referee.cut_short)
+
+    def _on_failure(self, failed: Failed) -> None:
+        is_mid_step = self._state.paired and self._state.last_step and not self._referee.has_released_ranks
+        if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not is_mid_step:
+            self._referee.fail(failed)
+        elif not self._crash:
+            self._crash = failed, time.monotonic() + _AFTERMATH_SECONDS
+            # The reference must not stand waiting for a suspect that is gone to free its window.
+            release = pb.Message(relay=pb.PeerMessage(passed=EVERYTHING_PASSED).SerializeToString())
+            for who, seat in self._service.seats.items():
+                if failed.role is Role.SUSPECT and who.role is Role.REFERENCE and who.rank is not None:
+                    seat.post(release)
+        elif failed.failure is Failure.KILLED and failed.role is self._crash[0].role:
+            self._crash = failed, self._crash[1]  # The other hosts of that side only lost their collectives.
+
+    def _on_rerun(self, who: Who, reply: pb.Replayed) -> None:
+        self._reruns[who] = reply
+        if self._state.first and len(self._reruns) == len(self._service.workers()):
+            for replayed in replayed_events(self._state.first.mismatch.step, self._reruns):
+                self._journal.record(replayed)
+            self._referee.end(self._referee.cut_short)

@@ -1,0 +1,88 @@
+"""Going on with a stopped run, so that its findings are kept and nothing is counted twice."""
+
+import shutil
+from pathlib import Path
+
+from pairing.job.errors import UsageError, file_errors
+from pairing.job.options import Job
+from pairing.results.events import Failure, Joined, Mismatch, Started, Step
+from pairing.results.journal import Journal
+from pairing.results.state import RunState, differing
+from pairing.results.store import RunFolder, check_unused
+
+
+def can_restart(state: RunState) -> bool:
+    """After a crash or a stall of the built-in job, once it has begun."""
+    failed = state.failure
+    return bool(failed and failed.failure is not Failure.USAGE and state.num_layers and not state.final_digests)
+
+
+def job_to_run(asked: Job, resume_from: Path | None) -> Job:
+    """A resumed run keeps its job. Flags may repeat it, but not change it."""
+    if resume_from is None:
+        return asked
+    state = RunState.of(RunFolder(resume_from).events())
+    for name in asked.model_fields_set - {"preset"}:
+        if getattr(asked, name) not in (getattr(state.job, name), getattr(state.started.job, name)):
+            raise UsageError(f"--resume keeps the run's own job, so --{name.replace('_', '-')} cannot change")
+    return state.job
+
+
+def resume(path: Path, wanted: Started, out: Path | None = None) -> Journal:
+    """With another folder as `out`, the run goes on in a copy."""
+    folder = RunFolder(path)
+    state = RunState.of(folder.events())
+    if folder.is_in_use():
+        raise UsageError(f"--resume {path}: that run is still going")
+    if state.final_digests or state.started.kind != "live":
+        raise UsageError(f"--resume {path}: that run has finished; read it with `pairing status`")
+    if state.last_step and not state.num_layers:
+        raise UsageError(f"--resume {path}: a script's run cannot be resumed; pair it again")
+    if state.started.roles != wanted.roles:
+        raise UsageError(f"--resume {path}: resume it with `pairing {'run' if state.paired else 'train'}`")
+    if out and out.resolve() != path.resolve():
+        check_unused(out)
+        with file_errors(f"--out {out}"):
+            folder = RunFolder(Path(shutil.copytree(path, out, dirs_exist_ok=True)))
+    return Journal(folder, state)
+
+
+class EarlierWork:
+    """What a run had stored before it resumed. The steps since its checkpoint are done a second time."""
+
+    def __init__(self, journal: Journal) -> None:
+        state = journal.state
+        self._ranks = {role: dict(ranks) for role, ranks in state.ranks.items()}
+        self._last_step = state.steps if state.last_step else -1
+        self._wire_bytes = state.last_step.wire_bytes if state.last_step else 0
+        events = journal.folder.events() if state.interruptions else ()
+        since = state.checkpoint.step if state.checkpoint else -1
+        self._mismatches = {
+            event.model_dump_json() for event in events if isinstance(event, Mismatch) and event.step > since
+        }
+        self._steps_with_news: set[int] = set()
+
+    def what_changed(self, joined: Joined) -> str | None:
+        """An earlier finding must not end up against other hardware, or in another job."""
+
+        def facts(rank: Joined) -> dict[str, str]:
+            return rank.identity | rank.environment | {"host": rank.host, "device id": rank.device.id}
+
+        before = self._ranks[joined.role].get(joined.rank)
+        changes = before and self._last_step >= 0 and differing(facts(before), facts(joined))
+        return f"its {', '.join(changes)} changed since the run began; start a new one" if changes else None
+
+    def is_new(self, mismatch: Mismatch) -> bool:
+        if self._mismatches and mismatch.model_dump_json() in self._mismatches:
+            return False
+        if mismatch.step <= self._last_step:
+            self._steps_with_news.add(mismatch.step)
+        return True
+
+    def news_in(self, step: Step) -> Step | None:
+        wire_bytes = self._wire_bytes + step.wire_bytes
+        if step.step > self._last_step:
+            return step.model_copy(update={"wire_bytes": wire_bytes})
+        if step.step in self._steps_with_news:
+            return Step(step=step.step, complete=False, mismatched=step.mismatched, wire_bytes=wire_bytes)
+        return None
