@@ -53,7 +53,7 @@ class Evidence:
                     for direction in ("0→1", "1→0")
                 )
                 if up or down:
-                    parts.append(f"{part} bits {up:,} 0→1 and {down:,} 1→0")
+                    parts.append(f"{part} bits: {up:,} set, {down:,} cleared")
         counts = {"zeroed": self.zeroed, "NaN or infinite": self.non_finite, "should be 0": self.from_zero}
         parts += [f"{count:,} {what}" for what, count in counts.items() if count]
         parts += [f"positions repeat with period {period}" for period, _ in self.periods.most_common(1)]

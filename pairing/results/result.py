@@ -153,7 +153,7 @@ def result_of(state: RunState) -> dict[str, Any]:
         result["output"] = state.failure.output
     if state.interruptions:
         result["interruptions"] = [
-            each and each.model_dump(exclude={"event", "output"}) for each in state.interruptions
+            each.model_dump(exclude={"event", "output"}) if each else {} for each in state.interruptions
         ]
     if state.scores:
         result["scores"] = state.scores.model_dump(exclude={"event"})

@@ -192,7 +192,12 @@ def _failure(state: RunState) -> str:
     failed = state.failure
     assert failed
     joined = state.ranks[failed.role].get(failed.rank) if failed.rank is not None else None
-    place = f"rank {joined.rank} on {joined.host}, {joined.device.id}" if joined else state.hosts(failed.role)
+    devices = "; ".join(dict.fromkeys(each.device.id for each in state.ranks[failed.role].values()))
+    place = (
+        f"rank {joined.rank} on {joined.host}, {joined.device.id}"
+        if joined
+        else f"{state.hosts(failed.role)}, {devices}"
+    )
     who = f"The {failed.role} ({place})" if state.ranks[failed.role] else f"The {failed.role}"
     if state.started.kind != "live" or state.covered:
         who = "The command"

@@ -7,9 +7,15 @@ from statistics import median
 import torch
 
 from pairing.job.inventory import cpu
-from scripts.benchmarks import page, pair, script
+from scripts.benchmarks import page, pair, scale, script
 
-BENCHMARKS = {"pair": pair.overhead, "script": script.watching, "page": page.scale}
+BENCHMARKS = {
+    "pair": pair.overhead,
+    "script": script.watching,
+    "page": page.scale,
+    "ranks": scale.many_ranks,
+    "link": scale.long_link,
+}
 
 
 def main() -> None:

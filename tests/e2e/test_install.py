@@ -1,7 +1,5 @@
-import os
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
@@ -10,22 +8,28 @@ from tests.support.programs import ROOT, program
 
 
 @pytest.mark.slow
-def test_a_wheel_built_from_a_git_url_runs_outside_the_checkout(tmp_path):
+@pytest.mark.timeout(900)
+def test_wheels_built_from_a_git_url_install_with_no_index_and_run_outside_the_checkout(tmp_path):
     program("git")
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}"], check=True)
+    pip, wheels = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "wheels"
+    source = ["--constraint", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}"]
+    subprocess.run([*pip, "wheel", "--wheel-dir", wheels, *source], check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    python = tmp_path / "env/bin/python"
-    subprocess.run(
-        [*pip, "--python", python, "install", "--no-index", "--no-deps", *tmp_path.glob("*.whl")], check=True
-    )
-    # The dependencies are borrowed. PYTHONPATH reads no .pth file, so the checkout is not.
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}, "text": True}
-    assert subprocess.check_output([python, "-c", "import pairing; print(pairing.__file__)"], **outside).startswith(
-        str(tmp_path)
-    )
-    assert subprocess.check_output([tmp_path / "env/bin/pairing", "run", *QUICK, "--steps", "2"], **outside).startswith(
-        "MATCH"
-    )
+    offline = [
+        "--isolated",
+        "--no-index",
+        "--no-compile",
+        "--find-links",
+        wheels,
+        "--constraint",
+        ROOT / "constraints.txt",
+    ]
+    subprocess.run([*pip, "--python", tmp_path / "env/bin/python", "install", *offline, "sdc-pairing"], check=True)
+
+    def installed(*arguments):
+        return subprocess.check_output([tmp_path / "env/bin/pairing", *arguments], cwd=tmp_path, text=True)
+
+    assert installed("run", *QUICK, "--steps", "2", "--out", "run").startswith("MATCH")
+    assert installed("report", "run").strip() == "run/report.html"

@@ -28,7 +28,15 @@ def prometheus(tmp_path):
             found = json.load(urllib.request.urlopen(url))["data"]["result"]
             return {tuple(each["metric"].values()): float(each["value"][1]) for each in found}
 
-    with subprocess.Popen([program("prometheus"), f"--web.listen-address={address}"], cwd=tmp_path) as server:
+    with subprocess.Popen(
+        [
+            program("prometheus"),
+            f"--web.listen-address={address}",
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+        ],
+        cwd=tmp_path,
+    ) as server:
         yield query, targets
         server.kill()
 

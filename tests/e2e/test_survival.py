@@ -1,11 +1,15 @@
 import signal
+import subprocess
+import sys
+import time
 
 import pytest
 
 from pairing.results.state import RunState
 from pairing.results.store import RunFolder
 from pairing.results.verdict import judge
-from tests.support.commands import QUICK
+from tests.support.commands import QUICK, pairing, steps_stored
+from tests.support.programs import as_root
 
 ENDLESS = (*QUICK, "--duration", "10m", "--reconnect", "2s")
 
@@ -42,3 +46,38 @@ def test_memory_stays_flat_while_one_side_lags(cluster):
     cluster.wait_for_step(130)
     # A step's probes hold 17 MB, so keeping even a fiftieth of them would show.
     assert all(process.memory_info().rss - rss < 30e6 for process, rss in zip(watched, before, strict=True))
+
+
+def test_a_frozen_rank_is_named_at_the_timeout_and_a_slow_one_is_not_cut_off(cluster):
+    cluster.pair(*ENDLESS, "--tp", "2", "--timeout", "5s")
+    rank = cluster.ranks("suspect")[1]
+    for _ in range(3):
+        rank.suspend(), time.sleep(2), rank.resume()
+        cluster.wait_for_step(steps_stored(cluster.out) + 1)
+    rank.suspend()
+    run = cluster.finish()
+    assert run.code == 13 and "suspect (rank 1" in run.result["reason"] and "its last probe was step" in run.stdout
+    cluster.assert_all_end()
+
+
+def test_a_crash_names_its_side_and_says_that_the_other_passed(tmp_path):
+    code = """import os, torch
+weight = torch.nn.Parameter(torch.ones(2)); optimizer = torch.optim.SGD([weight], lr=0.1)
+for step in (1, 2, 3):
+    assert (os.environ["PAIRING_RUN"], step) != ("2", 2), "illegal memory access"
+    weight.sum().backward(); optimizer.step()"""
+    run = pairing("run", "--", sys.executable, "-c", code, out=tmp_path)
+    assert run.code == 14 and run.result["reason"].startswith("The suspect (")
+    assert run.result["reason"].endswith("illegal memory access; the reference passed step 2.")
+    assert run.result["workers"]["suspect"]["devices_tested"][0] in run.result["reason"]
+
+
+def test_a_full_disk_is_a_clear_error_and_never_a_match(tmp_path):
+    as_root("mount", "-t", "tmpfs", "-o", "size=32k", "tmpfs", tmp_path, why="mount a small disk")
+    try:
+        run = pairing("run", *QUICK, "--steps", "1000", out=tmp_path / "run")
+        assert run.code == 13 and "No space left on device" in run.stdout
+        stored = RunState.of(RunFolder(tmp_path / "run").events())
+        assert stored.steps > 0 and judge(stored).verdict == "inconclusive"
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)

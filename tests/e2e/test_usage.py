@@ -27,6 +27,14 @@ from tests.support.programs import ROOT, program
         ("train --inject site=head,role=suspect", "no suspect"),
         ("coordinator --listen 0.0.0.0:0", "PAIRING_TOKEN"),
         ("worker", "--role"),
+        ("worker --role suspect --nnodes 2", "needs --master-addr"),
+        ("worker --role suspect --tls-ca empty.txt", "--tls-ca empty.txt"),
+        ("worker --role suspect --token-file empty.txt", "is empty"),
+        ("run --resume .", "not a run folder"),
+        ("run --tp 2 -- python", "--tp is for the built-in job"),
+        ("check --vary A=1 -- python", "two or more"),
+        ("check -- no-such-program", "no such program"),
+        ("launch slurm --suspect a;b --reference c", "not the name of one node"),
     ],
 )
 def test_a_usage_error_comes_before_anything_is_started_or_written(tmp_path, monkeypatch, line, said):

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from pairing.job.errors import UsageError
+from pairing.job.inventory import DeviceIdentity
 from pairing.job.options import Job
-from pairing.probe.machine import DeviceIdentity, describe
+from pairing.probe.machine import describe
 from pairing.workload.devices import choose_device_kind
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -24,3 +25,10 @@ def hub_model(name):
         return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
     except Exception as error:
         pytest.skip(f"cannot download {name}: {type(error).__name__}")
+
+
+def as_root(*command, why):
+    """Runs a set-up command that needs privileges, and skips the test where it is refused."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"cannot {why}: {done.stderr.strip()}")

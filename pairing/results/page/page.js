@@ -105,6 +105,14 @@ function plot(id, traces, { empty, x = {}, y = {}, ...layout }) {
   }, { displayModeBar: false, responsive: true });
 }
 
+// A log axis with at most five ticks, all at powers of ten.
+function decades(values) {
+  const powers = values.filter((value) => typeof value === "number" && value > 0).map(Math.log10);
+  const [low, high] = powers.length ? [Math.floor(Math.min(...powers)), Math.floor(Math.max(...powers)) + 1] : [0, 1];
+  const margin = (high - low) / 20;
+  return { type: "log", tickformat: ".0e", range: [low - margin, high + margin], dtick: Math.ceil((high - low) / 4) };
+}
+
 function showPlots(view) {
   const steps = range(view.buckets).map((bucket) => bucket * view.width);
   const title = view.width > 1 ? `step (${count(view.width)} to a point)` : "step";
@@ -122,10 +130,10 @@ function showPlots(view) {
   const lone = cells.length <= 12 && (view.buckets > 60 || rows > 20) ? cells : []; // One cell of thousands needs a ring.
   plot("heat", [
     {
-      type: "heatmap", z, x0: 0, dx: view.width, y0: -1, dy: 1, zmin: 0, hoverongaps: false, showscale: cells.length > 0,
+      type: "heatmap", z, x0: 0, dx: view.width, y0: -1, dy: 1, zmin: 0, zmax: cells.reduce((most, cell) => Math.max(most, cell[2]), 2), hoverongaps: false, showscale: cells.length > 0,
       xgap: view.buckets > 100 ? 0 : 1, ygap: rows > 40 ? 0 : 1,
       colorscale: [[0, colour("heat-low")], [1, colour("heat-high")]],
-      colorbar: { thickness: 8, outlinewidth: 0, tickformat: "~s", nticks: 4 },
+      colorbar: { thickness: 8, outlinewidth: 0, tickformat: "~s", dtick: Math.ceil(cells.reduce((most, cell) => Math.max(most, cell[2]), 1) / 4) },
       hovertemplate: "step %{x}, layer %{y}: %{z}<extra></extra>",
     },
     { x: lone.map((cell) => cell[1] * view.width), y: lone.map((cell) => cell[0] - 1), mode: "markers", marker: ring, hoverinfo: "skip", cliponaxis: false },
@@ -158,11 +166,12 @@ function showPlots(view) {
     if (name === "noise_to_signal" || name === "drift") byId(name).parentElement.hidden = !values;
     if (byId(name).parentElement.hidden) continue;
     const style = { mode: name === "drift" ? "lines+markers" : "markers", marker: { size: 6, color: colour("suspect") }, line: { color: colour("suspect") } };
-    plot(name, line(name, style), { empty: values?.some(Boolean) ? "" : values ? "Exactly 0" : nothing, x: overSteps, y: { type: "log", tickformat: ".1~e", nticks: 5, minor: { ticks: "" } } });
+    plot(name, line(name, style), { empty: values?.some(Boolean) ? "" : values ? "Exactly 0" : nothing, x: overSteps, y: decades(values ?? []) });
   }
   plot("loss", view.nodes.flatMap((node) => line(`${node.role}_loss`, {
     name: node.name, mode: view.buckets < 4 ? "lines+markers" : "lines",
-    line: { color: colour(node.role), width: 2, dash: node.role === "suspect" ? "dot" : "solid" },
+    line: { color: colour(node.role), ...(node.role === "suspect" ? { width: 2, dash: "5px,4px" } : { width: 5 }) },
+    opacity: node.role === "suspect" ? 1 : 0.5,
   })), { empty: view.lines.reference_loss ? "" : "No loss yet", x: overSteps });
 
   const fields = Object.fromEntries(view.bit_fields);

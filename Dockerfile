@@ -1,0 +1,24 @@
+# docker build -t pairing .                              for CUDA
+# docker build -t pairing --build-arg DEVICE=cpu .       for the CPU alone, and much smaller
+FROM python:3.11-slim-bookworm AS build
+ARG DEVICE=cuda
+WORKDIR /source
+COPY constraints.txt ./
+# PyPI's torch for Linux is the CUDA build.
+RUN python -m venv /opt/pairing \
+    && case "$DEVICE" in \
+         cpu) /opt/pairing/bin/pip install --no-cache-dir -r constraints.txt --index-url https://download.pytorch.org/whl/cpu ;; \
+         cuda) /opt/pairing/bin/pip install --no-cache-dir -r constraints.txt ;; \
+         *) echo "DEVICE must be cpu or cuda" >&2; exit 1 ;; \
+       esac
+COPY pyproject.toml README.md ./
+COPY pairing ./pairing
+RUN /opt/pairing/bin/pip install --no-cache-dir --constraint constraints.txt .
+
+FROM python:3.11-slim-bookworm
+COPY --from=build /opt/pairing /opt/pairing
+RUN useradd --uid 10001 --create-home pairing && install --directory --owner pairing /runs
+ENV PATH=/opt/pairing/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+WORKDIR /runs
+ENTRYPOINT ["pairing"]

@@ -1,0 +1,99 @@
+"""One coordinator under many synthetic ranks, and a pair over a long link."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count, product
+from pathlib import Path
+from queue import SimpleQueue
+
+import psutil
+
+from pairing.job.keys import Phase, Role
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.wire import PROTOCOL
+from pairing.worker.link import Dial, Link, Patience
+from scripts.benchmarks.pair import JOB
+from scripts.benchmarks.runs import Ratio
+from tests.support.commands import free_address
+from tests.support.proxy import Proxy
+
+NUM_RANKS, NUM_PROBES, NUM_BATCHES = 64, 1000, 10
+PAIRING = (sys.executable, "-m", "pairing")
+
+
+@contextmanager
+def _coordinator(*job: str) -> Iterator[tuple[psutil.Popen, str, Path]]:
+    with tempfile.TemporaryDirectory() as out:
+        address, quiet = free_address(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with psutil.Popen([*PAIRING, "coordinator", "--listen", address, "--out", out, *job], **quiet) as process:
+            yield process, address, Path(out)
+            process.terminate()
+
+
+def _join(address: str, role: Role, rank: int | None) -> tuple[Link, SimpleQueue[pb.Message]]:
+    inbox: SimpleQueue[pb.Message] = SimpleQueue()
+    link = Link(
+        Dial(address), pb.Hello(protocol=PROTOCOL, role=role, worker=role, rank=rank), Patience(60, 60), inbox.put
+    )
+    link.start()
+    return link, inbox
+
+
+def _rank(address: str, role: Role, rank: int) -> None:
+    """Sends what a healthy rank sends, as fast as the coordinator answers."""
+    link, inbox = _join(address, role, rank)
+    size = NUM_PROBES // NUM_BATCHES
+    digests = pb.PeerMessage(digests={"places": range(size), "values": range(size)}).SerializeToString()
+    tallies = [{"phase": phase, "kind": "mlp", "tensors": 72} for phase in Phase] if role is Role.SUSPECT else []
+    link.send(pb.Message(ready={"num_ranks": NUM_RANKS, "device": {"kind": "synthetic", "id": str(rank)}}))
+    inbox.get()
+    for step in count(1):
+        for _ in range(NUM_BATCHES):
+            link.send(pb.Message(relay=digests)) if role is Role.REFERENCE else inbox.get()
+        link.send(pb.Message(report={"step": step, "compared": tallies, "loss": 1.0}))
+        is_last = inbox.get().decision.last
+        link.send(pb.Message(report={"step": step, "stage": "UPDATE", "compared": tallies}))
+        if is_last:
+            return link.close()
+
+
+def _serve(num_steps: int) -> tuple[float, float, int]:
+    """Seconds in all, the coordinator's own CPU seconds, and its resident bytes at the end."""
+    with _coordinator("--steps", str(num_steps), "--dp", str(NUM_RANKS)) as (process, address, _):
+        workers = [_join(address, role, None) for role in Role]
+        for _, inbox in workers:
+            inbox.get()
+        started, cpu = time.perf_counter(), sum(process.cpu_times()[:2])
+        with ThreadPoolExecutor(2 * NUM_RANKS) as pool:
+            list(pool.map(lambda who: _rank(address, *who), product(Role, range(NUM_RANKS))))
+        return time.perf_counter() - started, sum(process.cpu_times()[:2]) - cpu, process.memory_info().rss
+
+
+def many_ranks() -> Iterator[Ratio]:
+    (short, _, short_memory), (long, cpu, long_memory) = _serve(10), _serve(100)
+    yield "a step of 64 synthetic ranks a side × 1,000 probes ÷ one second", "≤ 1", long / 100
+    yield "the coordinator's CPU time for that step ÷ one second", "report", cpu / 100
+    yield "its memory after 100 steps ÷ after 10", "about 1", long_memory / short_memory
+    yield "the time of 100 steps ÷ that of 10", "≤ 10", long / short
+
+
+def long_link() -> Iterator[Ratio]:
+    def step_seconds(delay: float) -> float:
+        with _coordinator(*JOB) as (_, address, out):
+            routes = {Role.REFERENCE: address, Role.SUSPECT: Proxy(address, delay).address}
+            lines = [[*PAIRING, "worker", "--role", role, "--coordinator", route] for role, route in routes.items()]
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda line: subprocess.run(line, capture_output=True, check=True), lines))
+            return json.loads((out / "result.json").read_text())["step_seconds"]
+
+    yield (
+        "lock-step with 20 ms more round trip to the suspect ÷ loopback",
+        "≤ 1.05",
+        step_seconds(0.01) / step_seconds(0),
+    )

@@ -1,0 +1,125 @@
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from pairing.cli.main import build_app
+from pairing.coordinator.farewell import say_farewell
+from pairing.coordinator.seats import Seat, Who
+from pairing.coordinator.service import Service
+from pairing.job.architecture import PRESETS
+from pairing.job.keys import Role
+from pairing.job.options import Job, with_config
+from pairing.job.sizing import sized
+from pairing.protocol import pairing_pb2 as pb
+from pairing.results.state import RunState
+from pairing.studies.slurm import SlurmPair
+from pairing.worker.mark import mark_faulty
+from tests.support.events import handshake, mismatch, replay
+from tests.support.programs import ROOT, program
+
+
+def assert_is_a_valid_command(arguments):
+    command, _, _ = build_app().parse_args(arguments, exit_on_error=False)
+    assert command.__name__ == arguments[0]
+
+
+def test_the_chart_is_valid_pins_each_pod_and_never_retries():
+    values = "suspect=node-17,reference=node-3,image=pairing:1,podMonitor.enabled=true,stateDir=/x,args={--duration,8h}"
+    line = [program("helm"), "template", "trial", ROOT / "deploy/helm/pairing", "--set", values]
+    rendered = list(filter(None, yaml.safe_load_all(subprocess.check_output(line))))
+    assert sorted(each["kind"] for each in rendered) == [
+        "Job",
+        "Job",
+        "Job",
+        "PersistentVolumeClaim",
+        "PodMonitor",
+        "Service",
+    ]
+    for resource in rendered:
+        if resource["kind"] != "PodMonitor":
+            kubernetes_validate.validate(resource, "1.32", strict=True)
+
+    jobs = {each["metadata"]["name"]: each["spec"] for each in rendered if each["kind"] == "Job"}
+    for name, node in {"coordinator": "node-3", "reference": "node-3", "suspect": "node-17"}.items():
+        job, pod = jobs[f"trial-{name}"], jobs[f"trial-{name}"]["template"]["spec"]
+        (container,) = pod["containers"]
+        assert (job["backoffLimit"], pod["restartPolicy"]) == (0, "Never") and f"['{node}']" in str(pod["affinity"])
+        assert {"key": "node.kubernetes.io/unschedulable", "operator": "Exists"} in pod["tolerations"]
+        assert_is_a_valid_command(container["args"])
+        assert "--preset=soak" in container["args"] or container["resources"]["limits"] == {"nvidia.com/gpu": 8}
+
+
+def test_the_dockerfile_and_the_compose_file_lint():
+    assert subprocess.run([Path(sys.executable).with_name("hadolint"), ROOT / "Dockerfile"]).returncode == 0
+    line = [program("docker-compose"), "--file", ROOT / "deploy/compose.yaml", "config"]
+    services = yaml.safe_load(subprocess.check_output(line, env=os.environ | {"PAIRING_TOKEN": "x"}))["services"]
+    for name in ("coordinator", "reference", "suspect"):
+        assert_is_a_valid_command(services[name]["command"])
+
+
+def test_the_soak_loads_every_device_and_flags_override_it():
+    soak = sized(with_config(Job(), None, default_preset="soak"), num_devices=8, device_bytes=80 << 30)
+    assert (soak.mode, soak.dtype, soak.dp, soak.duration_seconds) == ("param-sync", "bfloat16", 8, 3600)
+    smaller = sized(with_config(Job(preset="soak", tp=2, duration="5m"), None), num_devices=8, device_bytes=16 << 30)
+    assert (smaller.dp, smaller.duration) == (4, "5m") and PRESETS[smaller.model].num_layers < PRESETS[
+        soak.model
+    ].num_layers
+
+
+def test_a_users_words_stay_words_in_the_batch_script(tmp_path):
+    command = ("python", "a b.py", "$(touch gotcha)", "; touch gotcha")
+    pair = SlurmPair({Role.REFERENCE: "a", Role.SUSPECT: "b"}, Job(duration="2h"), tmp_path / "run", command)
+    srun = 'srun() { printf "%s\\n" "$@"; return 11; }\n'
+    done = subprocess.run(["bash", "-c", srun + pair.script("a")], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 11 and set(command) <= set(done.stdout.splitlines()) and not list(tmp_path.iterdir())
+    assert "--time=150" in pair.sbatch_line()
+
+
+@pytest.mark.parametrize(
+    ("job", "unrepeated", "marked"),
+    [
+        (Job(), ([], [1]), ["flagged"]),
+        (Job(), ([1], []), ["good"]),
+        (Job(), ([], []), []),
+        (Job(inject=["site=x"]), ([], [1]), []),
+    ],
+)
+def test_only_the_culprit_of_a_real_fault_is_told_to_mark_itself(job, unrepeated, marked):
+    async def told():
+        service = Service(tuple(Role), "")
+        for who, host in (
+            (Who(Role.REFERENCE), "good"),
+            (Who(Role.SUSPECT), "flagged"),
+            (Who(Role.SUSPECT, None, 1), "other"),
+        ):
+            service.seats[who] = Seat(who, pb.Hello(host=host))
+        await say_farewell(service, RunState.of([*handshake(job), mismatch(1), *replay(1, *unrepeated)]), restart=False)
+        ends = {
+            seat.hello.host: pb.Message.FromString(*seat.mailbox.next_frame().messages)
+            for seat in service.seats.values()
+        }
+        return [host for host, message in ends.items() if message.end.is_culprit]
+
+    assert asyncio.run(told()) == marked
+
+
+@pytest.mark.parametrize("hook", ["slurm-health-check", "node-problem-detector"])
+def test_a_hook_reports_the_mark_until_it_is_cleared_and_drains_nothing_unasked(hook, tmp_path, monkeypatch):
+    monkeypatch.setenv("PAIRING_STATE_DIR", str(tmp_path))
+
+    def run():
+        return subprocess.run([ROOT / "deploy/hooks" / hook], capture_output=True, text=True)
+
+    assert run().returncode == 0
+    mark_faulty("FAULTY node-17: take it out of service\n" + "why " * 200)
+    marked = run()
+    assert (marked.returncode, marked.stderr) == (1, "") and "FAULTY node-17" in marked.stdout
+    assert len(marked.stdout) <= (80 if hook == "node-problem-detector" else 256)
+    (tmp_path / "faulty").unlink()
+    assert run().returncode == 0

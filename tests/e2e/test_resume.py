@@ -1,0 +1,45 @@
+import shutil
+
+import pytest
+
+from tests.support.commands import QUICK, inject, pairing
+
+JOB = (*QUICK, "--dp", "2", "--steps", "24", "--checkpoint-every", "5", *inject("site=head,rank=1,step=2..20"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return pairing("run", *JOB, out=tmp_path_factory.mktemp("unbroken"))
+
+
+def assert_same_outcome(run, unbroken):
+    for name in ("verdict", "steps", "compared", "mismatched", "first_divergence", "culprit", "workers", "evidence"):
+        assert run.result[name] == unbroken.result[name]
+    assert len(run.result["interruptions"]) == 1
+
+
+def test_a_killed_job_resumes_to_the_same_digest_and_findings(cluster, unbroken, tmp_path):
+    cluster.start("run", "run", *JOB, "--out", cluster.out)
+    cluster.wait_for_step(8)
+    cluster.close()
+    with (cluster.out / "events.jsonl").open("a") as events:
+        events.write('{"event":"st')
+    assert "cannot change" in pairing("run", "--resume", cluster.out, "--seed", "1").stderr
+
+    damaged = shutil.copytree(cluster.out, tmp_path / "damaged")
+    for checkpoint in damaged.glob("checkpoints/suspect-rank1-*"):
+        checkpoint.write_bytes(checkpoint.read_bytes()[:-4] + b"oops")
+    refused = pairing("run", "--resume", damaged)
+    assert refused.code == 2 and "missing or damaged" in refused.stderr
+
+    assert_same_outcome(pairing("run", "--resume", cluster.out, out=cluster.out), unbroken)
+    assert len(list(cluster.out.glob("checkpoints/*"))) == 2 * 4
+    assert "has finished" in pairing("run", "--resume", cluster.out).stderr
+
+
+def test_a_pair_restarts_by_itself_after_a_crash(cluster, unbroken):
+    cluster.pair(*JOB, "--restarts", "1")
+    cluster.wait_for_step(7)
+    cluster.ranks("suspect")[0].kill()
+    assert_same_outcome(cluster.finish(), unbroken)
+    assert cluster.finish("suspect").code == 11
