@@ -60,7 +60,8 @@ def _rank(address: str, role: Role, rank: int) -> None:
         is_last = inbox.get().decision.last
         link.send(pb.Message(report={"step": step, "stage": "UPDATE", "compared": tallies}))
         if is_last:
-            return link.close()
+            break
+    link.close()
 
 
 def _serve(num_steps: int) -> tuple[float, float, int]:
