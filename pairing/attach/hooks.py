@@ -1,7 +1,9 @@
 """Connects a source to torch: to module calls, backward passes, optimizer steps and checkpoints."""
 
 import functools
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -49,13 +51,13 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
             return call(module, *args, **kwargs)
         if module._compiled_call_impl or "_orig_mod" in module._modules:
             source.notes[_COMPILED] = None
-        outer = source.site
+        outer = source.site, source.module
         site, inputs = source.enter_module(module, (args, kwargs))
-        source.calls.site = site
+        source.calls.site, source.calls.module = site, module
         try:
             outputs = call(module, *args, **kwargs)
         finally:
-            source.calls.site = outer
+            source.calls.site, source.calls.module = outer
         source.leave_module(site, inputs, outputs)
         return outputs
 
@@ -68,9 +70,10 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if torch.compiler.is_compiling() or (source := watching()) is None:
             return None
-        stepping.depth = getattr(stepping, "depth", 0) + 1
-        if stepping.depth > 1:  # One optimizer wraps another.
-            return None
+        # An exception skips the hook after a step, so look at the stack and keep no count.
+        if any(frame is getattr(stepping, "frame", None) for frame, _ in traceback.walk_stack(sys._getframe(1))):
+            return None  # One optimizer wraps another.
+        stepping.frame = sys._getframe(1)
         closure = kwargs.get("closure", args[1] if args[1:] else None)
         if not callable(closure):
             source.before_update(optimizer)
@@ -86,10 +89,11 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
         return (args[0], watched_closure, *args[2:]), kwargs
 
     def after_step(optimizer: Optimizer, _args: tuple[Any, ...], _kwargs: dict[str, Any]) -> None:
-        if not torch.compiler.is_compiling() and (source := watching()):
-            stepping.depth -= 1
-            if not stepping.depth:
-                source.after_update(optimizer)
+        if torch.compiler.is_compiling() or (source := watching()) is None:
+            return
+        if sys._getframe(1) is getattr(stepping, "frame", None):
+            stepping.frame = None
+            source.after_update(optimizer)
 
     def note_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if not torch.compiler.is_compiling():

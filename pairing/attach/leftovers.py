@@ -10,12 +10,14 @@ from typing import Any
 from pairing.job.watch import Watch
 
 _MOST_NAMED = 20
+_MOST_REMEMBERED = 100_000
 _NOT_STATE = ("/proc/", "/sys/", "/dev/")
 
 
 class Leftovers:
     def __init__(self, watch: Watch, hide: bool) -> None:
-        self.read: list[str] = []
+        self._opened: dict[str, None] = {}
+        self._judges_late = watch.paired
         self._hide, self._stat = hide, os.stat
         self._scratch = os.path.dirname(watch.folder)
         if watch.earlier_launches:
@@ -23,6 +25,10 @@ class Leftovers:
             sys.addaudithook(self._audit)
             if hide:
                 self._hide_from_listings()
+
+    def read(self) -> list[str]:
+        """In a paired run, the files that it read and that a rerun would find changed."""
+        return list(filter(self._is_leftover, self._opened) if self._judges_late else self._opened)[:_MOST_NAMED]
 
     def _is_leftover(self, path: object) -> bool:
         if not isinstance(path, str | bytes | os.PathLike):
@@ -37,12 +43,14 @@ class Leftovers:
         return stat.S_ISREG(status.st_mode) and self._since <= status.st_mtime < self._until
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & os.O_ACCMODE == os.O_RDONLY and self._is_leftover(arguments[0]):
-            self._refuse(arguments[0]) if self._hide else self._note(os.fsdecode(arguments[0]))
-
-    def _note(self, name: str) -> None:
-        if len(self.read) < _MOST_NAMED and name not in self.read:
-            self.read.append(name)
+        if event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY or isinstance(arguments[0], int):
+            return
+        name = os.path.abspath(os.fsdecode(arguments[0]))
+        if os.path.exists(name) if self._judges_late else self._is_leftover(name):
+            if self._hide:
+                self._refuse(name)
+            if len(self._opened) < _MOST_REMEMBERED:
+                self._opened[name] = None
 
     def _refuse(self, path: Any) -> None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)

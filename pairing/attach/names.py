@@ -21,6 +21,7 @@ class Names:
     def __init__(self) -> None:
         self._names = WeakIdKeyDictionary()
         self._parents = WeakIdKeyDictionary()
+        self._owners = WeakIdKeyDictionary()
         self._taken: set[str] = set()
         self._models: Counter[str] = Counter()
         self.num_parameters = 0
@@ -53,7 +54,20 @@ class Names:
         for name, each in root.named_modules():
             self._names.setdefault(each, prefix + name if name else label)
         self._names.setdefault(module, label if _unwrapped(module) is root else type(module).__name__)
+        self._owners.update({each: (weakref.ref(root), prefix) for _, each in new})
         return [self.add_parameter(each, prefix + name) for name, each in new]
+
+    def buffers_beside(self, parameters: list[Tensor]) -> dict[str, Tensor]:
+        """The buffers that are saved with the models that these parameters belong to."""
+        owners = filter(None, map(self._owners.get, parameters))
+        models = {id(model()): (model(), prefix) for model, prefix in owners}
+        return {
+            f"{prefix}{path}{'.' * bool(path)}{name}": buffer
+            for model, prefix in models.values()
+            for path, module in (model.named_modules() if model is not None else ())
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        }
 
     def add_parameter(self, parameter: Tensor, name: str) -> Tensor:
         self._names[parameter] = name

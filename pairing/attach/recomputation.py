@@ -10,25 +10,27 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import checkpoint
 
 from pairing.attach.source import Source
-from pairing.attach.tensors import plain_parts, tensors_in, unobserved
-from pairing.probe.digest import digest_of_all
+from pairing.attach.tensors import digest_in, unobserved
 
 
 def _digest(value: object) -> int:
     # Integer tensors are left out: kernels save workspaces of them, which they fill only in part.
     with unobserved():
-        parts = (part for tensor in tensors_in(value) for part in plain_parts(tensor))
-        return digest_of_all(part for part in parts if part.is_floating_point() or part.dtype is torch.bool)
+        return digest_in(value, lambda part: part.is_floating_point() or part.dtype is torch.bool)
 
 
 class _Saved:
     """What torch notes about a tensor that a block saves, to compare after recomputing it; and its digest."""
 
     def __init__(self, metadata: object, tensor: Tensor, source: Source) -> None:
-        self._metadata, self._digest = metadata, _digest(tensor)
+        # Batch norm saves its running statistics, which each pass moves on and its gradients do not use.
+        module = source.module
+        is_statistic = isinstance(module, _NormBase) and any(tensor is buffer for buffer in module.buffers())
+        self._metadata, self._digest = metadata, 0 if is_statistic else _digest(tensor)
         self._source, self._site = source, source.site or "checkpoint"
 
     def __ne__(self, other: object) -> bool:

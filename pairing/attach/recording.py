@@ -15,7 +15,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from pairing.attach.hooks import hooked
 from pairing.attach.leftovers import Leftovers
@@ -23,11 +23,11 @@ from pairing.attach.source import Sink, Source
 from pairing.attach.torch_pins import pin_torch
 from pairing.attach.zoom import Zoom
 from pairing.job.keys import Phase, Probe, ProbeKey
-from pairing.job.watch import Watch
-from pairing.probe.digest import ALGORITHM
+from pairing.job.watch import SCRIPT, Watch
+from pairing.probe.digest import algorithm
 from pairing.probe.injector import Injector
 from pairing.probe.machine import describe
-from pairing.probe.probe import take_probe
+from pairing.probe.probe import Prober
 from pairing.results.streams import OPEN_SUFFIX, Ending, StepEnd, StreamWriter
 
 # Up to this step a zoom logs from the start of the process, where the data and the model were made.
@@ -44,6 +44,13 @@ def rank_and_world() -> tuple[int, int]:
     return (lineage[-1] - 1 if lineage else 0), 1
 
 
+def _script_digest() -> str:
+    try:
+        return xxh3_64_hexdigest(Path(sys.modules["__main__"].__file__ or "").read_bytes())
+    except (AttributeError, OSError):
+        return "no file"
+
+
 class Recorder:
     """The sink of a recorded run. `stop` ends the script early, and does not return."""
 
@@ -52,20 +59,22 @@ class Recorder:
     ) -> None:
         self.rank, self.world = rank_and_world()
         self.machine = describe(device)
-        self.leftovers: list[str] = []
+        self.machine.environment[SCRIPT] = _script_digest()
+        self.leftovers: Callable[[], list[str]] = list
         self._watch, self._source, self._zoom, self._stop = watch, source, zoom, stop
-        header = asdict(self.machine) | {"identity": {"digest algorithm": ALGORITHM}}
+        header = asdict(self.machine) | {"identity": {"digest algorithm": algorithm(device.type)}}
         self.writer = StreamWriter(Path(watch.folder), self.rank, header)
         self.injector = Injector(watch.inject, watch.seed, watch.attempt)
-        self._ordinal = 0
+        self._prober = Prober()
         self._parameters: dict[str, int] = {}
 
     def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int) -> Tensor:
         tensor = self.injector(key, tensor)
-        self.add(take_probe(key, self._ordinal, tensor)._replace(inputs=inputs))
-        if self._zoom and self._watch.zoom == [*self.writer.id, key.step, self._ordinal]:
+        self._prober.take(key, tensor)
+        (probe,) = self._prober.read()
+        self.add(probe._replace(inputs=inputs))
+        if self._zoom and self._watch.zoom == [*self.writer.id, key.step, probe.ordinal]:
             self._zoom.arrive(tensor)
-        self._ordinal += 1
         return tensor
 
     def add(self, probe: Probe) -> None:
@@ -83,7 +92,7 @@ class Recorder:
 
     def end_step(self, end: StepEnd) -> None:
         self.writer.end_step(replace(end, loss=None if end.loss is None else end.loss / self.world))
-        self._ordinal = 0
+        self._prober.ordinal = 0
         if self._zoom and end.step == self._watch.zoom[2] - 2:
             self._zoom.is_on = True
         is_last = end.step == self._watch.stop_after and self.writer.id.process >= self._watch.stop_from_process
@@ -92,7 +101,7 @@ class Recorder:
             self._stop()
 
     def close(self, ending: Ending) -> None:
-        self.writer.close(replace(ending, final_digest=self.final_digest, leftovers=self.leftovers))
+        self.writer.close(replace(ending, final_digest=self.final_digest, leftovers=self.leftovers()))
 
 
 def zoom_for(watch: Watch, stack: ExitStack) -> Zoom | None:
@@ -106,11 +115,19 @@ def zoom_for(watch: Watch, stack: ExitStack) -> Zoom | None:
 
 def leave_process(watch: Watch) -> NoReturn:
     """Ends the script before it can save or upload anything, once no other rank can still need this one."""
-    deadline = time.monotonic() + _SIBLING_SECONDS
-    while rank_and_world()[1] > 1 and any(Path(watch.folder).glob(f"*{OPEN_SUFFIX}")) and time.monotonic() < deadline:
+
+    def others_run() -> bool:
+        return any(Path(watch.folder).glob(f"*{OPEN_SUFFIX}"))
+
+    deadline, is_distributed = time.monotonic() + _SIBLING_SECONDS, rank_and_world()[1] > 1
+    while is_distributed and others_run() and time.monotonic() < deadline:
         time.sleep(0.02)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
+    # A child of multiprocessing with no process group may have siblings that have not yet begun.
+    if not others_run() and (is_distributed or not multiprocessing.parent_process()):
+        watch.stop_file.touch()
+        time.sleep(_SIBLING_SECONDS)
     os._exit(0)
 
 

@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pairing.attach.names import Names
-from pairing.attach.tensors import overwrite, plain_parts, tensors_in, unobserved
+from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in, unobserved
 from pairing.job.keys import Phase, ProbeKey
-from pairing.probe.digest import digest_of_all
 from pairing.results.streams import Ending, StepEnd
 
 
@@ -30,6 +29,13 @@ class Sink(Protocol):
     def end_step(self, end: StepEnd) -> None: ...
 
     def close(self, ending: Ending) -> None: ...
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # Raised for a view that was made, and then written to, without gradients.
+        return False
 
 
 class Source:
@@ -54,6 +60,10 @@ class Source:
         """The module that this thread is inside."""
         return getattr(self.calls, "site", None)
 
+    @property
+    def module(self) -> nn.Module | None:
+        return getattr(self.calls, "module", None)
+
     def enter_module(self, module: nn.Module, arguments: object) -> tuple[str, int]:
         """Returns the module's site, and a digest of its inputs."""
         with self._lock, unobserved():
@@ -64,15 +74,15 @@ class Source:
             inputs = list(tensors_in(arguments))
             if self.site is None and torch._C._current_graph_task_id() < 0:  # Not a recomputation.
                 for tensor in inputs:
-                    if tensor.grad_fn is None:  # Otherwise it is no input to the job, but computed by it.
+                    if not _is_computed(tensor):  # Otherwise it is no input to the job, but computed by it.
                         self._probe(Phase.INPUT, site, tensor)
-            return site, digest_of_all(part for tensor in inputs for part in plain_parts(tensor))
+            return site, digest_in(inputs)
 
     def leave_module(self, site: str, inputs: int, outputs: object) -> None:
         with self._lock, unobserved():
             for tensor in tensors_in(outputs):
                 self._probe(Phase.FORWARD, site, tensor, inputs)
-                if tensor.grad_fn is not None:
+                if _is_computed(tensor):
                     # A hook on a tensor adds no node to the graph, so gradients add up as they would have.
                     tensor.register_hook(self._gradient_hook(Phase.BACKWARD, site))
 
@@ -94,12 +104,14 @@ class Source:
                 self._sink.end_compute(self._step, self._loss)
 
     def after_update(self, optimizer: Optimizer) -> None:
+        if not self._has_computed:  # It never called its closure.
+            self.before_update(optimizer)
         with self._lock, unobserved():
             for name, parameter in self._parameters(optimizer):
                 for tensor in tensors_in([parameter, list(optimizer.state.get(parameter, {}).values())]):
                     self._probe(Phase.UPDATE, name, tensor)
-            if self._sink and not self._has_computed:
-                self._sink.end_compute(self._step, self._loss)
+            for name, buffer in self.names.buffers_beside([each for _, each in self._parameters(optimizer)]).items():
+                self._probe(Phase.UPDATE, name, buffer)
             self._end_step(complete=True)
 
     def on_unrepeated_block(self, site: str) -> None:
@@ -111,6 +123,10 @@ class Source:
                 return
             self.has_failed = bool(error)
             self._leave_step_0()
+            if any(phase is Phase.GRADIENT for phase, _ in self._occurrences):
+                self.notes["no optimizer stepped after the last backward pass, so later weights were not compared"] = (
+                    None
+                )
             if self._occurrences:
                 self._end_step(complete=False)
             self.is_closed = True

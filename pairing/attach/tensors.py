@@ -1,11 +1,15 @@
 """Finds the plain, dense tensors inside whatever a user's code passes around."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from array import array
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from pairing.probe.digest import digest
 
 _DEEPEST = 8
 
@@ -62,3 +66,9 @@ def overwrite(part: Tensor, values: Tensor) -> None:
     once = tuple(slice(1) if stride == 0 else slice(None) for stride in part.stride())
     with torch.inference_mode(part.is_inference()):
         part.data[once].copy_(values[once])
+
+
+def digest_in(value: object, wanted: Callable[[Tensor], bool] = lambda _: True) -> int:
+    """Over the tensors in a value, each on its own device. Call it unobserved."""
+    parts = (part for tensor in tensors_in(value) for part in plain_parts(tensor))
+    return xxh3_64_intdigest(array("Q", [digest(part) for part in parts if wanted(part)]))

@@ -9,7 +9,7 @@ from pairing.job.options import Job
 
 
 def selftest(
-    *, device: Literal["auto", "cpu", "cuda"] = "auto", tp: int = 2, dp: int = 1, output: OutputFlags = OUTPUT
+    *, device: Literal["auto", "cpu", "cuda", "xla"] = "auto", tp: int = 2, dp: int = 1, output: OutputFlags = OUTPUT
 ) -> int:
     """Plant faults on this machine, and show that each is found, placed and blamed correctly.
 

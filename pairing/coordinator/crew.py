@@ -1,6 +1,7 @@
 """The workers of a run: hands them the job, hears how their ranks ended, and orders a script's reruns."""
 
 import time
+from collections import Counter
 
 import structlog
 
@@ -81,7 +82,8 @@ class Crew:
             tested = [seat.hello for seat in workers if seat.who.role is state.started.roles[-1]]
             on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
             num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
-            job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested))
+            sharing = max(Counter(seat.hello.host for seat in workers).values())  # `run` puts both sides on each GPU.
+            job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested) // sharing)
             if job != state.job:
                 self._journal.record(Sized(job=job))
         for seat in workers:

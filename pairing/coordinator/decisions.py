@@ -49,7 +49,7 @@ def order_reruns(state: RunState) -> Decision | None:
     if not state.first or state.first.mismatch.parted or not state.job.max_replays:
         return None
     step, ordinal = state.first.mismatch.position
-    return Decision(action=Decision.REPLAY, step=step, ordinal=ordinal, times=state.job.reruns)
+    return Decision(action=Decision.REPLAY, step=step, ordinal=ordinal, times=state.job.reruns, ranks=state.first.ranks)
 
 
 def _reason_to_stop(state: RunState, now: Moment) -> str | None:

@@ -81,7 +81,7 @@ class Job(Options):
     """Micro-batches whose gradients add up to one step."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The type that the model computes in. Master weights are always float32."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
     """auto takes the GPUs of a host that has any, and never falls back to its CPU."""
     threads: Count = 1
     """CPU threads for each rank."""

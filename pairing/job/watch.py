@@ -10,6 +10,8 @@ from enum import StrEnum
 from pathlib import Path
 
 WATCH_VARIABLE = "PAIRING_WATCH"
+SCRIPT = "script"
+"""The entry of a watched process's environment that holds a digest of its main file."""
 BORROW_VARIABLE = "PAIRING_XXHASH_FOLDER"
 
 
@@ -57,6 +59,11 @@ class Watch:
     @classmethod
     def from_environment(cls) -> "Watch":
         return cls(**json.loads(Path(os.environ[WATCH_VARIABLE]).read_text()))
+
+    @property
+    def stop_file(self) -> Path:
+        """Asks the launcher to end the whole command, so that nothing after the training runs."""
+        return Path(self.folder, "stop")
 
     @property
     def problem_file(self) -> Path:

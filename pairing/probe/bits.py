@@ -1,6 +1,7 @@
 """A tensor as its bits."""
 
 import ctypes
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -22,3 +23,23 @@ def memory_of(tensor: Tensor) -> memoryview:
 
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:
+    """`values` from the CPU, laid out as `tensor` is. Other strides could mean another kernel, and other bits."""
+    return values.to(tensor.device) if tensor.device.type == "xla" else torch.empty_like(tensor).copy_(values)
+
+
+def keep(tensor: Tensor, *, copy: bool) -> Tensor:
+    """A tensor whose digest has been read, for another thread to fetch later with `fetched`."""
+    if tensor.device.type == "xla":  # Lazy tensors are not safe to read from a second thread.
+        return tensor.cpu()
+    if copy and (tensor := tensor.clone()).is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    return tensor
+
+
+def fetched(tensor: Tensor) -> Tensor:
+    """On the CPU, and contiguous. A GPU's own stream may be stuck in a collective, so this takes another."""
+    with torch.cuda.stream(torch.cuda.Stream(tensor.device)) if tensor.is_cuda else nullcontext():
+        return tensor.cpu().contiguous()

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from pairing.job.faults import Fault, FaultKind, parse_fault
 from pairing.job.keys import ProbeKey
-from pairing.probe.bits import as_integers
+from pairing.probe.bits import as_integers, in_place_of
+from pairing.probe.tap import Tap
 
 _STEPS_REMEMBERED = 64
 
 
-class Injector:
+class Injector(Tap):
     def __init__(self, specs: Sequence[str], seed: int, first_attempt: int = 0) -> None:
         self._faults = [parse_fault(spec) for spec in specs]
         self.idle = dict(enumerate(specs))
@@ -59,7 +60,7 @@ def _strike(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
             flat[positions] *= fault.factor or 0.0
         case _:
             flat[positions] = {FaultKind.ZERO: 0, FaultKind.NAN: math.nan, FaultKind.INF: math.inf}[fault.kind]
-    return torch.empty_like(tensor).copy_(flat.view(tensor.shape))
+    return in_place_of(tensor, flat.view(tensor.shape))
 
 
 def _positions(fault: Fault, size: int, rng: random.Random, generator: torch.Generator) -> Tensor:

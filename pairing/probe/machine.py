@@ -21,6 +21,7 @@ _FLAGS = (
     "ONEDNN_DEFAULT_FPMATH_MODE",
     "ONEDNN_MAX_CPU_ISA",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "XLA_FLAGS",
 )
 
 
@@ -46,6 +47,16 @@ def describe(device: torch.device) -> Machine:
         unlisted = DeviceIdentity("cuda", f"GPU-{properties.uuid}", properties.name)
         identity = next((gpu for gpu in accelerators if gpu.id == unlisted.id), unlisted)
         environment |= {"driver": driver, "CUDA": str(torch.version.cuda)}
+    elif device.type == "xla":
+        import torch_xla
+
+        kind = f"XLA {torch_xla.runtime.device_type()}"
+        on_cpu = kind == "XLA CPU"
+        number = processor.id if on_cpu else torch_xla.runtime.global_ordinal()
+        identity = DeviceIdentity("xla", f"{kind} {number}", f"{kind} {processor.name}" if on_cpu else kind)
+        environment["torch-xla"] = torch_xla.__version__
+        if on_cpu:  # That runtime splits its work, and so its sums, by the number of cores.
+            environment["cores"] = str(os.cpu_count())
     elif device.type != "cpu":
         identity = DeviceIdentity(device.type, str(device), device.type)
     environment["device"] = identity.name

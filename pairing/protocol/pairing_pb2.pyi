@@ -281,7 +281,7 @@ class Report(_message.Message):
     def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., rollup: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("action", "last", "measure_drift", "quiet", "step", "ordinal", "times", "checkpoint_keeping")
+    __slots__ = ("action", "last", "measure_drift", "quiet", "step", "ordinal", "times", "ranks", "checkpoint_keeping")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         GO: _ClassVar[Decision.Action]
@@ -297,6 +297,7 @@ class Decision(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     ORDINAL_FIELD_NUMBER: _ClassVar[int]
     TIMES_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_KEEPING_FIELD_NUMBER: _ClassVar[int]
     action: Decision.Action
     last: bool
@@ -305,8 +306,9 @@ class Decision(_message.Message):
     step: int
     ordinal: int
     times: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
     checkpoint_keeping: int
-    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
+    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
 
 class Replayed(_message.Message):
     __slots__ = ("unrepeated", "times", "wavered")

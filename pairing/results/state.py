@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pairing.job.errors import UsageError
 from pairing.job.keys import Phase, Role, layer_of
 from pairing.job.options import Mode
+from pairing.job.watch import SCRIPT
 from pairing.results.events import (
     Checkpointed,
     Covered,
@@ -169,6 +170,10 @@ class RunState:
             if mismatch.difference and (self.isolates_errors or mismatch.position == origin.mismatch.position):
                 self.evidence.add(mismatch.difference)
         return origin
+
+    @property
+    def is_script(self) -> bool:
+        return any(SCRIPT in joined.environment for ranks in self.ranks.values() for joined in ranks.values())
 
     @property
     def isolates_errors(self) -> bool:

@@ -81,7 +81,8 @@ class StreamPair:
         for step, of_step in groupby(parts, key=lambda part: part.step):
             yield _step_event(step, list(of_step))
         yield coverage(self.suspect)
-        if self.last_step is None or all(_ends_by(streams, self.last_step) for streams in sides.values()):
+        last = self.last_step
+        if not self.is_cut_short and (last is None or all(_ends_by(streams, last) for streams in sides.values())):
             for role, streams in sides.items():
                 yield from finished_events(role, streams)
 

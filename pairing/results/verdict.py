@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from pairing.job.keys import Role
+from pairing.job.watch import SCRIPT
 from pairing.results.events import Device, Failure
 from pairing.results.state import Origin, RunState
 
@@ -77,7 +78,11 @@ def accused(state: RunState) -> dict[Role, set[int]]:
     for replay in state.replays:
         # Failing to repeat accuses a side only if the other has passed the same test.
         was_contested = sum(other.step == replay.step and other.times > 0 for other in state.replays) == 2
-        if replay.wavered or (replay.unrepeated and state.started.kind != "live"):
+        # A script may be deterministic in one environment only, as with one thread and with several.
+        is_unfair = state.started.kind != "live" or (
+            state.is_script and environment_differences(state).keys() - {"command"}
+        )
+        if replay.wavered or (replay.unrepeated and is_unfair):
             return {role: set() for role in Role}
         if replay.unrepeated and was_contested:
             found.setdefault(replay.role, set()).update(replay.unrepeated)
@@ -99,6 +104,8 @@ def _list(differences: dict[str, tuple[str, str]]) -> str:
 def environment_differences(state: RunState) -> dict[str, tuple[str, str]]:
     """Those that `--vary` does not excuse."""
     excused = {*state.started.vary, *(_FOLLOWS_FROM.get(name) for name in state.started.vary)}
+    if state.started.kind == "verify":  # Trying new code against an old trace is what it is for.
+        excused.add(SCRIPT)
     found = state.differences(lambda joined: joined.environment)
     return {name: values for name, values in found.items() if name not in excused}
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pairing.job.errors import UsageError
-from pairing.job.keys import Role
+from pairing.job.keys import Phase, Role
 from pairing.results.events import Mismatch, Voted
 from pairing.results.state import RunState, differing
 from pairing.results.stream_pair import joined_events
@@ -28,6 +28,9 @@ def vote(trace: Trace, state: RunState, first: Mismatch) -> Voted:
             return Voted(abstained=f"it differs from the {joined.role} in {', '.join(names)}")
     if state.differences(lambda joined: joined.environment):
         return Voted(abstained="the sides' environments differ")
+
+    if state.is_script and first.phase in (Phase.INIT, Phase.INPUT):
+        return Voted(abstained="a script's weights or data may differ for reasons other than hardware")
 
     probes = trace.streams[StreamId(0, first.rank)].probes()
     probe = next((probe for probe in probes if (probe.key.step, probe.ordinal) == first.position), None)

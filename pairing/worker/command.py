@@ -1,11 +1,12 @@
 """Launches a user's command with probes attached, and reads what its processes leave behind."""
 
+import math
 import os
 import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -86,7 +87,7 @@ class Launcher:
     def prepare(self, watch: Watch) -> Watch:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         now = folder.stat().st_mtime  # The clock that files are stamped with is a coarse one.
-        earlier = [self._first_launch, now] if self._first_launch else []
+        earlier = [self._first_launch, now] if self._first_launch else [now, math.inf] if watch.paired else []
         self._first_launch = self._first_launch or now
         return replace(watch, folder=str(folder), earlier_launches=earlier)
 
@@ -110,13 +111,20 @@ class Launcher:
         return child
 
     def run(self, watch: Watch, variables: Mapping[str, str], log: BinaryIO, deadline: float | None = None) -> Outcome:
-        """Waits for the command, or for the probe that it was to zoom in on."""
         watch = self.prepare(watch)
-        folder = Path(watch.folder)
-        with self.start(watch, variables, log) as child:
-            while child.poll() is None and not (folder / TARGET_FILE).exists():
-                if deadline and time.monotonic() > deadline:
-                    raise TimeoutError
-                time.sleep(0.02)
-        shutil.rmtree(folder / "run_dir", ignore_errors=True)
-        return Outcome.of(folder, child.wait(), child.tail)
+        return finish(self.start(watch, variables, log), watch, deadline)
+
+
+def finish(
+    child: Child, watch: Watch, deadline: float | None = None, tick: Callable[[], object] = lambda: None
+) -> Outcome:
+    """Waits for a command to end, to ask to be stopped, or to reach the probe that it was to zoom in on."""
+    folder = Path(watch.folder)
+    with child:
+        while child.poll() is None and not (watch.stop_file.exists() or (folder / TARGET_FILE).exists()):
+            if deadline and time.monotonic() > deadline:
+                raise TimeoutError
+            tick()
+            time.sleep(0.05)
+    shutil.rmtree(folder / "run_dir", ignore_errors=True)
+    return Outcome.of(folder, 0 if watch.stop_file.exists() else child.wait(), child.tail)

@@ -2,12 +2,9 @@
 
 from itertools import count
 
-from torch import Tensor
-
-from pairing.job.keys import ProbeKey
-from pairing.probe.digest import digest
-from pairing.probe.tap import Tap, chain
+from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
+from pairing.worker.policies import Policy
 from pairing.worker.session import Session
 from pairing.workload.checkpoint import Checkpoints
 from pairing.workload.trainer import Trainer
@@ -15,10 +12,10 @@ from pairing.workload.trainer import Trainer
 
 def drive(trainer: Trainer, session: Session, hardware: Tap, checkpoints: Checkpoints) -> int | None:
     """Trains, and returns the last step, or None if told to stop. `hardware` comes before other taps."""
-    watched = chain(hardware, session.policy)
+    watched = Chain(hardware, session.policy)
     for step in count(session.plan.resume_step + 1):
         gradients = trainer.compute(step, watched)
-        decision = session.end_compute(step, gradients.loss.item(), gradients.square.item())
+        decision = session.end_compute(step, *gradients.read())
         if decision.action == pb.Decision.REPLAY:
             decision = _replay(trainer, session, hardware, decision)
         if decision.action == pb.Decision.STOP:
@@ -38,15 +35,8 @@ def _replay(trainer: Trainer, session: Session, hardware: Tap, order: pb.Decisio
     Only probes up to the first mismatch count: past it, the first attempt held the reference's values.
     """
     session.send_health()
-    first_attempt = session.policy.probes[: order.ordinal + 1]
-    digests: list[int] = []
-
-    def record(key: ProbeKey, tensor: Tensor) -> Tensor:
-        if len(digests) < len(first_attempt):
-            digests.append(digest(tensor))
-        return tensor
-
-    trainer.compute(order.step, chain(hardware, record))
-    differing = [probe.ordinal for probe, again in zip(first_attempt, digests, strict=True) if probe.digest != again]
+    first_attempt, again = session.policy.probes[: order.ordinal + 1], Policy(trainer.job.mode)
+    trainer.compute(order.step, Chain(hardware, again))
+    differing = [then.ordinal for then, now in zip(first_attempt, again.probes, strict=False) if then != now]
     unrepeated = {session.rank: differing[0]} if differing else {}
     return session.ask(pb.Message(replayed=pb.Replayed(unrepeated=unrepeated, times=1)))

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pairing.probe.bits import memory_of
+from pairing.probe.bits import fetched, memory_of
 from pairing.probe.digest import digest
 from pairing.protocol.pairing_pb2 import PeerMessage
 from pairing.protocol.wire import CHUNK_BYTES, EVERYTHING_PASSED
@@ -79,7 +79,7 @@ class Publisher:
 
     def on_fetch(self, fetch: PeerMessage.Fetch) -> None:
         with self._changed:
-            tensor = self._held[fetch.index] = self._held[fetch.index].cpu().contiguous()
+            tensor = self._held[fetch.index] = fetched(self._held[fetch.index])
         self._send(PeerMessage(chunk=bytes(memory_of(tensor)[fetch.offset :][:CHUNK_BYTES])))
 
     def _send_when_wanted(self) -> None:
@@ -148,7 +148,7 @@ class Subscriber:
                 chunk, target = self.wait_for(self.chunks), memory[offset:][:CHUNK_BYTES]
                 if len(chunk) == len(target):
                     target[:] = chunk
-            if digest(tensor) == published.digest:
+            if digest(tensor, as_on=like.device) == published.digest:
                 return tensor
         raise DamagedTensor(f"a tensor from the peer failed its digest {_FETCH_ATTEMPTS} times")
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pairing.job.keys import Role
+from pairing.probe.bits import keep
 from pairing.probe.digest import digest
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.session import Session
@@ -21,7 +22,7 @@ def wrap_up(trainer: Trainer, session: Session, num_steps: int) -> None:
         return
     if session.plan.role is Role.SUSPECT:
         for shard in trainer.optimizer.masters.values():
-            session.exchange.publisher.publish(0, digest(shard), shard)
+            session.exchange.publisher.publish(0, digest(shard), keep(shard, copy=False))
         session.exchange.publisher.end_stage()
         return
 
@@ -59,7 +60,7 @@ def _assemble(trainer: Trainer, masters: dict[str, Tensor]) -> dict[str, Tensor]
 
 def _reseeded(trainer: Trainer, session: Session, num_steps: int) -> dict[str, Tensor]:
     """The yardstick: how far apart two healthy runs end up, for no reason but their seed."""
-    job, tap = trainer.job.model_copy(update={"seed": trainer.job.seed + 1}), session.show_progress
+    job, tap = trainer.job.model_copy(update={"seed": trainer.job.seed + 1}), session.progress
     other = Trainer(job, trainer.materials, trainer.mesh, trainer.device, tap)
     for step in range(1, num_steps + 1):
         other.apply(step, other.compute(step, tap), tap)
@@ -68,7 +69,7 @@ def _reseeded(trainer: Trainer, session: Session, num_steps: int) -> dict[str, T
 
 def _score(trainer: Trainer, session: Session, questions: Choices, models: dict[str, dict[str, Tensor]]) -> None:
     choices = {
-        name: questions.answer(Llama(trainer.materials.architecture, weights), trainer.mesh, session.show_progress)
+        name: questions.answer(Llama(trainer.materials.architecture, weights), trainer.mesh, session.progress)
         for name, weights in models.items()
     }
     labels = questions.labels

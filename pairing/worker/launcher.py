@@ -16,6 +16,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
@@ -67,9 +68,10 @@ def launch(plan: Plan, scratch: Path) -> pb.Exit:
 def _rank(local_rank: int, mine: range, plan: Plan, materials: Materials, device_kind: str, scratch: Path) -> None:
     rank = mine[local_rank]
     try:
-        device = open_device(device_kind, local_rank, plan.job.threads)
+        torch.set_num_threads(plan.job.threads)
+        device, backend = open_device(device_kind, local_rank, len(mine))
         dist.init_process_group(
-            "nccl" if device_kind == "cuda" else "gloo",
+            backend,
             store=_store_of(plan, scratch),
             rank=rank,
             world_size=plan.job.num_ranks,

@@ -87,7 +87,9 @@ class Node:
                     self._send_when_done("exit", work.wait)
                 elif message.HasField("decision") and isinstance(work, Script):
                     log.info("rerunning the command up to the first mismatch", times=message.decision.times)
-                    self._send_when_done("replayed", partial(work.rerun, message.decision))
+                    self._send_when_done(
+                        "replayed", partial(work.rerun, message.decision, partial(setattr, self._link, "progress"))
+                    )
                 elif work:
                     self._link.send(message)
                 else:

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from dataclasses import asdict
 from enum import Enum, auto
 
-import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
 from pairing.job.keys import Phase, Probe, ProbeKey, kind_of, layer_of
 from pairing.job.options import Mode
+from pairing.probe.bits import in_place_of, keep
 from pairing.probe.compare import Comparison
-from pairing.probe.probe import take_probe
+from pairing.probe.probe import Prober
+from pairing.probe.tap import Tap, Tensors
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.streams import StepEnd, StreamWriter
 from pairing.results.totals import Total
@@ -21,6 +22,8 @@ from pairing.worker.exchange import Published, Publisher, Subscriber
 
 # Past this many, a rank describes only the first mismatch of each stage. All are still counted.
 MAX_DESCRIBED = 200
+# Each stage of the built-in job ends in one of these.
+_STATE = (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
 
 
 class Treatment(Enum):
@@ -36,47 +39,75 @@ def treatment(mode: Mode, key: ProbeKey, decision: pb.Decision) -> Treatment:
     match mode:
         case Mode.LOCKSTEP:
             return Treatment.OVERWRITE
-        case Mode.PARAM_SYNC if key.phase in (Phase.INIT, Phase.REDUCED, Phase.UPDATE):
+        case Mode.PARAM_SYNC if key.phase in _STATE:
             return Treatment.OVERWRITE
         case Mode.DRIFT if decision.measure_drift and key.phase is Phase.UPDATE and key.occurrence == 0:
             return Treatment.MEASURE
     return Treatment.NOTE
 
 
-class Policy:
-    """A tap that reports at the end of each stage. This one, for an unpaired run, looks at nothing."""
+class Policy(Tap):
+    """A tap that takes probes, and reports on them at the end of each stage.
 
-    def __init__(self) -> None:
+    Where it waits for the device depends on the mode alone, and not on the side or on any mismatch, because
+    on XLA each wait cuts the graph.
+    """
+
+    def __init__(self, mode: Mode, *, tensors_change: bool = False) -> None:
+        """`tensors_change` is for a workload that may write to a tensor before the step's decision."""
         self.decision = pb.Decision()
         self.probes: list[Probe] = []
         """This side's own probes of the step so far, from before any overwrite."""
+        self._mode, self._tensors_change = mode, tensors_change
+        self._prober = Prober()
         self._stage_start = 0
 
     def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
-        return tensor
+        return self.together({key: tensor})[key]
+
+    def together(self, tensors: Tensors) -> Tensors:
+        for key, tensor in tensors.items():
+            self._prober.take(key, tensor)
+        if not (self._mode is Mode.LOCKSTEP or self._tensors_change or next(iter(tensors)).phase in _STATE):
+            return tensors
+        kept = dict(tensors)
+        for probe in self._prober.read():
+            self.probes.append(probe)
+            how = treatment(self._mode, probe.key, self.decision)
+            if how is Treatment.NOTE:
+                self._note(probe)
+            else:
+                kept[probe.key] = self._treat(probe, tensors[probe.key], how)
+        return kept
 
     def end_stage(self, report: pb.Report) -> None:
         stage = self.probes[self._stage_start :]
         report.rollup = xxh3_64_intdigest(array("Q", [probe.place ^ probe.digest for probe in stage]))
         if report.stage == pb.Report.UPDATE:
-            self.probes = []
+            self.probes, self._prober.ordinal = [], 0
         self._stage_start = len(self.probes)
 
-    def _take(self, key: ProbeKey, tensor: Tensor) -> Probe:
-        self.probes.append(take_probe(key, len(self.probes), tensor))
-        return self.probes[-1]
+    def _note(self, probe: Probe) -> None:
+        pass
+
+    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor:
+        self._note(probe)
+        return tensor
+
+
+class Unwatched(Policy):
+    """For an unpaired run, on a device whose bits do not depend on what is read from it."""
+
+    def together(self, tensors: Tensors) -> Tensors:
+        return tensors
 
 
 class Recording(Policy):
     """For `record` and `verify`: the probes go to a file."""
 
-    def __init__(self, writer: StreamWriter) -> None:
-        super().__init__()
+    def __init__(self, mode: Mode, writer: StreamWriter) -> None:
+        super().__init__(mode)
         self.writer, self._loss = writer, 0.0
-
-    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
-        self.writer.add(self._take(key, tensor))
-        return tensor
 
     def end_stage(self, report: pb.Report) -> None:
         if report.stage == pb.Report.UPDATE:
@@ -84,44 +115,47 @@ class Recording(Policy):
         self._loss = report.loss
         super().end_stage(report)
 
+    def _note(self, probe: Probe) -> None:
+        self.writer.add(probe)
+
 
 class Reference(Policy):
     def __init__(self, mode: Mode, publisher: Publisher, *, tensors_change: bool) -> None:
-        """`tensors_change` is for a workload that may write to a tensor before the step's decision."""
-        super().__init__()
-        self._mode, self._publisher, self._tensors_change = mode, publisher, tensors_change
-
-    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
-        probe, kept = self._take(key, tensor), None
-        if treatment(self._mode, key, self.decision) is not Treatment.NOTE:
-            kept = tensor.clone() if self._tensors_change else tensor
-        self._publisher.publish(probe.place, probe.digest, kept)
-        return tensor
+        super().__init__(mode, tensors_change=tensors_change)
+        self._publisher = publisher
 
     def end_stage(self, report: pb.Report) -> None:
         self._publisher.end_stage()
         super().end_stage(report)
 
+    def _note(self, probe: Probe) -> None:
+        self._publisher.publish(probe.place, probe.digest, None)
+
+    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor:
+        self._publisher.publish(probe.place, probe.digest, keep(tensor, copy=self._tensors_change))
+        return tensor
+
 
 class Suspect(Policy):
-    def __init__(self, mode: Mode, subscriber: Subscriber, announce: Callable[[pb.Mismatch], None]) -> None:
-        super().__init__()
-        self._mode, self._subscriber, self._announce = mode, subscriber, announce
+    def __init__(
+        self, mode: Mode, subscriber: Subscriber, announce: Callable[[pb.Mismatch], None], *, tensors_change: bool
+    ) -> None:
+        super().__init__(mode, tensors_change=tensors_change)
+        self._subscriber, self._announce = subscriber, announce
         self._parted = False
         self._num_described = 0
         self._begin_stage()
 
-    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
-        probe, how = self._take(key, tensor), treatment(self._mode, key, self.decision)
-        if how is Treatment.NOTE:
-            self._noted.append(probe)
-            return tensor
+    def _note(self, probe: Probe) -> None:
+        self._noted.append(probe)
+
+    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor:
         self._compare_noted()
         if theirs := self._differing(probe):
             right = self._subscriber.fetch(theirs, like=tensor)
             self._measure(probe, theirs, Comparison(right, tensor), how)
             if how is Treatment.OVERWRITE:
-                tensor = torch.empty_like(tensor).copy_(right)  # Other strides could mean another kernel.
+                tensor = in_place_of(tensor, right)
         self._subscriber.passed(tensor.nbytes)
         return tensor
 

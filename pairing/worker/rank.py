@@ -3,10 +3,11 @@
 import torch
 import torch.distributed as dist
 
+from pairing.job.options import Mode
 from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector
 from pairing.probe.machine import describe
-from pairing.probe.tap import chain
+from pairing.probe.tap import Chain
 from pairing.worker.driver import drive
 from pairing.worker.final_models import wrap_up
 from pairing.worker.plan import Plan
@@ -20,11 +21,15 @@ from pairing.workload.trainer import Trainer
 def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
     job, mesh = plan.job, Mesh.of_process_group(plan.job.tp)
     session = Session(plan, dist.get_rank())
-    session.shake_hands(job.num_ranks, describe(device), materials.identity, materials.architecture.num_layers)
+    mesh.world.check_a_known_sum(device)
+    machine = describe(device)
+    if device.type == "xla":
+        machine.environment["graph cuts"] = "at every probe" if job.mode is Mode.LOCKSTEP else "at each stage"
+    session.shake_hands(job.num_ranks, machine, materials.identity, materials.architecture.num_layers)
 
     faults = job.faults_for(plan.role, paired=plan.paired)
-    hardware = chain(session.show_progress, Injector(faults, job.seed)) if faults else session.show_progress
-    at_init = session.show_progress if plan.resume_step else chain(hardware, session.policy)
+    hardware = Chain(session.progress, Injector(faults, job.seed)) if faults else session.progress
+    at_init = session.progress if plan.resume_step else Chain(hardware, session.policy)
     trainer = Trainer(job, materials, mesh, device, at_init)
     checkpoints = Checkpoints(plan.checkpoints, f"{plan.role}-rank{session.rank}", trainer)
     if plan.resume_step:

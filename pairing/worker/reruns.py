@@ -13,8 +13,16 @@ from pairing.worker.command import Outcome
 
 def rerun(first: Outcome, watch: Watch, order: pb.Decision, launch: Callable[[Watch], Outcome]) -> pb.Replayed:
     def up_to_the_mismatch(stream: Stream) -> "takewhile[Probe]":
-        return takewhile(lambda probe: (probe.key.step, probe.ordinal) <= (order.step, order.ordinal), stream.probes())
+        def is_before(probe: Probe) -> bool:
+            return (probe.key.step, probe.ordinal) <= (
+                order.step,
+                order.ordinal if probe.key.rank in order.ranks else -1,
+            )
 
+        return takewhile(is_before, stream.probes())
+
+    if first.leftovers:  # It read files that have changed since, so no rerun can start as it did.
+        return pb.Replayed()
     reply, num_repeats = pb.Replayed(), 0
     for attempt in range(1, order.times + 1):
         # What the first attempt wrote is hidden, so that a script that resumes starts where it did then.
@@ -30,7 +38,9 @@ def rerun(first: Outcome, watch: Watch, order: pb.Decision, launch: Callable[[Wa
                     differences.append(((then or now).key.step, (then or now).ordinal, identity.rank))
                     break
         earliest = min(differences, default=(0, 0, 0))[:2]
-        reply.unrepeated.update({rank: ordinal for step, ordinal, rank in differences if (step, ordinal) == earliest})
+        reply.unrepeated.update(
+            {rank: step << 32 | ordinal for step, ordinal, rank in differences if (step, ordinal) == earliest}
+        )
         reply.times = attempt
         num_repeats += not differences
         reply.wavered |= bool(num_repeats and reply.unrepeated)

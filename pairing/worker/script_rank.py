@@ -24,11 +24,12 @@ _SITES_LISTED = 40
 
 
 class PairedSink:
-    def __init__(self, watch: Watch, source: Source, device: torch.device) -> None:
+    def __init__(self, watch: Watch, source: Source, device: torch.device, leftovers: Leftovers) -> None:
         self._watch, self._source = watch, source
         self._plan = Plan.model_validate_json(Path(watch.folder, PLAN_FILE).read_bytes())
         # It keeps this side's own digests, for a rerun to be held against.
         self._recorder = Recorder(watch, source, device, None, lambda: leave_process(watch))
+        self._recorder.leftovers = leftovers.read
         self.rank = self._recorder.rank
         if self._recorder.writer.id.process:
             refuse(watch, f"two processes of the command are both rank {self.rank}; pair one training job at a time")
@@ -43,7 +44,7 @@ class PairedSink:
 
     def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int) -> Tensor:
         self._sites[key.site] = None
-        self._session.show_progress(key, tensor)
+        self._session.progress(key, tensor)
         tensor = self._session.policy(key, self._recorder.injector(key, tensor))
         self._recorder.add(self._session.policy.probes[-1])
         if key.phase is Phase.REDUCED and self._plan.job.mode is Mode.PARAM_SYNC and tensor.is_floating_point():
@@ -92,5 +93,5 @@ class PairedSink:
         leave_process(self._watch)
 
 
-def attach_to_process(watch: Watch, _leftovers: Leftovers) -> None:
-    watch_process(watch, lambda source, device: PairedSink(watch, source, device), ExitStack())
+def attach_to_process(watch: Watch, leftovers: Leftovers) -> None:
+    watch_process(watch, lambda source, device: PairedSink(watch, source, device, leftovers), ExitStack())

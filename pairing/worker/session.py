@@ -8,19 +8,34 @@ from queue import SimpleQueue
 from torch import Tensor
 
 from pairing.job.keys import ProbeKey, Role
-from pairing.probe.digest import ALGORITHM
+from pairing.probe.digest import algorithm
 from pairing.probe.health import read_health
 from pairing.probe.machine import Machine
+from pairing.probe.tap import Tap
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
 from pairing.results.streams import Ending, StreamWriter
 from pairing.worker.exchange import Exchange
 from pairing.worker.link import Link
 from pairing.worker.plan import Plan
-from pairing.worker.policies import Policy, Recording, Reference, Suspect
+from pairing.worker.policies import Policy, Recording, Reference, Suspect, Unwatched
+
+
+class _Progress(Tap):
+    """Lets the coordinator tell a slow rank from a stuck one."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        self._link.progress += 1
+        self._link.position = key
+        return tensor
 
 
 class Session:
+    policy: Policy
+
     def __init__(self, plan: Plan, rank: int, *, tensors_change: bool = False) -> None:
         self.plan, self.rank = plan, rank
         self._decisions: SimpleQueue[pb.Decision] = SimpleQueue()
@@ -31,32 +46,30 @@ class Session:
             lambda message: self.send(pb.Message(relay=message.SerializeToString())),
             plan.job.window_mib << 20,
         )
-        self.policy = Policy()
-        if plan.role is Role.SUSPECT:
-            self.policy = Suspect(
-                plan.job.mode, self.exchange.subscriber, lambda found: self.send(pb.Message(mismatch=found))
-            )
-        elif plan.paired:
-            self.policy = Reference(plan.job.mode, self.exchange.publisher, tensors_change=tensors_change)
-        self._step_started = time.perf_counter()
+        self.progress = _Progress(self._link)
+        self._tensors_change = tensors_change
         self._link.start()
 
-    def show_progress(self, key: ProbeKey, tensor: Tensor) -> Tensor:
-        """A tap that lets the coordinator tell a slow rank from a stuck one."""
-        self._link.progress += 1
-        self._link.position = key
-        return tensor
-
     def shake_hands(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
-        identity = identity | {"digest algorithm": ALGORITHM, "ranks": str(num_ranks)}
-        if self.plan.record:
-            header = asdict(machine) | {"identity": identity}
-            self.policy = Recording(StreamWriter(self.plan.record, self.rank, header))
+        identity = identity | {"digest algorithm": algorithm(machine.device.kind), "ranks": str(num_ranks)}
+        self.policy = self._choose_policy(machine, identity)
         self._device = machine.device
         self.send_health()
         self.ask(
             pb.Message(ready=pb.Ready(num_ranks=num_ranks, num_layers=num_layers, identity=identity, **asdict(machine)))
         )
+        self._step_started = time.perf_counter()
+
+    def _choose_policy(self, machine: Machine, identity: dict[str, str]) -> Policy:
+        plan, mode, change = self.plan, self.plan.job.mode, self._tensors_change
+        if plan.role is Role.SUSPECT:
+            subscriber = self.exchange.subscriber
+            return Suspect(mode, subscriber, lambda found: self.send(pb.Message(mismatch=found)), tensors_change=change)
+        if plan.paired:
+            return Reference(mode, self.exchange.publisher, tensors_change=change)
+        if plan.record:
+            return Recording(mode, StreamWriter(plan.record, self.rank, asdict(machine) | {"identity": identity}))
+        return Policy(mode) if machine.device.kind == "xla" else Unwatched(mode)
 
     def send_health(self) -> None:
         if counters := read_health(self._device):

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +13,7 @@ from pairing.job.watch import Watch
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.events import Failure
 from pairing.worker.child import Child, describe_exit
-from pairing.worker.command import Launcher, Outcome
+from pairing.worker.command import Launcher, Outcome, finish
 from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.reruns import rerun
 
@@ -48,23 +50,19 @@ class Script:
         self._child = self._start(self._watch)
 
     def wait(self) -> pb.Exit:
-        self._outcome = outcome = self._outcome_of(self._child, self._watch)
+        self._outcome = outcome = finish(self._child, self._watch)
         return pb.Exit(failure=outcome.failure, detail=outcome.detail, output=outcome.output if outcome.failure else "")
 
-    def rerun(self, order: pb.Decision) -> pb.Replayed:
+    def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:
         def launch(watch: Watch) -> Outcome:
             watch = self._launcher.prepare(watch)
-            return self._outcome_of(self._start(watch), watch)
+            streams = partial(Path(watch.folder).glob, "*.jsonl")
+            return finish(self._start(watch), watch, tick=lambda: show_progress(sum(map(os.path.getsize, streams()))))
 
         return rerun(self._outcome, self._watch, order, launch)
 
     def _start(self, watch: Watch) -> Child:
         return self._running.enter_context(self._launcher.start(watch, self._variables, sys.stderr.buffer))
-
-    def _outcome_of(self, child: Child, watch: Watch) -> Outcome:
-        code = child.wait()
-        child.kill()
-        return Outcome.of(Path(watch.folder), code, child.tail)
 
 
 def _rank_environment(plan: Plan) -> dict[str, str]:

@@ -34,9 +34,16 @@ class Flow:
     step: int
     micro_batch: int = 0
 
-    def watch(self, phase: Phase, site: str, tensor: Tensor, occurrence: int = 0) -> Tensor:
+    def key(self, phase: Phase, site: str, occurrence: int = 0) -> ProbeKey:
+        return ProbeKey(self.step, self.micro_batch, phase, site, occurrence, self.mesh.world.rank)
+
+    def watch(self, phase: Phase, site: str, tensor: Tensor) -> Tensor:
         """Probes a tensor that is outside the autograd graph."""
-        return self.tap(ProbeKey(self.step, self.micro_batch, phase, site, occurrence, self.mesh.world.rank), tensor)
+        return self.tap(self.key(phase, site), tensor)
+
+    def watch_all(self, phase: Phase, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        kept = self.tap.together({self.key(phase, site): tensor for site, tensor in tensors.items()})
+        return {key.site: tensor for key, tensor in kept.items()}
 
     def probe(self, site: str, tensor: Tensor, *, forward: bool = True, backward: bool = True) -> Tensor:
         """Probes a tensor of the graph now, and its gradient later."""

@@ -1,11 +1,14 @@
 """The ranks of one side, their groups, and the collectives among them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pairing.probe.digest import to_host
 
 # torch 2.13 renames these, and warns at the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -23,16 +26,24 @@ class Group:
     def all_gather(self, shard: Tensor) -> Tensor:
         if self.size == 1:
             return shard
-        whole = shard.new_empty(self.size * len(shard), *shard.shape[1:])
-        _all_gather(whole, shard.contiguous(), group=self.processes)
-        return whole
+        return self._collect(_all_gather, shard, len(shard) * self.size)
 
     def reduce_scatter(self, partial: Tensor) -> Tensor:
         if self.size == 1:
             return partial
-        shard = partial.new_empty(len(partial) // self.size, *partial.shape[1:])
-        _reduce_scatter(shard, partial.contiguous(), group=self.processes)
-        return shard
+        return self._collect(_reduce_scatter, partial, len(partial) // self.size)
+
+    def check_a_known_sum(self, device: torch.device) -> None:
+        """Some runtimes' collectives return their input, with no error."""
+        shares = torch.full((self.size,), self.rank + 1.0).to(device)
+        if self.all_gather(self.reduce_scatter(shares)).tolist() != [self.size * (self.size + 1) / 2] * self.size:
+            raise RuntimeError(f"the collectives on {device} do not add up")
+
+    def _collect(self, collective: Callable[..., object], source: Tensor, length: int) -> Tensor:
+        staged = to_host(source) if dist.get_backend(self.processes) == "gloo" else source
+        result = staged.new_empty(length, *staged.shape[1:])
+        collective(result, staged.contiguous(), group=self.processes)
+        return result.to(source.device)
 
     def sum(self, value: Tensor) -> Tensor:
         """Adds up in rank order, so every rank gets the same bits."""

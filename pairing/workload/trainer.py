@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pairing.job.keys import Phase
 from pairing.job.options import Job
+from pairing.probe.digest import to_host
 from pairing.probe.tap import Tap
 from pairing.workload.flow import Flow
 from pairing.workload.materials import Materials
@@ -25,15 +26,18 @@ class Gradients:
     loss: Tensor
     square: Tensor
 
+    def read(self) -> tuple[float, float]:
+        """The loss and the square, with one wait for the device."""
+        loss, square = to_host(torch.stack([self.loss, self.square])).tolist()
+        return loss, square
+
 
 class Trainer:
     def __init__(self, job: Job, materials: Materials, mesh: Mesh, device: torch.device, tap: Tap) -> None:
         self.job, self.materials, self.mesh, self.device = job, materials, mesh, device
         flow = Flow(mesh, tap, step=0)
-        initial = {
-            name: flow.watch(Phase.INIT, name, weight.to(device))
-            for name, weight in initial_weights(materials.architecture, materials.weight_sources, job.seed, mesh.tp)
-        }
+        parts = initial_weights(materials.architecture, materials.weight_sources, job.seed, mesh.tp)
+        initial = flow.watch_all(Phase.INIT, {name: weight.to(device) for name, weight in parts})
         self.optimizer = ShardedAdamW(job, materials.architecture, mesh, initial)
         dtype = getattr(torch, job.dtype)
         weights = {name: weight.detach().to(dtype).requires_grad_() for name, weight in initial.items()}
@@ -47,7 +51,7 @@ class Trainer:
         sums: dict[str, Tensor] = {}
         for micro_batch, mine in enumerate(batches[mesh.dp.rank * job.micro_batches :][: job.micro_batches]):
             flow = Flow(mesh, tap, step, micro_batch)
-            tokens = flow.watch(Phase.INPUT, "tokens", mine.contiguous().to(self.device))
+            tokens = flow.watch(Phase.INPUT, "tokens", mine.contiguous().to(self.device, non_blocking=True))
             token_losses = self.model.token_losses(dataset.batch(tokens), flow)
             loss = flow.probe("loss", dataset.loss(tokens, token_losses, mesh.tp) / num_batches, backward=False)
             for name, gradient in zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True):
@@ -55,8 +59,7 @@ class Trainer:
             total_loss += loss.detach()
 
         flow = Flow(mesh, tap, step)
-        local = {name: flow.watch(Phase.GRADIENT, name, gradient) for name, gradient in sums.items()}
-        shards = {name: flow.watch(Phase.REDUCED, name, shard) for name, shard in self.optimizer.reduce(local).items()}
+        shards = flow.watch_all(Phase.REDUCED, self.optimizer.reduce(flow.watch_all(Phase.GRADIENT, sums)))
         return Gradients(shards, total_loss, sum_of_squares(list(shards.values())))
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
@@ -66,10 +69,14 @@ class Trainer:
             torch._foreach_mul_(list(gradients.shards.values()), scale)
         self.optimizer.step(step, self.learning_rate(step), gradients.shards)
         flow = Flow(self.mesh, tap, step)
-        for name in gradients.shards:
-            for occurrence, state in enumerate(self.optimizer.state_of(name)):
-                if (kept := flow.watch(Phase.UPDATE, name, state, occurrence)) is not state:
-                    state.copy_(kept)
+        states = {
+            flow.key(Phase.UPDATE, name, occurrence): state
+            for name in gradients.shards
+            for occurrence, state in enumerate(self.optimizer.state_of(name))
+        }
+        for key, kept in tap.together(states).items():
+            if kept is not states[key]:
+                states[key].copy_(kept)
         self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
 
     def learning_rate(self, step: int) -> float:

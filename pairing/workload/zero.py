@@ -42,6 +42,7 @@ class _Bucket:
             for name, part in self._split(row).items()
         }
 
+    @torch.no_grad()
     def gather(self, shards: dict[str, Tensor], into: dict[str, Tensor]) -> None:
         if self.group.size == 1:
             flat = shards
@@ -49,11 +50,16 @@ class _Bucket:
             row = torch.cat([_padded(shards[name].to(into[name].dtype), self.width(name)) for name in self.sizes])
             flat = self._split(self.group.all_gather(row[None]))
         for name, size in self.sizes.items():
-            if flat[name].data_ptr() != into[name].data_ptr():
-                into[name].detach().view(-1).copy_(flat[name].reshape(-1)[:size])
+            if _is_lazy(into[name]) or flat[name].data_ptr() != into[name].data_ptr():
+                into[name].copy_(flat[name].reshape(-1)[:size].view(into[name].shape))
 
     def _split(self, rows: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.sizes, rows.split([self.width(name) for name in self.sizes], -1), strict=True))
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    """An XLA tensor has no memory to share, and no fused optimizer."""
+    return tensor.device.type == "xla"
 
 
 def _padded(tensor: Tensor, size: int) -> Tensor:
@@ -78,7 +84,7 @@ class ShardedAdamW:
         for name, weight in weights.items():
             bucket = next(bucket for bucket in self._buckets if name in bucket.sizes)
             shard = bucket.own(name, weight.view(-1))
-            self.masters[name] = shard if bucket.group.size == 1 else shard.clone()
+            self.masters[name] = shard if bucket.group.size == 1 and not _is_lazy(shard) else shard.clone()
         self.first_moments = {name: torch.zeros_like(shard) for name, shard in self.masters.items()}
         self.second_moments = {name: torch.zeros_like(shard) for name, shard in self.masters.items()}
 
@@ -91,6 +97,8 @@ class ShardedAdamW:
         return {name: shards[name] for name in self.masters}
 
     def step(self, step: int, lr: float, gradients: dict[str, Tensor]) -> None:
+        first = next(iter(self.masters.values()))
+        fused, counter_device = (False, torch.device("cpu")) if _is_lazy(first) else (True, first.device)
         for is_matrix in (True, False):
             names = [name for name in self.masters if self._is_matrix[name] == is_matrix]
             adamw(
@@ -99,8 +107,9 @@ class ShardedAdamW:
                 [self.first_moments[name] for name in names],
                 [self.second_moments[name] for name in names],
                 [],
-                [self.masters[name].new_full((), step - 1) for name in names],
-                fused=True,
+                [torch.full((), step - 1.0, device=counter_device) for _ in names],
+                fused=fused,
+                foreach=False,
                 amsgrad=False,
                 beta1=self._job.beta1,
                 beta2=self._job.beta2,

@@ -148,7 +148,7 @@ def test_a_block_that_is_recomputed_differently_is_caught_though_the_runs_agree(
         def forward(self, x):
             return checkpoint(super().forward, x, use_reentrant=reentrant, preserve_rng_state=preserve)
 
-    checked = check(loop(lambda: Block(nn.Linear(4, 4), nn.Dropout())))
+    checked = check(loop(lambda: Block(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())))
     assert (checked.result["cause"] or {}).get("kind") == (None if preserve else "recomputation")
     assert checked.verdict == ("match" if preserve else "diverged")
 
@@ -158,6 +158,21 @@ def test_inference_and_plain_tensors_are_compared_and_nothing_is_inconclusive():
     assert check(torch.inference_mode()(lambda: model(torch.ones(1, 3, 8))))
     assert not check(lambda: torch.rand(3), diagnose=False)
     assert check(lambda: None).verdict == "inconclusive"
+
+
+def test_a_buffer_that_training_never_reads_is_compared_and_a_failed_step_blinds_nothing():
+    def train():
+        model = nn.BatchNorm1d(2)
+        optimizer = torch.optim.SGD(model.parameters())
+        with torch.no_grad():
+            model(model.weight.expand(2, 2)[:].clamp(0, 1)), nn.Identity()(model.bias[:1].clamp_(0, 1))
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        model.running_mean += is_second_run()
+        model(torch.eye(2)).sum().backward()
+        optimizer.step()
+
+    assert place(check(train, diagnose=False)) == [1, "update", "running_mean"]
 
 
 def test_two_models_of_one_kind_get_different_names():

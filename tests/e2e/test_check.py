@@ -10,6 +10,10 @@ from tests.support.commands import pairing
 from tests.support.programs import ROOT, program
 
 SCRIPTS = Path(__file__).parent / "scripts"
+SECOND_RUN_CRASHES = """import os, torch
+torch.nn.ReLU()(torch.ones(1))
+1 / (os.environ["PAIRING_RUN"] == "1")
+torch.nn.Linear(1, 1)(torch.ones(1))"""
 FLAWED = (sys.executable, SCRIPTS / "flawed.py")
 
 
@@ -52,8 +56,11 @@ def test_one_cause_after_another_reaches_junit_and_github(tmp_path):
 
 def test_the_distributed_example_repeats_under_torchrun_in_a_shell_wrapper(tmp_path):
     torchrun = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-port {{port}}"
-    run = check(tmp_path, "--steps", "3", "--", "sh", "-c", f"{torchrun} {ROOT}/examples/distributed.py")
+    run = check(
+        tmp_path, "--steps", "3", "--", "sh", "-c", f"{torchrun} {ROOT}/examples/distributed.py && touch uploaded"
+    )
     assert (run.code, run.result["steps"], run.result["covered"]["ranks"]) == (0, 3, 2)
+    assert not (tmp_path / "uploaded").exists()
 
 
 def test_one_rank_of_fsdp_is_singled_out(tmp_path):
@@ -66,6 +73,7 @@ def test_one_rank_of_fsdp_is_singled_out(tmp_path):
     [
         ("print('no torch here')", 13, "Nothing was compared"),
         ("print('last words'); raise SystemExit(3)", 14, "| last words"),
+        (SECOND_RUN_CRASHES, 14, "ZeroDivision"),
         ("import os; os.kill(os.getpid(), 9)", 13, "SIGKILL"),
         ("import os, torch; torch.nn.ReLU()(torch.ones(1)); os._exit(0)", 13, "without its last probes"),
     ],

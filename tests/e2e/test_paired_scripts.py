@@ -2,6 +2,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.commands import inject, pairing
 from tests.support.programs import ROOT
@@ -42,6 +43,17 @@ def test_a_healthy_script_matches_and_an_unseeded_one_accuses_nobody(tmp_path):
     assert (healthy.code, healthy.result["steps"], healthy.result["drift"]) == (0, 2, 0)
     unseeded = pair(tmp_path, "--", sys.executable, SCRIPTS / "flawed.py", "python")
     assert unseeded.code == 10 and "not deterministic" in unseeded.result["reason"]
+
+
+def test_a_stale_checkpoint_on_one_side_accuses_nobody(cluster, tmp_path):
+    cluster.coordinator("--reruns", "1")
+    for role, bias in (("reference", None), ("suspect", 7.0)):
+        (tmp_path / role).mkdir()
+        if bias:
+            torch.save({"weight": torch.ones(8, 8), "bias": torch.full((8,), bias)}, tmp_path / role / "state.pt")
+        cluster.worker(role, "--", sys.executable, SCRIPTS / "flawed.py", "leftover", cwd=tmp_path / role)
+    run = cluster.finish()
+    assert run.code == 10 and "nobody is accused" in run.result["reason"]
 
 
 def test_scripts_that_part_ways_stop_without_a_hang(tmp_path):

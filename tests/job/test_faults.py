@@ -6,7 +6,7 @@ from pairing.job.faults import parse_fault
 from pairing.job.keys import Phase, ProbeKey
 from pairing.job.options import Job
 from pairing.job.preflight import check_model, sites
-from tests.support.training import train
+from tests.support.training import Spy, train
 
 
 def test_a_spec_aims_at_its_pattern_range_and_first_micro_batch():
@@ -48,6 +48,5 @@ def test_a_spec_that_can_never_strike_is_refused_with_the_choices(spec, said):
 
 
 def test_the_sites_on_offer_are_those_that_the_job_probes():
-    probed = set()
-    train(Job(steps=1, seq_len=4), tap=lambda key, tensor: (probed.add((key.phase, key.site)), tensor)[1])
-    assert probed == set(sites(PRESETS["tiny"]))
+    train(Job(steps=1, seq_len=4), tap=(spy := Spy()))
+    assert {(key.phase, key.site) for key in spy.shapes} == set(sites(PRESETS["tiny"]))

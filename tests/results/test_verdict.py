@@ -31,6 +31,11 @@ TABLE = {
     "both repeat": ([*SAME, mismatch(1), *replay(1), step(1), END], 10, "both repeat"),
     "neither repeats": ([*SAME, mismatch(1), *replay(1, [0], [1]), END], 10, "not deterministic"),
     "each fails once": ([*SAME, mismatch(1), *replay(1, [], [1]), *replay(2, [0]), END], 10, "nobody is accused"),
+    "a script in another environment fails to repeat": (
+        [*handshake(environment={"script": "f00", "threads": "8"}), mismatch(2), *replay(2, suspect=[1]), END],
+        10,
+        "threads",
+    ),
     "half a replay": ([*SAME, mismatch(1), replay(1, [1])[0]], 10, "not replayed"),
     "other environment, early": ([*OTHER_TORCH, mismatch(1), *replay(1), END], 12, "torch (unset against 2.9)"),
     "other environment, late": ([*OTHER_TORCH, step(1), mismatch(2), *replay(2), END], 10, "also differ in torch"),

@@ -6,12 +6,21 @@ import tempfile
 import torch
 import torch.distributed as dist
 
-from pairing.probe.tap import chain
+from pairing.probe.tap import Tap
 from pairing.workload.materials import load_materials
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
 
-NO_TAP = chain()
+NO_TAP = Tap()
+
+
+class Spy(Tap):
+    def __init__(self):
+        self.shapes = {}
+
+    def __call__(self, key, tensor):
+        self.shapes[key] = tensor.shape
+        return tensor
 
 
 def trainer_for(job, mesh=None, tap=NO_TAP):
@@ -49,18 +58,11 @@ def on_ranks(function, job):
 def train_and_measure(job, mesh):
     from pairing.workload.weights import gather_whole
 
-    stream_lengths = set()
-
-    def watch(key, tensor):
-        if key.site == "layers.0":
-            stream_lengths.add(len(tensor))
-        return tensor
-
-    trainer, losses = train(job, mesh, watch)
+    trainer, losses = train(job, mesh, spy := Spy())
     return {
         "losses": losses,
         "weights": gather_whole(trainer.materials.architecture, trainer.model.weights, mesh.tp),
         "held": sum(weight.numel() for weight in trainer.model.weights.values()),
         "owned": sum(moment.numel() for moment in trainer.optimizer.second_moments.values()),
-        "stream_lengths": stream_lengths,
+        "stream_lengths": {shape[0] for key, shape in spy.shapes.items() if key.site == "layers.0"},
     }

@@ -1,6 +1,7 @@
-"""Chooses a rank's device, and makes it deterministic."""
+"""Chooses the kind of device that a job runs on. What differs between kinds is in one module each."""
 
-import os
+import importlib
+import importlib.util
 
 import torch
 
@@ -11,8 +12,10 @@ from pairing.job.options import Job
 
 def choose_device_kind(job: Job, num_local_ranks: int) -> str:
     """Runs before the ranks are forked, so it counts GPUs without starting CUDA."""
-    if job.device == "cpu":
-        return "cpu"
+    if job.device == "xla" and not importlib.util.find_spec("torch_xla"):
+        raise UsageError("--device xla needs torch-xla; install sdc-pairing[xla] in an environment of its own")
+    if job.device in ("cpu", "xla"):
+        return job.device
     num_usable, (present, _) = torch.cuda.device_count(), gpus()
     if job.device == "auto" and not num_usable and not present:
         return "cpu"
@@ -26,12 +29,7 @@ def choose_device_kind(job: Job, num_local_ranks: int) -> str:
     return "cuda"
 
 
-def open_device(kind: str, local_rank: int, threads: int) -> torch.device:
-    torch.set_num_threads(threads)
-    if kind == "cpu":
-        return torch.device("cpu")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    os.environ.setdefault("NCCL_ALGO", "Ring")
-    torch.use_deterministic_algorithms(True)
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+def open_device(kind: str, local_rank: int, num_local_ranks: int) -> tuple[torch.device, str]:
+    """Makes a rank's device deterministic, and returns it with the backend for its collectives."""
+    opened: tuple[torch.device, str] = importlib.import_module(f"{__name__}.{kind}").open(local_rank, num_local_ranks)
+    return opened
