@@ -29,14 +29,14 @@ class _Saved:
     def __init__(self, metadata: object, tensor: Tensor, source: Source) -> None:
         # Batch norm saves its running statistics, which each pass moves on and its gradients do not use.
         module = source.module
-        is_statistic = isinstance(module, _NormBase) and any(tensor is buffer for buffer in module.buffers())
+        is_statistic = isinstance(module, _NormBase) and tensor.data_ptr() in map(Tensor.data_ptr, module.buffers())
         self._metadata, self._digest = metadata, 0 if is_statistic else _digest(tensor)
         self._source, self._site = source, source.site or "checkpoint"
 
     def __ne__(self, other: object) -> bool:
         if not isinstance(other, _Saved):
             return self._metadata != other
-        if self._digest != other._digest:
+        if self._digest and self._digest != other._digest:
             self._source.on_unrepeated_block(self._site)
         return self._metadata != other._metadata
 

@@ -25,6 +25,11 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def replaceable(tensor: Tensor) -> Tensor:
+    """On XLA, a view is traced differently from the tensor that would overwrite it. A copy is not."""
+    return tensor.clone() if tensor.device.type == "xla" else tensor
+
+
 def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:
     """`values` from the CPU, laid out as `tensor` is. Other strides could mean another kernel, and other bits."""
     return values.to(tensor.device) if tensor.device.type == "xla" else torch.empty_like(tensor).copy_(values)

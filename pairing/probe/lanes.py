@@ -31,7 +31,11 @@ def lanes(words: Tensor) -> Tensor:
 
 
 def _mix(x: Tensor) -> Tensor:
-    # The masks make these shifts logical: torch has no arithmetic on unsigned 32-bit integers.
-    x = (x ^ ((x >> 16) & 0xFFFF)) * MULTIPLIERS[0]
-    x = (x ^ ((x >> 13) & 0x7FFFF)) * MULTIPLIERS[1]
-    return x ^ ((x >> 16) & 0xFFFF)
+    x = _fold(x, 16) * MULTIPLIERS[0]
+    x = _fold(x, 13) * MULTIPLIERS[1]
+    return _fold(x, 16)
+
+
+def _fold(x: Tensor, shift: int) -> Tensor:
+    """x ^ (x >> shift), as unsigned. On XLA `>>` is a division, and a Python number would widen the result."""
+    return x ^ (torch.bitwise_right_shift(x, torch.full_like(x, shift)) & ((1 << 32 - shift) - 1))

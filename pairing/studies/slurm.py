@@ -17,7 +17,8 @@ from pairing.job.keys import Role
 from pairing.job.options import Job, as_flags
 from pairing.protocol.wire import TOKEN_VARIABLE, Address
 
-_UNAVAILABLE = re.compile(r"DRAIN|DOWN|FAIL|INVAL|NOT_RESPONDING|FUTURE")
+# Not NOT_RESPONDING: a node is that for a moment after it has been resumed.
+_UNAVAILABLE = re.compile(r"DRAIN|DOWN|FAIL|INVAL|FUTURE")
 _MARGIN_MINUTES = 30
 _POLL_SECONDS = 2
 

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from pairing.job.keys import Phase, Probe, ProbeKey, kind_of, layer_of
 from pairing.job.options import Mode
-from pairing.probe.bits import in_place_of, keep
+from pairing.probe.bits import in_place_of, keep, replaceable
 from pairing.probe.compare import Comparison
 from pairing.probe.probe import Prober
 from pairing.probe.tap import Tap, Tensors
@@ -66,6 +66,7 @@ class Policy(Tap):
         return self.together({key: tensor})[key]
 
     def together(self, tensors: Tensors) -> Tensors:
+        tensors = {key: replaceable(tensor) for key, tensor in tensors.items()}
         for key, tensor in tensors.items():
             self._prober.take(key, tensor)
         if not (self._mode is Mode.LOCKSTEP or self._tensors_change or next(iter(tensors)).phase in _STATE):

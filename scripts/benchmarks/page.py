@@ -33,7 +33,7 @@ def _measure(num_steps: int) -> tuple[float, float, int]:
     return opened - started, time.perf_counter() - opened, len(reply)
 
 
-def scale() -> Iterator[Ratio]:
+def scale(_device: str) -> Iterator[Ratio]:
     (open_short, reply_short, _), (open_long, reply_long, size) = _measure(10_000), _measure(100_000)
     yield "the page's reply at 100,000 steps × 80 layers × 8 ranks ÷ 1 MB", "< 1", size / 1e6
     yield "its time ÷ that at 10,000 steps", "about 1", reply_long / reply_short

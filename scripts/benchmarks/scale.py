@@ -18,8 +18,7 @@ from pairing.job.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
 from pairing.worker.link import Dial, Link, Patience
-from scripts.benchmarks.pair import JOB
-from scripts.benchmarks.runs import Ratio
+from scripts.benchmarks.runs import Ratio, small_job
 from tests.support.commands import free_address
 from tests.support.proxy import Proxy
 
@@ -76,7 +75,7 @@ def _serve(num_steps: int) -> tuple[float, float, int]:
         return time.perf_counter() - started, sum(process.cpu_times()[:2]) - cpu, process.memory_info().rss
 
 
-def many_ranks() -> Iterator[Ratio]:
+def many_ranks(_device: str) -> Iterator[Ratio]:
     (short, _, short_memory), (long, cpu, long_memory) = _serve(10), _serve(100)
     yield "a step of 64 synthetic ranks a side × 1,000 probes ÷ one second", "≤ 1", long / 100
     yield "the coordinator's CPU time for that step ÷ one second", "report", cpu / 100
@@ -84,9 +83,9 @@ def many_ranks() -> Iterator[Ratio]:
     yield "the time of 100 steps ÷ that of 10", "≤ 10", long / short
 
 
-def long_link() -> Iterator[Ratio]:
+def long_link(device: str) -> Iterator[Ratio]:
     def step_seconds(delay: float) -> float:
-        with _coordinator(*JOB) as (_, address, out):
+        with _coordinator(*small_job(device)) as (_, address, out):
             routes = {Role.REFERENCE: address, Role.SUSPECT: Proxy(address, delay).address}
             lines = [[*PAIRING, "worker", "--role", role, "--coordinator", route] for role, route in routes.items()]
             with ThreadPoolExecutor() as pool:

@@ -7,11 +7,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.benchmarks.pair import JOB
-from scripts.benchmarks.runs import Ratio, result_of
+from scripts.benchmarks.runs import Ratio, result_of, small_job
 
 
-def watching() -> Iterator[Ratio]:
+def watching(_device: str) -> Iterator[Ratio]:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "seconds")
 
@@ -27,5 +26,5 @@ def watching() -> Iterator[Ratio]:
     yield (
         "our tokens a second ÷ `transformers` with fused AdamW",
         "≥ 1.0",
-        plain / result_of("train", *JOB)["step_seconds"],
+        plain / result_of("train", *small_job("cpu"))["step_seconds"],
     )

@@ -75,6 +75,7 @@ def test_from_a_drained_node_to_a_verdict(slurm, tmp_path):
     subprocess.run(f"{reserve} && {resume}", shell=True, check=True, env=os.environ | {"USER": "root"})
 
     run = pairing(*launch, "--sbatch=--reservation=pairing-flagged")
+    assert run.stdout, run.stderr
     result = json.loads(run.stdout)
     assert (run.code, result["culprit"]["host"], result["mode"]) == (11, "flagged", "param-sync")
     subprocess.run(f"{drain} && {release}", shell=True, check=True)

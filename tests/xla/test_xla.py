@@ -58,13 +58,13 @@ class Overwriting(Policy):
 def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode):
     from torch_xla.debug import metrics
 
-    job, policy = Job(model=model, init="random", seq_len=8, steps=9, mode=mode), Overwriting(mode)
+    job, policy = Job(model=model, init="random", seq_len=8, steps=12, mode=mode), Overwriting(mode)
     ours, on_cpu = (
         Trainer(job, load_materials(job), Mesh(), *each) for each in ((device, policy), (torch.device("cpu"), Tap()))
     )
     compilations = []
-    for step in range(1, 9):
-        policy.phases = tuple(Phase) if step == 6 else ()
+    for step in range(1, 11):
+        policy.phases = list(Phase)[step - 4 : step - 3] if step > 3 else ()
         gradients, expected = ours.compute(step, policy), on_cpu.compute(step, Tap())
         assert gradients.read() == pytest.approx(expected.read(), rel=1e-3)
         ours.apply(step, gradients, policy), on_cpu.apply(step, expected, Tap())
