@@ -10,7 +10,20 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import pairing
-from pairing.cli import check, coordinator, launch, record, report, run, selftest, status, train, verify, worker
+from pairing.cli import (
+    campaign,
+    check,
+    coordinator,
+    launch,
+    record,
+    report,
+    run,
+    selftest,
+    status,
+    train,
+    verify,
+    worker,
+)
 from pairing.job.errors import USAGE_EXIT_CODE, UsageError
 from pairing.job.options import explain
 
@@ -36,6 +49,7 @@ def build_app() -> App:
         status.status,
         report.report,
         selftest.selftest,
+        campaign.campaign,
     )
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)

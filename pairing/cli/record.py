@@ -32,6 +32,8 @@ def record(
     from pairing.studies import traces
 
     job = with_config(job, config)
+    if job.guard:
+        raise UsageError("a trace is of a run with no replays; drop --guard")
     if job.duration:
         raise UsageError("a trace needs a fixed length; use --steps in place of --duration")
     preflight(job, command, paired=False, most_launches=1)

@@ -50,15 +50,17 @@ def spinner(doing: str) -> AbstractContextManager[object]:
     return Console(stderr=True).status(doing) if sys.stderr.isatty() else nullcontext()
 
 
+def bar() -> Progress:
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
+
+
 @contextmanager
 def progress(journal: Journal, _address: object = None) -> Iterator[None]:
     state, num_logged = journal.state, 0
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("starting", total=None)
+    with bar() as shown:
+        task = shown.add_task("starting", total=None)
 
         def show(event: Event) -> None:
             nonlocal num_logged
@@ -69,7 +71,7 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
                 if state.paired:
                     status.append(f"{state.mismatched.overall().tensors:,} mismatches")
-                bar.update(
+                shown.update(
                     task, completed=state.steps, total=state.planned_steps, description=", ".join(status) or "training"
                 )
 

@@ -48,6 +48,8 @@ def verify(
         raise UsageError(f"{trace} is of the built-in job, so it takes no command and no --step-offset")
     if not command:
         job = updated(recorded.job, **{"inject": (), "save_models": None} | job.model_dump(exclude_unset=True))
+    if job.guard:
+        raise UsageError("a trace is of a run with no replays; drop --guard")
     preflight(job, command, paired=False, most_launches=2)
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(

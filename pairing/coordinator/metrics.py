@@ -17,6 +17,7 @@ from pairing.results.verdict import Verdict, judge
 from pairing.results.view import Pulse
 
 _KINDS = ("attention", "mlp", "other")
+_OUTCOMES = ("corruption", "repeated", "skipped", "unresolved")
 _DIRECTIONS = {"0→1": "set", "1→0": "cleared"}
 # Hostname and UUID are spelled as in DCGM's metrics, so that the two join.
 _DEVICE = ("role", "rank", "Hostname", "UUID")
@@ -73,6 +74,12 @@ class RunCollector(Collector):
         yield self._many("loss", "The latest step's loss.", ("role",), losses)
         spikes = {(role,): len(steps) for role, steps in state.spikes.items()}
         yield self._many("loss_spikes_total", "Losses far above their recent median, or not finite.", ("role",), spikes)
+        if state.job.guard:
+            alarms = Counter(dict.fromkeys(product(state.job.guard, _OUTCOMES), 0))
+            alarms.update((alarm.guard, alarm.outcome) for alarm in state.alarms)  # type: ignore[misc]
+            yield self._many(
+                "alarms_total", "Guards' alarms, by what their replay showed.", ("guard", "outcome"), alarms
+            )
         if state.wcnts is not None and state.last_step:
             latest = state.last_step.noise_to_signal or 0
             yield self._one("noise_to_signal_ratio", "The latest step's gradient noise-to-signal.", latest)

@@ -13,7 +13,18 @@ from pairing.coordinator.steps import Reports, check_rollups, losses_of, replaye
 from pairing.job.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_arrays, to_event
-from pairing.results.events import Checkpointed, Ended, Failed, Failure, Finished, Health, Joined, Mismatch, Scores
+from pairing.results.events import (
+    Alarm,
+    Checkpointed,
+    Ended,
+    Failed,
+    Failure,
+    Finished,
+    Health,
+    Joined,
+    Mismatch,
+    Scores,
+)
 from pairing.results.journal import Journal
 from pairing.results.trace import Trace
 from pairing.results.witness import vote
@@ -67,6 +78,8 @@ class Referee:
                 self._gather("replay", who, message.replayed, self._on_replayed)
             case "health":
                 self._journal.record(to_event(Health, message.health, role=who.role, rank=who.rank))
+            case "alarm":
+                self._journal.record(to_event(Alarm, message.alarm))
             case "scores":
                 self._journal.record(to_event(Scores, message.scores))
             case "finish":
@@ -128,7 +141,9 @@ class Referee:
         finals = {report.final for report in self._computed.values()}
         moment = Moment(
             step=next(iter(self._computed.values())).step,
-            reference_loss=losses_of(self._computed).get(Role.REFERENCE, 0.0),
+            reference_loss=0.0
+            if any(report.skipped for report in self._computed.values())
+            else losses_of(self._computed).get(Role.REFERENCE, 0.0),
             elapsed_seconds=now - self._began,
             scripted=self.scripted,
             is_uneven=len(finals) > 1,
@@ -169,6 +184,7 @@ class Referee:
         self._record_step(updated={})
         for role in self._state.started.roles:
             digests = [finish.digest for who, finish in sorted(finishes.items()) if who.role is role]
-            self._journal.record(Finished.of_ranks(role, digests))
+            num_spare = self._state.job.num_ranks - self._state.job.tp * self._state.job.dp
+            self._journal.record(Finished.of_ranks(role, digests[: len(digests) - num_spare]))
         self.has_released_ranks = True
         self._tell_ranks(pb.Decision())

@@ -10,6 +10,8 @@ from typing import Any
 from pairing.job.errors import UsageError
 from pairing.job.keys import Phase, ProbeKey, Role
 
+MATMULS = ("query", "key", "value", "output", "gate", "up", "down")
+
 
 class FaultKind(StrEnum):
     BITFLIP = "bitflip"
@@ -49,6 +51,11 @@ class Fault:
             and (self.micro_batch, self.occurrence) == (key.micro_batch, key.occurrence)
             and fnmatchcase(key.site, self.site)
         )
+
+    @property
+    def names_a_matmul(self) -> bool:
+        """Those lie between probes, so a pattern such as `layers.*` leaves them alone."""
+        return self.site.rpartition(".")[2] in MATMULS
 
     def fits(self, width: int, is_float: bool) -> bool:
         """Whether elements of `width` bits can take this fault."""

@@ -4,7 +4,7 @@ import re
 import tomllib
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -40,6 +40,10 @@ def _checked_duration(value: object) -> str:
     return str(value)
 
 
+GuardName = Literal[
+    "qk-recompute", "residual-gain", "gradient-scaling", "update-monitor", "loss-spike", "shadow-replica", "abft"
+]
+GUARD_NAMES: tuple[GuardName, ...] = get_args(GuardName)
 Count = Annotated[int, Field(ge=1)]
 Duration = Annotated[str, BeforeValidator(_checked_duration)]
 
@@ -101,6 +105,14 @@ class Job(Options):
     """AdamW's second-moment decay."""
     clip: Annotated[float, Field(ge=0)] = 1.0
     """The largest gradient norm; 0 turns clipping off."""
+    sam_rho: Annotated[float, Field(ge=0)] = 0.0
+    """Sharpness-aware minimisation: take the gradient again this far uphill, such as 0.05."""
+    z_loss: Annotated[float, Field(ge=0)] = 0.0
+    """Add this times the square of the logits' log-sum-exp to the loss, such as 1e-4."""
+    seq_len_warmup: Annotated[int, Field(ge=0)] = 0
+    """Steps over which sequences grow to --seq-len."""
+    guard: tuple[GuardName, ...] = ()
+    """For `pairing train`: watch for corruption, and replay on an alarm. Repeatable."""
     inject: tuple[str, ...] = ()
     """Plant a fault, such as site=layers.1.mlp,phase=forward,step=3,bit=30. Repeatable."""
     fail_fast: bool = False
@@ -122,7 +134,7 @@ class Job(Options):
 
     @property
     def num_ranks(self) -> int:
-        return self.tp * self.dp
+        return self.tp * (self.dp + ("shadow-replica" in self.guard))
 
     @property
     def planned_steps(self) -> int | None:
@@ -142,29 +154,40 @@ class Job(Options):
 def explain(error: ValidationError, prefix: str = "--") -> str:
     """The first of pydantic's complaints, as one line about a flag."""
     first = error.errors()[0]
-    name = str(first["loc"][0]).replace("_", "-") if first["loc"] else "options"
+    name = (
+        ".".join(part for part in first["loc"][:2] if isinstance(part, str)).replace("_", "-")
+        if first["loc"]
+        else "options"
+    )
     if first["type"] == "extra_forbidden":
         return f"{prefix}{name} is not an option"
     return f"{prefix}{name} {first['input']}: {first['msg'].removeprefix('Value error, ')}"
 
 
-def read_toml(path: Path, what: str) -> dict[str, Any]:
+def read_toml(path: Path, what: str, sections: tuple[str, ...] = ()) -> dict[str, Any]:
     """A TOML file's keys in the models' spelling. A title table such as `[job]` may hold them."""
     try:
         with file_errors(what):
             table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{what}: not valid TOML: {error}") from error
-    if len(table) == 1 and isinstance(inner := next(iter(table.values())), dict):
-        table = inner
-    return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+    def respelled(keys: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key.lower().replace("-", "_"): respelled(value) if isinstance(value, dict) else value
+            for key, value in keys.items()
+        }
+
+    table = respelled(table)
+    if len(table) == 1 and not table.keys() & sections and isinstance(inner := next(iter(table.values())), dict):
+        return inner
+    return table
 
 
 def with_config(flags: Job, config: Path | None, default_preset: str | None = None, scripted: bool = False) -> Job:
     """The flags that were given, over a TOML file, over a preset."""
     values = read_toml(config, f"--config {config}") if config else {}
-    if isinstance(values.get("inject"), str):
-        values["inject"] = [values["inject"]]
+    values |= {name: [values[name]] for name in ("inject", "guard") if isinstance(values.get(name), str)}
     values |= flags.model_dump(exclude_unset=True)
     if (values.get("preset") or default_preset) == "soak":
         values = {"preset": "soak", **_SOAK, **({} if scripted else _SOAK_BUILT_IN), **values}

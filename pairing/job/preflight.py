@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pairing.job.architecture import PRESETS, Architecture
 from pairing.job.corpus import read_corpus
 from pairing.job.errors import UsageError
-from pairing.job.faults import parse_fault
+from pairing.job.faults import MATMULS, parse_fault
 from pairing.job.inventory import capacity
 from pairing.job.keys import Phase, Role
 from pairing.job.model_files import load_architecture
@@ -37,6 +37,14 @@ def check_options(job: Job, *, paired: bool) -> None:
         fault = parse_fault(spec)
         if fault.role is Role.SUSPECT and not paired:
             raise UsageError(f"--inject {spec}: this run has no suspect; drop role=")
+    if job.guard and paired:
+        raise UsageError("--guard is for a run with no partner; use `pairing train`")
+    if job.guard and (job.checkpoint_every or job.device == "xla"):
+        raise UsageError("--guard goes with neither --checkpoint-every nor --device xla")
+    if "shadow-replica" in job.guard and (job.sam_rho or job.save_models or job.eval_data):
+        raise UsageError("--guard shadow-replica goes with none of --sam-rho, --save-models and --eval-data")
+    if job.seq_len_warmup and job.task == "multiple-choice":
+        raise UsageError("--seq-len-warmup would cut the answers off; drop it for --task multiple-choice")
     if job.num_ranks > MAX_RANKS:
         raise UsageError(f"--tp {job.tp} × --dp {job.dp} is over the limit of {MAX_RANKS} ranks")
     if job.task == "multiple-choice" and not (job.data and job.eval_data):
@@ -109,6 +117,12 @@ def sites(architecture: Architecture) -> Iterator[tuple[Phase, str]]:
         yield from ((phase, name) for name in architecture.weights())
 
 
+def matmul_sites(architecture: Architecture) -> list[str]:
+    """Places between probes, where faults can be planted too."""
+    names = (name.removesuffix(".weight") for name in architecture.weights())
+    return [name for name in names if name.rpartition(".")[2] in MATMULS]
+
+
 def _width(job: Job, phase: Phase, site: str) -> int:
     if phase is Phase.INPUT:
         return 64
@@ -119,8 +133,10 @@ def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> st
     fault = parse_fault(spec)
     in_phase = [(phase, site) for phase, site in sites(architecture) if fault.phase in (None, phase)]
     aimed = [(phase, site) for phase, site in in_phase if fnmatchcase(site, fault.site)]
+    inner = [(Phase.FORWARD, site) for site in matmul_sites(architecture) if fault.phase in (None, Phase.FORWARD)]
+    aimed += [(phase, site) for phase, site in inner if fault.names_a_matmul and fnmatchcase(site, fault.site)]
     if not aimed:
-        choices = ", ".join(dict.fromkeys(re.sub(r"\d+", "N", site) for _, site in in_phase))
+        choices = ", ".join(dict.fromkeys(re.sub(r"\d+", "N", site) for _, site in in_phase + inner))
         layers = f" (N is 0 to {architecture.num_layers - 1})" if "N" in choices else ""
         return f"no such site in phase {fault.phase or '*'}; the sites are {choices}{layers}"
     if fault.rank is not None and fault.rank >= job.num_ranks:
@@ -136,7 +152,7 @@ def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> st
     num_micro_batches = max(job.micro_batches if phase in _BEFORE_ACCUMULATION else 1 for phase, _ in aimed)
     if fault.micro_batch >= num_micro_batches:
         return f"no micro_batch {fault.micro_batch} there; use 0 to {num_micro_batches - 1}"
-    num_occurrences = max(3 if phase is Phase.UPDATE else 1 for phase, _ in aimed)
+    num_occurrences = max(3 if phase is Phase.UPDATE else 1 + bool(job.sam_rho) for phase, _ in aimed)
     if fault.occurrence >= num_occurrences:
         return f"no occurrence {fault.occurrence} there; use 0 to {num_occurrences - 1}"
 

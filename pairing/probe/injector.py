@@ -11,7 +11,7 @@ from torch import Tensor
 from pairing.job.faults import Fault, FaultKind, parse_fault
 from pairing.job.keys import ProbeKey
 from pairing.probe.bits import as_integers, in_place_of
-from pairing.probe.tap import Tap
+from pairing.probe.tap import Compute, Tap
 
 _STEPS_REMEMBERED = 64
 
@@ -27,8 +27,21 @@ class Injector(Tap):
 
     def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
         aimed = [(index, fault) for index, fault in enumerate(self._faults) if fault.aims_at(key)]
-        if not aimed:
-            return tensor
+        return self._attempt(key, tensor, aimed) if aimed else tensor
+
+    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
+        aimed = [
+            (index, fault) for index, fault in enumerate(self._faults) if fault.names_a_matmul and fault.aims_at(key)
+        ]
+
+        def faulty() -> Tensor:
+            outputs = compute()
+            with torch.no_grad():  # Autograd has not saved a matmul's own output, so it can be written to.
+                return outputs.copy_(self._attempt(key, outputs.detach(), aimed))
+
+        return faulty if aimed else compute
+
+    def _attempt(self, key: ProbeKey, tensor: Tensor, aimed: list[tuple[int, Fault]]) -> Tensor:
         attempt = self._count_attempt(key)
         for index, fault in aimed:
             draw = attempt if fault.probability else 0

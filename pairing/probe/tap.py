@@ -1,9 +1,12 @@
 """The one interface between a workload and whatever watches it."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from pairing.job.keys import ProbeKey
 
+Compute = Callable[[], Tensor]
 Tensors = dict[ProbeKey, Tensor]
 
 
@@ -17,6 +20,14 @@ class Tap:
     def together(self, tensors: Tensors) -> Tensors:
         """The same for tensors of one phase that are all there at once, so that one wait for the device serves all."""
         return {key: self(key, tensor) for key, tensor in tensors.items()}
+
+    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
+        """Wraps a linear layer's forward matmul. It lies between probes, so no digest is taken there."""
+        return compute
+
+    def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
+        """Wraps the path from a block's input to its rotated queries, or keys."""
+        return compute
 
 
 class Chain(Tap):
@@ -32,3 +43,13 @@ class Chain(Tap):
         for tap in self._taps:
             tensors = tap.together(tensors)
         return tensors
+
+    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
+        for tap in self._taps:
+            compute = tap.around_matmul(key, compute, inputs, weight)
+        return compute
+
+    def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
+        for tap in self._taps:
+            compute = tap.around_path(key, compute)
+        return compute

@@ -49,7 +49,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., scripted: bool = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "assignment", "decision", "end", "relay")
+    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "alarm", "assignment", "decision", "end", "relay")
     READY_FIELD_NUMBER: _ClassVar[int]
     MISMATCH_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class Message(_message.Message):
     FINISH_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
+    ALARM_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -70,11 +71,12 @@ class Message(_message.Message):
     finish: Finish
     exit: Exit
     health: Health
+    alarm: Alarm
     assignment: Assignment
     decision: Decision
     end: End
     relay: bytes
-    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ..., alarm: _Optional[_Union[Alarm, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests")
@@ -238,7 +240,7 @@ class Tally(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., kind: _Optional[str] = ..., layer: _Optional[int] = ..., tensors: _Optional[int] = ..., elements: _Optional[int] = ..., severity: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("step", "stage", "rollup", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final", "checkpoint")
+    __slots__ = ("step", "stage", "rollup", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final", "checkpoint", "skipped")
     class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTE: _ClassVar[Report.Stage]
@@ -265,6 +267,7 @@ class Report(_message.Message):
     WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     step: int
     stage: Report.Stage
     rollup: int
@@ -278,7 +281,8 @@ class Report(_message.Message):
     waiting_seconds: float
     final: bool
     checkpoint: int
-    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., rollup: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ...) -> None: ...
+    skipped: bool
+    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., rollup: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ..., skipped: bool = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("action", "last", "measure_drift", "quiet", "step", "ordinal", "times", "ranks", "checkpoint_keeping")
@@ -326,6 +330,24 @@ class Replayed(_message.Message):
     times: int
     wavered: bool
     def __init__(self, unrepeated: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., wavered: bool = ...) -> None: ...
+
+class Alarm(_message.Message):
+    __slots__ = ("step", "guard", "outcome", "fault_step", "rank", "phase", "site")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    GUARD_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    FAULT_STEP_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    guard: str
+    outcome: str
+    fault_step: int
+    rank: int
+    phase: str
+    site: str
+    def __init__(self, step: _Optional[int] = ..., guard: _Optional[str] = ..., outcome: _Optional[str] = ..., fault_step: _Optional[int] = ..., rank: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ...) -> None: ...
 
 class Scores(_message.Message):
     __slots__ = ("questions", "accuracy", "disagreement")

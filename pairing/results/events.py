@@ -205,6 +205,20 @@ class Diagnosed(Record):
     difference: Difference | None = None
 
 
+class Alarm(Record):
+    """A guard's alarm, and what the replay made of it."""
+
+    event: Literal["alarm"] = "alarm"
+    step: int
+    guard: str
+    outcome: Literal["corruption", "repeated", "skipped", "unresolved"]
+    """Only corruption, a replay that differed, accuses anyone. Skipped is repeated, with the batch dropped."""
+    fault_step: int | None = None
+    rank: int | None = None
+    phase: Phase | None = None
+    site: str | None = None
+
+
 class Scores(Record):
     event: Literal["scores"] = "scores"
     questions: int
@@ -260,6 +274,7 @@ Event = Annotated[
     | Voted
     | Covered
     | Diagnosed
+    | Alarm
     | Scores
     | Finished
     | Failed

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pairing.job.keys import Role
 from pairing.job.options import as_flags
-from pairing.results.events import Event, Health, Joined, Mismatch, Step, Tally
+from pairing.results.events import Alarm, Event, Health, Joined, Mismatch, Step, Tally
 from pairing.results.page import report_page
 from pairing.results.result import result_of
 from pairing.results.series import frequency_of
@@ -28,6 +28,7 @@ _HEADERS = {
     "mismatch_totals": ("step", *Tally._fields),
     "mismatches": ("step", "rank", "phase", "site", "micro_batch", "occurrence", "elements", "severity"),
     "flipped_bits": ("step", "rank", "phase", "site", "dtype", "bit", "set", "cleared"),
+    "alarms": ("step", "guard", "outcome", "fault_step", "rank", "phase", "site"),
     "drift_by_layer": ("step", "layer", "distance"),
 }
 
@@ -41,6 +42,8 @@ def _rows(event: Event) -> Iterator[tuple[str, Iterable[object]]]:
         yield "steps", (event.step, *timing, *losses, *counts, *figures)
         yield from (("mismatch_totals", (event.step, *tally)) for tally in event.mismatched)
         yield from (("drift_by_layer", (event.step, *item)) for item in event.drift_by_layer.items())
+    elif isinstance(event, Alarm):
+        yield "alarms", event.model_dump(exclude={"event"}).values()
     elif isinstance(event, Mismatch):
         place, found = (event.step, event.rank, event.phase, event.site), event.difference
         yield (
@@ -52,7 +55,7 @@ def _rows(event: Event) -> Iterator[tuple[str, Iterable[object]]]:
                 yield "flipped_bits", (*place, found.dtype, bit, *flips)
 
 
-def _inert(cell: object) -> object:
+def inert(cell: object) -> object:
     """A spreadsheet would run a name that begins like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
@@ -68,7 +71,7 @@ def write_csv(folder: RunFolder) -> Path:
             writers[name].writerow(header)
         for event in folder.events():
             for name, row in _rows(event):
-                writers[name].writerow(map(_inert, row))
+                writers[name].writerow(map(inert, row))
     return target
 
 

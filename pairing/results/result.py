@@ -151,6 +151,8 @@ def result_of(state: RunState) -> dict[str, Any]:
         }
     if state.failure and state.failure.output:
         result["output"] = state.failure.output
+    if state.job.guard:
+        result["alarms"] = [alarm.model_dump(exclude={"event"}) for alarm in state.alarms]
     if state.interruptions:
         result["interruptions"] = [
             each.model_dump(exclude={"event", "output"}) if each else {} for each in state.interruptions

@@ -11,6 +11,7 @@ from pairing.job.keys import Phase, Role, layer_of
 from pairing.job.options import Mode
 from pairing.job.watch import SCRIPT
 from pairing.results.events import (
+    Alarm,
     Checkpointed,
     Covered,
     Diagnosed,
@@ -80,6 +81,7 @@ class RunState:
         self.vote: Voted | None = None
         self.covered: Covered | None = None
         self.diagnoses: list[Diagnosed] = []
+        self.alarms: list[Alarm] = []
         self.scores: Scores | None = None
         self.final_digests: dict[Role, str] = {}
         self.failure: Failed | None = None
@@ -125,6 +127,8 @@ class RunState:
                 self.covered = event
             case Diagnosed():
                 self.diagnoses.append(event)
+            case Alarm():
+                self.alarms.append(event)
             case Scores():
                 self.scores = event
             case Finished():
@@ -142,7 +146,7 @@ class RunState:
         if self.isolates_errors:
             self.series.add(step, ((each.rank, each.phase, each.layer, each.tensors) for each in step.mismatched))
         else:
-            self.series.add(step, origin.cells() if origin else ())
+            self.series.add(step, origin.cells() if origin else self._corruptions_in(step.step))
         for role, loss in step.losses.items():
             if is_spike(loss, self.losses[role]):
                 self.spikes[role].append(step.step)
@@ -159,6 +163,14 @@ class RunState:
             self.last_drift = step
         if self.started.kind == "live" and self.job.mode is Mode.DRIFT and not self.drifted_apart:
             self.drifted_apart = any(tally.phase in (Phase.INIT, Phase.UPDATE) for tally in step.mismatched)
+
+    def _corruptions_in(self, step: int) -> set[Cell]:
+        recent = (alarm for alarm in self.alarms[-len(self.job.guard) :] if alarm.step == step)
+        return {
+            (each.rank, each.phase, layer_of(each.site), 1)
+            for each in recent
+            if each.rank is not None and each.phase and each.site
+        }
 
     def _close_mismatches(self, step: int) -> Origin | None:
         if not (due := [mismatch for mismatch in self._open if mismatch.step <= step]):

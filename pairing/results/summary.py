@@ -9,6 +9,14 @@ from pairing.results.result import by_site_kind, tested_devices, waiting_share
 from pairing.results.state import RunState
 from pairing.results.verdict import Judgement, judge
 
+_ALARMS_SHOWN = 8
+_OUTCOMES = {
+    "corruption": "the replay differed, so it was corruption",
+    "repeated": "it repeated, so it was the data or the optimizer, and nobody is accused",
+    "skipped": "it repeated, so it was the data or the optimizer; the batch was skipped, and nobody is accused",
+    "unresolved": "no result occurred twice, so the last was kept",
+}
+
 
 def headline(state: RunState) -> str:
     """The verdict, the host and the next action."""
@@ -72,6 +80,12 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
         yield "mismatched", count(mismatched.tensors, "tensor") + measured
     if state.evidence.elements:
         yield "values", state.evidence.describe()
+    if state.job.guard:
+        yield "guards", f"{', '.join(state.job.guard)}: {count(len(state.alarms), 'alarm')}"
+    for alarm in state.alarms[-_ALARMS_SHOWN:]:
+        rank = "" if alarm.rank is None else f", rank {alarm.rank}"
+        place = f" at step {alarm.fault_step}{rank}, {alarm.phase} {alarm.site}" if alarm.site else ""
+        yield "alarm", f"step {alarm.step}, {alarm.guard}: {_OUTCOMES[alarm.outcome]}{place}"
     if state.wcnts is not None:
         yield "wcnts", number(state.wcnts)
     if state.last_drift:

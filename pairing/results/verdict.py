@@ -187,7 +187,8 @@ def _explanation(state: RunState) -> tuple[str, str]:
 
 def _workload_failure(state: RunState) -> Judgement | None:
     losses = state.losses[Role.REFERENCE]
-    if losses and not math.isfinite(losses[-1]):
+    was_skipped = any(alarm.outcome == "skipped" and alarm.step == len(losses) for alarm in state.alarms)
+    if losses and not math.isfinite(losses[-1]) and not was_skipped:
         reason = f"The reference's loss is not finite at step {len(losses)}."
         return Judgement(Verdict.WORKLOAD_FAILED, reason, "check the data, or lower the learning rate")
     if state.failure and state.failure.failure is Failure.WORKLOAD:
@@ -226,6 +227,11 @@ def _cut_short(state: RunState) -> Judgement | None:
 
 
 def _agreement(state: RunState) -> Judgement:
+    if caught := {alarm.step for alarm in state.alarms if alarm.outcome in ("corruption", "unresolved")}:
+        reason = (
+            f"Ran {state.steps:,} steps under guard; in {len(caught):,} of them a replay differed, which is corruption."
+        )
+        return Judgement(None, reason, "pair this node with a healthy one")
     if not state.paired:
         return Judgement(None, f"Ran {state.steps:,} steps unpaired.", "nothing was compared")
     compared = state.compared.overall()

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from pairing.guards.replay import GuardedSteps
 from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.policies import Policy
@@ -24,6 +25,22 @@ def drive(trainer: Trainer, session: Session, hardware: Tap, checkpoints: Checkp
         del gradients
         saves = decision.HasField("checkpoint_keeping")
         session.end_update(step, checkpoints.save(step, decision.checkpoint_keeping) if saves else None)
+        if decision.last:
+            break
+    return step
+
+
+def drive_guarded(trainer: Trainer, session: Session, hardware: Tap) -> int | None:
+    """The same under guards. With no other side to wait for, the ranks decide on replays among themselves."""
+    guarded = GuardedSteps(trainer.job.guard)
+    for step in count(1):
+        taken = guarded.take(trainer, step, hardware)
+        for alarm in taken.alarms if session.rank == 0 else ():
+            session.send(pb.Message(alarm=alarm.model_dump(exclude={"event"})))
+        decision = session.end_compute(step, taken.loss, 0, skipped=taken.skipped)
+        if decision.action == pb.Decision.STOP:
+            return None
+        session.end_update(step)
         if decision.last:
             break
     return step

@@ -31,9 +31,7 @@ from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.rank import run_rank
 from pairing.workload.devices import choose_device_kind, open_device
 from pairing.workload.materials import Materials, load_materials
-
-# The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
-_COLLECTIVE_TIMEOUT = timedelta(days=7)
+from pairing.workload.mesh import COLLECTIVE_TIMEOUT
 
 
 def launch(plan: Plan, scratch: Path) -> pb.Exit:
@@ -49,7 +47,7 @@ def launch(plan: Plan, scratch: Path) -> pb.Exit:
     ranks = start_processes(
         _rank, (mine, plan, materials, device_kind, scratch), len(mine), join=False, start_method="fork"
     ).processes
-    threading.Thread(target=_die_with_the_worker, daemon=True).start()
+    threading.Thread(target=die_with_the_parent, daemon=True).start()
     _store = _host_the_store(plan)  # It serves for as long as this name holds it.
     while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
         wait(running)
@@ -75,7 +73,7 @@ def _rank(local_rank: int, mine: range, plan: Plan, materials: Materials, device
             store=_store_of(plan, scratch),
             rank=rank,
             world_size=plan.job.num_ranks,
-            timeout=_COLLECTIVE_TIMEOUT,
+            timeout=COLLECTIVE_TIMEOUT,
         )
         run_rank(plan, materials, device)
     except Exception as error:
@@ -107,8 +105,8 @@ def _store_of(plan: Plan, scratch: Path) -> dist.Store:
     return dist.FileStore(str(scratch / "rendezvous"), plan.job.num_ranks)
 
 
-def _die_with_the_worker() -> None:
-    sys.stdin.read()  # The worker never writes, and its end of the pipe closes however it dies.
+def die_with_the_parent() -> None:
+    sys.stdin.read()  # The parent never writes, and its end of the pipe closes however it dies.
     os.killpg(0, signal.SIGKILL)
 
 

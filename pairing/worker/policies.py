@@ -169,7 +169,10 @@ class Suspect(Policy):
         for tallies, totals in ((report.compared, self._compared), (report.mismatched, self._mismatched)):
             for (phase, kind, layer), total in totals.items():
                 tallies.append(pb.Tally(phase=phase, kind=kind, layer=layer, **vars(total)))
-        report.noise_square = self._noise_square
+        # With sharpness-aware minimisation, only the second pass's gradient is applied.
+        passes = (probe.key.occurrence for probe in self.probes if probe.key.phase is Phase.REDUCED)
+        last_pass = None if self._tensors_change else max(passes, default=0)
+        report.noise_square = sum(square for each, square in self._noise_squares.items() if last_pass in (None, each))
         report.drift_squares.update(self._drift_squares)
         super().end_stage(report)
         self._begin_stage()
@@ -178,7 +181,7 @@ class Suspect(Policy):
         self._noted: list[Probe] = []
         self._compared: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
         self._mismatched: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
-        self._noise_square = 0.0
+        self._noise_squares: dict[int, float] = defaultdict(float)
         self._drift_squares: dict[str, float] = defaultdict(float)
 
     def _compare_noted(self) -> None:
@@ -209,7 +212,7 @@ class Suspect(Policy):
             name = probe.key.site.partition(".")[0] if layer is None else f"layers.{layer}"
             self._drift_squares[name] += comparison.squared_error()
         elif self._mode is Mode.PARAM_SYNC and probe.key.phase is Phase.REDUCED:
-            self._noise_square += comparison.squared_error()
+            self._noise_squares[probe.key.occurrence] += comparison.squared_error()
         self._count(probe, theirs, comparison if how is Treatment.OVERWRITE else None)
 
     def _count(self, probe: Probe, theirs: Published, comparison: Comparison | None = None) -> None:

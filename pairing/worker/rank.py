@@ -8,7 +8,7 @@ from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector
 from pairing.probe.machine import describe
 from pairing.probe.tap import Chain
-from pairing.worker.driver import drive
+from pairing.worker.driver import drive, drive_guarded
 from pairing.worker.final_models import wrap_up
 from pairing.worker.plan import Plan
 from pairing.worker.session import Session
@@ -19,7 +19,7 @@ from pairing.workload.trainer import Trainer
 
 
 def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
-    job, mesh = plan.job, Mesh.of_process_group(plan.job.tp)
+    job, mesh = plan.job, Mesh.of_process_group(plan.job.tp, plan.job.dp)
     session = Session(plan, dist.get_rank())
     mesh.world.check_a_known_sum(device)
     machine = describe(device)
@@ -36,6 +36,9 @@ def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
         checkpoints.restore(plan.resume_step, plan.resume_digests[session.rank])
     else:
         session.end_update(step=0)
-    if num_steps := drive(trainer, session, hardware, checkpoints):
+    num_steps = (
+        drive_guarded(trainer, session, hardware) if job.guard else drive(trainer, session, hardware, checkpoints)
+    )
+    if num_steps:
         wrap_up(trainer, session, num_steps)
     session.finish(digest_of_all([*trainer.model.weights.values(), *trainer.optimizer.masters.values()]))

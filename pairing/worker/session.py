@@ -75,8 +75,10 @@ class Session:
         if counters := read_health(self._device):
             self.send(pb.Message(health=pb.Health(counters=counters)))
 
-    def end_compute(self, step: int, loss: float | None, gradient_square: float, final: bool = False) -> pb.Decision:
-        report = pb.Report(step=step, loss=loss, gradient_square=gradient_square, final=final)
+    def end_compute(
+        self, step: int, loss: float | None, gradient_square: float, final: bool = False, skipped: bool = False
+    ) -> pb.Decision:
+        report = pb.Report(step=step, loss=loss, gradient_square=gradient_square, final=final, skipped=skipped)
         self.policy.end_stage(report)
         return self.ask(pb.Message(report=report))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pairing.job.keys import Role
+from pairing.job.options import Job
 from pairing.job.watch import Watch
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.events import Failure
@@ -29,7 +30,9 @@ class BuiltInJob:
         self._scratch = scratch
         (scratch / PLAN_FILE).write_text(plan.model_dump_json())
         command = [sys.executable, "-P", "-m", "pairing.worker.launcher", str(scratch)]
-        self._child = running.enter_context(Child(command, _rank_environment(plan), sys.stderr.buffer))
+        self._child = running.enter_context(
+            Child(command, rank_environment(plan.job, plan.rendezvous.nnodes), sys.stderr.buffer)
+        )
 
     def wait(self) -> pb.Exit:
         if (code := self._child.wait()) == 0:
@@ -65,7 +68,7 @@ class Script:
         return self._running.enter_context(self._launcher.start(watch, self._variables, sys.stderr.buffer))
 
 
-def _rank_environment(plan: Plan) -> dict[str, str]:
+def rank_environment(job: Job, num_hosts: int = 1) -> dict[str, str]:
     defaults = {
         "TOKENIZERS_PARALLELISM": "false",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -73,6 +76,6 @@ def _rank_environment(plan: Plan) -> dict[str, str]:
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
     }
-    if plan.rendezvous.nnodes == 1:
+    if num_hosts == 1:
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    return defaults | dict(os.environ) | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(plan.job.threads))
+    return defaults | dict(os.environ) | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(job.threads))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from pairing.job.errors import UsageError
 from pairing.probe.digest import digest_of_all
@@ -22,7 +21,7 @@ class Checkpoints:
         for path in set(self._folder.glob(self._path("*").name)) - {self._path(keep)}:
             path.unlink()
         try:
-            save_file(state := self._state(), self._path(step))
+            save_file(state := self._trainer.state(), self._path(step))
         except SafetensorError as error:
             raise OSError(f"cannot write {self._path(step)}: {error}") from error
         with self._path(step).open("rb") as file:
@@ -30,25 +29,14 @@ class Checkpoints:
         return digest_of_all(state.values())
 
     def restore(self, step: int, expected_digest: int) -> None:
-        state, trainer = self._state(), self._trainer
         try:
             stored = load_file(self._path(step))
-            is_whole = digest_of_all(stored[name] for name in state) == expected_digest
+            is_whole = digest_of_all(stored[name] for name in self._trainer.state()) == expected_digest
         except (OSError, SafetensorError, KeyError):
             is_whole = False
         if not is_whole:
             raise UsageError(f"the checkpoint {self._path(step)} is missing or damaged; start a new run")
-        for name, tensor in state.items():
-            tensor.copy_(stored[name])
-        trainer.optimizer.gather(trainer.optimizer.masters, into=trainer.model.weights)
-
-    def _state(self) -> dict[str, Tensor]:
-        optimizer = self._trainer.optimizer
-        return {
-            f"{name}/{part}": tensor
-            for name in optimizer.masters
-            for part, tensor in zip(("master", "first_moment", "second_moment"), optimizer.state_of(name), strict=True)
-        }
+        self._trainer.restore(stored)
 
     def _path(self, step: int | str) -> Path:
         return self._folder / f"{self._owner}-step{step}.safetensors"

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pairing.job.keys import Phase, ProbeKey
-from pairing.probe.tap import Tap
+from pairing.probe.tap import Compute, Tap
 from pairing.workload.mesh import GatherSequence, Mesh, ScatterSequence
 
 _Watch = Callable[[Tensor], Tensor]
@@ -33,9 +34,11 @@ class Flow:
     tap: Tap
     step: int
     micro_batch: int = 0
+    occurrence: int = 0
+    """1 in the second pass of sharpness-aware minimisation."""
 
     def key(self, phase: Phase, site: str, occurrence: int = 0) -> ProbeKey:
-        return ProbeKey(self.step, self.micro_batch, phase, site, occurrence, self.mesh.world.rank)
+        return ProbeKey(self.step, self.micro_batch, phase, site, self.occurrence + occurrence, self.mesh.everyone.rank)
 
     def watch(self, phase: Phase, site: str, tensor: Tensor) -> Tensor:
         """Probes a tensor that is outside the autograd graph."""
@@ -53,6 +56,12 @@ class Flow:
             (lambda gradient: self.watch(Phase.BACKWARD, site, gradient)) if backward else None,
         )
         return probed
+
+    def linear(self, site: str, inputs: Tensor, weight: Tensor) -> Tensor:
+        return self.tap.around_matmul(self.key(Phase.FORWARD, site), lambda: F.linear(inputs, weight), inputs, weight)()
+
+    def path(self, site: str, compute: Compute) -> Tensor:
+        return self.tap.around_path(self.key(Phase.FORWARD, site), compute)()
 
     def enter(self, site: str, shard: Tensor) -> Tensor:
         """Into a tensor-parallel layer: [S/tp, B, H] to [S, B, H]."""

@@ -21,7 +21,18 @@ from pairing.workload.weights import locate
 # The options that decide what is computed. Paths are left out: the files' contents are compared.
 _TRAINING_OPTIONS = {
     *("task", "tp", "dp", "seq_len", "batch_size", "micro_batches", "dtype", "seed"),
-    *("lr", "warmup_steps", "schedule", "weight_decay", "beta1", "beta2", "clip"),
+    *(
+        "lr",
+        "warmup_steps",
+        "schedule",
+        "weight_decay",
+        "beta1",
+        "beta2",
+        "clip",
+        "sam_rho",
+        "z_loss",
+        "seq_len_warmup",
+    ),
 }
 
 

@@ -1,7 +1,8 @@
 """The ranks of one side, their groups, and the collectives among them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from pairing.probe.digest import to_host
 
+# The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 # torch 2.13 renames these, and warns at the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -33,6 +36,13 @@ class Group:
             return partial
         return self._collect(_reduce_scatter, partial, len(partial) // self.size)
 
+    def send_to_last(self, tensor: Tensor, source: int) -> None:
+        """Fills the last rank's tensor from that of rank `source`."""
+        if self.rank == source:
+            dist.send(tensor, group=self.processes, group_dst=self.size - 1)
+        elif self.rank == self.size - 1:
+            dist.recv(tensor, group=self.processes, group_src=source)
+
     def check_a_known_sum(self, device: torch.device) -> None:
         """Some runtimes' collectives return their input, with no error."""
         shares = torch.full((self.size,), self.rank + 1.0).to(device)
@@ -52,27 +62,44 @@ class Group:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Rank r is tensor-parallel rank r % tp of data-parallel replica r // tp."""
+    """Rank r is tensor-parallel rank r % tp of data-parallel replica r // tp. A spare replica comes last."""
 
     world: Group = Group()
+    """The ranks that train one model together. The spare replica is a world of its own."""
     tp: Group = Group()
     dp: Group = Group()
+    everyone: Group = Group()
+    column: Group = Group()
+    """The data-parallel group, with the spare."""
+    num_training: int = 1
+
+    @property
+    def is_spare(self) -> bool:
+        return self.everyone.rank >= self.num_training
+
+    def without_spare(self) -> "Mesh":
+        return replace(self, everyone=self.world, column=self.dp)
 
     @classmethod
-    def of_process_group(cls, tp: int) -> "Mesh":
-        size, rank = dist.get_world_size(), dist.get_rank()
+    def of_process_group(cls, tp: int, dp: int) -> "Mesh":
+        size, rank, training = dist.get_world_size(), dist.get_rank(), tp * dp
 
         def mine(members: list[range]) -> Group:
-            ranks = next(each for each in members if rank in each)
-            if len(ranks) in (1, size):
-                return Group(len(ranks), ranks.index(rank))
-            processes, _ = dist.new_subgroups_by_enumeration([list(each) for each in members])
-            return Group(len(ranks), ranks.index(rank), processes)
+            """Every rank must make every group, its own or not."""
+            group = Group()
+            for ranks in (each for each in members if len(each) > 1):
+                processes = dist.new_group(list(ranks), COLLECTIVE_TIMEOUT) if len(ranks) < size else None
+                group = Group(len(ranks), ranks.index(rank), processes) if rank in ranks else group
+            return group
 
+        data = mine([range(first, training, tp) for first in range(tp)])
         return cls(
-            world=Group(size, rank),
+            world=mine([range(training), range(training, size)]),
             tp=mine([range(first, first + tp) for first in range(0, size, tp)]),
-            dp=mine([range(first, size, tp) for first in range(tp)]),
+            dp=data,
+            everyone=Group(size, rank),
+            column=mine([range(first, size, tp) for first in range(tp)]) if size > training else data,
+            num_training=training,
         )
 
 

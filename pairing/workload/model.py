@@ -27,14 +27,14 @@ class Llama:
         for layer in range(self.architecture.num_layers):
             attention, mlp = f"layers.{layer}.attention", f"layers.{layer}.mlp"
             inputs = flow.enter(attention, self._norm(f"{attention}_norm", x))
-            x = x + flow.leave(attention, self._attention(attention, inputs, rotation, batch.mask))
+            x = x + flow.leave(attention, self._attention(attention, inputs, rotation, batch.mask, flow))
             inputs = flow.enter(mlp, self._norm(f"{mlp}_norm", x))
-            x = flow.probe(f"layers.{layer}", x + flow.leave(mlp, self._mlp(mlp, inputs)))
+            x = flow.probe(f"layers.{layer}", x + flow.leave(mlp, self._mlp(mlp, inputs, flow)))
         head = self.weights["embed.weight" if self.architecture.tied else "head.weight"]
         inputs = flow.enter("head", self._norm("norm", x))
         return flow.probe("head", F.linear(inputs, head[: len(self._vocabulary(flow))]), backward=False)
 
-    def token_losses(self, batch: Batch, flow: Flow) -> Tensor:
+    def token_losses(self, batch: Batch, flow: Flow, z_loss: float = 0) -> Tensor:
         """[S/tp, B]: the cross-entropy of each token in this rank's part of the sequence."""
         logits = self.logits(batch, flow).float()
         local, is_mine = self._own(batch.targets, flow)
@@ -44,32 +44,33 @@ class Llama:
         slots[flow.mesh.tp.rank] = logits.logsumexp(-1)
         slots.append(logits.gather(-1, local[..., None])[..., 0].where(is_mine, 0))
         summed = flow.scatter(torch.stack(slots, dim=-1))
-        return summed[..., :-1].logsumexp(-1) - summed[..., -1]
+        normalizer = summed[..., :-1].logsumexp(-1)
+        return normalizer - summed[..., -1] + z_loss * normalizer.square() if z_loss else normalizer - summed[..., -1]
 
     def _embed(self, tokens: Tensor, flow: Flow) -> Tensor:
         local, is_mine = self._own(tokens, flow)
         return F.embedding(local, self.weights["embed.weight"]).where(is_mine[..., None], 0)
 
-    def _attention(self, site: str, x: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+    def _attention(
+        self, site: str, x: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None, flow: Flow
+    ) -> Tensor:
         def heads(name: str) -> Tensor:  # [S, B, heads, head_dim]
-            return self._linear(f"{site}.{name}", x).view(*x.shape[:2], -1, self.architecture.head_dim)
+            return self._linear(f"{site}.{name}", x, flow).view(*x.shape[:2], -1, self.architecture.head_dim)
 
-        query, key, value = (
-            _rotate(heads("query"), *rotation),
-            _rotate(heads("key"), *rotation),
-            heads("value"),
-        )
-        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
+        query = flow.path(f"{site}.query", lambda: _rotate(heads("query"), *rotation))
+        key = flow.path(f"{site}.key", lambda: _rotate(heads("key"), *rotation))
+        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, heads("value")))
         mixed = F.scaled_dot_product_attention(
             query, key, value, attn_mask=mask, is_causal=mask is None, enable_gqa=key.shape != query.shape
         )
-        return self._linear(f"{site}.output", mixed.permute(2, 0, 1, 3).flatten(2))
+        return self._linear(f"{site}.output", mixed.permute(2, 0, 1, 3).flatten(2), flow)
 
-    def _mlp(self, site: str, x: Tensor) -> Tensor:
-        return self._linear(f"{site}.down", F.silu(self._linear(f"{site}.gate", x)) * self._linear(f"{site}.up", x))
+    def _mlp(self, site: str, x: Tensor, flow: Flow) -> Tensor:
+        gate, up = self._linear(f"{site}.gate", x, flow), self._linear(f"{site}.up", x, flow)
+        return self._linear(f"{site}.down", F.silu(gate) * up, flow)
 
-    def _linear(self, site: str, x: Tensor) -> Tensor:
-        return F.linear(x, self.weights[f"{site}.weight"])
+    def _linear(self, site: str, x: Tensor, flow: Flow) -> Tensor:
+        return flow.linear(site, x, self.weights[f"{site}.weight"])
 
     def _norm(self, site: str, x: Tensor) -> Tensor:
         wide = x.float()

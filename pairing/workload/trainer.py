@@ -1,7 +1,7 @@
 """The training step, in two halves: `compute` changes nothing and can be replayed; `apply` commits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ class Gradients:
 class Trainer:
     def __init__(self, job: Job, materials: Materials, mesh: Mesh, device: torch.device, tap: Tap) -> None:
         self.job, self.materials, self.mesh, self.device = job, materials, mesh, device
+        self.replica = mesh.dp.rank
+        """Whose share of each batch this rank takes."""
+        self.loss_scale = 1.0
         flow = Flow(mesh, tap, step=0)
         parts = initial_weights(materials.architecture, materials.weight_sources, job.seed, mesh.tp)
         initial = flow.watch_all(Phase.INIT, {name: weight.to(device) for name, weight in parts})
@@ -44,23 +47,44 @@ class Trainer:
         self.model = Llama(materials.architecture, weights)
 
     def compute(self, step: int, tap: Tap) -> Gradients:
-        job, mesh, weights, dataset = self.job, self.mesh, self.model.weights, self.materials.dataset
+        gradients = self._gradients(self.model, Flow(self.mesh, tap, step))
+        if not self.job.sam_rho:
+            return gradients
+        reach = self.job.sam_rho / (self.mesh.world.sum(gradients.square).sqrt() + 1e-12)
+        uphill = {name: torch.empty_like(weight).requires_grad_() for name, weight in self.model.weights.items()}
+        masters = self.optimizer.masters
+        self.optimizer.gather({name: masters[name] + reach * each for name, each in gradients.shards.items()}, uphill)
+        again = self._gradients(replace(self.model, weights=uphill), Flow(self.mesh, tap, step, occurrence=1))
+        return replace(again, loss=gradients.loss)
+
+    def _gradients(self, model: Llama, flow: Flow) -> Gradients:
+        job, dataset, weights = self.job, self.materials.dataset, model.weights
         num_batches = job.dp * job.micro_batches
-        batches = dataset.draw(job.seed, step, num_batches * job.batch_size).chunk(num_batches, dim=1)
+        batches = self._tokens(flow.step, num_batches * job.batch_size).chunk(num_batches, dim=1)
         total_loss = torch.zeros((), device=self.device)
         sums: dict[str, Tensor] = {}
-        for micro_batch, mine in enumerate(batches[mesh.dp.rank * job.micro_batches :][: job.micro_batches]):
-            flow = Flow(mesh, tap, step, micro_batch)
-            tokens = flow.watch(Phase.INPUT, "tokens", mine.contiguous().to(self.device, non_blocking=True))
-            token_losses = self.model.token_losses(dataset.batch(tokens), flow)
-            loss = flow.probe("loss", dataset.loss(tokens, token_losses, mesh.tp) / num_batches, backward=False)
-            for name, gradient in zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True):
+        for micro_batch, mine in enumerate(batches[self.replica * job.micro_batches :][: job.micro_batches]):
+            part = replace(flow, micro_batch=micro_batch)
+            tokens = part.watch(Phase.INPUT, "tokens", mine.contiguous().to(self.device, non_blocking=True))
+            token_losses = model.token_losses(dataset.batch(tokens), part, job.z_loss)
+            loss = part.probe("loss", dataset.loss(tokens, token_losses, self.mesh.tp) / num_batches, backward=False)
+            gradients = torch.autograd.grad(loss * self.loss_scale, list(weights.values()))
+            for name, gradient in zip(weights, gradients, strict=True):
                 sums[name] = sums[name].add_(gradient) if micro_batch else gradient.float()
             total_loss += loss.detach()
 
-        flow = Flow(mesh, tap, step)
         shards = flow.watch_all(Phase.REDUCED, self.optimizer.reduce(flow.watch_all(Phase.GRADIENT, sums)))
+        if self.loss_scale != 1:
+            torch._foreach_mul_(list(shards.values()), 1 / self.loss_scale)
         return Gradients(shards, total_loss, sum_of_squares(list(shards.values())))
+
+    def _tokens(self, step: int, count: int) -> Tensor:
+        job, tokens = self.job, self.materials.dataset.draw(self.job.seed, step, count)
+        if step >= job.seq_len_warmup:
+            return tokens
+        # In multiples of 8, so that layouts of up to 8 tensor-parallel ranks see the same batches.
+        unit = math.lcm(8, job.tp)
+        return tokens[: math.ceil(job.seq_len * step / job.seq_len_warmup / unit) * unit + 1]
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
         if self.job.clip:
@@ -77,6 +101,27 @@ class Trainer:
         for key, kept in tap.together(states).items():
             if kept is not states[key]:
                 states[key].copy_(kept)
+        self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
+
+    def moments(self) -> list[tuple[Tensor, Tensor]]:
+        return [self.optimizer.state_of(name)[1:] for name in self.optimizer.masters]
+
+    def state(self) -> dict[str, Tensor]:
+        """All that this rank must keep to go on later."""
+        return {
+            f"{name}/{part}": tensor
+            for name in self.optimizer.masters
+            for part, tensor in zip(
+                ("master", "first_moment", "second_moment"), self.optimizer.state_of(name), strict=True
+            )
+        }
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.state().items()}
+
+    def restore(self, snapshot: dict[str, Tensor]) -> None:
+        for name, tensor in self.state().items():
+            tensor.copy_(snapshot[name])
         self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
 
     def learning_rate(self, step: int) -> float:

@@ -12,6 +12,7 @@ from scripts.benchmarks import digests, page, pair, scale, script
 BENCHMARKS = {
     "pair": pair.overhead,
     "faults": pair.with_faults,
+    "guards": pair.guards,
     "start": pair.start_up,
     "digests": digests.throughput,
     "script": script.watching,
@@ -32,9 +33,8 @@ def main() -> None:
     if unknown := set(options.parts) - BENCHMARKS.keys():
         parser.error(f"no part named {unknown.pop()}")
 
-    print(
-        f"{cpu().id}, torch {torch.__version__}, --device {options.device}; median (lowest to highest) of {options.rounds} rounds\n"
-    )
+    print(f"{cpu().id}, torch {torch.__version__}, --device {options.device}")
+    print(f"Median (lowest to highest) of {options.rounds} rounds\n")
     print("| ratio | measured | target |\n|---|---|---|")
     for part in options.parts or BENCHMARKS:
         samples = defaultdict(list)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 from scripts.benchmarks.runs import Ratio, result_of, side_by_side, small_job
@@ -44,3 +45,12 @@ def start_up(device: str) -> Iterator[Ratio]:
     importing = time.perf_counter() - began
     first_step = result_of("run", "--tp", "2", "--dp", "2", "--steps", "1", "--device", device)["first_step"]
     yield 'time to the first step of 8 ranks ÷ `python -c "import torch"`', "≤ 4", first_step / importing
+
+
+def guards(device: str) -> Iterator[Ratio]:
+    three = [word for name in ("qk-recompute", "residual-gain", "gradient-scaling") for word in ("--guard", name)]
+    with ThreadPoolExecutor() as pool:
+        plain, guarded = pool.map(
+            lambda more: result_of("train", *small_job(device), *more)["step_seconds"], ([], three)
+        )
+    yield "a step with the three TrainSDC guards ÷ a plain one", "≤ 1.07", guarded / plain

@@ -39,7 +39,7 @@ def train(job, mesh=None, tap=NO_TAP):
 def _as_rank(function, job, rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=job.num_ranks)
-    torch.save(function(job, Mesh.of_process_group(job.tp)), f"{folder}/{rank}")
+    torch.save(function(job, Mesh.of_process_group(job.tp, job.dp)), f"{folder}/{rank}")
 
 
 def on_ranks(function, job):

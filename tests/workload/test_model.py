@@ -62,6 +62,20 @@ def test_training_follows_transformers_with_torchs_adamw(llama_folder, schedule,
     torch.testing.assert_close(ours.model.weights["head.weight"], theirs.lm_head.weight, atol=1e-4, rtol=0)
 
 
+def test_sam_and_z_loss_follow_their_definitions(llama_folder):
+    ours = trainer_for(Job(model=llama_folder[False], seq_len=16, sam_rho=0.1, z_loss=0.01))
+    theirs, tokens = AutoModelForCausalLM.from_pretrained(llama_folder[False]), ours.materials.dataset.draw(0, 1, 4)
+
+    def gradients():
+        loss = their_loss(theirs, ours, 1) + 0.01 * their_logits(theirs, tokens).logsumexp(-1).square().mean()
+        return torch.autograd.grad(loss, list(theirs.parameters()))
+
+    first = gradients()
+    for parameter, gradient in zip(theirs.parameters(), first, strict=True):
+        parameter.data += 0.1 * gradient / torch.nn.utils.get_total_norm(first)
+    torch.testing.assert_close(ours.compute(1, NO_TAP).shards["head.weight"], gradients()[-1].view(-1))
+
+
 def test_packed_answers_are_chosen_as_if_each_were_scored_alone(llama_folder):
     theirs = AutoModelForCausalLM.from_pretrained(llama_folder[True])
     rng = random.Random(1)

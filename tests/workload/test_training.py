@@ -25,6 +25,22 @@ def test_every_layout_trains_like_one_process(llama_folder, tp, dp, micro_batche
         assert rank["stream_lengths"] == {16 // tp}
 
 
+def test_the_stability_options_train_alike_in_every_layout_and_repeat(llama_folder):
+    common = {
+        "model": llama_folder[True],
+        "steps": 3,
+        "seq_len": 16,
+        "sam_rho": 0.05,
+        "z_loss": 0.01,
+        "seq_len_warmup": 2,
+    }
+    alone = train_and_measure(Job(batch_size=4, **common), Mesh())
+    first, again = (on_ranks(train_and_measure, Job(tp=2, dp=2, batch_size=2, **common))[0] for _ in range(2))
+    torch.testing.assert_close(first["weights"], alone["weights"], atol=1e-5, rtol=0)
+    torch.testing.assert_close(first["weights"], again["weights"], atol=0, rtol=0)
+    assert first["stream_lengths"] == {4, 8}
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_seed_fixes_every_bit_and_the_loss_falls(dtype):
     (first, losses), (again, _), (other, _) = (

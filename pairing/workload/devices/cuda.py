@@ -12,5 +12,6 @@ def open(local_rank: int, num_local_ranks: int) -> tuple[torch.device, str]:
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cuda.enable_cudnn_sdp(False)  # Its backward pass is not deterministic.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # The abft guard's bound needs this.
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank), "nccl"

@@ -1,0 +1,63 @@
+"""`pairing campaign`"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from pairing.job.options import updated
+
+
+def campaign(
+    plan: str = "standard",
+    /,
+    *,
+    data: Path | None = None,
+    out: Path | None = None,
+    as_json: Annotated[bool, Parameter(name="--json")] = False,
+) -> int:
+    """Plant many seeded faults, and measure every detector against the fault-free run.
+
+    Parameters
+    ----------
+    plan
+        A TOML file, or the preset standard or quick.
+    data
+        The text to train on, if not the plan's.
+    out
+        A folder for the tables and the report. One that holds this same campaign is resumed.
+    as_json
+        Print the tables as one JSON object.
+    """
+    from pairing.cli import terminal
+    from pairing.job.campaign import read_campaign
+    from pairing.results.campaign_report import as_cells, write_report
+    from pairing.results.store import fresh_path
+    from pairing.results.summary import align
+    from pairing.results.verdict import EXIT_CODES, Verdict
+    from pairing.studies.campaign import prepare, run_campaign
+
+    terminal.configure_logs()
+    chosen, folder = read_campaign(plan), out or fresh_path()
+    chosen = chosen.model_copy(update={"job": updated(chosen.job, data=data or chosen.job.data)})
+    prepare(chosen, folder)
+    terminal.log.info("running; if it is stopped, give the same --out to resume", out=str(folder))
+    try:
+        with terminal.bar() as bar:
+            task = bar.add_task("trials", total=None)
+            findings = run_campaign(chosen, folder, lambda done, total: bar.update(task, completed=done, total=total))
+    except ChildProcessError as error:
+        print(f"INCONCLUSIVE: {error}", file=sys.stderr)
+        return EXIT_CODES[Verdict.INCONCLUSIVE]
+    write_report(folder, findings)
+    tables = {"totals": [findings.totals()], "detectors": findings.detectors(), "stability": findings.stability()}
+    if as_json:
+        # JSON has no infinity. As in a run's result, it becomes the largest float.
+        plain = json.loads(json.dumps({"injected": True} | tables), parse_constant=lambda _: sys.float_info.max)
+        print(json.dumps(plain, indent=2))
+    else:
+        print(*("\n".join(align(as_cells(table))) for table in tables.values()), sep="\n\n")
+        print(f"\nEvery fault was injected. Report: {folder / 'report.html'}")
+    return 0

@@ -1,0 +1,103 @@
+"""The guards that need no knowledge of the model, around a user's own training step."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pairing.guards.replay import GuardedSteps
+from pairing.job.keys import Phase
+from pairing.probe.tap import Tap
+from pairing.results.events import Alarm
+from pairing.workload.flow import Flow
+from pairing.workload.mesh import Mesh
+from pairing.workload.trainer import Gradients, sum_of_squares
+
+_ANY_MODEL = ("loss-spike", "update-monitor", "gradient-scaling")
+
+
+class Guarded:
+    """Takes a model's optimizer steps under guard, in one process. The step must be deterministic."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        guards: Sequence[str] = _ANY_MODEL,
+        clip: float | None = None,
+    ) -> None:
+        if unknown := set(guards) - set(_ANY_MODEL):
+            raise ValueError(f"{unknown.pop()!r} is no guard for your own loop; use {', '.join(_ANY_MODEL)}")
+        if "update-monitor" in guards and not isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+            raise ValueError("update-monitor reads Adam's moments; use Adam or AdamW, or leave that guard out")
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            raise ValueError("Guarded is for one process: several ranks would not replay together")
+        self.alarms: list[Alarm] = []
+        self._loop, self._steps, self._step = _Loop(model, optimizer, clip), GuardedSteps(guards), 0
+
+    def step(self, loss_of: Callable[..., Tensor], *batch: Any) -> float:
+        """Computes `loss_of(*batch)`, its gradients and the update, and returns the loss.
+
+        A replay calls it again, and the one of the step before, so pass the batch here and do not close over it.
+        """
+        self._step += 1
+        self._loop.remember(self._step, lambda: loss_of(*batch))
+        taken = self._steps.take(self._loop, self._step, Tap())
+        self.alarms += taken.alarms
+        return taken.loss
+
+
+class _Loop:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
+        self.mesh, self.loss_scale = Mesh(), 1.0
+        self._model, self._optimizer, self._clip = model, optimizer, clip
+        self._steps: dict[int, tuple[Callable[[], Tensor], list[float], tuple[Tensor, list[Tensor]]]] = {}
+
+    def remember(self, step: int, loss_of: Callable[[], Tensor]) -> None:
+        """With all else that a replay must find as it was: the learning rates, and the generators behind dropout."""
+        generators = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._steps.pop(step - 2, None)
+        self._steps[step] = loss_of, [float(group["lr"]) for group in self._optimizer.param_groups], generators
+
+    def compute(self, step: int, tap: Tap) -> Gradients:
+        loss_of, _, (cpu, gpus) = self._steps[step]
+        torch.set_rng_state(cpu)
+        torch.cuda.set_rng_state_all(gpus)
+        self._model.zero_grad()
+        flow, loss = Flow(self.mesh, tap, step), loss_of()
+        (loss * self.loss_scale).backward()
+        gradients = {
+            name: each.grad.div_(self.loss_scale)
+            for name, each in self._model.named_parameters()
+            if each.grad is not None
+        }
+        flow.watch(Phase.FORWARD, "loss", loss.detach())
+        flow.watch_all(Phase.REDUCED, gradients)
+        return Gradients(gradients, loss.detach(), sum_of_squares(list(gradients.values())))
+
+    def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._steps[step][1], strict=True):
+            group["lr"] = rate
+        if self._clip:
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._clip)
+        self._optimizer.step()
+        Flow(self.mesh, tap, step).watch_all(
+            Phase.UPDATE, {name: each.detach() for name, each in self._model.named_parameters()}
+        )
+
+    def learning_rate(self, step: int) -> float:
+        return max(self._steps[step][1])
+
+    def moments(self) -> list[tuple[Tensor, Tensor]]:
+        return [(state["exp_avg"], state["exp_avg_sq"]) for state in self._optimizer.state.values() if state]
+
+    def snapshot(self) -> Any:
+        return copy.deepcopy((self._model.state_dict(), self._optimizer.state_dict()["state"]))
+
+    def restore(self, snapshot: Any) -> None:
+        model, state = copy.deepcopy(snapshot)
+        self._model.load_state_dict(model)
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})

@@ -1,0 +1,118 @@
+import runpy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from pairing.guarded import Guarded
+from pairing.guards.abft import fails_checksum
+from pairing.guards.gradient_scaling import best_power
+from pairing.guards.replay import MAX_ATTEMPTS, GuardedSteps
+from pairing.job.options import Job
+from pairing.probe.digest import digest_of_all
+from pairing.probe.injector import Injector
+from tests.support.programs import ROOT
+from tests.support.training import train, trainer_for
+
+JOB = Job(steps=22, seq_len=16, batch_size=2)
+
+
+def guarded(guards, *specs):
+    trainer, steps, injector = trainer_for(JOB), GuardedSteps(guards), Injector(specs, seed=0)
+    alarms = [alarm for step in range(1, JOB.steps + 1) for alarm in steps.take(trainer, step, injector).alarms]
+    return digest_of_all(trainer.state().values()), alarms
+
+
+@pytest.fixture(scope="module")
+def fault_free():
+    return digest_of_all(train(JOB)[0].state().values())
+
+
+def test_with_no_fault_the_guards_change_no_bit_and_accuse_nobody(fault_free):
+    digest, alarms = guarded(
+        ["qk-recompute", "residual-gain", "update-monitor", "loss-spike", "abft", "gradient-scaling"]
+    )
+    assert digest == fault_free and {alarm.outcome for alarm in alarms} <= {"repeated"}
+
+
+@pytest.mark.parametrize(
+    ("guard", "spec", "step", "place"),
+    [
+        ("qk-recompute", "site=layers.1.attention.key,bit=20", 20, "forward layers.1.attention"),
+        ("abft", "site=layers.2.mlp.up,bit=30", 20, "forward layers.2.mlp"),
+        ("residual-gain", "site=layers.1.mlp,kind=scale,factor=50,rate=1", 20, "forward layers.1.mlp"),
+        ("update-monitor", "site=layers.1.mlp,phase=backward,kind=inf", 20, "backward layers.1.mlp"),
+        ("loss-spike", "site=head,kind=scale,factor=30,rate=1", 20, "forward head"),
+        ("loss-spike", "site=head.weight,phase=update,kind=scale,factor=30,rate=1", 21, "update head.weight"),
+    ],
+)
+def test_a_transient_fault_is_caught_placed_and_undone(fault_free, guard, spec, step, place):
+    digest, alarms = guarded([guard], f"{spec},step=20")
+    (caught,) = (alarm for alarm in alarms if alarm.outcome == "corruption")
+    assert (caught.step, caught.fault_step, caught.rank, f"{caught.phase} {caught.site}") == (step, 20, 0, place)
+    assert digest == fault_free
+
+
+def test_a_spike_that_repeats_is_skipped_and_accuses_nobody():
+    digest, (alarm,) = guarded(["loss-spike"], "site=head,kind=nan,step=22,persistent=true")
+    assert (alarm.outcome, alarm.rank) == ("skipped", None)
+    trainer = trainer_for(JOB)
+    for step in range(1, 22):
+        trainer.apply(step, trainer.compute(step, Injector([], 0)), Injector([], 0))
+    assert digest == digest_of_all(trainer.state().values())
+
+
+def test_retries_are_bounded():
+    injector = Injector(["site=layers.0.mlp.up,bit=30,probability=1"], seed=0)
+    (alarm,) = GuardedSteps(["abft"]).take(trainer_for(JOB), 1, injector).alarms
+    assert alarm.outcome == "unresolved" and set(injector._attempts[1].values()) == {MAX_ATTEMPTS}
+
+
+@given(
+    st.sampled_from([torch.bfloat16, torch.float32]),
+    st.tuples(*[st.sampled_from([1, 3, 64, 700])] * 2),
+    st.sampled_from([1e-20, 1e-3, 1, 1e12]),
+    st.sampled_from([torch.randn, torch.rand, torch.ones]),
+)
+def test_the_checksum_passes_every_sound_matmul_and_fails_a_gross_error(dtype, shape, scale, fill):
+    torch.manual_seed(0)
+    inputs, weight = (fill(5, shape[1]) * scale).to(dtype), (fill(*shape) * 1.1).to(dtype)
+    outputs = nn.functional.linear(inputs, weight)
+    assert not fails_checksum(inputs, weight, outputs)
+    outputs[2, 0] = 30 * outputs.abs().max() * shape[0] ** 0.5
+    assert fails_checksum(inputs, weight, outputs)
+
+
+def test_the_scale_sets_the_top_exponent_bit_and_leaves_room():
+    assert best_power([torch.full((9,), 2.0**-20)]) >= 21 and best_power([torch.tensor([2.0**-20, 2.0**58])]) <= 2
+
+
+def test_a_users_loop_recovers_to_the_bits_of_a_plain_one():
+    def run(glitches, guard):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 1))
+        optimizer = torch.optim.AdamW(model.parameters())
+        schedule, steps = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), Guarded(model, optimizer)
+
+        def loss_of(inputs, step):
+            return (model(inputs) * glitches.pop(step, 1) - 3).square().mean()
+
+        for step in range(1, 16):
+            inputs = torch.randn(64, 4)
+            if guard:
+                steps.step(loss_of, inputs, step)
+            else:
+                optimizer.zero_grad(), loss_of(inputs, step).backward(), optimizer.step()
+            schedule.step()
+        return model.state_dict(), {alarm.step for alarm in steps.alarms if alarm.outcome == "corruption"}
+
+    (recovered, corrupt), (plain, _) = run({12: 1e4}, guard=True), run({}, guard=False)
+    torch.testing.assert_close(recovered, plain, rtol=0, atol=0)
+    assert corrupt == {12}
+
+
+def test_the_example_catches_its_fault(capsys):
+    runpy.run_path(ROOT / "examples/guarded_loop.py")
+    assert "step 30: loss-spike, corruption" in capsys.readouterr().out
