@@ -1,5 +1,6 @@
 """The entry point: the commands, and how their errors reach the user."""
 
+import io
 import os
 import signal
 import sys
@@ -78,6 +79,8 @@ def dispatch(arguments: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A verdict must reach a terminal that lacks its arrows too.
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that children are ended on the way out.
     try:
         code = dispatch(sys.argv[1:])

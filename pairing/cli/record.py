@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 from pairing.cli.flags import JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
-from pairing.job.errors import UsageError
 from pairing.job.options import with_config
 
 
@@ -28,14 +27,11 @@ def record(
     """
     from pairing.cli import terminal
     from pairing.cli.local import preflight
-    from pairing.results.trace import Manifest, check_writable
+    from pairing.results.trace import Manifest, check_traceable, check_writable
     from pairing.studies import traces
 
     job = with_config(job, config)
-    if job.guard:
-        raise UsageError("a trace is of a run with no replays; drop --guard")
-    if job.duration:
-        raise UsageError("a trace needs a fixed length; use --steps in place of --duration")
+    check_traceable(job)
     preflight(job, command, paired=False, most_launches=1)
     check_writable(trace)
     manifest = Manifest(job=job, command=command, deterministic=deterministic)

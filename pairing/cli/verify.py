@@ -35,7 +35,7 @@ def verify(
     from pairing.cli import terminal
     from pairing.cli.local import preflight
     from pairing.results.events import Started
-    from pairing.results.trace import open_trace
+    from pairing.results.trace import check_traceable, open_trace
     from pairing.studies.traces import verify_command, verify_job
 
     stored = open_trace(trace)
@@ -48,8 +48,7 @@ def verify(
         raise UsageError(f"{trace} is of the built-in job, so it takes no command and no --step-offset")
     if not command:
         job = updated(recorded.job, **{"inject": (), "save_models": None} | job.model_dump(exclude_unset=True))
-    if job.guard:
-        raise UsageError("a trace is of a run with no replays; drop --guard")
+    check_traceable(job)
     preflight(job, command, paired=False, most_launches=2)
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(

@@ -35,6 +35,13 @@ class Trace:
     streams: dict[StreamId, Stream]
 
 
+def check_traceable(job: Job) -> None:
+    if job.guard:
+        raise UsageError("a trace is of a run with no replays; drop --guard")
+    if job.duration:
+        raise UsageError("a trace needs a fixed length; use --steps in place of --duration")
+
+
 def check_writable(path: Path) -> None:
     if path.exists():
         raise UsageError(f"--trace {path} already exists and is never overwritten; name a new file")
