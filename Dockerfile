@@ -17,7 +17,10 @@ RUN /opt/pairing/bin/pip install --no-cache-dir --constraint constraints.txt .
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/pairing /opt/pairing
-RUN useradd --uid 10001 --create-home pairing && install --directory --owner pairing /runs
+# Triton builds its launcher with the C compiler, the first time that a kernel runs.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home pairing && install --directory --owner pairing /runs
 ENV PATH=/opt/pairing/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001
 WORKDIR /runs

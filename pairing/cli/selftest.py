@@ -5,11 +5,16 @@ from dataclasses import asdict
 from typing import Literal
 
 from pairing.cli.flags import OUTPUT, OutputFlags
+from pairing.job.inventory import capacity
 from pairing.job.options import Job
 
 
 def selftest(
-    *, device: Literal["auto", "cpu", "cuda", "xla"] = "auto", tp: int = 2, dp: int = 1, output: OutputFlags = OUTPUT
+    *,
+    device: Literal["auto", "cpu", "cuda", "xla"] = "auto",
+    tp: int | None = None,
+    dp: int = 1,
+    output: OutputFlags = OUTPUT,
 ) -> int:
     """Plant faults on this machine, and show that each is found, placed and blamed correctly.
 
@@ -18,7 +23,7 @@ def selftest(
     device
         Where the ranks run.
     tp
-        Tensor-parallel ranks on each side.
+        Tensor-parallel ranks on each side. By default 2, or 1 on a host with one GPU.
     dp
         Data-parallel ranks on each side.
     """
@@ -27,6 +32,8 @@ def selftest(
     from pairing.studies.selftest import run_selftest
 
     terminal.configure_logs(quiet=True)
+    num_devices, device_bytes = capacity(device)
+    tp = (1 if device_bytes and num_devices == 1 else 2) if tp is None else tp
     trials = []
     for trial in run_selftest(updated(Job(), device=device, tp=tp, dp=dp), output.out):
         trials.append(trial)

@@ -30,6 +30,7 @@ def fails_checksum(inputs: Tensor, weight: Tensor, outputs: Tensor) -> Tensor:
 
 class Abft(Guard):
     name = "abft"
+    is_proof = True
 
     def begin(self, trainee: Trainee, step: int) -> None:
         self._failures: list[Tensor] = []

@@ -38,6 +38,9 @@ class Guard(Tap):
     skips: ClassVar[bool] = False
     """If its alarm repeats, the batch is skipped."""
 
+    is_proof: ClassVar[bool] = False
+    """No data can cause its alarm, so one that repeats is a repeatable fault."""
+
     def begin(self, trainee: Trainee, step: int) -> None:
         """Before each attempt."""
 

@@ -20,7 +20,10 @@ _ANY_MODEL = ("loss-spike", "update-monitor", "gradient-scaling")
 
 
 class Guarded:
-    """Takes a model's optimizer steps under guard, in one process. The step must be deterministic."""
+    """Takes a model's optimizer steps under guard, in one process.
+
+    The step must be deterministic, and nothing but a schedule may change the model or the optimizer between steps.
+    """
 
     def __init__(
         self,
@@ -50,17 +53,30 @@ class Guarded:
         return taken.loss
 
 
+def _has_float16(loss: Tensor) -> bool:
+    """Whether any gradient on the way back from the loss will be in float16."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return any(metadata.dtype is torch.float16 for node in seen for metadata in node._input_metadata)
+
+
 class _Loop:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
         self.mesh, self.loss_scale = Mesh(), 1.0
         self._model, self._optimizer, self._clip = model, optimizer, clip
-        self._steps: dict[int, tuple[Callable[[], Tensor], list[float], tuple[Tensor, list[Tensor]]]] = {}
+        self._steps: dict[int, tuple[Callable[[], Tensor], list[dict[str, Any]], tuple[Tensor, list[Tensor]]]] = {}
 
     def remember(self, step: int, loss_of: Callable[[], Tensor]) -> None:
-        """With all else that a replay must find as it was: the learning rates, and the generators behind dropout."""
+        """With all else that a replay must find as it was: the optimizer's settings, and the generators behind dropout."""
         generators = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         self._steps.pop(step - 2, None)
-        self._steps[step] = loss_of, [float(group["lr"]) for group in self._optimizer.param_groups], generators
+        settings = [
+            {key: value for key, value in group.items() if key != "params"} for group in self._optimizer.param_groups
+        ]
+        self._steps[step] = loss_of, copy.deepcopy(settings), generators
 
     def compute(self, step: int, tap: Tap) -> Gradients:
         loss_of, _, (cpu, gpus) = self._steps[step]
@@ -68,6 +84,8 @@ class _Loop:
         torch.cuda.set_rng_state_all(gpus)
         self._model.zero_grad()
         flow, loss = Flow(self.mesh, tap, step), loss_of()
+        if self.loss_scale != 1 and _has_float16(loss):
+            raise ValueError("gradient-scaling would overflow float16; use bfloat16, or leave that guard out")
         (loss * self.loss_scale).backward()
         gradients = {
             name: each.grad.div_(self.loss_scale)
@@ -79,8 +97,8 @@ class _Loop:
         return Gradients(gradients, loss.detach(), sum_of_squares(list(gradients.values())))
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
-        for group, rate in zip(self._optimizer.param_groups, self._steps[step][1], strict=True):
-            group["lr"] = rate
+        for group, settings in zip(self._optimizer.param_groups, self._steps[step][1], strict=True):
+            group.update(copy.deepcopy(settings))
         if self._clip:
             nn.utils.clip_grad_norm_(self._model.parameters(), self._clip)
         self._optimizer.step()
@@ -89,7 +107,7 @@ class _Loop:
         )
 
     def learning_rate(self, step: int) -> float:
-        return max(self._steps[step][1])
+        return max(float(settings["lr"]) for settings in self._steps[step][1])
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
         return [(state["exp_avg"], state["exp_avg_sq"]) for state in self._optimizer.state.values() if state]

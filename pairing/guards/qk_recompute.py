@@ -12,6 +12,7 @@ from pairing.workload.trainer import Gradients
 
 class QkRecompute(Guard):
     name = "qk-recompute"
+    is_proof = True
 
     def begin(self, trainee: Trainee, step: int) -> None:
         self._differs = False

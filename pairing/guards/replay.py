@@ -128,8 +128,8 @@ class GuardedSteps:
         for guard in first.raised:
             # An alarm that goes away though the results agree came from a fault in the guard's own arithmetic.
             is_corruption = bool(place) or guard not in latest.raised
-            outcome = "unresolved" if not is_settled else "corruption" if is_corruption else "repeated"
-            outcome = "skipped" if outcome == "repeated" and guard.skips else outcome
+            if_repeated = "unresolved" if guard.is_proof else "skipped" if guard.skips else "repeated"
+            outcome = "unresolved" if not is_settled else "corruption" if is_corruption else if_repeated
             alarms.append(
                 Alarm.model_validate(
                     {"step": step, "guard": guard.name, "outcome": outcome} | (place if is_settled else {})

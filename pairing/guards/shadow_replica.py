@@ -11,6 +11,7 @@ from pairing.workload.trainer import Gradients, Trainer
 
 class ShadowReplica(Guard):
     name = "shadow-replica"
+    is_proof = True
 
     def begin(self, trainee: Trainee, step: int) -> None:
         assert isinstance(trainee, Trainer)

@@ -89,7 +89,9 @@ class Findings:
                     "recall_low": low,
                     "recall_high": high,
                     "false_alarms": self._other[LOCKSTEP, "clean"]["differ"] if is_lockstep else len(false),
-                    "healthy_ranks_accused": sum(alarm["rank"] not in (None, rank) for alarm, rank in accused),
+                    "healthy_ranks_accused": None
+                    if is_lockstep
+                    else sum(alarm["rank"] not in (None, rank) for alarm, rank in accused),
                     "steps_to_detection": fmean(delays) if delays else None,
                     "overhead": self._other[arm, "overhead"]["ratio"] - 1,
                     "loss_gap_p90": None if is_lockstep else _high([_gap(row) for row in rows]),

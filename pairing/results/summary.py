@@ -14,7 +14,7 @@ _OUTCOMES = {
     "corruption": "the replay differed, so it was corruption",
     "repeated": "it repeated, so it was the data or the optimizer, and nobody is accused",
     "skipped": "it repeated, so it was the data or the optimizer; the batch was skipped, and nobody is accused",
-    "unresolved": "no result occurred twice, so the last was kept",
+    "unresolved": "replays did not clear it, and the last result was kept; pair this node",
 }
 
 

@@ -228,9 +228,7 @@ def _cut_short(state: RunState) -> Judgement | None:
 
 def _agreement(state: RunState) -> Judgement:
     if caught := {alarm.step for alarm in state.alarms if alarm.outcome in ("corruption", "unresolved")}:
-        reason = (
-            f"Ran {state.steps:,} steps under guard; in {len(caught):,} of them a replay differed, which is corruption."
-        )
+        reason = f"Ran {state.steps:,} steps under guard; in {len(caught):,} of them a computation went wrong."
         return Judgement(None, reason, "pair this node with a healthy one")
     if not state.paired:
         return Judgement(None, f"Ran {state.steps:,} steps unpaired.", "nothing was compared")

@@ -31,7 +31,7 @@ from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.rank import run_rank
 from pairing.workload.devices import choose_device_kind, open_device
 from pairing.workload.materials import Materials, load_materials
-from pairing.workload.mesh import COLLECTIVE_TIMEOUT
+from pairing.workload.mesh import join_process_group
 
 
 def launch(plan: Plan, scratch: Path) -> pb.Exit:
@@ -68,13 +68,7 @@ def _rank(local_rank: int, mine: range, plan: Plan, materials: Materials, device
     try:
         torch.set_num_threads(plan.job.threads)
         device, backend = open_device(device_kind, local_rank, len(mine))
-        dist.init_process_group(
-            backend,
-            store=_store_of(plan, scratch),
-            rank=rank,
-            world_size=plan.job.num_ranks,
-            timeout=COLLECTIVE_TIMEOUT,
-        )
+        join_process_group(backend, _store_of(plan, scratch), rank, plan.job.num_ranks)
         run_rank(plan, materials, device)
     except Exception as error:
         traceback.print_exc()

@@ -31,7 +31,7 @@ from pairing.worker.launcher import die_with_the_parent
 from pairing.worker.policies import Policy
 from pairing.workload.devices import choose_device_kind, open_device
 from pairing.workload.materials import Materials, load_materials
-from pairing.workload.mesh import COLLECTIVE_TIMEOUT, Mesh
+from pairing.workload.mesh import Mesh, join_process_group
 from pairing.workload.trainer import Trainer
 
 _SHADOW = "shadow-replica"
@@ -125,9 +125,7 @@ def _run_ranks(
     job = campaign.job
     torch.set_num_threads(job.threads)
     device, backend = open_device(kind, rank, size)
-    dist.init_process_group(
-        backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
-    )
+    join_process_group(backend, dist.FileStore(store, size), rank, size)
     with_spare = Mesh.of_process_group(job.tp, job.dp)
     done = {(row["arm"], row["number"]) for row in read_rows(folder)}
     dist.barrier()  # All have read what is done before any more is written.

@@ -12,10 +12,15 @@ from torch import Tensor
 from pairing.probe.digest import to_host
 
 # The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
-COLLECTIVE_TIMEOUT = timedelta(days=7)
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 # torch 2.13 renames these, and warns at the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def join_process_group(backend: str, store: dist.Store, rank: int, size: int) -> None:
+    store.set_timeout(_COLLECTIVE_TIMEOUT)  # NCCL waits on the store at a group's first collective.
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class Mesh:
             """Every rank must make every group, its own or not."""
             group = Group()
             for ranks in (each for each in members if len(each) > 1):
-                processes = dist.new_group(list(ranks), COLLECTIVE_TIMEOUT) if len(ranks) < size else None
+                processes = dist.new_group(list(ranks), _COLLECTIVE_TIMEOUT) if len(ranks) < size else None
                 group = Group(len(ranks), ranks.index(rank), processes) if rank in ranks else group
             return group
 

@@ -64,6 +64,21 @@ def test_a_spike_that_repeats_is_skipped_and_accuses_nobody():
     assert digest == digest_of_all(trainer.state().values())
 
 
+def test_a_checksum_that_fails_every_time_is_not_put_down_to_the_data():
+    injector = Injector(["site=layers.0.mlp.up,bit=30,persistent=true"], seed=0)
+    (alarm,) = GuardedSteps(["abft"]).take(trainer_for(JOB), 1, injector).alarms
+    assert (alarm.outcome, alarm.rank) == ("unresolved", None)
+
+
+def test_scaling_refuses_float16_before_it_does_harm():
+    model = nn.Linear(2, 2)
+    steps = Guarded(model, torch.optim.AdamW(model.parameters()))
+    loss_of = torch.autocast("cpu", torch.float16)(lambda: model(torch.ones(2)).float().sum())
+    with pytest.raises(ValueError, match="float16"):
+        steps.step(loss_of), steps.step(loss_of)
+    assert model.weight.isfinite().all()
+
+
 def test_retries_are_bounded():
     injector = Injector(["site=layers.0.mlp.up,bit=30,probability=1"], seed=0)
     (alarm,) = GuardedSteps(["abft"]).take(trainer_for(JOB), 1, injector).alarms
@@ -94,7 +109,7 @@ def test_a_users_loop_recovers_to_the_bits_of_a_plain_one():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 1))
         optimizer = torch.optim.AdamW(model.parameters())
-        schedule, steps = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), Guarded(model, optimizer)
+        schedule, steps = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 20), Guarded(model, optimizer)
 
         def loss_of(inputs, step):
             return (model(inputs) * glitches.pop(step, 1) - 3).square().mean()

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import multiprocessing
 
 import torch
 
@@ -10,13 +11,20 @@ from pairing.job.inventory import gpus
 from pairing.job.options import Job
 
 
+def _count_gpus() -> int:
+    """In a child, because torch may start CUDA to count them, as it does under MIG, and no fork survives that."""
+    if not torch.backends.cuda.is_built():
+        return 0
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(torch.cuda.device_count)
+
+
 def choose_device_kind(job: Job, num_local_ranks: int) -> str:
-    """Runs before the ranks are forked, so it counts GPUs without starting CUDA."""
     if job.device == "xla" and not importlib.util.find_spec("torch_xla"):
         raise UsageError("--device xla needs torch-xla; install sdc-pairing[xla] in an environment of its own")
     if job.device in ("cpu", "xla"):
         return job.device
-    num_usable, (present, _) = torch.cuda.device_count(), gpus()
+    num_usable, (present, _) = _count_gpus(), gpus()
     if job.device == "auto" and not num_usable and not present:
         return "cpu"
     if not num_usable:
@@ -25,7 +33,10 @@ def choose_device_kind(job: Job, num_local_ranks: int) -> str:
             "install a CUDA build of torch, or pass --device cpu to test the CPU alone"
         )
     if num_usable < num_local_ranks:
-        raise UsageError(f"{num_local_ranks} ranks need a GPU each, and this host has {num_usable}; lower --tp or --dp")
+        raise UsageError(
+            f"{num_local_ranks} ranks need a GPU each, and this host has {num_usable}; "
+            "lower tp or dp, or do without shadow-replica and its spare"
+        )
     return "cuda"
 
 
