@@ -70,7 +70,7 @@ class _Loop:
         self._steps: dict[int, tuple[Callable[[], Tensor], list[dict[str, Any]], tuple[Tensor, list[Tensor]]]] = {}
 
     def remember(self, step: int, loss_of: Callable[[], Tensor]) -> None:
-        """With all else that a replay must find as it was: the optimizer's settings, and the generators behind dropout."""
+        """With all else that a replay must find as it was: the settings, and the generators behind dropout."""
         generators = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         self._steps.pop(step - 2, None)
         settings = [
