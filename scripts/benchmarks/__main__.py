@@ -1,51 +1,52 @@
 """Runs the chosen benchmarks, and prints their ratios as a Markdown table."""
 
 import argparse
-from collections import defaultdict
 from statistics import median
 
 import torch
 
 from pairing.job.inventory import cpu
-from scripts.benchmarks import digests, page, pair, scale, script
+from scripts.benchmarks import digests, page, pair, ranks, unpaired
+from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
-    "pair": pair.overhead,
+    "pair": pair.healthy,
     "faults": pair.with_faults,
-    "guards": pair.guards,
-    "start": pair.start_up,
+    "link": pair.long_link,
     "digests": digests.throughput,
-    "script": script.watching,
+    "script": unpaired.script,
+    "guards": unpaired.guards,
+    "start": pair.start_up,
     "page": page.scale,
-    "ranks": scale.many_ranks,
-    "link": scale.long_link,
+    "ranks": ranks.many_ranks,
 }
+USUAL_PARTS = {"cpu": list(BENCHMARKS), "cuda": ["pair", "faults", "digests", "script", "guards"], "xla": ["pair"]}
+
+
+def _figure(ratio: float) -> str:
+    return f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(BENCHMARKS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=3, help="how often each ratio is measured")
     parser.add_argument(
-        "--device", choices=("cpu", "cuda", "xla"), default="cpu", help="for the built-in job and digests"
+        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(BENCHMARKS)}; by default all that suit the device"
     )
+    parser.add_argument("--rounds", type=int, default=5, help="how often each ratio of times is measured")
+    parser.add_argument("--device", choices=USUAL_PARTS, default="cpu")
     options = parser.parse_args()
     if unknown := set(options.parts) - BENCHMARKS.keys():
         parser.error(f"no part named {unknown.pop()}")
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
 
     print(f"{cpu().id}, torch {torch.__version__}, --device {options.device}")
     print(f"Median (lowest to highest) of {options.rounds} rounds\n")
     print("| ratio | measured | target |\n|---|---|---|")
-    for part in options.parts or BENCHMARKS:
-        samples = defaultdict(list)
-        for _ in range(options.rounds):
-            for name, target, ratio in BENCHMARKS[part](options.device):
-                samples[name, target].append(ratio)
-        for (name, target), ratios in samples.items():
-            low, middle, high = (
-                f"{x:,.0f}" if x >= 100 else f"{x:.2f}" for x in (min(ratios), median(ratios), max(ratios))
-            )
-            print(f"| {name} | {middle} ({low} to {high}) | {target} |", flush=True)
+    for part in options.parts or USUAL_PARTS[options.device]:
+        for name, target, ratios in BENCHMARKS[part](Settings(options.device, options.rounds)):
+            spread = f" ({_figure(min(ratios))} to {_figure(max(ratios))})" if len(ratios) > 1 else ""
+            print(f"| {name} | {_figure(median(ratios))}{spread} | {target} |", flush=True)
 
 
 main()

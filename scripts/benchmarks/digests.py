@@ -2,36 +2,32 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
+import numpy as np
 import torch
 
 from pairing.probe.digest import digests_on
-from scripts.benchmarks.runs import Ratio
+from scripts.benchmarks.runs import Ratio, Settings
 
 
 def _seconds(start: Callable[[], object], finish: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(5):
-        began = time.perf_counter()
-        for _ in range(repeats):
-            start()
-        finish()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    began = time.perf_counter()
+    for _ in range(repeats):
+        start()
+    finish()
+    return time.perf_counter() - began
 
 
-def throughput(device: str) -> Iterator[Ratio]:
-    if device == "xla":
-        return
+def throughput(settings: Settings) -> Iterator[Ratio]:
     torch.set_num_threads(1)
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait = torch.cuda.synchronize if settings.device == "cuda" else lambda: None
     for mib in (4, 256):
-        tensor, digests, repeats = torch.randn(mib << 18, device=device), digests_on(torch.device(device)), 512 // mib
-        ours = _seconds(lambda: digests.add(tensor), digests.read, repeats)  # noqa: B023
-        yield f"digest throughput ÷ `torch.sum`, {mib} MiB", "≥ 0.8", _seconds(tensor.sum, wait, repeats) / ours
-        if device == "cpu":
-            yield (
-                f"digest throughput ÷ `torch.hash_tensor`, {mib} MiB",
-                "≥ 2",
-                _seconds(tensor.hash_tensor, wait, repeats) / ours,
-            )
+        tensor = torch.randn(mib << 18, device=settings.device)
+        digests = digests_on(tensor.device)
+        readers = (partial(digests.add, tensor), digests.read), (tensor.sum, wait), (tensor.hash_tensor, wait)
+        times = [[_seconds(*reader, 256 // mib) for reader in readers] for _ in range(5 * settings.rounds)]
+        ours, summing, hashing = np.reshape(times, (settings.rounds, 5, 3)).min(1).T
+        yield f"digest throughput ÷ `torch.sum`, {mib} MiB", "≥ 0.8", summing / ours
+        if settings.device == "cpu":
+            yield f"digest throughput ÷ `torch.hash_tensor`, {mib} MiB", "≥ 2", hashing / ours

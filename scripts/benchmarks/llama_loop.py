@@ -1,10 +1,10 @@
-"""Trains a 13M-parameter Hugging Face Llama, and writes its median step time to a file."""
+"""Trains `small` as a Hugging Face Llama until it is stopped, and notes when each step ends, as a run folder does."""
 
 import json
-import statistics
 import sys
 import time
 from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -13,19 +13,24 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from pairing.job.architecture import PRESETS
 
-how, out = sys.argv[1:]
+how, device, out = sys.argv[1:]
 torch.set_num_threads(1)
 torch.manual_seed(0)
-model = LlamaForCausalLM(LlamaConfig.from_dict(PRESETS["small"].to_config()))
+model = LlamaForCausalLM(LlamaConfig.from_dict(PRESETS["small"].to_config())).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-seconds = []
-for _ in range(4 if how == "debug-mode" else 8):
-    tokens, started = torch.randint(256, (4, 256)), time.perf_counter()
-    hashing = (DebugMode(), DebugMode.log_tensor_hashes()) if how == "debug-mode" else (nullcontext(), nullcontext())
-    with hashing[0], hashing[1]:
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-    seconds.append(time.perf_counter() - started)
-Path(out).write_text(json.dumps(statistics.median(seconds[1:])))
+Path(out).mkdir()
+with Path(out, "events.jsonl").open("w") as events:
+    for step in count(1):
+        tokens = torch.randint(256, (4, 256)).to(device)
+        hashing = (DebugMode(), DebugMode.log_tensor_hashes()) if how == "debug-mode" else (nullcontext(),) * 2
+        with hashing[0], hashing[1]:
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        print(
+            json.dumps({"event": "step", "step": step, "loss": loss.item(), "time": time.time()}),
+            file=events,
+            flush=True,
+        )

@@ -13,7 +13,7 @@ from pairing.results.events import Started, Step, Tally
 from pairing.results.state import RunState
 from pairing.results.store import RunFolder
 from pairing.results.view import Pulse, view_of
-from scripts.benchmarks.runs import Ratio
+from scripts.benchmarks.runs import Ratio, Settings
 
 
 def _measure(num_steps: int) -> tuple[float, float, int]:
@@ -33,8 +33,8 @@ def _measure(num_steps: int) -> tuple[float, float, int]:
     return opened - started, time.perf_counter() - opened, len(reply)
 
 
-def scale(_device: str) -> Iterator[Ratio]:
+def scale(_settings: Settings) -> Iterator[Ratio]:
     (open_short, reply_short, _), (open_long, reply_long, size) = _measure(10_000), _measure(100_000)
-    yield "the page's reply at 100,000 steps × 80 layers × 8 ranks ÷ 1 MB", "< 1", size / 1e6
-    yield "its time ÷ that at 10,000 steps", "about 1", reply_long / reply_short
-    yield "opening that store ÷ one of 10,000 steps", "≤ 10", open_long / open_short
+    yield "the page's reply at 100,000 steps × 80 layers × 8 ranks ÷ 1 MB", "< 1", [size / 1e6]
+    yield "its time ÷ that at 10,000 steps", "about 1", [reply_long / reply_short]
+    yield "opening that store ÷ one of 10,000 steps", "≤ 10", [open_long / open_short]

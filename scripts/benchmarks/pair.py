@@ -1,56 +1,78 @@
-"""What pairing costs a healthy node, and a faulty one."""
+"""What pairing costs a healthy node, a faulty one and a distant one."""
 
+import json
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
+from pathlib import Path
 
-from scripts.benchmarks.runs import Ratio, result_of, side_by_side, small_job
+from pairing.job.options import Job, Mode
+from scripts.benchmarks.runs import Ratio, Settings
+from scripts.benchmarks.turns import PAIRING, Contender, in_turns
+from tests.support.commands import free_address
+from tests.support.proxy import Proxy
 
-_WINDOW_BYTES = 512 << 20
 _EVERY_TENSOR = [word for n in range(3) for word in ("--inject", f"site=*,phase=*,occurrence={n}")]
 
 
-def overhead(device: str) -> Iterator[Ratio]:
-    job = small_job(device)
-    alone = side_by_side(*job)
-    paired = {mode: result_of("run", *job, "--mode", mode) for mode in ("lockstep", "param-sync", "drift")}
-    alone += side_by_side(*job)
-    seconds, peak = (fmean(result[name] for result in alone) for name in ("step_seconds", "peak"))
-    for mode, result in paired.items():
-        target = "≤ 1.25" if mode == "lockstep" and device != "cpu" else "≤ 1.05"
-        yield f"healthy {mode} step ÷ two unpaired jobs side by side", target, result["step_seconds"] / seconds
-    lockstep = paired["lockstep"]
-    yield "bytes compared ÷ bytes sent", "≥ 1,000", 4 * lockstep["compared"]["elements"] / lockstep["wire_bytes"]
-    if device == "cpu":
-        yield "peak memory of a param-sync rank ÷ an unpaired one", "≤ 1.1", paired["param-sync"]["peak"] / peak
-        yield "the same for lock-step", f"≤ {1.1 + _WINDOW_BYTES / peak:.1f}, with its window", lockstep["peak"] / peak
+def _bytes_a_step(contender: Contender) -> float:
+    first, *_, last = contender.steps(contender.folders[0])
+    return (last["wire_bytes"] - first["wire_bytes"]) / (last["step"] - first["step"])
 
 
-def with_faults(device: str) -> Iterator[Ratio]:
-    job = (*small_job(device), "--max-replays", "0")
-    healthy, one = result_of("run", *job), result_of("run", *job, "--inject", "site=layers.1.mlp")
-    every = result_of("run", *(word if word != "10" else "3" for word in job), *_EVERY_TENSOR)
-    yield "lock-step with one mismatch at every step ÷ healthy", "≤ 1.15", one["step_seconds"] / healthy["step_seconds"]
-    every_bytes, our_bytes = (each["wire_bytes"] / each["compared"]["elements"] for each in (every, healthy))
-    yield "lock-step that ships and measures every tensor ÷ healthy: bytes", "≥ 1,000", every_bytes / our_bytes
-    yield "the same: step time", "report", every["step_seconds"] / healthy["step_seconds"]
+def healthy(settings: Settings) -> Iterator[Ratio]:
+    # On XLA an unpaired job cuts its graph as its mode does, so it takes the mode that cuts least.
+    alone = Contender(*[settings.small("train", "--mode", "param-sync")] * 2)
+    pairs = {mode: Contender(settings.small("run", "--mode", mode)) for mode in Mode}
+    with in_turns({"alone": alone} | pairs, settings.rounds) as seconds:
+        for mode in Mode:
+            target = "≤ 1.25" if mode is Mode.LOCKSTEP and settings.device != "cpu" else "≤ 1.05"
+            yield f"healthy {mode} step ÷ two unpaired jobs side by side", target, seconds[mode] / seconds["alone"]
+    if settings.device == "cpu":
+        peaks = {mode: [pair.peak_bytes / alone.peak_bytes] for mode, pair in pairs.items()}
+        window = (Job().window_mib << 20) / alone.peak_bytes
+        yield "peak memory of a param-sync rank ÷ an unpaired one", "≤ 1.1", peaks[Mode.PARAM_SYNC]
+        yield "the same for lock-step", f"≤ {1.1 + window:.1f}, with its window", peaks[Mode.LOCKSTEP]
 
 
-def start_up(device: str) -> Iterator[Ratio]:
-    began = time.perf_counter()
-    subprocess.run([sys.executable, "-c", "import torch"], check=True)
-    importing = time.perf_counter() - began
-    first_step = result_of("run", "--tp", "2", "--dp", "2", "--steps", "1", "--device", device)["first_step"]
-    yield 'time to the first step of 8 ranks ÷ `python -c "import torch"`', "≤ 4", first_step / importing
+def with_faults(settings: Settings) -> Iterator[Ratio]:
+    faults = {"none": (), "one": ("--inject", "site=layers.1.mlp"), "all": _EVERY_TENSOR}
+    pairs = {name: Contender(settings.small("run", "--max-replays", "0", *each)) for name, each in faults.items()}
+    with in_turns(pairs, settings.rounds) as seconds:
+        yield "lock-step with one mismatch at every step ÷ healthy", "≤ 1.15", seconds["one"] / seconds["none"]
+        more_bytes = _bytes_a_step(pairs["all"]) / _bytes_a_step(pairs["none"])
+        yield "lock-step that ships every tensor, since each is wrong, ÷ healthy: bytes", "≥ 1,000", [more_bytes]
+        yield "the same: step time", "report", seconds["all"] / seconds["none"]
 
 
-def guards(device: str) -> Iterator[Ratio]:
-    three = [word for name in ("qk-recompute", "residual-gain", "gradient-scaling") for word in ("--guard", name)]
-    with ThreadPoolExecutor() as pool:
-        plain, guarded = pool.map(
-            lambda more: result_of("train", *small_job(device), *more)["step_seconds"], ([], three)
+def long_link(settings: Settings) -> Iterator[Ratio]:
+    def pair(one_way_seconds: float) -> Contender:
+        address = free_address()
+        routes = {"reference": address, "suspect": Proxy(address, one_way_seconds).address}
+        workers = [(*PAIRING, "worker", "--role", role, "--coordinator", route) for role, route in routes.items()]
+        return Contender(settings.small("coordinator", "--listen", address), *workers)
+
+    with in_turns({"near": pair(0), "far": pair(0.01)}, settings.rounds) as seconds:
+        yield (
+            "lock-step with 20 ms more round trip to the suspect ÷ loopback",
+            "≤ 1.05",
+            seconds["far"] / seconds["near"],
         )
-    yield "a step with the three TrainSDC guards ÷ a plain one", "≤ 1.07", guarded / plain
+
+
+def start_up(settings: Settings) -> Iterator[Ratio]:
+    def ratio() -> float:
+        began = time.time()
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)
+        imported = time.time()
+        with tempfile.TemporaryDirectory() as out:
+            job = "--tp", "2", "--dp", "2", "--steps", "1", "--device", settings.device
+            subprocess.run([*PAIRING, "run", *job, "--out", out], check=True, capture_output=True)
+            events = map(json.loads, Path(out, "events.jsonl").read_text().splitlines())
+            stepped = next(event["time"] for event in events if event["event"] == "step" and event["step"] == 1)
+        return (stepped - imported) / (imported - began)
+
+    ratios = [ratio() for _ in range(settings.rounds)]
+    yield 'time to the first step of 8 ranks ÷ `python -c "import torch"`', "≤ 4", ratios

@@ -1,15 +1,12 @@
-"""One coordinator under many synthetic ranks, and a pair over a long link."""
+"""One coordinator under many synthetic ranks."""
 
-import json
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count, product
-from pathlib import Path
 from queue import SimpleQueue
 
 import psutil
@@ -18,20 +15,19 @@ from pairing.job.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
 from pairing.worker.link import Dial, Link, Patience
-from scripts.benchmarks.runs import Ratio, small_job
+from scripts.benchmarks.runs import Ratio, Settings
+from scripts.benchmarks.turns import PAIRING
 from tests.support.commands import free_address
-from tests.support.proxy import Proxy
 
 NUM_RANKS, NUM_PROBES, NUM_BATCHES = 64, 1000, 10
-PAIRING = (sys.executable, "-m", "pairing")
 
 
 @contextmanager
-def _coordinator(*job: str) -> Iterator[tuple[psutil.Popen, str, Path]]:
+def _coordinator(*job: str) -> Iterator[tuple[psutil.Popen, str]]:
     with tempfile.TemporaryDirectory() as out:
         address, quiet = free_address(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with psutil.Popen([*PAIRING, "coordinator", "--listen", address, "--out", out, *job], **quiet) as process:
-            yield process, address, Path(out)
+            yield process, address
             process.terminate()
 
 
@@ -65,7 +61,7 @@ def _rank(address: str, role: Role, rank: int) -> None:
 
 def _serve(num_steps: int) -> tuple[float, float, int]:
     """Seconds in all, the coordinator's own CPU seconds, and its resident bytes at the end."""
-    with _coordinator("--steps", str(num_steps), "--dp", str(NUM_RANKS)) as (process, address, _):
+    with _coordinator("--steps", str(num_steps), "--dp", str(NUM_RANKS)) as (process, address):
         workers = [_join(address, role, None) for role in Role]
         for _, inbox in workers:
             inbox.get()
@@ -75,25 +71,9 @@ def _serve(num_steps: int) -> tuple[float, float, int]:
         return time.perf_counter() - started, sum(process.cpu_times()[:2]) - cpu, process.memory_info().rss
 
 
-def many_ranks(_device: str) -> Iterator[Ratio]:
+def many_ranks(_settings: Settings) -> Iterator[Ratio]:
     (short, _, short_memory), (long, cpu, long_memory) = _serve(10), _serve(100)
-    yield "a step of 64 synthetic ranks a side × 1,000 probes ÷ one second", "≤ 1", long / 100
-    yield "the coordinator's CPU time for that step ÷ one second", "report", cpu / 100
-    yield "its memory after 100 steps ÷ after 10", "about 1", long_memory / short_memory
-    yield "the time of 100 steps ÷ that of 10", "≤ 10", long / short
-
-
-def long_link(device: str) -> Iterator[Ratio]:
-    def step_seconds(delay: float) -> float:
-        with _coordinator(*small_job(device)) as (_, address, out):
-            routes = {Role.REFERENCE: address, Role.SUSPECT: Proxy(address, delay).address}
-            lines = [[*PAIRING, "worker", "--role", role, "--coordinator", route] for role, route in routes.items()]
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda line: subprocess.run(line, capture_output=True, check=True), lines))
-            return json.loads((out / "result.json").read_text())["step_seconds"]
-
-    yield (
-        "lock-step with 20 ms more round trip to the suspect ÷ loopback",
-        "≤ 1.05",
-        step_seconds(0.01) / step_seconds(0),
-    )
+    yield "a step of 64 synthetic ranks a side × 1,000 probes ÷ one second", "≤ 1", [long / 100]
+    yield "the coordinator's CPU time for that step ÷ one second", "report", [cpu / 100]
+    yield "its memory after 100 steps ÷ after 10", "about 1", [long_memory / short_memory]
+    yield "the time of 100 steps ÷ that of 10", "≤ 10", [long / short]

@@ -1,0 +1,119 @@
+"""Times jobs against each other on a machine whose speed wanders.
+
+All are alive at once, and each has the machine to itself for a short turn while the others are stopped. So a slow
+spell falls on all alike. A job's clock runs only during its turns.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from signal import SIGKILL, SIGSTOP
+
+import numpy as np
+import psutil
+
+PAIRING = (sys.executable, "-m", "pairing")
+_TURN_SECONDS, _TURNS_A_ROUND = 0.5, 16
+_WARM_UP_STEPS = 3
+
+
+class Contender:
+    """Commands that run together. Each `{out}` in them becomes a new run folder, whose step events are timed."""
+
+    def __init__(self, *commands: Sequence[str]) -> None:
+        self._commands = commands
+        self._turns: list[tuple[float, float]] = []
+        self.folders: list[Path] = []
+        self.peak_bytes = 0
+        """The most resident bytes of any one process."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
+            self._log, self._processes = Path(log.name), []
+            for number, command in enumerate(self._commands):
+                line = [word.replace("{out}", f"{scratch}/{number}") for word in command]
+                self.folders += [Path(scratch, str(number))] * (line != list(command))
+                self._processes.append(psutil.Popen(line, stdout=log, stderr=subprocess.STDOUT, cwd=scratch))
+            try:
+                yield
+            finally:
+                self.signal(SIGKILL)
+
+    def steps(self, folder: Path) -> list[dict]:
+        if any(process.poll() is not None for process in self._processes):
+            raise SystemExit(f"a benchmark's job ended early:\n{self._log.read_text()}")
+        lines = path.read_text().split("\n")[:-1] if (path := folder / "events.jsonl").exists() else []
+        return [event for event in map(json.loads, lines) if event["event"] == "step" and event["step"]]
+
+    def has_stepped(self, count: int, since: float = 0) -> bool:
+        return all(sum(step["time"] > since for step in self.steps(folder)) >= count for folder in self.folders)
+
+    def signal(self, number: int) -> None:
+        for process in self._family():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def take_turn(self) -> None:
+        family = self._family()
+        for process in family:
+            process.resume()
+        began = time.time()
+        time.sleep(_TURN_SECONDS)
+        self._turns.append((began, time.time()))
+        for process in family:
+            process.suspend()
+        self.peak_bytes = max(self.peak_bytes, *(process.memory_info().rss for process in family))
+
+    def step_seconds(self, rounds: int, lead_in: int) -> np.ndarray:
+        """The mean step of each round, by this job's own clock. A step that spans two rounds is shared out."""
+        turns = np.array(self._turns)
+        ends = np.cumsum(turns[:, 1] - turns[:, 0])
+        clock = np.column_stack([ends - (turns[:, 1] - turns[:, 0]), ends])
+        bounds = clock[lead_in::_TURNS_A_ROUND, 0][: rounds + 1]
+        seconds = []
+        for folder in self.folders:
+            times = [step["time"] for step in self.steps(folder) if step["time"] > turns[0, 0]]
+            done = np.interp(bounds, np.interp(times, turns.ravel(), clock.ravel()), range(len(times)))
+            seconds.append(np.diff(bounds) / np.diff(done))
+        return np.mean(seconds, axis=0)
+
+    def _family(self) -> list[psutil.Process]:
+        alive = [process for process in self._processes if process.poll() is None]
+        return [member for process in alive for member in (process, *process.children(recursive=True))]
+
+
+@contextmanager
+def in_turns(contenders: dict[str, Contender], rounds: int) -> Iterator[dict[str, np.ndarray]]:
+    """Gives each contender's step time in each round. Their run folders last until this closes."""
+    everyone = list(contenders.values())
+
+    def go_round() -> None:
+        for contender in everyone:
+            contender.take_turn()
+
+    def until_all_have_stepped() -> int:
+        """A round must lie between two steps' ends. Returns how many turns it took for each job to end one."""
+        since, count = time.time(), 0
+        while not all(contender.has_stepped(1, since) for contender in everyone):
+            go_round()
+            count += 1
+        return count
+
+    with ExitStack() as stack:
+        for contender in everyone:
+            stack.enter_context(contender.running())
+        while not all(contender.has_stepped(_WARM_UP_STEPS) for contender in everyone):
+            time.sleep(1)
+        for contender in everyone:
+            contender.signal(SIGSTOP)
+        lead_in = until_all_have_stepped()
+        for _ in range(rounds * _TURNS_A_ROUND):
+            go_round()
+        until_all_have_stepped()
+        yield {name: contender.step_seconds(rounds, lead_in) for name, contender in contenders.items()}
