@@ -1,10 +1,11 @@
 """A tensor as its bits."""
 
 import ctypes
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
+
+from pairing.probe.transfers import is_lazy
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -27,24 +28,9 @@ def dtype_name(tensor: Tensor) -> str:
 
 def replaceable(tensor: Tensor) -> Tensor:
     """On XLA, a view is traced differently from the tensor that would overwrite it. A copy is not."""
-    return tensor.clone() if tensor.device.type == "xla" else tensor
+    return tensor.clone() if is_lazy(tensor) else tensor
 
 
 def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:
     """`values` from the CPU, laid out as `tensor` is. Other strides could mean another kernel, and other bits."""
-    return values.to(tensor.device) if tensor.device.type == "xla" else torch.empty_like(tensor).copy_(values)
-
-
-def keep(tensor: Tensor, *, copy: bool) -> Tensor:
-    """A tensor whose digest has been read, for another thread to fetch later with `fetched`."""
-    if tensor.device.type == "xla":  # Lazy tensors are not safe to read from a second thread.
-        return tensor.cpu()
-    if copy and (tensor := tensor.clone()).is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
-    return tensor
-
-
-def fetched(tensor: Tensor) -> Tensor:
-    """On the CPU, and contiguous. A GPU's own stream may be stuck in a collective, so this takes another."""
-    with torch.cuda.stream(torch.cuda.Stream(tensor.device)) if tensor.is_cuda else nullcontext():
-        return tensor.cpu().contiguous()
+    return values.to(tensor.device) if is_lazy(tensor) else torch.empty_like(tensor).copy_(values)

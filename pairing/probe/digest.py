@@ -3,10 +3,10 @@
 A digest depends on the elements' bits and order, the shape and the type, but not on the strides.
 """
 
+from abc import ABC, abstractmethod
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,64 +14,82 @@ from xxhash import xxh3_64_intdigest
 
 from pairing.probe.bits import memory_of
 from pairing.probe.lanes import lanes, words_of
+from pairing.probe.transfers import is_lazy, start_work, to_host
 
 _SMALL_BYTES = 256 << 10
 _MOST_ROWS = 1024
 
 
-class Digests(Protocol):
-    """Digests under way. A tensor must not change between `add` and `read`."""
+class Digests(ABC):
+    """Digests under way. A tensor must not change between `add` and `launch`, which the other methods imply."""
 
+    def __init__(self) -> None:
+        self._values: list[int] = []
+
+    @abstractmethod
     def add(self, tensor: Tensor) -> None: ...
 
+    def launch(self) -> None:  # noqa: B027
+        """Sets the device to work on all that were added, and does not wait for it."""
+
+    def wait(self, *others: Tensor) -> list[Tensor]:
+        """The one wait for the device. It brings `others` to the host as well."""
+        return to_host(*others)
+
     def read(self) -> list[int]:
-        """All since the last read, in order. On an accelerator this is the one wait for the device."""
+        """All since the last read, in order."""
+        self.wait()
+        values, self._values = self._values, []
+        return values
 
 
 def _seed(tensor: Tensor) -> int:
     return xxh3_64_intdigest(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
 
 
-class Xxh3:
-    def __init__(self) -> None:
-        self._values: list[int] = []
-
+class Xxh3(Digests):
     def add(self, tensor: Tensor) -> None:
         dense = tensor.cpu().contiguous()  # No copy for a contiguous CPU tensor.
         self._values.append(xxh3_64_intdigest(memory_of(dense), _seed(tensor)))
 
-    def read(self) -> list[int]:
-        values, self._values = self._values, []
-        return values
 
-
-class Lanes:
-    """In tensor operations. On XLA they are part of the graph, and reading them cuts it."""
+class Lanes(Digests):
+    """In tensor operations. On XLA they are part of the graph, and launching them cuts it."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._seeds: list[int] = []
-        self._sums: list[tuple[list[int], Tensor]] = []
+        self._order: list[int] = []
+        """The index of each row of the sums, launched ones first."""
+        self._sums: list[Tensor] = []
+        self._launched: list[Tensor] = []
 
     def add(self, tensor: Tensor) -> None:
         self._seeds.append(_seed(tensor))
-        if tensor.device.type == "xla":
+        if is_lazy(tensor):
             from pairing.probe import xla
 
             self._start(len(self._seeds) - 1, xla.words_of(tensor))
         else:
             self._start(len(self._seeds) - 1, words_of(tensor))
 
-    def read(self) -> list[int]:
-        (seeds, sums), self._seeds, self._sums = (self._seeds, self._sums), [], []
-        if not seeds:
-            return []
-        indices, joined = [index for some, _ in sums for index in some], torch.cat([rows for _, rows in sums])
-        del sums  # On XLA, whatever is still alive becomes an output of the graph.
-        found = dict(zip(indices, to_host(joined).tolist(), strict=True))
-        return [xxh3_64_intdigest(array("i", found[index]), seed) for index, seed in enumerate(seeds)]
+    def launch(self) -> None:
+        if self._sums:
+            self._launched.append(torch.cat(self._sums))
+            self._sums.clear()  # On XLA, whatever is still alive becomes an output of the graph.
+            start_work(self._launched[-1].device)
+
+    def wait(self, *others: Tensor) -> list[Tensor]:
+        self.launch()
+        on_host = to_host(*others, *self._launched)
+        found = dict(zip(self._order, (row for sums in on_host[len(others) :] for row in sums.tolist()), strict=True))
+        self._values += [xxh3_64_intdigest(array("i", found[index]), seed) for index, seed in enumerate(self._seeds)]
+        self._seeds, self._order, self._launched = [], [], []
+        return on_host[: len(others)]
 
     def _start(self, index: int, words: Tensor) -> None:
-        self._sums.append(([index], lanes(words)[None]))
+        self._order.append(index)
+        self._sums.append(lanes(words)[None])
 
 
 class KernelLanes(Lanes):
@@ -81,32 +99,24 @@ class KernelLanes(Lanes):
         super().__init__()
         self._small: dict[tuple[int, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
 
-    def read(self) -> list[int]:
+    def launch(self) -> None:
         while self._small:
-            self._launch(self._small.popitem()[1])
-        return super().read()
+            self._run_kernel(self._small.popitem()[1])
+        super().launch()
 
     def _start(self, index: int, words: Tensor) -> None:
         kind = len(words), words.dtype
         self._small[kind][index] = words
         if words.nbytes > _SMALL_BYTES or len(self._small[kind]) == _MOST_ROWS:
-            self._launch(self._small.pop(kind))
+            self._run_kernel(self._small.pop(kind))
 
-    def _launch(self, rows: dict[int, Tensor]) -> None:
+    def _run_kernel(self, rows: dict[int, Tensor]) -> None:
         from pairing.probe.lanes_kernel import lanes_of_rows
 
         words = list(rows.values())
         with torch.cuda.device(words[0].device if words[0].is_cuda else -1):
-            self._sums.append((list(rows), lanes_of_rows(words)))
-
-
-def to_host(tensor: Tensor) -> Tensor:
-    """On XLA this first runs all that has been traced, so that nothing is computed twice."""
-    if tensor.device.type == "xla":
-        from pairing.probe import xla
-
-        xla.cut()
-    return tensor.cpu()
+            self._order += rows
+            self._sums.append(lanes_of_rows(words))
 
 
 def algorithm(device_kind: str) -> str:

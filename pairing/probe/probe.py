@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pairing.job.keys import Probe, ProbeKey
 from pairing.probe.digest import Digests, digests_on
+from pairing.probe.transfers import to_host
 
 
 class Prober:
@@ -22,6 +23,15 @@ class Prober:
         self._taken.append((key, tensor.numel(), zlib.crc32(place.encode())))
         self._digests = self._digests or digests_on(tensor.device)
         self._digests.add(tensor)
+
+    def launch(self) -> None:
+        """After this the tensors taken so far may change."""
+        if self._digests:
+            self._digests.launch()
+
+    def wait(self, *others: Tensor) -> list[Tensor]:
+        """Brings `others` to the host along with the digests, so that the next read has nothing to wait for."""
+        return self._digests.wait(*others) if self._digests else to_host(*others)
 
     def read(self) -> list[Probe]:
         digests = self._digests.read() if self._digests else []

@@ -20,10 +20,6 @@ class Mailbox:
     def has_unsent(self) -> bool:
         return self._sent < self._acknowledged + len(self._unacknowledged)
 
-    @property
-    def is_delivered(self) -> bool:
-        return not self._unacknowledged
-
     def post(self, message: pb.Message) -> None:
         self._unacknowledged.append(message.SerializeToString())
 

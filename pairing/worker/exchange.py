@@ -14,8 +14,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pairing.probe.bits import fetched, memory_of
+from pairing.probe.bits import memory_of
 from pairing.probe.digest import digest
+from pairing.probe.transfers import fetched
 from pairing.protocol.pairing_pb2 import PeerMessage
 from pairing.protocol.wire import CHUNK_BYTES, EVERYTHING_PASSED
 
@@ -47,11 +48,15 @@ class Publisher:
         self._is_wanted = threading.Event()
         self._count = self._passed = 0
         self._held: dict[int, Tensor] = {}
+        self._costs: dict[int, int] = {}
         self.held_bytes = 0
         threading.Thread(target=self._send_when_wanted, daemon=True).start()
 
-    def publish(self, place: int, value: int, tensor: Tensor | None) -> None:
-        """With a tensor, which must not change until it is passed, the digest leaves at once."""
+    def publish(self, place: int, value: int, tensor: Tensor | None, *, is_free: bool = False) -> None:
+        """With a tensor, which must not change until it is passed, the digest leaves at once.
+
+        A tensor that is free takes no room in the window.
+        """
         with self._changed:
             self._batch.places.append(place)
             self._batch.values.append(value)
@@ -61,9 +66,11 @@ class Publisher:
             if tensor is None or self._count <= self._passed:
                 return
             self._held[self._count - 1] = tensor
-            self.held_bytes += tensor.nbytes
             self._is_wanted.set()
-            self._changed.wait_for(lambda: self.held_bytes <= self._window_bytes or len(self._held) == 1)
+            if not is_free:
+                self._costs[self._count - 1] = tensor.nbytes
+                self.held_bytes += tensor.nbytes
+                self._changed.wait_for(lambda: self.held_bytes <= self._window_bytes or len(self._costs) <= 1)
 
     def end_stage(self) -> None:
         with self._changed:
@@ -74,7 +81,8 @@ class Publisher:
         with self._changed:
             self._passed = max(self._passed, passed)
             for number in [number for number in self._held if number < passed]:
-                self.held_bytes -= self._held.pop(number).nbytes
+                del self._held[number]
+                self.held_bytes -= self._costs.pop(number, 0)
             self._changed.notify_all()
 
     def on_fetch(self, fetch: PeerMessage.Fetch) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pairing.job.keys import Role
-from pairing.probe.bits import keep
 from pairing.probe.digest import digest
+from pairing.probe.transfers import keep
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.session import Session
 from pairing.workload.choices import Choices

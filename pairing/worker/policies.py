@@ -1,7 +1,7 @@
 """What each side does at a probe, in each mode."""
 
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import asdict
 from enum import Enum, auto
@@ -11,10 +11,11 @@ from xxhash import xxh3_64_intdigest
 
 from pairing.job.keys import Phase, Probe, ProbeKey, kind_of, layer_of
 from pairing.job.options import Mode
-from pairing.probe.bits import in_place_of, keep, replaceable
+from pairing.probe.bits import in_place_of, replaceable
 from pairing.probe.compare import Comparison
 from pairing.probe.probe import Prober
 from pairing.probe.tap import Tap, Tensors
+from pairing.probe.transfers import keep
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.streams import StepEnd, StreamWriter
 from pairing.results.totals import Total
@@ -22,7 +23,6 @@ from pairing.worker.exchange import Published, Publisher, Subscriber
 
 # Past this many, a rank describes only the first mismatch of each stage. All are still counted.
 MAX_DESCRIBED = 200
-# Each stage of the built-in job ends in one of these.
 _STATE = (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
 
 
@@ -47,53 +47,74 @@ def treatment(mode: Mode, key: ProbeKey, decision: pb.Decision) -> Treatment:
 
 
 class Policy(Tap):
-    """A tap that takes probes, and reports on them at the end of each stage.
+    """A tap that takes probes, settles them against the other side's, and reports at the end of each stage.
 
-    Where it waits for the device depends on the mode alone, and not on the side or on any mismatch, because
-    on XLA each wait cuts the graph.
+    Lock-step settles each probe as it is taken. The other modes leave that to the driver. So where the graph is
+    cut on XLA depends on the mode alone, and not on the side or on any mismatch.
     """
 
     def __init__(self, mode: Mode, *, tensors_change: bool = False) -> None:
         """`tensors_change` is for a workload that may write to a tensor before the step's decision."""
         self.decision = pb.Decision()
         self.probes: list[Probe] = []
-        """This side's own probes of the step so far, from before any overwrite."""
+        """This side's own settled probes of the step so far, from before any overwrite."""
         self._mode, self._tensors_change = mode, tensors_change
         self._prober = Prober()
+        self._unsettled: deque[Probe] = deque()
+        self._held: dict[ProbeKey, tuple[Tensor, Treatment]] = {}
         self._stage_start = 0
 
     def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
         return self.together({key: tensor})[key]
 
     def together(self, tensors: Tensors) -> Tensors:
-        tensors = {key: replaceable(tensor) for key, tensor in tensors.items()}
+        first = next(iter(tensors))
+        if first.phase is not Phase.UPDATE:  # The optimizer's state is overwritten in place.
+            tensors = {key: replaceable(tensor) for key, tensor in tensors.items()}
         for key, tensor in tensors.items():
             self._prober.take(key, tensor)
-        if not (self._mode is Mode.LOCKSTEP or self._tensors_change or next(iter(tensors)).phase in _STATE):
-            return tensors
-        kept = dict(tensors)
-        for probe in self._prober.read():
-            self.probes.append(probe)
-            how = treatment(self._mode, probe.key, self.decision)
-            if how is Treatment.NOTE:
+            if (how := treatment(self._mode, key, self.decision)) is not Treatment.NOTE:
+                self._held[key] = tensor, how
+        if self._mode is Mode.LOCKSTEP or self._tensors_change or first.phase is Phase.INIT:
+            return tensors | self.settle(first.step)
+        if first.phase is Phase.UPDATE:
+            self._prober.launch()
+        return tensors
+
+    def wait(self, figures: Tensor) -> list[float]:
+        """Waits for the device once, for these and for every probe that has been taken."""
+        return self._prober.wait(figures)[0].tolist()
+
+    def settle(self, step: int) -> Tensors:
+        """Treats the probes that have been taken of a step. Returns the tensors that must overwrite ours."""
+        self._unsettled += self._prober.read()
+        overwrites = {}
+        while self._unsettled and self._unsettled[0].key.step == step:
+            self.probes.append(probe := self._unsettled.popleft()._replace(ordinal=len(self.probes)))
+            if probe.key not in self._held:
                 self._note(probe)
-            else:
-                kept[probe.key] = self._treat(probe, tensors[probe.key], how)
-        return kept
+            elif (right := self._treat(probe, *self._held.pop(probe.key))) is not None:
+                overwrites[probe.key] = right
+        return overwrites
+
+    def forget_unsettled(self) -> None:
+        self._unsettled.clear()
+        self._held.clear()
 
     def end_stage(self, report: pb.Report) -> None:
         stage = self.probes[self._stage_start :]
         report.rollup = xxh3_64_intdigest(array("Q", [probe.place ^ probe.digest for probe in stage]))
         if report.stage == pb.Report.UPDATE:
-            self.probes, self._prober.ordinal = [], 0
+            self.probes = []
         self._stage_start = len(self.probes)
 
     def _note(self, probe: Probe) -> None:
         pass
 
-    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor:
+    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor | None:
+        """Returns the tensor to go on with, if it is another."""
         self._note(probe)
-        return tensor
+        return None
 
 
 class Unwatched(Policy):
@@ -132,9 +153,11 @@ class Reference(Policy):
     def _note(self, probe: Probe) -> None:
         self._publisher.publish(probe.place, probe.digest, None)
 
-    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor:
-        self._publisher.publish(probe.place, probe.digest, keep(tensor, copy=self._tensors_change))
-        return tensor
+    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> None:
+        kept = keep(tensor, copy=self._tensors_change)
+        # The trainer holds these itself until the suspect has passed them, so keeping them costs no memory.
+        is_free = kept is tensor and probe.key.phase in (Phase.REDUCED, Phase.UPDATE)
+        self._publisher.publish(probe.place, probe.digest, kept, is_free=is_free)
 
 
 class Suspect(Policy):
@@ -150,15 +173,16 @@ class Suspect(Policy):
     def _note(self, probe: Probe) -> None:
         self._noted.append(probe)
 
-    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor:
+    def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor | None:
         self._compare_noted()
+        overwrite = None
         if theirs := self._differing(probe):
             right = self._subscriber.fetch(theirs, like=tensor)
             self._measure(probe, theirs, Comparison(right, tensor), how)
             if how is Treatment.OVERWRITE:
-                tensor = in_place_of(tensor, right)
+                overwrite = in_place_of(tensor, right)
         self._subscriber.passed(tensor.nbytes)
-        return tensor
+        return overwrite
 
     def end_stage(self, report: pb.Report) -> None:
         self._compare_noted()

@@ -24,7 +24,9 @@ def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
     mesh.world.check_a_known_sum(device)
     machine = describe(device)
     if device.type == "xla":
-        machine.environment["graph cuts"] = "at every probe" if job.mode is Mode.LOCKSTEP else "at each stage"
+        machine.environment["graph cuts"] = (
+            "at every probe" if job.mode is Mode.LOCKSTEP else "after the gradients, the update and the gather"
+        )
     session.shake_hands(job.num_ranks, machine, materials.identity, materials.architecture.num_layers)
 
     faults = job.faults_for(plan.role, paired=plan.paired)

@@ -82,10 +82,11 @@ class Session:
         self.policy.end_stage(report)
         return self.ask(pb.Message(report=report))
 
-    def end_update(self, step: int, checkpoint: int | None = None) -> None:
+    def end_update(self, step: int, checkpoint: int | None = None, ended_at: float | None = None) -> None:
+        """`ended_at` is by `time.perf_counter`, for a step that is reported late."""
         report = pb.Report(step=step, stage=pb.Report.UPDATE, checkpoint=checkpoint)
         self.policy.end_stage(report)
-        now, subscriber = time.perf_counter(), self.exchange.subscriber
+        now, subscriber = ended_at or time.perf_counter(), self.exchange.subscriber
         report.seconds, self._step_started = now - self._step_started, now
         report.waiting_seconds, subscriber.waiting_seconds = subscriber.waiting_seconds, 0.0
         self.send(pb.Message(report=report))

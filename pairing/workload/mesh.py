@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pairing.probe.digest import to_host
+from pairing.probe.transfers import to_host
 
 # The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -55,7 +55,7 @@ class Group:
             raise RuntimeError(f"the collectives on {device} do not add up")
 
     def _collect(self, collective: Callable[..., object], source: Tensor, length: int) -> Tensor:
-        staged = to_host(source) if dist.get_backend(self.processes) == "gloo" else source
+        staged = to_host(source)[0] if dist.get_backend(self.processes) == "gloo" else source
         result = staged.new_empty(length, *staged.shape[1:])
         collective(result, staged.contiguous(), group=self.processes)
         return result.to(source.device)
@@ -63,6 +63,10 @@ class Group:
     def sum(self, value: Tensor) -> Tensor:
         """Adds up in rank order, so every rank gets the same bits."""
         return self.all_gather(value[None]).sum(0)
+
+    def any(self, flag: bool) -> bool:
+        """For a group on the hosts."""
+        return bool(self.all_gather(torch.tensor([int(flag)])).any())
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Mesh:
     everyone: Group = Group()
     column: Group = Group()
     """The data-parallel group, with the spare."""
+    hosts: Group = Group()
+    """Everyone again, for values on the CPU. Its collectives do not wait for any device."""
     num_training: int = 1
 
     @property
@@ -98,12 +104,14 @@ class Mesh:
             return group
 
         data = mine([range(first, training, tp) for first in range(tp)])
+        needs_gloo = size > 1 and dist.get_backend() != "gloo"
         return cls(
             world=mine([range(training), range(training, size)]),
             tp=mine([range(first, first + tp) for first in range(0, size, tp)]),
             dp=data,
             everyone=Group(size, rank),
             column=mine([range(first, size, tp) for first in range(tp)]) if size > training else data,
+            hosts=Group(size, rank, dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo") if needs_gloo else None),
             num_training=training,
         )
 

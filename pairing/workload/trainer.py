@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pairing.job.keys import Phase
 from pairing.job.options import Job
-from pairing.probe.digest import to_host
-from pairing.probe.tap import Tap
+from pairing.probe.tap import Tap, Tensors
+from pairing.probe.transfers import is_lazy, start_work
 from pairing.workload.flow import Flow
 from pairing.workload.materials import Materials
 from pairing.workload.mesh import Mesh
@@ -26,11 +26,6 @@ class Gradients:
     loss: Tensor
     square: Tensor
 
-    def read(self) -> tuple[float, float]:
-        """The loss and the square, with one wait for the device."""
-        loss, square = to_host(torch.stack([self.loss, self.square])).tolist()
-        return loss, square
-
 
 class Trainer:
     def __init__(self, job: Job, materials: Materials, mesh: Mesh, device: torch.device, tap: Tap) -> None:
@@ -45,6 +40,7 @@ class Trainer:
         dtype = getattr(torch, job.dtype)
         weights = {name: weight.detach().to(dtype).requires_grad_() for name, weight in initial.items()}
         self.model = Llama(materials.architecture, weights)
+        start_work(device)
 
     def compute(self, step: int, tap: Tap) -> Gradients:
         gradients = self._gradients(self.model, Flow(self.mesh, tap, step))
@@ -98,10 +94,24 @@ class Trainer:
             for name in gradients.shards
             for occurrence, state in enumerate(self.optimizer.state_of(name))
         }
-        for key, kept in tap.together(states).items():
-            if kept is not states[key]:
-                states[key].copy_(kept)
+        self.overwrite_state({key: kept for key, kept in tap.together(states).items() if kept is not states[key]})
+        self.gather_weights()
+
+    def overwrite_gradients(self, gradients: Gradients, reduced: Tensors) -> Gradients:
+        """On XLA the square is always taken again, so that an overwrite changes nothing that is compiled."""
+        applied = {key.site: shard for key, shard in reduced.items() if key.occurrence == bool(self.job.sam_rho)}
+        if not applied and not is_lazy(gradients.square):
+            return gradients
+        shards = gradients.shards | applied
+        return Gradients(shards, gradients.loss, sum_of_squares(list(shards.values())))
+
+    def overwrite_state(self, updated: Tensors) -> None:
+        for key, tensor in updated.items():
+            self.optimizer.state_of(key.site)[key.occurrence].copy_(tensor)
+
+    def gather_weights(self) -> None:
         self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
+        start_work(self.device)  # On XLA, each attempt at the next step is then the same graph.
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
         return [self.optimizer.state_of(name)[1:] for name in self.optimizer.masters]
@@ -122,7 +132,7 @@ class Trainer:
     def restore(self, snapshot: dict[str, Tensor]) -> None:
         for name, tensor in self.state().items():
             tensor.copy_(snapshot[name])
-        self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
+        self.gather_weights()
 
     def learning_rate(self, step: int) -> float:
         job = self.job

@@ -14,6 +14,7 @@ from torch.optim.adamw import adamw
 
 from pairing.job.architecture import Architecture
 from pairing.job.options import Job
+from pairing.probe.transfers import is_lazy
 from pairing.workload.mesh import Group, Mesh
 
 _BUCKET_ELEMENTS = 1 << 25
@@ -50,16 +51,11 @@ class _Bucket:
             row = torch.cat([_padded(shards[name].to(into[name].dtype), self.width(name)) for name in self.sizes])
             flat = self._split(self.group.all_gather(row[None]))
         for name, size in self.sizes.items():
-            if _is_lazy(into[name]) or flat[name].data_ptr() != into[name].data_ptr():
+            if is_lazy(into[name]) or flat[name].data_ptr() != into[name].data_ptr():
                 into[name].copy_(flat[name].reshape(-1)[:size].view(into[name].shape))
 
     def _split(self, rows: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.sizes, rows.split([self.width(name) for name in self.sizes], -1), strict=True))
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    """An XLA tensor has no memory to share, and no fused optimizer."""
-    return tensor.device.type == "xla"
 
 
 def _padded(tensor: Tensor, size: int) -> Tensor:
@@ -84,7 +80,7 @@ class ShardedAdamW:
         for name, weight in weights.items():
             bucket = next(bucket for bucket in self._buckets if name in bucket.sizes)
             shard = bucket.own(name, weight.view(-1))
-            self.masters[name] = shard if bucket.group.size == 1 and not _is_lazy(shard) else shard.clone()
+            self.masters[name] = shard if bucket.group.size == 1 and not is_lazy(shard) else shard.clone()
         self.first_moments = {name: torch.zeros_like(shard) for name, shard in self.masters.items()}
         self.second_moments = {name: torch.zeros_like(shard) for name, shard in self.masters.items()}
 
@@ -98,7 +94,7 @@ class ShardedAdamW:
 
     def step(self, step: int, lr: float, gradients: dict[str, Tensor]) -> None:
         first = next(iter(self.masters.values()))
-        fused, counter_device = (False, torch.device("cpu")) if _is_lazy(first) else (True, first.device)
+        fused, counter_device = (False, torch.device("cpu")) if is_lazy(first) else (True, first.device)
         for is_matrix in (True, False):
             names = [name for name in self.masters if self._is_matrix[name] == is_matrix]
             adamw(

@@ -11,6 +11,7 @@ from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
     "pair": pair.healthy,
+    "cores": pair.unequal_cores,
     "faults": pair.with_faults,
     "link": pair.long_link,
     "digests": digests.throughput,

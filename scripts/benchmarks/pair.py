@@ -24,8 +24,8 @@ def _bytes_a_step(contender: Contender) -> float:
 
 def healthy(settings: Settings) -> Iterator[Ratio]:
     # On XLA an unpaired job cuts its graph as its mode does, so it takes the mode that cuts least.
-    alone = Contender(*[settings.small("train", "--mode", "param-sync")] * 2)
-    pairs = {mode: Contender(settings.small("run", "--mode", mode)) for mode in Mode}
+    alone = settings.contender(*[settings.small("train", "--mode", "param-sync")] * 2)
+    pairs = {mode: settings.contender(settings.small("run", "--mode", mode)) for mode in Mode}
     with in_turns({"alone": alone} | pairs, settings.rounds) as seconds:
         for mode in Mode:
             target = "≤ 1.25" if mode is Mode.LOCKSTEP and settings.device != "cpu" else "≤ 1.05"
@@ -37,9 +37,23 @@ def healthy(settings: Settings) -> Iterator[Ratio]:
         yield "the same for lock-step", f"≤ {1.1 + window:.1f}, with its window", peaks[Mode.LOCKSTEP]
 
 
+def unequal_cores(settings: Settings) -> Iterator[Ratio]:
+    alone = Contender(*[settings.small("train")] * 2, swaps_cores=False)
+    with in_turns(
+        {"alone": alone, "pair": Contender(settings.small("run"), swaps_cores=False)}, settings.rounds
+    ) as seconds:
+        yield (
+            "the lockstep row again, with each side left on its own core",
+            "report",
+            seconds["pair"] / seconds["alone"],
+        )
+
+
 def with_faults(settings: Settings) -> Iterator[Ratio]:
     faults = {"none": (), "one": ("--inject", "site=layers.1.mlp"), "all": _EVERY_TENSOR}
-    pairs = {name: Contender(settings.small("run", "--max-replays", "0", *each)) for name, each in faults.items()}
+    pairs = {
+        name: settings.contender(settings.small("run", "--max-replays", "0", *each)) for name, each in faults.items()
+    }
     with in_turns(pairs, settings.rounds) as seconds:
         yield "lock-step with one mismatch at every step ÷ healthy", "≤ 1.15", seconds["one"] / seconds["none"]
         more_bytes = _bytes_a_step(pairs["all"]) / _bytes_a_step(pairs["none"])
@@ -52,7 +66,7 @@ def long_link(settings: Settings) -> Iterator[Ratio]:
         address = free_address()
         routes = {"reference": address, "suspect": Proxy(address, one_way_seconds).address}
         workers = [(*PAIRING, "worker", "--role", role, "--coordinator", route) for role, route in routes.items()]
-        return Contender(settings.small("coordinator", "--listen", address), *workers)
+        return settings.contender(settings.small("coordinator", "--listen", address), *workers)
 
     with in_turns({"near": pair(0), "far": pair(0.01)}, settings.rounds) as seconds:
         yield (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scripts.benchmarks.turns import PAIRING
+from scripts.benchmarks.turns import PAIRING, Contender
 
 Ratio = tuple[str, str, Sequence[float]]
 """What was divided by what, its target, and its value in each round."""
@@ -13,6 +13,10 @@ Ratio = tuple[str, str, Sequence[float]]
 class Settings:
     device: str
     rounds: int
+
+    def contender(self, *commands: Sequence[str]) -> Contender:
+        """Other devices do their work outside the main thread."""
+        return Contender(*commands, swaps_cores=self.device == "cpu")
 
     def small(self, command: str, *more: str) -> tuple[str, ...]:
         """A command line that trains `small` until it is stopped."""

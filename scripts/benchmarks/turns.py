@@ -2,13 +2,18 @@
 
 All are alive at once, and each has the machine to itself for a short turn while the others are stopped. So a slow
 spell falls on all alike. A job's clock runs only during its turns.
+
+Cores wander apart too, and a pair goes at its slower side's pace. So that the sides stand for two equal nodes,
+the processes that train change cores several times a turn.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,15 +23,16 @@ import numpy as np
 import psutil
 
 PAIRING = (sys.executable, "-m", "pairing")
-_TURN_SECONDS, _TURNS_A_ROUND = 0.5, 16
+_SWAP_SECONDS, _SWAPS_A_TURN, _TURNS_A_ROUND = 0.1, 4, 20
 _WARM_UP_STEPS = 3
 
 
 class Contender:
     """Commands that run together. Each `{out}` in them becomes a new run folder, whose step events are timed."""
 
-    def __init__(self, *commands: Sequence[str]) -> None:
+    def __init__(self, *commands: Sequence[str], swaps_cores: bool) -> None:
         self._commands = commands
+        self._cores = deque(sorted(os.sched_getaffinity(0))[:2] if swaps_cores else ())
         self._turns: list[tuple[float, float]] = []
         self.folders: list[Path] = []
         self.peak_bytes = 0
@@ -61,10 +67,15 @@ class Contender:
 
     def take_turn(self) -> None:
         family = self._family()
+        training = [each for each in family if not each.children() and "coordinator" not in each.cmdline()]
         for process in family:
             process.resume()
         began = time.time()
-        time.sleep(_TURN_SECONDS)
+        for _ in range(_SWAPS_A_TURN):
+            self._cores.rotate()
+            for process, core in zip(training, self._cores, strict=False):
+                os.sched_setaffinity(process.pid, {core})  # Its main thread alone.
+            time.sleep(_SWAP_SECONDS)
         self._turns.append((began, time.time()))
         for process in family:
             process.suspend()

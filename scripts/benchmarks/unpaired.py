@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from scripts.benchmarks.runs import Ratio, Settings
-from scripts.benchmarks.turns import PAIRING, Contender, in_turns
+from scripts.benchmarks.turns import PAIRING, in_turns
 
 _TRAIN_SDC = [word for name in ("qk-recompute", "residual-gain", "gradient-scaling") for word in ("--guard", name)]
 
@@ -15,10 +15,10 @@ def script(settings: Settings) -> Iterator[Ratio]:
         return sys.executable, str(Path(__file__).with_name("llama_loop.py")), how, settings.device, "{out}"
 
     contenders = {
-        "plain": Contender(loop("plain")),
-        "watched": Contender((*PAIRING, "record", "--trace", "trace", "--", *loop("plain"))),
-        "debugged": Contender(loop("debug-mode")),
-        "ours": Contender(settings.small("train")),
+        "plain": settings.contender(loop("plain")),
+        "watched": settings.contender((*PAIRING, "record", "--trace", "trace", "--", *loop("plain"))),
+        "debugged": settings.contender(loop("debug-mode")),
+        "ours": settings.contender(settings.small("train")),
     }
     with in_turns(contenders, settings.rounds) as seconds:
         yield "our tokens a second ÷ `transformers` with fused AdamW", "≥ 1.0", seconds["plain"] / seconds["ours"]
@@ -32,8 +32,8 @@ def script(settings: Settings) -> Iterator[Ratio]:
 
 def guards(settings: Settings) -> Iterator[Ratio]:
     contenders = {
-        "plain": Contender(settings.small("train")),
-        "guarded": Contender(settings.small("train", *_TRAIN_SDC)),
+        "plain": settings.contender(settings.small("train")),
+        "guarded": settings.contender(settings.small("train", *_TRAIN_SDC)),
     }
     with in_turns(contenders, settings.rounds) as seconds:
         yield "a step with the three TrainSDC guards ÷ a plain one", "≤ 1.07", seconds["guarded"] / seconds["plain"]

@@ -23,7 +23,8 @@ def test_each_message_arrives_once_and_in_order_however_streams_break(moves):
         elif move == "break":
             in_flight.clear()
             sender.rewind()
-    assert arrived == posted and sender.is_delivered
+    sender.rewind()
+    assert arrived == posted and not sender.has_unsent
 
 
 def test_frames_stay_under_the_limit():

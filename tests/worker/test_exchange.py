@@ -55,3 +55,11 @@ def test_a_tensor_that_never_fits_its_digest_is_never_used():
     publisher.publish(0, digest(torch.ones(4)), torch.zeros(4))
     with pytest.raises(DamagedTensor):
         subscriber.fetch(subscriber.next(), like=torch.ones(4))
+
+
+def test_tensors_that_cost_no_memory_never_hold_the_reference_back():
+    publisher, subscriber = connected(window_bytes=8)
+    tensors = [torch.full((100,), float(n)) for n in range(3)]
+    for tensor in tensors:
+        publisher.publish(0, digest(tensor), tensor, is_free=True)
+    assert all(subscriber.fetch(subscriber.next(), like=tensor).equal(tensor) for tensor in tensors)

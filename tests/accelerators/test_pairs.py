@@ -1,0 +1,43 @@
+import pytest
+
+from tests.support.commands import inject, pairing
+from tests.support.devices import NUM_GPUS, needs_cuda, needs_xla
+
+pytestmark = pytest.mark.timeout(900)
+ONE_BIT = inject("site=layers.0.mlp,step=3,rank=0,bit=6")
+
+
+@pytest.fixture(params=[pytest.param("xla", marks=needs_xla), pytest.param("cuda", marks=needs_cuda)])
+def job(request, model):
+    return "--device", request.param, "--model", model, "--init", "random", "--seq-len", "8", "--steps", "6"
+
+
+def assert_placed_and_blamed(run):
+    assert (run.code, run.place, run.result["culprit"]["role"]) == (11, (3, 0, "forward", "layers.0.mlp"), "suspect")
+
+
+def test_a_healthy_pair_matches(job, tmp_path):
+    run = pairing("run", *job, out=tmp_path)
+    assert run.code == 0 and {each.device.kind for each in run.events("joined")} == {job[1]}
+
+
+def test_lock_step_isolates_a_one_bit_fault(job, tmp_path):
+    grid = ("--tp", "2", "--dp", "2") if "xla" in job or NUM_GPUS >= 4 else ()
+    run = pairing("run", *job, *grid, *ONE_BIT, out=tmp_path)
+    assert_placed_and_blamed(run)
+    assert run.result["mismatched"] == {"tensors": 1, "elements": 1} and len(run.digests) == 1
+
+
+def test_param_sync_mends_a_wrong_gradient_and_a_wrong_update(job, tmp_path):
+    job = (*job, "--mode", "param-sync", "--dtype", "bfloat16")
+    wrong_update = inject("site=head.weight,phase=update,step=4,kind=scale,factor=2,rate=1")
+    run = pairing("run", *job, *ONE_BIT, *wrong_update, out=tmp_path / "pair")
+    assert_placed_and_blamed(run)
+    assert [sum(tally.tensors for tally in step.mismatched) for step in run.events("step")[4:]] == [1, 0, 0]
+    assert run.digests == pairing("train", *job, out=tmp_path / "alone").digests
+
+
+def test_drift_places_a_one_bit_fault(job, tmp_path):
+    run = pairing("run", *job, "--mode", "drift", *ONE_BIT, out=tmp_path)
+    assert_placed_and_blamed(run)
+    assert run.result["drift"] > 0
