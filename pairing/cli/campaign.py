@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -15,6 +15,7 @@ def campaign(
     /,
     *,
     data: Path | None = None,
+    device: Literal["auto", "cpu", "cuda"] | None = None,
     out: Path | None = None,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
 ) -> int:
@@ -26,6 +27,8 @@ def campaign(
         A TOML file, or the preset standard or quick.
     data
         The text to train on, if not the plan's.
+    device
+        The device to train on, if not the plan's.
     out
         A folder for the tables and the report. One that holds this same campaign is resumed.
     as_json
@@ -41,7 +44,8 @@ def campaign(
 
     terminal.configure_logs()
     chosen, folder = read_campaign(plan), out or fresh_path()
-    chosen = chosen.model_copy(update={"job": updated(chosen.job, data=data or chosen.job.data)})
+    job = updated(chosen.job, data=data or chosen.job.data, device=device or chosen.job.device)
+    chosen = chosen.model_copy(update={"job": job})
     prepare(chosen, folder)
     terminal.log.info("running; if it is stopped, give the same --out to resume", out=str(folder))
     try:

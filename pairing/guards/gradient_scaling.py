@@ -1,6 +1,7 @@
 """Scales the loss by a power of two, chosen so that a flipped exponent bit tends to shrink a gradient.
 
-It raises no alarm. The scale is divided out before clipping, which is exact unless a value was subnormal.
+The scale is divided out before clipping, which is exact unless a value was subnormal. It leaves less room above,
+so a forward fault that clipping would have absorbed can overflow. An overflow therefore raises the alarm.
 """
 
 import torch
@@ -42,7 +43,7 @@ class GradientScaling(Guard):
         if step % _STEPS_BETWEEN_CHOICES == 1:
             mine = torch.tensor([best_power(list(gradients.shards.values()))], device=gradients.square.device)
             self._proposal = {step: int(trainee.mesh.everyone.all_gather(mine)[: trainee.mesh.num_training].min())}
-        return False
+        return not gradients.square.isfinite()
 
     def accept(self) -> None:
         self._powers = dict(list((self._powers | self._proposal).items())[-2:])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pairing.guards.guard import Guard, Trainee
 from pairing.job.keys import ProbeKey
-from pairing.probe.digest import digest
+from pairing.probe.digest import Digests, digests_on
 from pairing.probe.tap import Compute
 from pairing.workload.trainer import Gradients
 
@@ -15,16 +15,19 @@ class QkRecompute(Guard):
     is_proof = True
 
     def begin(self, trainee: Trainee, step: int) -> None:
-        self._differs = False
+        self._digests: Digests | None = None
 
     def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
         def twice() -> Tensor:
             first = compute()
+            self._digests = self._digests or digests_on(first.device)
             with torch.no_grad():
-                self._differs |= digest(first.detach()) != digest(compute())
+                self._digests.add(first.detach())
+                self._digests.add(compute())
             return first
 
         return twice
 
     def after_compute(self, trainee: Trainee, step: int, gradients: Gradients) -> bool:
-        return self._differs
+        values = self._digests.read() if self._digests else []
+        return values[::2] != values[1::2]

@@ -15,9 +15,9 @@ from pairing.guards.qk_recompute import QkRecompute
 from pairing.guards.residual_gain import ResidualGain
 from pairing.guards.shadow_replica import ShadowReplica
 from pairing.guards.update_monitor import UpdateMonitor
-from pairing.job.keys import Phase, Probe, ProbeKey
+from pairing.job.keys import Probe, ProbeKey
 from pairing.probe.probe import Prober
-from pairing.probe.tap import Chain, Tap
+from pairing.probe.tap import Chain, Tap, Tensors
 from pairing.results.events import Alarm
 from pairing.workload.trainer import Gradients
 
@@ -32,14 +32,16 @@ class _Fingerprint(Tap):
     """What an attempt computed, to hold the next against."""
 
     def __init__(self) -> None:
-        self._prober = Prober()
-        self.probes: list[Probe] = []
+        self.prober = Prober()
 
     def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
-        self._prober.take(key, tensor)
-        if key.phase in (Phase.REDUCED, Phase.UPDATE):  # These are about to be written to.
-            self.probes += self._prober.read()
+        self.prober.take(key, tensor)
         return tensor
+
+    def together(self, tensors: Tensors) -> Tensors:
+        tensors = super().together(tensors)
+        self.prober.launch()  # Gradients and state are about to be written to.
+        return tensors
 
 
 @dataclass
@@ -101,9 +103,8 @@ class GuardedSteps:
             trainee.apply(step, gradients, Chain(hardware, fingerprint))
             raised |= {guard for guard in guards if guard.after_apply(trainee, step)}
         anywhere = _gather(trainee, gradients, [guard in raised for guard in self._guards]).any(0).tolist()
-        return _Attempt(
-            fingerprint.probes, [guard for guard, flag in zip(self._guards, anywhere, strict=True) if flag], gradients
-        )
+        raised_anywhere = [guard for guard, flag in zip(self._guards, anywhere, strict=True) if flag]
+        return _Attempt(fingerprint.prober.read(), raised_anywhere, gradients)
 
     def _settle(self, trainee: Trainee, step: int, hardware: Tap, first: _Attempt) -> tuple[_Attempt, list[Alarm]]:
         """Replays until some result has occurred twice. That one is kept, and the first attempt held against it."""

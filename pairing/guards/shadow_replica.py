@@ -1,11 +1,11 @@
 """A spare replica repeats each of the others' work in turn, and their gradients' digests are compared."""
 
 import torch
-from torch import Tensor
 
 from pairing.guards.guard import Guard, Trainee
-from pairing.job.keys import Phase, ProbeKey
-from pairing.probe.digest import digest
+from pairing.job.keys import Phase
+from pairing.probe.digest import digests_on
+from pairing.probe.tap import Tensors
 from pairing.workload.trainer import Gradients, Trainer
 
 
@@ -16,7 +16,7 @@ class ShadowReplica(Guard):
     def begin(self, trainee: Trainee, step: int) -> None:
         assert isinstance(trainee, Trainer)
         column = trainee.mesh.column
-        self._digests: list[int] = []
+        self._digests = digests_on(trainee.device)
         self._target = step % (column.size - 1)
         if trainee.mesh.is_spare:
             trainee.replica = self._target
@@ -24,11 +24,14 @@ class ShadowReplica(Guard):
         for weight in trainee.model.weights.values():
             column.send_to_last(weight.detach(), source=self._target)
 
-    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
-        if key.phase is Phase.GRADIENT:
-            self._digests.append(digest(tensor) >> 1)
-        return tensor
+    def together(self, tensors: Tensors) -> Tensors:
+        if next(iter(tensors)).phase is Phase.GRADIENT:
+            for tensor in tensors.values():
+                self._digests.add(tensor)
+            self._digests.launch()
+        return tensors
 
     def after_compute(self, trainee: Trainee, step: int, gradients: Gradients) -> bool:
-        everyones = trainee.mesh.column.all_gather(torch.tensor([self._digests], device=gradients.loss.device))
+        mine = torch.tensor([[value >> 1 for value in self._digests.read()]], device=gradients.loss.device)
+        everyones = trainee.mesh.column.all_gather(mine)
         return not everyones[self._target].equal(everyones[-1])

@@ -37,4 +37,5 @@ def test_a_killed_campaign_resumes_and_counts_each_trial_once(cluster, tmp_path)
     recalls = {row["detector"]: row["recall"] for row in found["detectors"]}
     assert recalls == {"lockstep": 1, "shadow-replica": 1, "qk-recompute": queries / 5} and 0 < queries < 5
     assert {trial["outcome"] for trial in trials if trial["arm"] == "shadow-replica"} == {"masked"}
+    assert found["totals"][0]["found_at_the_first_changed_probe"] == found["totals"][0]["changed_a_probe"] == 5
     assert "Detectors" in (cluster.out / "report.html").read_text()

@@ -44,6 +44,7 @@ def test_with_no_fault_the_guards_change_no_bit_and_accuse_nobody(fault_free):
         ("abft", "site=layers.2.mlp.up,bit=30", 20, "forward layers.2.mlp"),
         ("residual-gain", "site=layers.1.mlp,kind=scale,factor=50,rate=1", 20, "forward layers.1.mlp"),
         ("update-monitor", "site=layers.1.mlp,phase=backward,kind=inf", 20, "backward layers.1.mlp"),
+        ("gradient-scaling", "site=head,kind=inf", 20, "forward head"),
         ("loss-spike", "site=head,kind=scale,factor=30,rate=1", 20, "forward head"),
         ("loss-spike", "site=head.weight,phase=update,kind=scale,factor=30,rate=1", 21, "update head.weight"),
     ],
