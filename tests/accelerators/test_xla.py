@@ -64,7 +64,7 @@ def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode):
     for step in range(1, 12):
         policy.phases = list(Phase)[step - 4 : step - 3] if step > 3 else ()
         expected = on_cpu.compute(step, Tap())
-        assert take_step(ours, policy, step) == pytest.approx([expected.loss, expected.square], rel=1e-3)
+        assert take_step(ours, policy, step) == pytest.approx([expected.loss.item(), expected.square.item()], rel=1e-3)
         on_cpu.apply(step, expected, Tap())
         compilations.append(metrics.metric_data("CompileTime")[0])
     assert len(set(compilations[2:])) == 1, compilations
