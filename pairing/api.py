@@ -16,7 +16,7 @@ from pairing.results.summary import summary
 from pairing.results.verdict import Verdict, judge
 from pairing.studies.check import check_determinism
 from pairing.studies.subjects import Command, Subject
-from pairing.worker.command import Launcher, Outcome, check_command
+from pairing.worker.command import CommandRunner, Outcome, check_command
 
 __all__ = ["CheckResult", "Verdict", "check"]
 
@@ -46,7 +46,7 @@ class _Function:
 
         from pairing.attach.in_process import watch_call
 
-        watch = Launcher((), self.scratch).prepare(watch)
+        watch = CommandRunner((), self.scratch).prepare(watch)
         with patch.dict(os.environ, PAIRING_RUN=str(number)):
             watch_call(self.function, watch)
         return Outcome.of(Path(watch.folder))
@@ -72,7 +72,7 @@ def check(
         check_command(subject)
 
     def make_subject(scratch: Path, logs: Path) -> Subject:
-        return _Function(subject, scratch) if callable(subject) else Command(Launcher(subject, scratch), logs, {})
+        return _Function(subject, scratch) if callable(subject) else Command(CommandRunner(subject, scratch), logs, {})
 
     with tempfile.TemporaryDirectory(prefix="pairing-") as temporary:
         state = check_determinism(make_subject, options, Path(out or temporary)).state

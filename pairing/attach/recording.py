@@ -1,10 +1,9 @@
-"""Attaches to a user's process, and writes its probes to a stream."""
+"""Writes the probes of a user's process to a stream."""
 
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
-import time
 from array import array
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,22 +16,19 @@ import torch.distributed as dist
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from pairing.attach.hooks import hooked
-from pairing.attach.leftovers import Leftovers
-from pairing.attach.source import Sink, Source
-from pairing.attach.torch_pins import pin_torch
+from pairing.attach.source import Source
 from pairing.attach.zoom import Zoom
+from pairing.job.faults import parse_fault
 from pairing.job.keys import Phase, Probe, ProbeKey
 from pairing.job.watch import SCRIPT, Watch
 from pairing.probe.digest import algorithm
 from pairing.probe.injector import Injector
 from pairing.probe.machine import describe
 from pairing.probe.probe import Prober
-from pairing.results.streams import OPEN_SUFFIX, Ending, StepEnd, StreamWriter
+from pairing.results.streams import Ending, StepEnd, StreamWriter
 
 # Up to this step a zoom logs from the start of the process, where the data and the model were made.
 _ZOOM_FROM_START = 5
-_SIBLING_SECONDS = 20
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -58,6 +54,9 @@ class Recorder:
         self, watch: Watch, source: Source, device: torch.device, zoom: Zoom | None, stop: Callable[[], NoReturn]
     ) -> None:
         self.rank, self.world = rank_and_world()
+        # A module on the CPU, such as an image transform, may run before the model does.
+        if device.type == "cpu" and torch.cuda.is_initialized() and torch.cuda.memory_allocated():
+            device = torch.device("cuda", torch.cuda.current_device())
         self.machine = describe(device)
         self.machine.environment[SCRIPT] = _script_digest()
         self.leftovers: Callable[[], list[str]] = list
@@ -87,6 +86,11 @@ class Recorder:
         """Over each parameter as it was last probed, since the model may be gone when the script ends."""
         return xxh3_64_intdigest(array("Q", [value for _, value in sorted(self._parameters.items())]))
 
+    def idle_faults(self) -> list[str]:
+        """Those that struck nothing, and were not meant for another rank."""
+        others = set(range(self.world)) - {self.rank}
+        return [spec for spec in self.injector.idle.values() if parse_fault(spec).rank not in others]
+
     def end_compute(self, step: int, loss: float | None) -> None:
         pass
 
@@ -101,7 +105,8 @@ class Recorder:
             self._stop()
 
     def close(self, ending: Ending) -> None:
-        self.writer.close(replace(ending, final_digest=self.final_digest, leftovers=self.leftovers()))
+        notes = [*ending.notes, *(f"--inject {spec} met no probe" for spec in self.idle_faults())]
+        self.writer.close(replace(ending, notes=notes, final_digest=self.final_digest, leftovers=self.leftovers()))
 
 
 def zoom_for(watch: Watch, stack: ExitStack) -> Zoom | None:
@@ -111,55 +116,3 @@ def zoom_for(watch: Watch, stack: ExitStack) -> Zoom | None:
     zoom.is_on = watch.zoom[2] <= _ZOOM_FROM_START
     stack.enter_context(zoom)
     return zoom
-
-
-def leave_process(watch: Watch) -> NoReturn:
-    """Ends the script before it can save or upload anything, once no other rank can still need this one."""
-
-    def others_run() -> bool:
-        return any(Path(watch.folder).glob(f"*{OPEN_SUFFIX}"))
-
-    deadline, is_distributed = time.monotonic() + _SIBLING_SECONDS, rank_and_world()[1] > 1
-    while is_distributed and others_run() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    # A child of multiprocessing with no process group may have siblings that have not yet begun.
-    if not others_run() and (is_distributed or not multiprocessing.parent_process()):
-        watch.stop_file.touch()
-        time.sleep(_SIBLING_SECONDS)
-    os._exit(0)
-
-
-def watch_process(watch: Watch, open_sink: Callable[[Source, torch.device], Sink], stack: ExitStack) -> None:
-    """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
-
-    def open_and_close_at_exit(source: Source, device: torch.device) -> Sink:
-        def close() -> None:
-            error = getattr(sys, "last_value", None)  # A wrapper script may hide the exit status.
-            source.close(f"{type(error).__name__}: {error}" if error else "")
-
-        # Unlike atexit, this also runs in a forked multiprocessing child.
-        multiprocessing.util.Finalize(None, close, exitpriority=100)
-        return open_sink(source, device)
-
-    def start_afresh() -> None:
-        sources[0].is_closed = True
-        sources[0] = Source(open_and_close_at_exit)
-
-    sources = [Source(open_and_close_at_exit)]
-    os.register_at_fork(after_in_child=start_afresh)
-    pin_torch(watch)
-    stack.enter_context(hooked(lambda: sources[0]))
-    vars(torch)["_pairing_hooks"] = stack  # Collecting the stack would unhook.
-
-
-def attach_to_process(watch: Watch, leftovers: Leftovers) -> None:
-    def open_sink(source: Source, device: torch.device) -> Sink:
-        recorder = Recorder(watch, source, device, zoom, lambda: leave_process(watch))
-        recorder.leftovers = leftovers.read
-        return recorder
-
-    stack = ExitStack()
-    watch_process(watch, open_sink, stack)
-    zoom = zoom_for(watch, stack)

@@ -51,7 +51,7 @@ def start() -> None:
 
 def _attach(watch: Watch, leftovers: Leftovers) -> None:
     # By name, since pairing a script takes the worker's link, which checking one must do without.
-    entry = "pairing.worker.script_rank" if watch.paired else "pairing.attach.recording"
+    entry = "pairing.worker.script_rank" if watch.paired else "pairing.attach.process"
     try:
         _borrow_xxhash()
         importlib.import_module(entry).attach_to_process(watch, leftovers)

@@ -25,7 +25,7 @@ def check(
     from pairing.studies.check import check_determinism
     from pairing.studies.diagnosis import MAX_RERUNS
     from pairing.studies.subjects import Command
-    from pairing.worker.command import Launcher, check_command
+    from pairing.worker.command import CommandRunner, check_command
 
     terminal.configure_logs()
     check_command(command)
@@ -33,7 +33,7 @@ def check(
     terminal.announce_launches(options.num_runs + (0 if options.no_diagnose else MAX_RERUNS))
     with terminal.spinner("running the command"):
         journal = check_determinism(
-            lambda scratch, logs: Command(Launcher(command, scratch), logs, varied),
+            lambda scratch, logs: Command(CommandRunner(command, scratch), logs, varied),
             options,
             output.out,
             tuple(sys.argv[1:]),

@@ -13,8 +13,8 @@ from pairing.cli.flags import (
     OutputFlags,
     SecurityFlags,
 )
+from pairing.job.config import with_config
 from pairing.job.errors import UsageError
-from pairing.job.options import with_config
 from pairing.job.preflight import check_without_files
 from pairing.protocol.wire import DEFAULT_ADDRESS, TOKEN_VARIABLE, Address
 

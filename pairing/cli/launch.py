@@ -8,9 +8,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from pairing.cli.flags import HOSTING, JOB, OUTPUT, ConfigFlag, HostingFlags, JobFlags, OutputFlags, UserCommand
+from pairing.job.config import with_config
 from pairing.job.errors import USAGE_EXIT_CODE
 from pairing.job.keys import Role
-from pairing.job.options import as_flags, with_config
+from pairing.job.options import as_flags
 from pairing.job.preflight import check_without_files
 
 
@@ -43,13 +44,15 @@ def slurm(
         Print the sbatch command and its script, and submit nothing.
     """
     from pairing.cli import terminal
+    from pairing.coordinator.resuming import job_to_run
     from pairing.results.state import RunState
     from pairing.results.store import RunFolder, check_unused, fresh_path
     from pairing.results.verdict import EXIT_CODES, Verdict
     from pairing.studies.slurm import NodeUnavailable, SlurmPair, follow
 
     terminal.configure_logs()
-    job = with_config(job, config, default_preset="soak", scripted=bool(command))
+    job = with_config(job, config, default_preset=None if hosting.resume else "soak", scripted=bool(command))
+    job = job_to_run(job, hosting.resume)
     check_without_files(job, scripted=bool(command))
     check_unused(output.out)
     out = hosting.resume or output.out or fresh_path()

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from pairing.cli.flags import JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
-from pairing.job.options import with_config
+from pairing.job.config import for_trace, with_config
 
 
 def record(
@@ -30,7 +30,7 @@ def record(
     from pairing.results.trace import Manifest, check_traceable, check_writable
     from pairing.studies import traces
 
-    job = with_config(job, config)
+    job = for_trace(with_config(job, config, scripted=bool(command)))
     check_traceable(job)
     preflight(job, command, paired=False, most_launches=1)
     check_writable(trace)

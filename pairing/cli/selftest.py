@@ -18,6 +18,8 @@ def selftest(
 ) -> int:
     """Plant faults on this machine, and show that each is found, placed and blamed correctly.
 
+    Its runs are kept only with --out.
+
     Parameters
     ----------
     device
@@ -29,6 +31,7 @@ def selftest(
     """
     from pairing.cli import terminal
     from pairing.job.options import updated
+    from pairing.results.ci import Case, write_junit
     from pairing.studies.selftest import run_selftest
 
     terminal.configure_logs(quiet=True)
@@ -41,6 +44,10 @@ def selftest(
             outcome = "ok" if trial.passed else f"FAILED, expected {trial.expected}"
             print(f"{trial.name}: {trial.found} ... {outcome}", flush=True)
     passed = all(trial.passed for trial in trials)
+    if output.junit:
+        write_junit(
+            output.junit, [Case(each.name, "system-out" if each.passed else "failure", each.found) for each in trials]
+        )
     if output.as_json:
         print(json.dumps({"passed": passed, "injected": True, "trials": [asdict(each) for each in trials]}, indent=2))
     else:

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from pairing.cli.flags import Output
 from pairing.job.errors import UsageError
-from pairing.results.ci import report_to_github, write_junit
+from pairing.results.ci import Case, report_to_github, write_junit
 from pairing.results.events import Event, Mismatch, Step
 from pairing.results.journal import Journal
 from pairing.results.result import result_json
@@ -91,7 +91,7 @@ def conclude_stored(state: RunState, folder: Path, output: Output) -> int:
     else:
         print(f"{summary(state)}\n\nRun folder: {folder}")
     if output.junit:
-        write_junit(output.junit, state)
+        write_junit(output.junit, [Case.of(state)])
     if os.environ.get("GITHUB_ACTIONS") == "true":
         report_to_github(state, sys.stderr if output.as_json else sys.stdout, os.environ.get("GITHUB_STEP_SUMMARY"))
     return judge(state).exit_code

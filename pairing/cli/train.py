@@ -1,8 +1,8 @@
 """`pairing train`"""
 
 from pairing.cli.flags import HOSTING, JOB, OUTPUT, ConfigFlag, HostingFlags, JobFlags, OutputFlags
+from pairing.job.config import with_config
 from pairing.job.keys import Role
-from pairing.job.options import with_config
 
 
 def train(

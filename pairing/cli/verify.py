@@ -47,7 +47,8 @@ def verify(
     if not recorded.command and (command or step_offset):
         raise UsageError(f"{trace} is of the built-in job, so it takes no command and no --step-offset")
     if not command:
-        job = updated(recorded.job, **{"inject": (), "save_models": None} | job.model_dump(exclude_unset=True))
+        not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
+        job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True))
     check_traceable(job)
     preflight(job, command, paired=False, most_launches=2)
     names = tuple(item.partition("=")[0] for item in vary)

@@ -64,7 +64,9 @@ def worker(
     local = {"model": model, "data": data, "eval_data": eval_data, "threads": threads}
     overrides: dict[str, object] = {name: value for name, value in local.items() if value is not None}
     dial = Dial(str(Address.parse(coordinator, "--coordinator")), security)
-    security.token(), security.pem_files()  # Any error in these should come now, not from the link's thread.
+    # Any error in these should come now, not from the link's thread.
+    security.token()
+    security.pem_files()
     if host:
         os.environ[HOST_VARIABLE] = host
     if command:

@@ -11,6 +11,7 @@ from pairing.coordinator.referee import Referee
 from pairing.coordinator.seats import Seat, Who
 from pairing.coordinator.service import Service
 from pairing.coordinator.steps import replayed_events
+from pairing.job.config import for_script
 from pairing.job.errors import UsageError
 from pairing.job.keys import Role
 from pairing.job.options import parse_duration
@@ -19,7 +20,7 @@ from pairing.job.sizing import sized
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_event
 from pairing.protocol.wire import EVERYTHING_PASSED
-from pairing.results.events import Failed, Failure, Sized
+from pairing.results.events import Covered, Failed, Failure, Sized
 from pairing.results.journal import Journal
 
 log = structlog.get_logger()
@@ -77,15 +78,16 @@ class Crew:
             raise UsageError("one worker has a command after --, and another has none")
         self._referee.scripted = scripted.pop()
         if self._referee.scripted:
-            check_script_options(state.job)
+            job = for_script(state.job)
+            check_script_options(job)
         else:
             tested = [seat.hello for seat in workers if seat.who.role is state.started.roles[-1]]
             on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
             num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
             sharing = max(Counter(seat.hello.host for seat in workers).values())  # `run` puts both sides on each GPU.
             job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested) // sharing)
-            if job != state.job:
-                self._journal.record(Sized(job=job))
+        if job != state.job:
+            self._journal.record(Sized(job=job))
         for seat in workers:
             assignment = pb.Assignment(
                 job=state.job.model_dump_json(),
@@ -102,6 +104,9 @@ class Crew:
     def _on_exit(self, who: Who, outcome: pb.Exit) -> None:
         referee = self._referee
         self._exited.add(who)
+        if outcome.HasField("covered"):
+            self._journal.record(to_event(Covered, outcome.covered))
+            outcome.ClearField("covered")
         if outcome.failure:
             self._on_failure(to_event(Failed, outcome, role=who.role))
         elif not referee.has_released_ranks and not self._crash:

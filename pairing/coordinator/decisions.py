@@ -18,6 +18,8 @@ class Moment:
     scripted: bool
     """A user's script cannot replay a step, and has no step count of its own."""
     can_afford_drift: bool
+    differs: bool
+    """In this attempt. A mismatch from before a resume may have passed, and a replay would call it repeatable."""
     is_uneven: bool = False
     """Some of a script's ranks have ended, and others go on."""
 
@@ -27,7 +29,7 @@ def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
     job, origin = state.job, state.origin_in(now.step)
     replayed = {replay.step for replay in state.replays}
     may_replay = not now.scripted and now.step not in replayed and len(replayed) < job.max_replays
-    if origin and may_replay and not state.drifted_apart:
+    if origin and now.differs and may_replay and not state.drifted_apart:
         return Decision(action=Decision.REPLAY, step=now.step, ordinal=origin.mismatch.ordinal), None
     if why := _reason_to_stop(state, now):
         return Decision(action=Decision.STOP), why

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from pairing.job.keys import Phase
-from pairing.results.events import Tally
+from pairing.results.events import Alarm, Tally
 from pairing.results.series import MAX_LAYERS
 from pairing.results.state import RunState
 from pairing.results.totals import Total
@@ -17,7 +17,7 @@ from pairing.results.verdict import Verdict, judge
 from pairing.results.view import Pulse
 
 _KINDS = ("attention", "mlp", "other")
-_OUTCOMES = ("corruption", "repeated", "skipped", "unresolved")
+_OUTCOMES = get_args(Alarm.model_fields["outcome"].annotation)
 _DIRECTIONS = {"0→1": "set", "1→0": "cleared"}
 # Hostname and UUID are spelled as in DCGM's metrics, so that the two join.
 _DEVICE = ("role", "rank", "Hostname", "UUID")
@@ -76,7 +76,7 @@ class RunCollector(Collector):
         yield self._many("loss_spikes_total", "Losses far above their recent median, or not finite.", ("role",), spikes)
         if state.job.guard:
             alarms = Counter(dict.fromkeys(product(state.job.guard, _OUTCOMES), 0))
-            alarms.update((alarm.guard, alarm.outcome) for alarm in state.alarms)  # type: ignore[misc]
+            alarms.update((alarm.guard, alarm.outcome) for alarm in state.alarms)
             yield self._many(
                 "alarms_total", "Guards' alarms, by what their replay showed.", ("guard", "outcome"), alarms
             )

@@ -26,6 +26,6 @@ class Hosting(Options):
     restarts: Annotated[int, Field(ge=0)] = 0
     """Resume by itself this often, after a crash or a stall."""
     timeout: Duration = "10m"
-    """End the run when no rank has reached a new probe for this long."""
+    """End the run when no rank has reached a new probe for this long. Loading, scoring and reruns get at least 30m."""
     reconnect: Duration = "15s"
     """How long a broken connection may take to come back."""

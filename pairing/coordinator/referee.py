@@ -40,8 +40,7 @@ class Referee:
         self.cut_short: str | None = "its ranks ended early"
         self._journal, self._state, self._service, self._witness = journal, journal.state, service, witness
         self._earlier = EarlierWork(journal)
-        self.step = self._state.checkpoint.step + 1 if self._state.checkpoint else 0
-        """The step under way."""
+        self._unreported_step = self._state.checkpoint.step + 1 if self._state.checkpoint else 0
         self._everyone: set[Who] = set()
         self._ready: set[Who] = set()
         self._arrived: dict[str, dict[Who, Any]] = defaultdict(dict)
@@ -57,9 +56,22 @@ class Referee:
         """Whether a rank has done its part, and only waits for a decision."""
         return any(who in arrived for stage, arrived in self._arrived.items() if stage != "update")
 
+    @property
+    def step(self) -> int:
+        """The step under way."""
+        return self._unreported_step + self._is_update_late
+
+    @property
+    def _is_update_late(self) -> bool:
+        """Whether the ranks have gone on to the next step, and will report their update with it."""
+        order, state = self._decision, self._state
+        goes_on = order.action == pb.Decision.GO and not (order.last or order.HasField("checkpoint_keeping"))
+        kinds = (joined.device.kind for joined in state.ranks[Role.REFERENCE].values())
+        return bool(self._computed) and goes_on and not state.is_script and any(map(state.job.settles_late, kinds))
+
     def has_computed(self, role: Role) -> bool:
         """Whether every rank of a side has its gradients for the step under way."""
-        reported = self._arrived["compute"].keys() | self._computed.keys()
+        reported = self._arrived["compute"].keys() | (() if self._is_update_late else self._computed.keys())
         return all(who in reported for who in self._everyone if who.role is role)
 
     def on_message(self, who: Who, message: pb.Message) -> None:
@@ -79,7 +91,9 @@ class Referee:
             case "health":
                 self._journal.record(to_event(Health, message.health, role=who.role, rank=who.rank))
             case "alarm":
-                self._journal.record(to_event(Alarm, message.alarm))
+                alarm = to_event(Alarm, message.alarm)
+                if not (self._state.interruptions and alarm in self._state.alarms):
+                    self._journal.record(alarm)
             case "scores":
                 self._journal.record(to_event(Scores, message.scores))
             case "finish":
@@ -146,6 +160,7 @@ class Referee:
             else losses_of(self._computed).get(Role.REFERENCE, 0.0),
             elapsed_seconds=now - self._began,
             scripted=self.scripted,
+            differs=any(report.mismatched for report in self._computed.values()),
             is_uneven=len(finals) > 1,
             can_afford_drift=now >= self._drift_affordable,
         )
@@ -163,7 +178,7 @@ class Referee:
             self._drift_affordable = now + _DRIFT_SPACING * (now - self._decided)
         self._record_step(reports)
         done = next(iter(reports.values())).step
-        self.step = done + 1
+        self._unreported_step = done + 1
         if all(report.HasField("checkpoint") for report in reports.values()):
             digests = {
                 role: tuple(report.checkpoint for who, report in sorted(reports.items()) if who.role is role)

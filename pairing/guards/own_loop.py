@@ -67,6 +67,7 @@ class _Loop:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
         self.mesh, self.loss_scale = Mesh(), 1.0
         self._model, self._optimizer, self._clip = model, optimizer, clip
+        self._buffers: dict[str, Tensor] | None = None
         self._steps: dict[int, tuple[Callable[[], Tensor], list[dict[str, Any]], tuple[Tensor, list[Tensor]]]] = {}
 
     def remember(self, step: int, loss_of: Callable[[], Tensor]) -> None:
@@ -82,6 +83,11 @@ class _Loop:
         loss_of, _, (cpu, gpus) = self._steps[step]
         torch.set_rng_state(cpu)
         torch.cuda.set_rng_state_all(gpus)
+        if self._buffers is None:
+            self._buffers = {name: each.clone() for name, each in self._model.named_buffers()}
+        else:  # A second attempt with no update between, and so no snapshot. BatchNorm must not count it twice.
+            for name, saved in self._buffers.items():
+                self._model.get_buffer(name).data = saved.clone()
         self._model.zero_grad()
         flow, loss = Flow(self.mesh, tap, step), loss_of()
         if self.loss_scale != 1 and _has_float16(loss):
@@ -102,6 +108,7 @@ class _Loop:
         if self._clip:
             nn.utils.clip_grad_norm_(self._model.parameters(), self._clip)
         self._optimizer.step()
+        self._buffers = None
         Flow(self.mesh, tap, step).watch_all(
             Phase.UPDATE, {name: each.detach() for name, each in self._model.named_parameters()}
         )

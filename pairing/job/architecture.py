@@ -100,7 +100,9 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
     """Reads a Hugging Face config, and refuses by name what the model would compute differently."""
     # transformers 5 nests the rotary settings; a Mistral that names no window has one of 4096.
     implied = {"sliding_window": 4096} if config.get("model_type") == "mistral" else {}
-    given = implied | config | (config.get("rope_parameters") or {})
+    if not isinstance(rotary := config.get("rope_parameters") or {}, dict):
+        raise UsageError(f"{what}: config.json needs an object for rope_parameters")
+    given = implied | config | rotary
     given = {name: value for name, value in given.items() if value is not None}
     for name, values in _IMPLEMENTED.items():
         if name in given and given[name] not in values:
@@ -111,6 +113,12 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"{what}: config.json needs a positive whole number for {name}")
         return value
+
+    def number(name: str, default: float) -> float:
+        try:
+            return float(given.get(name, default))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(f"{what}: config.json needs a number for {name}") from error
 
     width, num_heads = size("hidden_size"), size("num_attention_heads")
     num_kv_heads = size("num_key_value_heads", num_heads)
@@ -125,7 +133,7 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
         mlp_width=size("intermediate_size"),
         vocab_size=size("vocab_size"),
         tied=bool(given.get("tie_word_embeddings", False)),
-        norm_eps=float(given.get("rms_norm_eps", 1e-6)),
-        rope_theta=float(given.get("rope_theta", 10_000.0)),
+        norm_eps=number("rms_norm_eps", 1e-6),
+        rope_theta=number("rope_theta", 10_000.0),
         source=config,
     )

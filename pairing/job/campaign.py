@@ -6,8 +6,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, ValidationError
 
+from pairing.job.config import read_toml
 from pairing.job.errors import UsageError
-from pairing.job.options import GUARD_NAMES, Count, GuardName, Job, Options, explain, read_toml
+from pairing.job.options import GUARD_NAMES, Count, GuardName, Job, Options, explain
 
 UNGUARDED, SAM, LOCKSTEP = "unguarded", "sam", "lockstep"
 SAM_RHO = 0.05

@@ -52,13 +52,13 @@ def read_corpus(path: Path) -> str:
     return corpus
 
 
-def made_up_corpus(seed: int, num_words: int = 50_000) -> str:
+def made_up_corpus(seed: int) -> str:
     """Made-up words, each followed by one of a few others, so that there is something to learn."""
     rng = random.Random(seed)
     syllables = [first + second for first in "bdfgklmnprstvz" for second in "aeiou"]
     words = ["".join(rng.choices(syllables, k=rng.randint(1, 3))) for _ in range(200)]
     followers = {word: rng.sample(words, 4) for word in words}
     text = [words[0]]
-    for _ in range(num_words):
+    for _ in range(50_000):
         text.append(rng.choice(followers[text[-1]]))
     return " ".join(text)

@@ -56,7 +56,8 @@ def weight_files(model: str) -> list[Path]:
     if whole := find(model, "model.safetensors"):
         return [whole]
     index = find(model, "model.safetensors.index.json")
-    names = sorted(set(_read_json(index).get("weight_map", {}).values())) if index else []
+    weight_map = _read_json(index).get("weight_map") if index else None
+    names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
     files = [path for name in names if (path := find(model, name))]
     if not files or len(files) < len(names):
         raise UsageError(f"--model {model}: its safetensors weights are missing; add them, or use --init random")

@@ -1,21 +1,18 @@
 """The job's options, defined once. Flags, TOML keys, help and validation all derive from this model."""
 
 import re
-import tomllib
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from pairing.job.errors import UsageError, file_errors
+from pairing.job.errors import UsageError
 from pairing.job.faults import parse_fault
 from pairing.job.keys import Role
 
 DEFAULT_STEPS = 20
 MAX_RANKS = 1024
-_SOAK = {"mode": "param-sync", "duration": "1h"}
-_SOAK_BUILT_IN = {"dtype": "bfloat16", "model": "auto", "dp": 0}
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -122,13 +119,13 @@ class Job(Options):
     reruns: Count = 5
     """How often each side reruns a user's command up to its first mismatch, to see whether it repeats."""
     drift_every: Count | None = None
-    """Steps between distance measurements in drift mode. By default they take under 5% of the time."""
+    """Steps between distance measurements in drift mode. By default they take at most 4% of the time."""
     save_models: Path | None = None
     """Write each side's final model under this folder on the reference, as Hugging Face folders."""
     checkpoint_every: Count | None = None
     """Save each rank's state every so many steps, for --resume and --restarts."""
     checkpoint_dir: Path | None = None
-    """Where each node keeps its checkpoints. By default checkpoints/ in the run folder."""
+    """Where each node keeps its checkpoints. No two runs may share one. By default checkpoints/ in the run folder."""
     window_mib: Count = 512
     """How many MiB of tensors each reference rank may keep for a suspect that lags behind."""
 
@@ -144,6 +141,13 @@ class Job(Options):
     @property
     def duration_seconds(self) -> float | None:
         return parse_duration(self.duration) if self.duration else None
+
+    def settles_late(self, device_kind: str) -> bool:
+        """Whether an update's digests are read with the next step's, so that the device is waited for once a step.
+
+        The state that they describe lasts until the next decision, so it can still be fetched and overwritten.
+        """
+        return device_kind != "cpu" and self.mode is not Mode.LOCKSTEP and not self.sam_rho
 
     def faults_for(self, role: Role, *, paired: bool) -> list[str]:
         """The specifications that strike this side."""
@@ -162,39 +166,6 @@ def explain(error: ValidationError, prefix: str = "--") -> str:
     if first["type"] == "extra_forbidden":
         return f"{prefix}{name} is not an option"
     return f"{prefix}{name} {first['input']}: {first['msg'].removeprefix('Value error, ')}"
-
-
-def read_toml(path: Path, what: str, sections: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A TOML file's keys in the models' spelling. A title table such as `[job]` may hold them."""
-    try:
-        with file_errors(what):
-            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{what}: not valid TOML: {error}") from error
-
-    def respelled(keys: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key.lower().replace("-", "_"): respelled(value) if isinstance(value, dict) else value
-            for key, value in keys.items()
-        }
-
-    table = respelled(table)
-    if len(table) == 1 and not table.keys() & sections and isinstance(inner := next(iter(table.values())), dict):
-        return inner
-    return table
-
-
-def with_config(flags: Job, config: Path | None, default_preset: str | None = None, scripted: bool = False) -> Job:
-    """The flags that were given, over a TOML file, over a preset."""
-    values = read_toml(config, f"--config {config}") if config else {}
-    values |= {name: [values[name]] for name in ("inject", "guard") if isinstance(values.get(name), str)}
-    values |= flags.model_dump(exclude_unset=True)
-    if (values.get("preset") or default_preset) == "soak":
-        values = {"preset": "soak", **_SOAK, **({} if scripted else _SOAK_BUILT_IN), **values}
-    try:
-        return Job.model_validate(values)
-    except ValidationError as error:
-        raise UsageError(explain(error, prefix=f"--config {config}: ")) from error
 
 
 def as_flags(options: Options) -> list[str]:

@@ -77,7 +77,10 @@ def check_job(job: Job) -> None:
     job = sized(job, *capacity(job.device))
     check_model(job, load_architecture(job.model))
     for path in filter(None, (job.data, job.eval_data)):
-        read_questions(path, job.columns) if job.task == "multiple-choice" else read_corpus(path)
+        if job.task == "multiple-choice":
+            read_questions(path, job.columns)
+        else:
+            read_corpus(path)
     check_save_models(job)
 
 

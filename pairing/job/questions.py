@@ -78,11 +78,14 @@ def _csv_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[t
 def _csv_records(path: Path, columns: Columns) -> Iterator[tuple[int, Mapping[str, object]]]:
     text = read_text(path)
     # The header is the row that names the most of the wanted columns, under whichever separator.
-    num_missing, header_line, delimiter, header = min(
+    candidates = [
         (len(columns.missing_from(names := [_plain(cell) for cell in row])), line, delimiter, names)
         for delimiter in ",;\t|"
         for line, row in islice(_csv_rows(path, text, delimiter, strict=False), _HEADER_SEARCH_ROWS)
-    )
+    ]
+    if not candidates:
+        return
+    num_missing, header_line, delimiter, header = min(candidates)
     if num_missing:
         missing = ", ".join(columns.missing_from(header))
         raise UsageError(f"{path}: no column named {missing}; name the file's own with --columns")

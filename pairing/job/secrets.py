@@ -5,15 +5,20 @@ import re
 from collections.abc import Iterable
 
 _SECRET_NAME = r"(?:^|(?<=[-_\s]))(?:token|secret|password|passwd|api[-_]?key|access[-_]?key)"
+_SHORTEST = 8
 _HIDDEN = "REDACTED"
 
 
 def redact(words: Iterable[str]) -> tuple[str, ...]:
     """Hides what follows a flag such as --hf-token, and the values of variables such as HF_TOKEN."""
-    values = [value for name, value in os.environ.items() if value[7:] and re.search(f"{_SECRET_NAME}$", name, re.I)]
+    values = [
+        value
+        for name, value in os.environ.items()
+        if len(value) >= _SHORTEST and re.search(f"{_SECRET_NAME}$", name, re.I)
+    ]
     redacted: list[str] = []
     for word in words:
-        follows_flag = redacted and re.search(f"^-.*{_SECRET_NAME}$", redacted[-1], re.I)
+        follows_flag = redacted and not word.startswith("--") and re.search(f"^-.*{_SECRET_NAME}$", redacted[-1], re.I)
         word = re.sub(rf"({_SECRET_NAME}[= ])\S+", rf"\1{_HIDDEN}", word, flags=re.I)
         for value in values:
             word = word.replace(value, _HIDDEN)

@@ -1,6 +1,6 @@
 """What Pairing tells the processes of a user's command, through a file named in their environment.
 
-Like everything that those processes import, this needs only the standard library.
+They read it as they start, so this needs only the standard library.
 """
 
 import json

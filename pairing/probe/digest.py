@@ -60,18 +60,13 @@ class Lanes(Digests):
         super().__init__()
         self._seeds: list[int] = []
         self._order: list[int] = []
-        """The index of each row of the sums, launched ones first."""
+        """The index of each pair of sums, launched ones first."""
         self._sums: list[Tensor] = []
         self._launched: list[Tensor] = []
 
     def add(self, tensor: Tensor) -> None:
         self._seeds.append(_seed(tensor))
-        if is_lazy(tensor):
-            from pairing.probe import xla
-
-            self._start(len(self._seeds) - 1, xla.words_of(tensor))
-        else:
-            self._start(len(self._seeds) - 1, words_of(tensor))
+        self._start(len(self._seeds) - 1, tensor)
 
     def launch(self) -> None:
         if self._sums:
@@ -82,14 +77,21 @@ class Lanes(Digests):
     def wait(self, *others: Tensor) -> list[Tensor]:
         self.launch()
         on_host = to_host(*others, *self._launched)
-        found = dict(zip(self._order, (row for sums in on_host[len(others) :] for row in sums.tolist()), strict=True))
+        found = dict(
+            zip(self._order, (row for sums in on_host[len(others) :] for row in sums.view(-1, 2).tolist()), strict=True)
+        )
         self._values += [xxh3_64_intdigest(array("i", found[index]), seed) for index, seed in enumerate(self._seeds)]
         self._seeds, self._order, self._launched = [], [], []
         return on_host[: len(others)]
 
-    def _start(self, index: int, words: Tensor) -> None:
+    def _start(self, index: int, tensor: Tensor) -> None:
         self._order.append(index)
-        self._sums.append(lanes(words)[None])
+        if is_lazy(tensor):
+            from pairing.probe import xla
+
+            self._sums.append(xla.lanes_of(tensor))
+        else:
+            self._sums.append(lanes(words_of(tensor)))
 
 
 class KernelLanes(Lanes):
@@ -104,7 +106,8 @@ class KernelLanes(Lanes):
             self._run_kernel(self._small.popitem()[1])
         super().launch()
 
-    def _start(self, index: int, words: Tensor) -> None:
+    def _start(self, index: int, tensor: Tensor) -> None:
+        words = words_of(tensor)
         kind = len(words), words.dtype
         self._small[kind][index] = words
         if words.nbytes > _SMALL_BYTES or len(self._small[kind]) == _MOST_ROWS:
@@ -116,7 +119,7 @@ class KernelLanes(Lanes):
         words = list(rows.values())
         with torch.cuda.device(words[0].device if words[0].is_cuda else -1):
             self._order += rows
-            self._sums.append(lanes_of_rows(words))
+            self._sums.append(lanes_of_rows(words).view(-1))
 
 
 def algorithm(device_kind: str) -> str:

@@ -29,6 +29,9 @@ class Injector(Tap):
         aimed = [(index, fault) for index, fault in enumerate(self._faults) if fault.aims_at(key)]
         return self._attempt(key, tensor, aimed) if aimed else tensor
 
+    def discard(self, step: int) -> None:
+        self._attempts.pop(step, None)
+
     def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
         aimed = [
             (index, fault) for index, fault in enumerate(self._faults) if fault.names_a_matmul and fault.aims_at(key)

@@ -37,5 +37,5 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def _fold(x: Tensor, shift: int) -> Tensor:
-    """x ^ (x >> shift), as unsigned. On XLA `>>` is a division, and a Python number would widen the result."""
-    return x ^ (torch.bitwise_right_shift(x, torch.full_like(x, shift)) & ((1 << 32 - shift) - 1))
+    """x ^ (x >> shift), as unsigned."""
+    return x ^ ((x >> shift) & ((1 << 32 - shift) - 1))

@@ -2,6 +2,7 @@
 
 import zlib
 
+import torch
 from torch import Tensor
 
 from pairing.job.keys import Probe, ProbeKey
@@ -14,6 +15,8 @@ class Prober:
 
     def __init__(self) -> None:
         self._digests: Digests | None = None
+        self._device: torch.device | None = None
+        self._values: list[int] = []
         self._taken: list[tuple[ProbeKey, int, int]] = []
         self.ordinal = 0
         """Of the next probe to be read."""
@@ -21,7 +24,9 @@ class Prober:
     def take(self, key: ProbeKey, tensor: Tensor) -> None:
         place = f"{key.micro_batch} {key.phase} {key.site} {key.occurrence} {tensor.dtype} {tuple(tensor.shape)}"
         self._taken.append((key, tensor.numel(), zlib.crc32(place.encode())))
-        self._digests = self._digests or digests_on(tensor.device)
+        if self._digests is None or tensor.device != self._device:
+            self._values += self._digests.read() if self._digests else []
+            self._digests, self._device = digests_on(tensor.device), tensor.device
         self._digests.add(tensor)
 
     def launch(self) -> None:
@@ -34,10 +39,10 @@ class Prober:
         return self._digests.wait(*others) if self._digests else to_host(*others)
 
     def read(self) -> list[Probe]:
-        digests = self._digests.read() if self._digests else []
+        digests = self._values + (self._digests.read() if self._digests else [])
         probes = [
             Probe(key, self.ordinal + index, elements, place, digest)
             for index, ((key, elements, place), digest) in enumerate(zip(self._taken, digests, strict=True))
         ]
-        self._digests, self._taken, self.ordinal = None, [], self.ordinal + len(probes)
+        self._values, self._taken, self.ordinal = [], [], self.ordinal + len(probes)
         return probes

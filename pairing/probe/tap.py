@@ -21,6 +21,13 @@ class Tap:
         """The same for tensors of one phase that are all there at once, so that one wait for the device serves all."""
         return {key: self(key, tensor) for key, tensor in tensors.items()}
 
+    def settle(self, step: int) -> Tensors:
+        """A tap may put off its answer on a step's tensors until this is called. Returns those to be replaced."""
+        return {}
+
+    def discard(self, step: int) -> None:
+        """The attempt at a step that is not yet settled began from wrong weights, and counts for nothing."""
+
     def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
         """Wraps a linear layer's forward matmul. It lies between probes, so no digest is taken there."""
         return compute
@@ -43,6 +50,13 @@ class Chain(Tap):
         for tap in self._taps:
             tensors = tap.together(tensors)
         return tensors
+
+    def settle(self, step: int) -> Tensors:
+        return {key: tensor for tap in self._taps for key, tensor in tap.settle(step).items()}
+
+    def discard(self, step: int) -> None:
+        for tap in self._taps:
+            tap.discard(step)
 
     def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
         for tap in self._taps:

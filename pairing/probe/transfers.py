@@ -19,6 +19,11 @@ def start_work(device: torch.device) -> None:
         xla.cut()
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From memory that is not pinned, a copy to a GPU may wait for it."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def to_host(*tensors: Tensor) -> list[Tensor]:
     """Tensors of one device, with one wait for all that it has been given."""
     if not tensors:

@@ -380,16 +380,30 @@ class Finish(_message.Message):
     def __init__(self, digest: _Optional[int] = ...) -> None: ...
 
 class Exit(_message.Message):
-    __slots__ = ("failure", "rank", "detail", "output")
+    __slots__ = ("failure", "rank", "detail", "output", "covered")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    COVERED_FIELD_NUMBER: _ClassVar[int]
     failure: str
     rank: int
     detail: str
     output: str
-    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
+    covered: Covered
+    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ..., covered: _Optional[_Union[Covered, _Mapping]] = ...) -> None: ...
+
+class Covered(_message.Message):
+    __slots__ = ("phases", "modules", "parameters", "notes")
+    PHASES_FIELD_NUMBER: _ClassVar[int]
+    MODULES_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    phases: _containers.RepeatedScalarFieldContainer[str]
+    modules: int
+    parameters: int
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, phases: _Optional[_Iterable[str]] = ..., modules: _Optional[int] = ..., parameters: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("exit_code", "headline", "restart", "is_culprit")

@@ -133,15 +133,12 @@ class Findings:
         rows = list(self._arms[UNGUARDED].values())
         failures = [row for row in rows if outcome_of(row) == "failed training"]
         seen = [row for row in rows if row["first_probe"]]
-        # Some stored campaigns have the digests' finding alone.
-        changed = [
-            (row["first_probe"], truth) for row in rows if (truth := row.get("first_changed", row["first_probe"]))
-        ]
+        changed = [row for row in rows if row.get("first_changed")]  # Some stored campaigns lack it.
         return {
             "faults": len(rows),
             "changed_the_weights": len(self._harmful),
-            "changed_a_probe": len(changed),
-            "found_at_the_first_changed_probe": sum(found == truth for found, truth in changed),
+            "changed_a_probe": len({row["number"] for row in changed + seen}),
+            "found_at_the_first_changed_probe": sum(row["first_probe"] == row["first_changed"] for row in changed),
             "found_at_the_next_probe": sum(map(_is_next_probe, seen)),
             "failures": len(failures),
             "failures_shown_by_the_next_loss": sum(max(_excess(row)[:2]) > _SPIKE for row in failures),

@@ -1,8 +1,11 @@
 """The verdict in the forms that CI systems read: JUnit XML, and GitHub's summary and annotations."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 from xml.etree import ElementTree
 
 from pairing.job.errors import file_errors
@@ -13,19 +16,35 @@ from pairing.results.verdict import Verdict, judge
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-def write_junit(path: Path, state: RunState) -> None:
-    judgement = judge(state)
-    found_fault = judgement.verdict in (Verdict.DIVERGED, Verdict.FAULTY)
-    outcome = "system-out" if not judgement.exit_code else "failure" if found_fault else "error"
-    counts = {"tests": "1", "failures": str(int(outcome == "failure")), "errors": str(int(outcome == "error"))}
+@dataclass(frozen=True)
+class Case:
+    name: str
+    outcome: Literal["system-out", "failure", "error"]
+    text: str
+    attributes: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0
+
+    @classmethod
+    def of(cls, state: RunState) -> "Case":
+        judgement, name = judge(state), "repeats bit for bit"
+        seconds = state.ended.time - state.started.time if state.ended else 0
+        if not judgement.exit_code:
+            return cls(name, "system-out", summary(state), seconds=seconds)
+        found_fault = judgement.verdict in (Verdict.DIVERGED, Verdict.FAULTY)
+        attributes = {"type": str(judgement.verdict), "message": _NOT_XML.sub("", judgement.reason)}
+        return cls(name, "failure" if found_fault else "error", summary(state), attributes, seconds)
+
+
+def write_junit(path: Path, cases: Sequence[Case]) -> None:
+    outcomes = Counter(case.outcome for case in cases)
+    counts = {"tests": str(len(cases)), "failures": str(outcomes["failure"]), "errors": str(outcomes["error"])}
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(suites, "testsuite", counts, name="pairing")
-    seconds = f"{state.ended.time - state.started.time:.1f}" if state.ended else "0"
-    case = ElementTree.SubElement(suite, "testcase", classname="pairing", name="repeats bit for bit", time=seconds)
-    attributes = {"type": str(judgement.verdict), "message": _NOT_XML.sub("", judgement.reason)}
-    ElementTree.SubElement(case, outcome, attributes if judgement.exit_code else {}).text = _NOT_XML.sub(
-        "", summary(state)
-    )
+    for case in cases:
+        parent = ElementTree.SubElement(
+            suite, "testcase", classname="pairing", name=case.name, time=f"{case.seconds:.1f}"
+        )
+        ElementTree.SubElement(parent, case.outcome, case.attributes).text = _NOT_XML.sub("", case.text)
     with file_errors(f"--junit {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         ElementTree.ElementTree(suites).write(path, encoding="utf-8", xml_declaration=True)

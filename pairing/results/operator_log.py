@@ -46,8 +46,8 @@ def _differing(ours: list[Value], theirs: list[Value]) -> list[Value]:
 
 def blame(ours: list[Operator], theirs: list[Operator], target: Value) -> Blame | None:
     """Follows the difference back from the probe, so that unrelated randomness is not blamed."""
-    if pairs_end := next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a[:2] != b[:2]), None):
-        return Blame(theirs[pairs_end], inputs_equal=False)  # The runs took different paths from there.
+    if parting := next((other for one, other in zip(ours, theirs, strict=False) if one[:2] != other[:2]), None):
+        return Blame(parting, inputs_equal=False)  # The runs took different paths from there.
     found, wanted = None, target.memory
     for one, other in reversed(list(zip(ours, theirs, strict=False))):
         if any(value.memory == wanted for value in _differing(one.outputs, other.outputs)):

@@ -6,7 +6,7 @@ from pairing.results.events import Record
 from pairing.results.result import result_of
 from pairing.results.state import RunState
 from pairing.results.summary import summary
-from pairing.results.verdict import describe, judge
+from pairing.results.verdict import describe, host_of, judge
 from pairing.results.view import Pulse, status_of
 
 ROW_HEADER = ("node", "verdict", "state", "steps", "mismatches", "first divergence")
@@ -23,7 +23,7 @@ class Status(Record):
         judgement = judge(state)
         life = "ended" if state.ended else "stalled" if pulse.stalled else "running" if pulse.is_alive else "killed"
         row = (
-            judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1]),
+            host_of(state, judgement),
             f"{judgement.verdict or 'finished'}{' (injected)' * bool(state.injected)}",
             life,
             f"{state.steps:,}",

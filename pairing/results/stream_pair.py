@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from heapq import merge
-from itertools import chain, groupby, takewhile, zip_longest
+from itertools import chain, groupby, islice, takewhile, zip_longest
 
 from pairing.job.keys import Phase, Probe, ProbeKey, Role, kind_of
 from pairing.results.events import Covered, Event, Finished, Joined, Mismatch, Step, Tally
@@ -201,10 +201,10 @@ def finished_events(role: Role, streams: Streams) -> Iterator[Finished]:
         yield Finished.of_ranks(role, [ending.final_digest for ending in endings if ending])
 
 
-def coverage(streams: Streams) -> Covered:
+def coverage(streams: Streams, most_probes: int | None = None) -> Covered:
     sites: dict[Phase, set[str]] = defaultdict(set)
     for stream in streams.values():
-        for probe in stream.probes():
+        for probe in islice(stream.probes(), most_probes):
             sites[probe.key.phase].add(probe.key.site)
     return Covered(
         phases=tuple(phase for phase in Phase if phase in sites),

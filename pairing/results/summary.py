@@ -7,7 +7,7 @@ from pairing.job.keys import Role
 from pairing.results.events import Device, Diagnosed
 from pairing.results.result import by_site_kind, tested_devices, waiting_share
 from pairing.results.state import RunState
-from pairing.results.verdict import Judgement, judge
+from pairing.results.verdict import Judgement, host_of, judge
 
 _ALARMS_SHOWN = 8
 _OUTCOMES = {
@@ -21,7 +21,7 @@ _OUTCOMES = {
 def headline(state: RunState) -> str:
     """The verdict, the host and the next action."""
     judgement = judge(state)
-    host = judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1])
+    host = host_of(state, judgement)
     line = f"{(judgement.verdict or 'finished').upper()} {host}: {judgement.action}"
     if state.injected:
         line += " [injected faults: a drill, not evidence about this hardware]"

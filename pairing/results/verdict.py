@@ -91,6 +91,11 @@ def accused(state: RunState) -> dict[Role, set[int]]:
     return found
 
 
+def host_of(state: RunState, judgement: Judgement) -> str:
+    """The host that a verdict is about."""
+    return judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1])
+
+
 def describe(origin: Origin) -> str:
     first = origin.mismatch
     ranks = f"rank {origin.rank}" if origin.rank is not None else f"{len(origin.ranks)} ranks together"
@@ -207,7 +212,7 @@ def _failure(state: RunState) -> str:
         else f"{state.hosts(failed.role)}, {devices}"
     )
     who = f"The {failed.role} ({place})" if state.ranks[failed.role] else f"The {failed.role}"
-    if state.started.kind != "live" or state.covered:
+    if state.started.kind != "live" or (state.covered and not state.paired):
         who = "The command"
     return f"{who} {failed.detail.rstrip('.')}."
 

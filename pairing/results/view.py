@@ -11,7 +11,7 @@ from pairing.results.result import tested_devices
 from pairing.results.series import MAX_LAYERS
 from pairing.results.state import RunState
 from pairing.results.summary import describe_device, facts, number, side_name
-from pairing.results.verdict import Verdict, describe, judge
+from pairing.results.verdict import Verdict, describe, host_of, judge
 
 _RECENT_SHOWN = 20
 
@@ -81,7 +81,7 @@ def view_of(state: RunState, pulse: Pulse, rank: int | None = None, phase: Phase
         "time": time.time(),
         "status": status,
         "reason": reason,
-        "host": judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1]),
+        "host": host_of(state, judgement),
         "action": judgement.action if status == judgement.verdict else "",
         "warning": "" if state.ended else pulse.stalled or ("" if pulse.is_alive else "The run was killed."),
         "ended": state.ended is not None,

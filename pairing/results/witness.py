@@ -29,12 +29,18 @@ def vote(trace: Trace, state: RunState, first: Mismatch) -> Voted:
     if state.differences(lambda joined: joined.environment):
         return Voted(abstained="the sides' environments differ")
 
-    if state.is_script and first.phase in (Phase.INIT, Phase.INPUT):
-        return Voted(abstained="a script's weights or data may differ for reasons other than hardware")
+    # Labels first show in the loss, and the optimizer's settings in the update.
+    if state.is_script and (first.phase in (Phase.INIT, Phase.INPUT, Phase.UPDATE) or first.site == "loss"):
+        return Voted(abstained="a script's weights, data or settings may differ for reasons other than hardware")
 
     probes = trace.streams[StreamId(0, first.rank)].probes()
     probe = next((probe for probe in probes if (probe.key.step, probe.ordinal) == first.position), None)
     if probe is None or first.parted or (probe.key.phase, probe.key.site) != (first.phase, first.site):
         return Voted(abstained="it does not hold that probe")
     outvoted = {first.reference_digest: Role.SUSPECT, first.suspect_digest: Role.REFERENCE}.get(probe.digest)
-    return Voted(against=outvoted) if outvoted else Voted(abstained="it agrees with neither side")
+    if not outvoted:
+        return Voted(abstained="it agrees with neither side")
+    losing, winning = (state.ranks[role][first.rank].host for role in (outvoted, outvoted.peer))
+    if losing != winning == recorded[first.rank].host:
+        return Voted(abstained=f"it was recorded on {winning}, which cannot vouch for itself")
+    return Voted(against=outvoted)

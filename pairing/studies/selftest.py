@@ -8,9 +8,11 @@ from pathlib import Path
 from pairing.coordinator.options import Hosting
 from pairing.job.errors import UsageError
 from pairing.job.faults import parse_fault
+from pairing.job.inventory import capacity
 from pairing.job.keys import Role
 from pairing.job.options import Job, Mode, updated
 from pairing.job.preflight import check_job
+from pairing.job.sizing import sized
 from pairing.results.events import Started
 from pairing.results.state import RunState
 from pairing.results.store import check_unused
@@ -39,6 +41,7 @@ class Trial:
 
 def run_selftest(base: Job, out: Path | None) -> Iterator[Trial]:
     check_unused(out)
+    base = sized(base, *capacity(base.device))
     with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
         for name, mode, fault, verdict in _CASES:
             specs = [f"{fault},step=2,rank={base.num_ranks - 1}"] if fault else []

@@ -8,7 +8,7 @@ from pairing.job.keys import Role
 from pairing.job.watch import Pin, Watch
 from pairing.results.events import Event
 from pairing.results.stream_pair import StreamPair, joined_events
-from pairing.worker.command import Launcher, Outcome
+from pairing.worker.command import CommandRunner, Outcome
 
 
 class Subject(Protocol):
@@ -23,7 +23,7 @@ class Subject(Protocol):
 
 @dataclass
 class Command:
-    launcher: Launcher
+    runner: CommandRunner
     logs: Path
     varied: dict[str, list[str]]
     num_launches: int = 0
@@ -41,7 +41,7 @@ class Command:
             variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         self.num_launches += 1
         with (self.logs / f"launch-{self.num_launches}.log").open("wb") as log:
-            return self.launcher.run(watch, variables, log, deadline)
+            return self.runner.run(watch, variables, log, deadline)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from pairing.results.verdict import Verdict, judge
 from pairing.studies.check import study
 from pairing.studies.local import run_locally
 from pairing.studies.subjects import Command
-from pairing.worker.command import Launcher, Outcome
+from pairing.worker.command import CommandRunner, Outcome
 
 _ALONE = (Role.REFERENCE,)
 
@@ -49,7 +49,7 @@ def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ..
         return journal
 
     with study(started, out) as (journal, scratch):
-        command = Command(Launcher(manifest.command, scratch), journal.folder.logs, {})
+        command = Command(CommandRunner(manifest.command, scratch), journal.folder.logs, {})
         outcome = command.run(1, _watch(manifest, manifest.job.steps))
         for event in _events_alone(outcome):
             journal.record(event)
@@ -92,7 +92,7 @@ def verify_command(trace: Trace, started: Started, out: Path | None, again: Mani
     if last_step is not None and last_step <= step_offset:
         raise UsageError(f"--step-offset {step_offset} is past the trace's {last_step} steps")
     with study(started, out) as (journal, scratch):
-        command = Command(Launcher(again.command, scratch), journal.folder.logs, {})
+        command = Command(CommandRunner(again.command, scratch), journal.folder.logs, {})
         watch = _watch(again, last_step and last_step - step_offset)
         outcome = command.run(2, watch)
         pair = StreamPair(trace.streams, outcome.streams, last_step, step_offset, bool(outcome.failure))

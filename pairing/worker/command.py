@@ -77,7 +77,7 @@ class Outcome:
         return [Failed(failure=self.failure, role=role, detail=self.detail, output=self.output)] if self.failure else []
 
 
-class Launcher:
+class CommandRunner:
     """Each launch gets a scratch folder, a `{run_dir}` and a `{port}` of its own."""
 
     def __init__(self, command: Sequence[str], scratch: Path) -> None:

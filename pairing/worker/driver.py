@@ -6,8 +6,6 @@ from itertools import count
 import torch
 
 from pairing.guards.replay import GuardedSteps
-from pairing.job.keys import Role
-from pairing.job.options import Mode
 from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.policies import Policy
@@ -18,32 +16,32 @@ from pairing.workload.trainer import Gradients, Trainer
 
 def drive(trainer: Trainer, session: Session, hardware: Tap, checkpoints: Checkpoints) -> int | None:
     """Trains, and returns the last step, or None if told to stop. `hardware` comes before other taps."""
-    policy = session.policy
+    policy, watched = session.policy, Chain(hardware, session.policy)
     unsettled_since: float | None = None
     for step in count(session.plan.resume_step + 1):
         gradients, figures = _compute(trainer, step, hardware, policy)
-        if unsettled_since:
-            had_wrong_weights = _settle_update(trainer, session, step - 1)
+        if unsettled_since:  # The last update's digests have only now been read.
+            had_wrong_weights = _settle_update(trainer, policy, step - 1)
             session.end_update(step - 1, ended_at=unsettled_since)
             if had_wrong_weights:
                 del gradients
-                policy.forget_unsettled()
+                watched.discard(step)
                 gradients, figures = _compute(trainer, step, hardware, policy)
 
-        overwrites = policy.settle(step)
+        gradients = trainer.settle(step, gradients, watched)
         decision = session.end_compute(step, *figures)
         if decision.action == pb.Decision.REPLAY:
             decision = _replay(trainer, session, hardware, decision)
         if decision.action == pb.Decision.STOP:
             return None
-        gradients = trainer.overwrite_gradients(gradients, overwrites)
-        trainer.apply(step, gradients, Chain(hardware, policy))
-        del gradients, overwrites
+        trainer.apply(step, gradients, watched)
+        del gradients
 
         saves = decision.HasField("checkpoint_keeping")
-        unsettled_since = time.perf_counter() if _settles_late(trainer) and not (saves or decision.last) else None
-        if not unsettled_since:
-            _settle_update(trainer, session, step)
+        is_late = trainer.job.settles_late(trainer.device.type) and not (saves or decision.last)
+        unsettled_since = time.perf_counter() if is_late else None
+        if not is_late:
+            _settle_update(trainer, policy, step)
             session.end_update(step, checkpoints.save(step, decision.checkpoint_keeping) if saves else None)
         if decision.last:
             break
@@ -66,26 +64,16 @@ def drive_guarded(trainer: Trainer, session: Session, hardware: Tap) -> int | No
     return step
 
 
-def _settles_late(trainer: Trainer) -> bool:
-    """Whether an update's digests are read with the next step's, so that the host waits for the device once a step.
-
-    The state that they describe lasts until the next decision, so it can still be fetched and overwritten.
-    """
-    return trainer.device.type != "cpu" and trainer.job.mode is not Mode.LOCKSTEP
-
-
 def _compute(trainer: Trainer, step: int, hardware: Tap, policy: Policy) -> tuple[Gradients, tuple[float, float]]:
     gradients = trainer.compute(step, Chain(hardware, policy))
     loss, square = policy.wait(torch.stack([gradients.loss, gradients.square]))
     return gradients, (loss, square)
 
 
-def _settle_update(trainer: Trainer, session: Session, step: int) -> bool:
+def _settle_update(trainer: Trainer, policy: Policy, step: int) -> bool:
     """Returns whether any rank of this side was overwritten after its weights had been gathered."""
-    overwrites = session.policy.settle(step)
-    trainer.overwrite_state(overwrites)
-    may_overwrite = trainer.job.mode is Mode.PARAM_SYNC and session.plan.role is Role.SUSPECT
-    if was_wrong := may_overwrite and trainer.mesh.hosts.any(bool(overwrites)):
+    trainer.overwrite_state(overwrites := policy.settle(step))
+    if was_wrong := trainer.mesh.hosts.any(bool(overwrites)):
         trainer.gather_weights()
     return was_wrong
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
@@ -150,8 +151,9 @@ class Subscriber:
         tensor = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
         memory, offsets = memory_of(tensor), range(0, tensor.nbytes, CHUNK_BYTES)
         for _ in range(_FETCH_ATTEMPTS):
-            for index, offset in enumerate(offsets):
-                for wanted in offsets[index + _CHUNKS_IN_FLIGHT - 1 if index else 0 : index + _CHUNKS_IN_FLIGHT]:
+            unasked = iter(offsets)
+            for offset in offsets:
+                for wanted in islice(unasked, 1 if offset else _CHUNKS_IN_FLIGHT):
                     self._send(PeerMessage(fetch=PeerMessage.Fetch(index=published.number, offset=wanted)))
                 chunk, target = self.wait_for(self.chunks), memory[offset:][:CHUNK_BYTES]
                 if len(chunk) == len(target):

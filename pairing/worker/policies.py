@@ -86,7 +86,6 @@ class Policy(Tap):
         return self._prober.wait(figures)[0].tolist()
 
     def settle(self, step: int) -> Tensors:
-        """Treats the probes that have been taken of a step. Returns the tensors that must overwrite ours."""
         self._unsettled += self._prober.read()
         overwrites = {}
         while self._unsettled and self._unsettled[0].key.step == step:
@@ -97,7 +96,7 @@ class Policy(Tap):
                 overwrites[probe.key] = right
         return overwrites
 
-    def forget_unsettled(self) -> None:
+    def discard(self, step: int) -> None:
         self._unsettled.clear()
         self._held.clear()
 
@@ -244,7 +243,10 @@ class Suspect(Policy):
         # Only lock-step isolates errors. Elsewhere all that follows the first is its spread.
         is_isolated = self._mode is Mode.LOCKSTEP
         total = self._mismatched[key.phase, kind_of(key.site), layer_of(key.site) if is_isolated else None]
-        total.add(1, comparison.elements, comparison.severity()) if comparison else total.add(1, 0)
+        if comparison:
+            total.add(1, comparison.elements, comparison.severity())
+        else:
+            total.add(1, 0)
         is_described = is_first or (is_isolated and self._num_described < MAX_DESCRIBED)
         if self._parted or (is_described and not self.decision.quiet):
             self._num_described += 1

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from pairing.job.keys import Role
 from pairing.job.options import Mode
 from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector
@@ -20,13 +21,14 @@ from pairing.workload.trainer import Trainer
 
 def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
     job, mesh = plan.job, Mesh.of_process_group(plan.job.tp, plan.job.dp)
+    if job.mode is Mode.PARAM_SYNC and plan.role is Role.SUSPECT:
+        mesh = mesh.with_hosts()
     session = Session(plan, dist.get_rank())
     mesh.world.check_a_known_sum(device)
     machine = describe(device)
     if device.type == "xla":
-        machine.environment["graph cuts"] = (
-            "at every probe" if job.mode is Mode.LOCKSTEP else "after the gradients, the update and the gather"
-        )
+        where = "every probe" if job.mode is Mode.LOCKSTEP else "each stage"
+        machine.environment["graph cuts"] = f"at {where}, and around the update"
     session.shake_hands(job.num_ranks, machine, materials.identity, materials.architecture.num_layers)
 
     faults = job.faults_for(plan.role, paired=plan.paired)

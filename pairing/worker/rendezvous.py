@@ -23,7 +23,7 @@ class Rendezvous(Options):
     rdzv_endpoint: str | None = None
     """The same, as HOST:PORT."""
     rdzv_backend: Literal["static", "c10d"] = "static"
-    """Both meet in a TCP store on that host."""
+    """Accepted for torchrun's sake. Both meet in a TCP store on that host."""
     rdzv_id: str = "pairing"
     """Keeps this side's keys in that store apart from others."""
 

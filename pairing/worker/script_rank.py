@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from pairing.attach.leftovers import Leftovers
-from pairing.attach.recording import Recorder, leave_process, watch_process
+from pairing.attach.process import leave_process, watch_process
+from pairing.attach.recording import Recorder
 from pairing.attach.source import Source
 from pairing.attach.startup import refuse
-from pairing.job.faults import parse_fault
 from pairing.job.keys import Phase, ProbeKey
 from pairing.job.options import Mode
 from pairing.job.watch import Watch
@@ -79,14 +79,12 @@ class PairedSink:
         if not self._is_over:
             self.end_compute(self._step + 1, None, final=True)
         self._session.finish(self._recorder.final_digest)
-        for spec in self._recorder.injector.idle.values():
-            rank = parse_fault(spec).rank
-            if not self._was_stopped and (rank in (None, self.rank) or (rank or 0) >= self._recorder.world):
-                sites = ", ".join(list(self._sites)[-_SITES_LISTED:])
-                ranks = f"the ranks are 0 to {self._recorder.world - 1}"
-                refuse(
-                    self._watch, f"--inject {spec} met no probe in {self._step} steps; {ranks}; sites include {sites}"
-                )
+        if not self._was_stopped and (idle := self._recorder.idle_faults()):
+            sites = ", ".join(list(self._sites)[-_SITES_LISTED:])
+            ranks = f"the ranks are 0 to {self._recorder.world - 1}"
+            refuse(
+                self._watch, f"--inject {idle[0]} met no probe in {self._step} steps; {ranks}; sites include {sites}"
+            )
 
     def _stop(self) -> None:
         self._source.close()

@@ -17,6 +17,7 @@ from torch.multiprocessing.spawn import start_processes
 
 from pairing.job.campaign import LOCKSTEP, SAM, SAM_RHO, UNGUARDED, Campaign, Trial
 from pairing.job.errors import USAGE_EXIT_CODE, UsageError
+from pairing.job.keys import Phase
 from pairing.job.options import updated
 from pairing.probe.injector import Injector
 from pairing.probe.tap import Tap
@@ -91,7 +92,8 @@ def _run_faults(arm: Arm, campaign: Campaign, trials: list[Trial], lockstep: boo
         for trial in (trial for trial in trials if trial.step == step):
             go_back()
             # A passing fault is as likely in SAM's second pass as in its first.
-            spec = f"{trial.spec},occurrence={trial.number % 2}" if arm.trainer.job.sam_rho else trial.spec
+            has_two_passes = arm.trainer.job.sam_rho and trial.phase != Phase.UPDATE
+            spec = f"{trial.spec},occurrence={trial.number % 2}" if has_two_passes else trial.spec
             truth = clean.truth and Truth(step, clean.truth)
             faulty = arm.run(steps, Injector([spec], campaign.seed), lockstep=lockstep, truth=truth)
             yield trial._asdict() | arm.distance_from(masters) | arm.findings(clean, faulty)

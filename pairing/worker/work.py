@@ -13,10 +13,14 @@ from pairing.job.options import Job
 from pairing.job.watch import Watch
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.events import Failure
+from pairing.results.stream_pair import coverage
 from pairing.worker.child import Child, describe_exit
-from pairing.worker.command import Launcher, Outcome, finish
+from pairing.worker.command import CommandRunner, Outcome, finish
 from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.reruns import rerun
+
+# Of each rank. Reading all of a long soak would take minutes.
+_PROBES_FOR_COVERAGE = 200_000
 
 
 class Work(Protocol):
@@ -45,27 +49,32 @@ class BuiltInJob:
 
 class Script:
     def __init__(self, plan: Plan, command: tuple[str, ...], scratch: Path, running: ExitStack) -> None:
-        self._launcher, self._running = Launcher(command, scratch), running
+        self._runner, self._running = CommandRunner(command, scratch), running
+        self._role = plan.role
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
         faults = plan.job.faults_for(plan.role, paired=True)
-        self._watch = self._launcher.prepare(Watch(paired=True, inject=faults, seed=plan.job.seed))
+        self._watch = self._runner.prepare(Watch(paired=True, inject=faults, seed=plan.job.seed))
         Path(self._watch.folder, PLAN_FILE).write_text(plan.model_dump_json())
         self._child = self._start(self._watch)
 
     def wait(self) -> pb.Exit:
         self._outcome = outcome = finish(self._child, self._watch)
-        return pb.Exit(failure=outcome.failure, detail=outcome.detail, output=outcome.output if outcome.failure else "")
+        if outcome.failure:
+            return pb.Exit(failure=outcome.failure, detail=outcome.detail, output=outcome.output)
+        if self._role is Role.SUSPECT and outcome.streams:
+            return pb.Exit(covered=coverage(outcome.streams, _PROBES_FOR_COVERAGE).model_dump(exclude={"event"}))
+        return pb.Exit()
 
     def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:
         def launch(watch: Watch) -> Outcome:
-            watch = self._launcher.prepare(watch)
+            watch = self._runner.prepare(watch)
             streams = partial(Path(watch.folder).glob, "*.jsonl")
             return finish(self._start(watch), watch, tick=lambda: show_progress(sum(map(os.path.getsize, streams()))))
 
         return rerun(self._outcome, self._watch, order, launch)
 
     def _start(self, watch: Watch) -> Child:
-        return self._running.enter_context(self._launcher.start(watch, self._variables, sys.stderr.buffer))
+        return self._running.enter_context(self._runner.start(watch, self._variables, sys.stderr.buffer))
 
 
 def rank_environment(job: Job, num_hosts: int = 1) -> dict[str, str]:

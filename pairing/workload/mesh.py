@@ -81,7 +81,7 @@ class Mesh:
     column: Group = Group()
     """The data-parallel group, with the spare."""
     hosts: Group = Group()
-    """Everyone again, for values on the CPU. Its collectives do not wait for any device."""
+    """The ranks that must agree on whether an update was overwritten. Its collectives wait for no device."""
     num_training: int = 1
 
     @property
@@ -90,6 +90,11 @@ class Mesh:
 
     def without_spare(self) -> "Mesh":
         return replace(self, everyone=self.world, column=self.dp)
+
+    def with_hosts(self) -> "Mesh":
+        needs_group = self.everyone.size > 1 and dist.get_backend() != "gloo"
+        processes = dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo") if needs_group else None
+        return replace(self, hosts=replace(self.everyone, processes=processes))
 
     @classmethod
     def of_process_group(cls, tp: int, dp: int) -> "Mesh":
@@ -104,14 +109,12 @@ class Mesh:
             return group
 
         data = mine([range(first, training, tp) for first in range(tp)])
-        needs_gloo = size > 1 and dist.get_backend() != "gloo"
         return cls(
             world=mine([range(training), range(training, size)]),
             tp=mine([range(first, first + tp) for first in range(0, size, tp)]),
             dp=data,
             everyone=Group(size, rank),
             column=mine([range(first, size, tp) for first in range(tp)]) if size > training else data,
-            hosts=Group(size, rank, dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo") if needs_gloo else None),
             num_training=training,
         )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from pairing.job.keys import Phase
 from pairing.job.options import Job
 from pairing.probe.tap import Tap, Tensors
-from pairing.probe.transfers import is_lazy, start_work
+from pairing.probe.transfers import is_lazy, start_work, to_device
 from pairing.workload.flow import Flow
 from pairing.workload.materials import Materials
 from pairing.workload.mesh import Mesh
@@ -46,6 +46,7 @@ class Trainer:
         gradients = self._gradients(self.model, Flow(self.mesh, tap, step))
         if not self.job.sam_rho:
             return gradients
+        gradients = self.settle(step, gradients, tap)
         reach = self.job.sam_rho / (self.mesh.world.sum(gradients.square).sqrt() + 1e-12)
         uphill = {name: torch.empty_like(weight).requires_grad_() for name, weight in self.model.weights.items()}
         masters = self.optimizer.masters
@@ -61,7 +62,7 @@ class Trainer:
         sums: dict[str, Tensor] = {}
         for micro_batch, mine in enumerate(batches[self.replica * job.micro_batches :][: job.micro_batches]):
             part = replace(flow, micro_batch=micro_batch)
-            tokens = part.watch(Phase.INPUT, "tokens", mine.contiguous().to(self.device, non_blocking=True))
+            tokens = part.watch(Phase.INPUT, "tokens", to_device(mine.contiguous(), self.device))
             token_losses = model.token_losses(dataset.batch(tokens), part, job.z_loss)
             loss = part.probe("loss", dataset.loss(tokens, token_losses, self.mesh.tp) / num_batches, backward=False)
             gradients = torch.autograd.grad(loss * self.loss_scale, list(weights.values()))
@@ -97,13 +98,15 @@ class Trainer:
         self.overwrite_state({key: kept for key, kept in tap.together(states).items() if kept is not states[key]})
         self.gather_weights()
 
-    def overwrite_gradients(self, gradients: Gradients, reduced: Tensors) -> Gradients:
+    def settle(self, step: int, gradients: Gradients, tap: Tap) -> Gradients:
         """On XLA the square is always taken again, so that an overwrite changes nothing that is compiled."""
-        applied = {key.site: shard for key, shard in reduced.items() if key.occurrence == bool(self.job.sam_rho)}
-        if not applied and not is_lazy(gradients.square):
+        overwrites = {key.site: shard for key, shard in tap.settle(step).items()}
+        if not overwrites and not is_lazy(gradients.square):
             return gradients
-        shards = gradients.shards | applied
-        return Gradients(shards, gradients.loss, sum_of_squares(list(shards.values())))
+        shards = gradients.shards | overwrites
+        settled = Gradients(shards, gradients.loss, sum_of_squares(list(shards.values())))
+        start_work(self.device)
+        return settled
 
     def overwrite_state(self, updated: Tensors) -> None:
         for key, tensor in updated.items():

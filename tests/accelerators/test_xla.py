@@ -21,9 +21,11 @@ def device(no_cloud_lookups):
     return open_device("xla", 0, 1)[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
 def test_the_digest_in_the_graph_is_that_of_the_plain_form(device, dtype):
     tensor = (torch.randn(33, 7, generator=torch.Generator().manual_seed(0)) * 1e3).to(dtype)
+    for other in (tensor > 9, tensor[0, 0], tensor[:0]):
+        assert digest(other.to(device)) == digest(other, as_on=device)
     assert digest(tensor.to(device)) == digest(tensor, as_on=device) != digest(tensor.flip(0).to(device))
 
 
@@ -45,9 +47,9 @@ def take_step(trainer, policy, step):
 
     gradients, figures = compute()
     if overwrites := policy.settle(step - 1):
-        trainer.overwrite_state(overwrites), trainer.gather_weights(), policy.forget_unsettled()
+        trainer.overwrite_state(overwrites), trainer.gather_weights(), policy.discard(step)
         gradients, figures = compute()
-    gradients = trainer.overwrite_gradients(gradients, policy.settle(step))
+    gradients = trainer.settle(step, gradients, policy)
     trainer.apply(step, gradients, policy)
     return figures
 

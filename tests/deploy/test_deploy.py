@@ -13,8 +13,9 @@ from pairing.coordinator.farewell import say_farewell
 from pairing.coordinator.seats import Seat, Who
 from pairing.coordinator.service import Service
 from pairing.job.architecture import PRESETS
+from pairing.job.config import with_config
 from pairing.job.keys import Role
-from pairing.job.options import Job, with_config
+from pairing.job.options import Job
 from pairing.job.sizing import sized
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.state import RunState

@@ -84,3 +84,9 @@ def test_a_soak_stops_both_sides_at_the_same_step(tmp_path):
     run = pairing("run", *QUICK, "--duration", "1s", out=tmp_path)
     assert run.code == 0 and len(run.digests) == 1 and 0 < run.result["waiting_share"] < 1
     assert [len(side["losses"]) for side in run.result["workers"].values()] == [run.result["steps"]] * 2
+
+
+def test_a_fault_in_the_first_pass_of_sam_is_overwritten_before_the_second(tmp_path):
+    job = (*QUICK, "--mode", "param-sync", "--sam-rho", "0.05", "--steps", "2")
+    run = pairing("run", *job, *inject("site=layers.1.mlp,step=2,kind=nan"), out=tmp_path)
+    assert (run.code, run.result["wcnts"], len(run.digests)) == (11, 0, 1)

@@ -27,11 +27,19 @@ def test_a_wrong_update_that_is_read_late_is_still_seen_alone(accelerator, tmp_p
     faults = inject(
         *(f"site=head.weight,phase=update,step={step},rank=1,kind=scale,factor=2,rate=1" for step in (2, 4, 6))
     )
+    faults += inject("site=layers.1.mlp,step=3,rank=0,bit=22")  # In the step that is computed again.
     job = (*JOB, "--mode", "param-sync", "--checkpoint-every", "4")
     run = pairing("run", *job, *faults, out=tmp_path / "run", env=accelerator)
-    assert (run.code, run.place) == (10, (2, 1, "update", "head.weight"))
-    assert [sum(tally.tensors for tally in step.mismatched) for step in run.events("step")[1:]] == [0, 1] * 3
+    assert (run.code, run.place) == (11, (2, 1, "update", "head.weight"))
+    steps = run.events("step")[1:]
+    assert [sum(tally.tensors for tally in step.mismatched) for step in steps if step.step != 3] == [0, 1, 1, 0, 1]
+    assert [step.step for step in steps if step.noise_to_signal] == [3]
     reference, suspect = run.result["workers"].values()
-    assert reference["losses"] == suspect["losses"] and len(run.digests) == 1 and run.result["wcnts"] == 0
+    assert reference["losses"][3:] == suspect["losses"][3:] and len(run.digests) == 1
     (saved,) = run.events("checkpointed")
     assert len(set(saved.digests.values())) == 1
+
+
+def test_a_crash_is_put_in_the_step_after_the_one_whose_update_is_unread(accelerator, tmp_path):
+    run = pairing("run", *JOB, "--mode", "drift", out=tmp_path / "run", env=accelerator | {"FAIL_AT_STEP": "3"})
+    assert run.code == 14 and run.result["reason"].endswith("also failed in step 3.")

@@ -67,4 +67,6 @@ def test_a_resumed_run_is_held_against_an_unbroken_one(tmp_path):
         for how in ("whole", "partial")
     )
     assert (whole.code, partial.code, partial.place) == (0, 10, (4, 0, "update", "0.weight"))
+    idle = pairing("verify", "--trace", "t", *inject("site=nowhere"), *RESUMABLE, cwd=tmp_path)
+    assert "--inject site=nowhere met no probe" in idle.stdout
     assert "never run from a file" in pairing("verify", "--trace", "t", cwd=tmp_path).stderr

@@ -132,3 +132,10 @@ def test_a_users_loop_recovers_to_the_bits_of_a_plain_one():
 def test_the_example_catches_its_fault(capsys):
     runpy.run_path(ROOT / "examples/guarded_loop.py")
     assert "step 30: loss-spike, corruption" in capsys.readouterr().out
+
+
+def test_a_replay_with_no_snapshot_counts_its_batch_once():
+    model, glitches = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), [1, float("inf")]
+    steps = Guarded(model, torch.optim.SGD(model.parameters()), ["gradient-scaling"])
+    steps.step(lambda inputs: model(inputs).square().mean() * (glitches.pop() if glitches else 1), torch.randn(8, 4))
+    assert [alarm.outcome for alarm in steps.alarms] == ["corruption"] and model[1].num_batches_tracked == 1

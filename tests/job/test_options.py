@@ -1,8 +1,9 @@
 import pytest
 
 from pairing.job.architecture import PRESETS, from_config
+from pairing.job.config import for_script, for_trace, with_config
 from pairing.job.errors import UsageError
-from pairing.job.options import Job, parse_duration, with_config
+from pairing.job.options import Job, parse_duration
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("8H", 28800), ("1h 30m", 5400), ("0.5s", 0.5)])
@@ -22,6 +23,11 @@ def test_flags_override_the_config_file_even_at_their_default(tmp_path):
     assert with_config(Job(tp=1), config) == Job(tp=1, seq_len=32, inject=["site=head"])
 
 
+def test_a_soak_can_be_recorded_and_can_pair_a_script():
+    assert for_trace(with_config(Job(preset="soak", steps=9), None)).duration is None
+    assert for_script(with_config(Job(preset="soak"), None)) == with_config(Job(preset="soak"), None, scripted=True)
+
+
 @pytest.mark.parametrize(("text", "said"), [("tpp = 2", "tpp is not an option"), ("tp = ", "TOML"), ("tp = 0", "tp 0")])
 def test_a_bad_config_file_is_explained(tmp_path, text, said):
     (tmp_path / "job.toml").write_text(text)
@@ -38,6 +44,8 @@ def test_a_bad_config_file_is_explained(tmp_path, text, said):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "rope_type"),
+        ({"rope_parameters": "x"}, "rope_parameters"),
+        ({"rms_norm_eps": "abc"}, "rms_norm_eps"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )

@@ -3,9 +3,12 @@
 import os
 import sys
 
+from pairing.job.options import Job
+
+Job.settles_late = lambda job, device_kind: True
+
 if "pairing.worker.launcher" in sys.orig_argv:
     from pairing.probe import digest, probe
-    from pairing.worker import driver
 
     def to_host(*tensors):
         with open(f"{os.environ['WAITS']}/{os.getpid()}", "a") as waits:
@@ -15,4 +18,12 @@ if "pairing.worker.launcher" in sys.orig_argv:
     digest.to_host = to_host
     probe.digests_on = lambda device: digest.Lanes()
     digest.digests_on = lambda device: digest.Lanes()
-    driver._settles_late = lambda trainer: True
+
+    from pairing.workload.trainer import Trainer
+
+    def compute_or_fail(trainer, step, tap, compute=Trainer.compute):
+        if str(step) == os.environ.get("FAIL_AT_STEP"):
+            raise MemoryError
+        return compute(trainer, step, tap)
+
+    Trainer.compute = compute_or_fail
