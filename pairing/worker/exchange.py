@@ -17,11 +17,12 @@ from torch import Tensor
 
 from pairing.probe.bits import memory_of
 from pairing.probe.digest import digest
-from pairing.probe.transfers import fetched
+from pairing.probe.transfers import fetched, is_lazy
 from pairing.protocol.pairing_pb2 import PeerMessage
 from pairing.protocol.wire import CHUNK_BYTES, EVERYTHING_PASSED
 
 Send = Callable[[PeerMessage], None]
+Defer = Callable[[Callable[[], None]], None]
 T = TypeVar("T")
 
 # A burst of probes leaves as one message, at the price of the subscriber lagging by this much.
@@ -42,14 +43,16 @@ class DamagedTensor(Exception):
 
 
 class Publisher:
-    def __init__(self, send: Send, window_bytes: int) -> None:
-        self._send, self._window_bytes = send, window_bytes
+    def __init__(self, send: Send, window_bytes: int, on_main_thread: Defer) -> None:
+        self._send, self._window_bytes, self._on_main_thread = send, window_bytes, on_main_thread
         self._changed = threading.Condition()
         self._batch = PeerMessage.Digests()
         self._is_wanted = threading.Event()
         self._count = self._passed = 0
         self._held: dict[int, Tensor] = {}
         self._costs: dict[int, int] = {}
+        self._on_host: dict[int, Tensor] = {}
+        """The one that was last fetched."""
         self.held_bytes = 0
         threading.Thread(target=self._send_when_wanted, daemon=True).start()
 
@@ -88,8 +91,17 @@ class Publisher:
 
     def on_fetch(self, fetch: PeerMessage.Fetch) -> None:
         with self._changed:
-            tensor = self._held[fetch.index] = fetched(self._held[fetch.index])
-        self._send(PeerMessage(chunk=bytes(memory_of(tensor)[fetch.offset :][:CHUNK_BYTES])))
+            held = self._held[fetch.index]
+
+        def serve() -> None:
+            if fetch.index not in self._on_host:
+                self._on_host = {fetch.index: fetched(held)}
+            self._send(PeerMessage(chunk=bytes(memory_of(self._on_host[fetch.index])[fetch.offset :][:CHUNK_BYTES])))
+
+        if is_lazy(held):  # It is not safe to read from a second thread.
+            self._on_main_thread(serve)
+        else:
+            serve()
 
     def _send_when_wanted(self) -> None:
         while self._is_wanted.wait():
@@ -176,8 +188,8 @@ class Subscriber:
 class Exchange:
     """Both directions. The reference publishes probes; the suspect publishes its final weights."""
 
-    def __init__(self, send: Send, window_bytes: int) -> None:
-        self.publisher = Publisher(send, window_bytes)
+    def __init__(self, send: Send, window_bytes: int, on_main_thread: Defer) -> None:
+        self.publisher = Publisher(send, window_bytes, on_main_thread)
         self.subscriber = Subscriber(send, window_bytes)
 
     def deliver(self, message: PeerMessage) -> None:

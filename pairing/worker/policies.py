@@ -15,7 +15,7 @@ from pairing.probe.bits import in_place_of, replaceable
 from pairing.probe.compare import Comparison
 from pairing.probe.probe import Prober
 from pairing.probe.tap import Tap, Tensors
-from pairing.probe.transfers import keep
+from pairing.probe.transfers import is_lazy, keep
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.streams import StepEnd, StreamWriter
 from pairing.results.totals import Total
@@ -153,9 +153,12 @@ class Reference(Policy):
         self._publisher.publish(probe.place, probe.digest, None)
 
     def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> None:
-        kept = keep(tensor, copy=self._tensors_change)
         # The trainer holds these itself until the suspect has passed them, so keeping them costs no memory.
-        is_free = kept is tensor and probe.key.phase in (Phase.REDUCED, Phase.UPDATE)
+        is_free = probe.key.phase in (Phase.REDUCED, Phase.UPDATE) and not self._tensors_change
+        if is_lazy(tensor):
+            # Only the main thread can serve it, so that must reach its next decision without the suspect's help.
+            is_free &= self._mode is not Mode.LOCKSTEP and not self.decision.last
+        kept = tensor if is_free else keep(tensor, copy=self._tensors_change)
         self._publisher.publish(probe.place, probe.digest, kept, is_free=is_free)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from queue import SimpleQueue
 
@@ -38,13 +39,15 @@ class Session:
 
     def __init__(self, plan: Plan, rank: int, *, tensors_change: bool = False) -> None:
         self.plan, self.rank = plan, rank
-        self._decisions: SimpleQueue[pb.Decision] = SimpleQueue()
+        self._decisions: SimpleQueue[pb.Decision | Callable[[], None]] = SimpleQueue()
+        """With work that only the main thread may do, as it waits for one."""
         hello = pb.Hello(protocol=PROTOCOL, role=plan.role, worker=plan.worker, rank=rank)
         self._link = Link(plan.dial, hello, plan.patience, self._deliver)
         self.send = self._link.send
         self.exchange = Exchange(
             lambda message: self.send(pb.Message(relay=message.SerializeToString())),
             plan.job.window_mib << 20,
+            self._decisions.put,
         )
         self.progress = _Progress(self._link)
         self._tensors_change = tensors_change
@@ -101,8 +104,10 @@ class Session:
 
     def ask(self, message: pb.Message) -> pb.Decision:
         self.send(message)
-        self.policy.decision = self.exchange.subscriber.wait_for(self._decisions)
-        return self.policy.decision
+        while not isinstance(arrived := self.exchange.subscriber.wait_for(self._decisions), pb.Decision):
+            arrived()
+        self.policy.decision = arrived
+        return arrived
 
     def _deliver(self, message: pb.Message) -> None:
         match message.WhichOneof("body"):

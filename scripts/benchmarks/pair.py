@@ -1,6 +1,7 @@
 """What pairing costs a healthy node, a faulty one and a distant one."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pairing.job.options import Job, Mode
+from pairing.worker.work import rank_environment
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, Contender, in_turns
 from tests.support.commands import free_address
@@ -22,9 +24,13 @@ def _bytes_a_step(contender: Contender) -> float:
     return (last["wire_bytes"] - first["wire_bytes"]) / (last["step"] - first["step"])
 
 
+def _bare_loop() -> tuple[str, ...]:
+    as_for_a_rank = (f"{name}={value}" for name, value in rank_environment(Job()).items() - os.environ.items())
+    return "env", *as_for_a_rank, sys.executable, str(Path(__file__).with_name("bare_loop.py")), "{out}"
+
+
 def healthy(settings: Settings) -> Iterator[Ratio]:
-    # On XLA an unpaired job cuts its graph as its mode does, so it takes the mode that cuts least.
-    alone = settings.contender(*[settings.small("train", "--mode", "param-sync")] * 2)
+    alone = settings.contender(*[_bare_loop() if settings.device == "xla" else settings.small("train")] * 2)
     pairs = {mode: settings.contender(settings.small("run", "--mode", mode)) for mode in Mode}
     with in_turns({"alone": alone} | pairs, settings.rounds) as seconds:
         for mode in Mode:

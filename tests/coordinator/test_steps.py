@@ -14,13 +14,15 @@ def test_a_suspect_that_hides_a_mismatch_is_caught_by_its_rollup():
     assert [(found.step, found.rank) for found in check_rollups(reports)] == [(3, 1)]
 
 
-def decision(job, events, number, elapsed=0, can_afford_drift=False):
-    return decide(RunState.of([*handshake(job), *events]), Moment(number, 1.0, elapsed, False, can_afford_drift))[0]
+def decision(job, events, number, elapsed=0, can_afford_drift=False, differs=True):
+    moment = Moment(number, 1.0, elapsed, False, can_afford_drift, differs)
+    return decide(RunState.of([*handshake(job), *events]), moment)[0]
 
 
 def test_a_step_is_replayed_once_up_to_its_first_mismatch_and_replays_are_bounded():
     events = [mismatch(1, 0, ordinal=9), mismatch(1, 1, ordinal=4)]
     assert decision(Job(), events, 1) == pb.Decision(action="REPLAY", step=1, ordinal=4)
+    assert decision(Job(), events, 1, differs=False).action == pb.Decision.GO
     events += replay(1, suspect=[1])
     assert decision(Job(), events, 1).action == pb.Decision.GO
     events += [step(1), mismatch(2)]

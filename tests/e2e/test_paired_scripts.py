@@ -41,7 +41,7 @@ def test_ddp_in_param_sync(tmp_path):
 def test_a_healthy_script_matches_and_an_unseeded_one_accuses_nobody(tmp_path):
     healthy = pairing("run", "--mode", "drift", "--steps", "2", *SCRIPT, out=tmp_path / "healthy", cwd=tmp_path)
     assert (healthy.code, healthy.result["steps"], healthy.result["drift"]) == (0, 2, 0)
-    assert healthy.result["covered"]["parameters"] == 4
+    assert healthy.result["covered"]["parameters"] == 2
     unseeded = pair(tmp_path, "--", sys.executable, SCRIPTS / "flawed.py", "python")
     assert unseeded.code == 10 and "not deterministic" in unseeded.result["reason"]
 

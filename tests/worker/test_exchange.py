@@ -14,8 +14,8 @@ def connected(window_bytes, on_chunk=lambda chunk: chunk):
             message.chunk = on_chunk(message.chunk)
         suspect.deliver(message)
 
-    reference = Exchange(to_suspect, window_bytes)
-    suspect = Exchange(reference.deliver, window_bytes)
+    reference = Exchange(to_suspect, window_bytes, on_main_thread=None)
+    suspect = Exchange(reference.deliver, window_bytes, on_main_thread=None)
     return reference.publisher, suspect.subscriber
 
 

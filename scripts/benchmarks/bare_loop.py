@@ -1,0 +1,29 @@
+"""Trains `small` on XLA with no digests. `pairing train` takes them there, so that it cuts its graph as a pair does."""
+
+import json
+import sys
+import time
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from pairing.job.options import Job
+from pairing.probe.tap import Tap
+from pairing.probe.transfers import to_host
+from pairing.workload.devices import open_device
+from pairing.workload.materials import load_materials
+from pairing.workload.mesh import Mesh
+from pairing.workload.trainer import Trainer
+
+torch.set_num_threads(1)
+job, tap, out = Job(model="small", seq_len=256, duration="1h"), Tap(), Path(sys.argv[1])
+trainer = Trainer(job, load_materials(job), Mesh(), open_device("xla", 0, 1)[0], tap)
+out.mkdir()
+with (out / "events.jsonl").open("w") as events:
+    for step in count(1):
+        gradients = trainer.compute(step, tap)
+        to_host(gradients.loss)
+        print(json.dumps({"event": "step", "step": step, "time": time.time()}), file=events, flush=True)
+        trainer.apply(step, gradients, tap)
+        del gradients
