@@ -10,6 +10,9 @@ from torch_xla.core.xla_builder import Op, Type, mkop, mkshape
 
 from pairing.probe.lanes import KEYS, MULTIPLIERS
 
+# Adding a few parts element by element before the reduction makes XLA's CPU code some eight times faster.
+_PARTS = 4
+
 
 def cut() -> None:
     """Ends the graph here and runs it. Another cut can mean another fusion and other bits, so all must cut alike."""
@@ -31,11 +34,18 @@ def _build_lanes(tensor: Op, integer: str) -> Op:
         return fold(fold(fold(x, 16) * number(MULTIPLIERS[0]), 13) * number(MULTIPLIERS[1]), 16)
 
     words = bits.reshape((length,)).cast(Type.S32)
-    positions = Op.iota(builder, mkshape(Type.S32, (length,)), 0) + number(1)
-    first, second = (
-        mix(words + positions * number(key)).reduce_all(number(0), Op.__add__).reshape((1,)) for key in KEYS
-    )
-    return Op.concat_in_dim([first, second], 0, builder)
+    size = length // math.gcd(length, _PARTS)
+    offsets = Op.iota(builder, mkshape(Type.S32, (size,)), 0)
+
+    def part(start: int, key: int) -> Op:
+        positions = offsets + number(start + 1)
+        return mix(words.slice_in_dim(start_index=start, limit_index=start + size, dimno=0) + positions * number(key))
+
+    def lane(key: int) -> Op:
+        first, *others = (part(start, key) for start in (range(0, length, size) if length else [0]))
+        return sum(others, first).reduce_all(number(0), Op.__add__).reshape((1,))
+
+    return Op.concat_in_dim([lane(key) for key in KEYS], 0, builder)
 
 
 _LANES = xla_op_registry.register("pairing_lanes", _build_lanes)

@@ -23,8 +23,8 @@ def device(no_cloud_lookups):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
 def test_the_digest_in_the_graph_is_that_of_the_plain_form(device, dtype):
-    tensor = (torch.randn(33, 7, generator=torch.Generator().manual_seed(0)) * 1e3).to(dtype)
-    for other in (tensor > 9, tensor[0, 0], tensor[:0]):
+    tensor = (torch.randn(33, 8, generator=torch.Generator().manual_seed(0)) * 1e3).to(dtype)
+    for other in (tensor > 9, tensor[:, 1:], tensor[0, 0], tensor[:0]):
         assert digest(other.to(device)) == digest(other, as_on=device)
     assert digest(tensor.to(device)) == digest(tensor, as_on=device) != digest(tensor.flip(0).to(device))
 
