@@ -10,7 +10,7 @@ from torch_xla.core.xla_builder import Op, Type, mkop, mkshape
 
 from pairing.probe.lanes import KEYS, MULTIPLIERS
 
-# Adding a few parts element by element before the reduction makes XLA's CPU code some eight times faster.
+# Adding a few parts element by element before the reduction makes XLA's CPU code several times faster.
 _PARTS = 4
 
 
