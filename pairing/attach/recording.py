@@ -54,9 +54,6 @@ class Recorder:
         self, watch: Watch, source: Source, device: torch.device, zoom: Zoom | None, stop: Callable[[], NoReturn]
     ) -> None:
         self.rank, self.world = rank_and_world()
-        # A module on the CPU, such as an image transform, may run before the model does.
-        if device.type == "cpu" and torch.cuda.is_initialized() and torch.cuda.memory_allocated():
-            device = torch.device("cuda", torch.cuda.current_device())
         self.machine = describe(device)
         self.machine.environment[SCRIPT] = _script_digest()
         self.leftovers: Callable[[], list[str]] = list
