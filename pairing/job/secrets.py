@@ -18,7 +18,8 @@ def redact(words: Iterable[str]) -> tuple[str, ...]:
     ]
     redacted: list[str] = []
     for word in words:
-        follows_flag = redacted and not word.startswith("--") and re.search(f"^-.*{_SECRET_NAME}$", redacted[-1], re.I)
+        before = redacted[-1] if redacted else ""
+        follows_flag = before != "--http-token" and re.search(f"^-.*{_SECRET_NAME}$", before, re.I)  # Ours takes none.
         word = re.sub(rf"({_SECRET_NAME}[= ])\S+", rf"\1{_HIDDEN}", word, flags=re.I)
         for value in values:
             word = word.replace(value, _HIDDEN)
