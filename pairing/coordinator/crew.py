@@ -106,7 +106,6 @@ class Crew:
         self._exited.add(who)
         if outcome.HasField("covered"):
             self._journal.record(to_event(Covered, outcome.covered))
-            outcome.ClearField("covered")
         if outcome.failure:
             self._on_failure(to_event(Failed, outcome, role=who.role))
         elif not referee.has_released_ranks and not self._crash:
