@@ -15,6 +15,7 @@ import torch
 from pairing.attach.hooks import hooked
 from pairing.attach.leftovers import Leftovers
 from pairing.attach.recording import Recorder, rank_and_world, zoom_for
+from pairing.attach.signals import Signals
 from pairing.attach.source import Sink, Source
 from pairing.attach.torch_pins import pin_torch
 from pairing.job.watch import Watch
@@ -41,13 +42,16 @@ def leave_process(watch: Watch) -> NoReturn:
     os._exit(0)
 
 
-def watch_process(watch: Watch, open_sink: Callable[[Source, torch.device], Sink], stack: ExitStack) -> None:
+def watch_process(
+    watch: Watch, signals: Signals, open_sink: Callable[[Source, torch.device], Sink], stack: ExitStack
+) -> None:
     """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
 
     def open_and_close_at_exit(source: Source, device: torch.device) -> Sink:
         def close() -> None:
             error = getattr(sys, "last_value", None)  # A wrapper script may hide the exit status.
-            source.close(f"{type(error).__name__}: {error}" if error else "")
+            signal = signals.that_stopped_it(has_planned_end=bool(watch.stop_after or watch.has_limit))
+            source.close(f"{type(error).__name__}: {error}" if error else "", signal)
 
         # Unlike atexit, this also runs in a forked multiprocessing child.
         multiprocessing.util.Finalize(None, close, exitpriority=100)
@@ -55,21 +59,22 @@ def watch_process(watch: Watch, open_sink: Callable[[Source, torch.device], Sink
 
     def start_afresh() -> None:
         sources[0].is_closed = True
-        sources[0] = Source(open_and_close_at_exit)
+        sources[0] = Source(open_and_close_at_exit, is_paired=watch.paired)
 
-    sources = [Source(open_and_close_at_exit)]
+    sources = [Source(open_and_close_at_exit, is_paired=watch.paired)]
+    signals.current_step = lambda: sources[0].step
     os.register_at_fork(after_in_child=start_afresh)
     pin_torch(watch)
     stack.enter_context(hooked(lambda: sources[0]))
     vars(torch)["_pairing_hooks"] = stack  # Collecting the stack would unhook.
 
 
-def attach_to_process(watch: Watch, leftovers: Leftovers) -> None:
+def attach_to_process(watch: Watch, leftovers: Leftovers, signals: Signals) -> None:
     def open_sink(source: Source, device: torch.device) -> Sink:
         recorder = Recorder(watch, source, device, zoom, lambda: leave_process(watch))
         recorder.leftovers = leftovers.read
         return recorder
 
     stack = ExitStack()
-    watch_process(watch, open_sink, stack)
+    watch_process(watch, signals, open_sink, stack)
     zoom = zoom_for(watch, stack)

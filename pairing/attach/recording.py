@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from pairing.attach.software import loaded_software
 from pairing.attach.source import Source
 from pairing.attach.zoom import Zoom
 from pairing.job.faults import parse_fault
@@ -56,6 +57,7 @@ class Recorder:
         self.rank, self.world = rank_and_world()
         self.machine = describe(device)
         self.machine.environment[SCRIPT] = _script_digest()
+        self.machine.software.update(loaded_software())
         self.leftovers: Callable[[], list[str]] = list
         self._watch, self._source, self._zoom, self._stop = watch, source, zoom, stop
         header = asdict(self.machine) | {"identity": {"digest algorithm": algorithm(device.type)}}

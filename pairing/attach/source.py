@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pairing.attach.names import Names
+from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in, unobserved
 from pairing.job.keys import Phase, ProbeKey
 from pairing.results.streams import Ending, StepEnd
@@ -41,8 +42,9 @@ def _is_computed(tensor: Tensor) -> bool:
 class Source:
     """A step is one optimizer step. The sink is opened at the first probe, when the rank is known."""
 
-    def __init__(self, open_sink: Callable[["Source", torch.device], Sink]) -> None:
+    def __init__(self, open_sink: Callable[["Source", torch.device], Sink], *, is_paired: bool = False) -> None:
         self.names = Names()
+        self.provenance = ProvenanceLog() if is_paired else None
         self.notes: dict[str, None] = {}
         self.is_closed = self.has_failed = False
         self.calls = threading.local()
@@ -76,7 +78,10 @@ class Source:
                 for tensor in inputs:
                     if not _is_computed(tensor):  # Otherwise it is no input to the job, but computed by it.
                         self._probe(Phase.INPUT, site, tensor)
-            return site, digest_in(inputs)
+            digest = digest_in(inputs)
+            if self.provenance:
+                self.provenance.enter_module(module, site, arguments, digest, is_outermost=self.site is None)
+            return site, digest
 
     def leave_module(self, site: str, inputs: int, outputs: object) -> None:
         with self._lock, unobserved():
@@ -99,9 +104,11 @@ class Source:
                 if parameter.grad is not None:
                     self._probe(Phase.REDUCED, name, parameter.grad)
             self._leave_step_0()
+            if self.provenance:
+                self.provenance.before_update(optimizer)
             if self._sink and not self._has_computed:  # L-BFGS computes several times in a step.
                 self._has_computed = True
-                self._sink.end_compute(self._step, self._loss)
+                self._sink.end_compute(self.step, self._loss)
 
     def after_update(self, optimizer: Optimizer) -> None:
         if not self._has_computed:  # It never called its closure.
@@ -115,13 +122,13 @@ class Source:
             self._end_step(complete=True)
 
     def on_unrepeated_block(self, site: str) -> None:
-        self._unrepeated_block = self._unrepeated_block or [self._step, self._occurrences.total(), site]
+        self._unrepeated_block = self._unrepeated_block or [self.step, self._occurrences.total(), site]
 
-    def close(self, error: str = "") -> None:
+    def close(self, error: str = "", signal: str = "") -> None:
         with self._lock, unobserved():
             if self.is_closed:
                 return
-            self.has_failed = bool(error)
+            self.has_failed = bool(error or signal)
             self._leave_step_0()
             if any(phase is Phase.GRADIENT for phase, _ in self._occurrences):
                 self.notes["no optimizer stepped after the last backward pass, so later weights were not compared"] = (
@@ -133,7 +140,7 @@ class Source:
             for handle in self._handles:
                 handle.remove()
             if self._sink:
-                self._sink.close(Ending(0, error, list(self.notes), unrepeated_block=self._unrepeated_block))
+                self._sink.close(Ending(0, error, list(self.notes), [], self._unrepeated_block, signal))
 
     def _start_watching(self, parameter: Tensor) -> None:
         name = self.names.of(parameter) or ""
@@ -168,8 +175,10 @@ class Source:
             if phase is not Phase.INIT:
                 self._leave_step_0(part.device)
             self._sink = self._sink or self._open_sink(self, part.device)
-            key = ProbeKey(self._step, 0, phase, site, self._occurrences[phase, site], self._sink.rank)
+            key = ProbeKey(self.step, 0, phase, site, self._occurrences[phase, site], self._sink.rank)
             self._occurrences[phase, site] += 1
+            if self.provenance:
+                self.provenance.add_probe(key)
             if (kept := self._sink(key, part, inputs)) is not part:
                 if is_shared and type(tensor) is Tensor and (kept.layout, kept.dtype) == (tensor.layout, tensor.dtype):
                     return kept
@@ -177,19 +186,21 @@ class Source:
         return None
 
     def _leave_step_0(self, device: torch.device | None = None) -> None:
-        if self._step == 0:
+        if self.step == 0:
             if device and not self._sink:
                 self._sink = self._open_sink(self, device)
             self._end_step(complete=True)
 
     def _end_step(self, complete: bool) -> None:
         if self._sink:
-            end = StepEnd(self._step, complete, self._loss, time.perf_counter() - self._began)
-            self._begin_step(self._step + 1)
+            end = StepEnd(self.step, complete, self._loss, time.perf_counter() - self._began)
+            self._begin_step(self.step + 1)
+            if self.provenance and complete:
+                self.provenance.end_step(end.step)
             self._sink.end_step(end)
 
     def _begin_step(self, step: int) -> None:
-        self._step, self._began = step, time.perf_counter()
+        self.step, self._began = step, time.perf_counter()
         self._occurrences: Counter[tuple[Phase, str]] = Counter()
         self._loss = None
         self._has_computed = False

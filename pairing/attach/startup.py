@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from pairing.attach.leftovers import Leftovers
 from pairing.attach.pins import pin_before_torch
+from pairing.attach.signals import Signals
 from pairing.job.errors import USAGE_EXIT_CODE
 from pairing.job.watch import BORROW_VARIABLE, Pin, Watch
 
@@ -46,15 +47,16 @@ def start() -> None:
     watch = Watch.from_environment()
     leftovers = Leftovers(watch, hide=Pin.LEFTOVER in watch.pins)
     pin_before_torch(watch.pins)
-    sys.meta_path.insert(0, _AfterImport("torch", lambda: _attach(watch, leftovers)))
+    (signals := Signals()).listen()
+    sys.meta_path.insert(0, _AfterImport("torch", lambda: _attach(watch, leftovers, signals)))
 
 
-def _attach(watch: Watch, leftovers: Leftovers) -> None:
+def _attach(watch: Watch, leftovers: Leftovers, signals: Signals) -> None:
     # By name, since pairing a script takes the worker's link, which checking one must do without.
     entry = "pairing.worker.script_rank" if watch.paired else "pairing.attach.process"
     try:
         _borrow_xxhash()
-        importlib.import_module(entry).attach_to_process(watch, leftovers)
+        importlib.import_module(entry).attach_to_process(watch, leftovers, signals)
     except ImportError as error:
         package = "sdc-pairing, as on this worker" if watch.paired else "xxhash"
         refuse(watch, f"the command's Python lacks {error.name}; with `{sys.executable} -m pip`, install {package}")

@@ -59,11 +59,15 @@ def slurm(
     nodes = {Role.REFERENCE: reference, Role.SUSPECT: suspect}
     pair = SlurmPair(nodes, job, out.resolve(), command, as_flags(hosting), sbatch, port)
     try:
+        if dry_run and not shutil.which("scontrol"):
+            terminal.log.warning("Slurm is not installed here, so this script lacks the request for the nodes' GPUs")
+            address = reference
+        else:
+            pair, address = pair.on_these_nodes(is_resumed=bool(hosting.resume))
         if dry_run:
-            address = pair.check_nodes() if shutil.which("scontrol") else reference
             print(f"{shlex.join(pair.sbatch_line())} <<'SCRIPT'\n{pair.script(address)}SCRIPT")
             return 0
-        job_id = pair.submit()
+        job_id = pair.submit(address)
     except NodeUnavailable as advice:
         print(f"pairing: {advice}", file=sys.stderr)
         return USAGE_EXIT_CODE

@@ -18,7 +18,7 @@ def preflight(job: Job, command: tuple[str, ...], *, paired: bool, most_launches
     terminal.configure_logs()
     check_options(job, paired=paired)
     if command:
-        check_script_options(job)
+        check_script_options(job, paired=paired)
         check_command(command)
         terminal.announce_launches(most_launches)
     else:

@@ -34,6 +34,8 @@ def record(
     check_traceable(job)
     preflight(job, command, paired=False, most_launches=1)
     check_writable(trace)
+    if deterministic and not command:
+        terminal.log.warning("--deterministic has no effect without a command: the built-in job is deterministic")
     manifest = Manifest(job=job, command=command, deterministic=deterministic)
     journal = traces.record(trace, manifest, output.out, tuple(sys.argv[1:]), terminal.progress)
     if trace.exists():

@@ -46,11 +46,14 @@ def verify(
         )
     if not recorded.command and (command or step_offset):
         raise UsageError(f"{trace} is of the built-in job, so it takes no command and no --step-offset")
+    preset = job.preset
     if not command:
         not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
         job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True))
     check_traceable(job)
     preflight(job, command, paired=False, most_launches=2)
+    if preset:
+        terminal.log.warning("--preset has no effect on verify: the trace decides the job and its length")
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(
         kind="verify", job=job, vary=names, command_line=tuple(sys.argv[1:]), trace_injected=recorded.job.inject

@@ -25,13 +25,15 @@ from pairing.results.journal import Journal
 
 log = structlog.get_logger()
 _AFTERMATH_SECONDS = 5
+_AFTERMATH_SECONDS_AT_START = 30
+_AFTERMATH = {"passed": "passed", "failed": "also failed in", "unfinished": "had not finished"}
 
 
 class Crew:
     def __init__(self, journal: Journal, service: Service, referee: Referee, hosting: Hosting) -> None:
         self._journal, self._state, self._service = journal, journal.state, service
         self._referee, self._hosting = referee, hosting
-        self._exited: set[Who] = set()
+        self._exits: dict[Who, pb.Exit] = {}
         self._reruns: dict[Who, pb.Replayed] = {}
         self._crash: tuple[Failed, float] | None = None
 
@@ -57,20 +59,29 @@ class Crew:
             raise ValueError(f"a worker sends no {message.WhichOneof('body')}")
 
     def inspect(self) -> Failed | None:
-        """A crash, once the other side has had a moment to show whether it gets through the same step."""
+        """A crash, once the other side has had a moment to show whether it gets through the same work."""
         if not self._crash:
             return None
         (failed, deadline), peer = self._crash, self._crash[0].role.peer
-        if self._referee.has_computed(peer):
-            aftermath = "passed"
-        elif any(who.role is peer for who in self._exited):
-            aftermath = "also failed in"
+        exits = [outcome for who, outcome in self._exits.items() if who.role is peer]
+        if any(outcome.failure for outcome in exits):
+            outcome = "failed"
+        elif len(exits) == len(self._service.workers(peer)) or self._referee.has_done_its_part(peer):
+            outcome = "passed"
         elif time.monotonic() > deadline:
-            aftermath = "had not finished"
+            outcome = "unfinished"
         else:
             return None
-        step = self._referee.step
-        return failed.model_copy(update={"detail": f"{failed.detail.rstrip('.')}; the {peer} {aftermath} step {step}"})
+        detail = f"{failed.detail.rstrip('.')}; the {peer} {_AFTERMATH[outcome]} {self._work_under_way()}"
+        return failed.model_copy(update={"detail": detail, "peer": outcome})
+
+    def _work_under_way(self) -> str:
+        referee = self._referee
+        if not referee.has_begun:
+            return "start-up"
+        if referee.has_done_the_last_step:
+            return "shutdown"
+        return f"{'the replay of ' * referee.is_replaying}step {referee.step}"
 
     def _assign(self, workers: list[Seat]) -> None:
         state, scripted = self._state, {seat.hello.scripted for seat in workers}
@@ -79,12 +90,12 @@ class Crew:
         self._referee.scripted = scripted.pop()
         if self._referee.scripted:
             job = for_script(state.job)
-            check_script_options(job)
+            check_script_options(job, paired=True)
         else:
             tested = [seat.hello for seat in workers if seat.who.role is state.started.roles[-1]]
             on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
             num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
-            sharing = max(Counter(seat.hello.host for seat in workers).values())  # `run` puts both sides on each GPU.
+            sharing = max(Counter(seat.hello.host for seat in workers).values())  # Both sides may be on each GPU.
             job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested) // sharing)
         if job != state.job:
             self._journal.record(Sized(job=job))
@@ -103,14 +114,18 @@ class Crew:
 
     def _on_exit(self, who: Who, outcome: pb.Exit) -> None:
         referee = self._referee
-        self._exited.add(who)
+        self._exits[who] = outcome
         if outcome.HasField("covered"):
             self._journal.record(to_event(Covered, outcome.covered))
-        if outcome.failure:
+        if outcome.was_asked_to_stop and referee.has_finished:
+            referee.end(referee.cut_short)
+        elif outcome.was_asked_to_stop:
+            referee.fail(to_event(Failed, outcome, role=who.role))
+        elif outcome.failure:
             self._on_failure(to_event(Failed, outcome, role=who.role))
         elif not referee.has_released_ranks and not self._crash:
             referee.end(f"the {who.role}'s {'ranks ended early' if referee.has_begun else 'command ran no torch code'}")
-        elif len(self._exited) == len(self._service.workers()) and not self._crash:
+        elif len(self._exits) == len(self._service.workers()) and not self._crash:
             if order := order_reruns(self._state) if referee.scripted else None:
                 for seat in self._service.workers():
                     seat.post(pb.Message(decision=order))
@@ -118,11 +133,12 @@ class Crew:
                 referee.end(referee.cut_short)
 
     def _on_failure(self, failed: Failed) -> None:
-        is_mid_step = self._state.paired and self._state.last_step and not self._referee.has_released_ranks
-        if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not is_mid_step:
+        if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not self._state.paired:
             self._referee.fail(failed)
         elif not self._crash:
-            self._crash = failed, time.monotonic() + _AFTERMATH_SECONDS
+            usual = self._state.last_step.seconds if self._state.steps and self._state.last_step else 0
+            wait = _AFTERMATH_SECONDS + usual if self._referee.has_begun else _AFTERMATH_SECONDS_AT_START
+            self._crash = failed, time.monotonic() + wait
             # The reference must not stand waiting for a suspect that is gone to free its window.
             release = pb.Message(relay=pb.PeerMessage(passed=EVERYTHING_PASSED).SerializeToString())
             for who, seat in self._service.seats.items():

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pairing.job.keys import Role
 from pairing.job.options import Mode
 from pairing.protocol.pairing_pb2 import Decision
+from pairing.results.attribution import culprit_of
 from pairing.results.state import RunState
-from pairing.results.verdict import accused
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,7 @@ class Moment:
 def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
     """What all ranks do next and, if that is to stop, why."""
     job, origin = state.job, state.origin_in(now.step)
-    replayed = {replay.step for replay in state.replays}
-    may_replay = not now.scripted and now.step not in replayed and len(replayed) < job.max_replays
-    if origin and now.differs and may_replay and not state.drifted_apart:
+    if origin and now.differs and not now.scripted and _may_replay(state, now.step):
         return Decision(action=Decision.REPLAY, step=now.step, ordinal=origin.mismatch.ordinal), None
     if why := _reason_to_stop(state, now):
         return Decision(action=Decision.STOP), why
@@ -46,6 +44,27 @@ def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
     return decision, None
 
 
+def order_inspection(state: RunState, step: int, *, differs: bool, scripted: bool) -> Decision | None:
+    """What to ask the ranks before anything else is decided, where they `differ` since the last decision."""
+    if not (differs and (first := state.first)):
+        return None
+    if scripted:
+        is_fresh = not state.provenance and not first.mismatch.parted and first.mismatch.step >= step - 1
+        step, ordinal = first.mismatch.position
+        return Decision(action=Decision.INSPECT, step=step, ordinal=ordinal, ranks=first.ranks) if is_fresh else None
+    # A state check goes with every replay, and with as many mismatches again that are not replayed.
+    replayed, checked = ({each.step for each in events} for events in (state.replays, state.state_checks))
+    is_due = _may_replay(state, step) or len(checked - replayed) < state.job.max_replays
+    is_news = not (state.drifted_apart and checked)
+    return Decision(action=Decision.INSPECT, step=step) if is_due and is_news and step not in checked else None
+
+
+def _may_replay(state: RunState, step: int) -> bool:
+    replayed = {replay.step for replay in state.replays}
+    has_room = step not in replayed and len(replayed) < state.job.max_replays
+    return has_room and bool(state.origin_in(step)) and not state.drifted_apart
+
+
 def order_reruns(state: RunState) -> Decision | None:
     """After a paired script has ended: what both workers are to run again, if anything."""
     if not state.first or state.first.mismatch.parted or not state.job.max_replays:
@@ -55,10 +74,12 @@ def order_reruns(state: RunState) -> Decision | None:
 
 
 def _reason_to_stop(state: RunState, now: Moment) -> str | None:
-    if accused(state).keys() == {Role.REFERENCE}:
+    if (culprit := culprit_of(state)) and culprit.role is Role.REFERENCE:
         return "the reference is at fault, and its values must not overwrite anything more"
     if now.is_uneven or any(mismatch.parted for mismatch in state.recent):
         return "the sides no longer run the same probes"
+    if any(mismatch.fetch_failed for mismatch in state.recent):
+        return "a tensor of the reference's did not arrive with its digest, so errors can no longer be told apart"
     if not math.isfinite(now.reference_loss):
         return "the reference's loss is not finite"
     if state.job.fail_fast and state.first:

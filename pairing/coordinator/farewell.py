@@ -17,7 +17,10 @@ async def say_farewell(service: Service, state: RunState, restart: bool) -> None
     """Tells every worker the verdict, or to dial again, and gives them a moment to hang up."""
     service.is_closing = True
     judgement, problem = judge(state), state.usage_problem
-    culprit = judgement.culprit if not state.injected else None
+    culprit = judgement.culprit
+    # In a script, a branch on the clock can look the same as a fault that is seen once.
+    if state.injected or (culprit and culprit.seen_once and state.is_script):
+        culprit = None
     for who, seat in service.seats.items():
         end = pb.End(
             exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,

@@ -3,19 +3,29 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from pairing.coordinator.decisions import Moment, decide
+from pairing.coordinator.decisions import Moment, decide, order_inspection
 from pairing.coordinator.resuming import EarlierWork
 from pairing.coordinator.seats import Who
 from pairing.coordinator.service import Service
-from pairing.coordinator.steps import Reports, check_rollups, losses_of, replayed_events, step_event
+from pairing.coordinator.steps import (
+    Reports,
+    check_rollups,
+    losses_of,
+    provenance_events,
+    replayed_events,
+    state_checked_events,
+    step_event,
+)
 from pairing.job.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_arrays, to_event
 from pairing.results.events import (
     Alarm,
     Checkpointed,
+    Detected,
     Ended,
     Failed,
     Failure,
@@ -26,6 +36,7 @@ from pairing.results.events import (
     Scores,
 )
 from pairing.results.journal import Journal
+from pairing.results.machines import in_job
 from pairing.results.trace import Trace
 from pairing.results.witness import vote
 
@@ -36,7 +47,7 @@ _DRIFT_SPACING = 25
 class Referee:
     def __init__(self, journal: Journal, service: Service, witness: Trace | None) -> None:
         self.scripted = False
-        self.has_released_ranks = False
+        self.has_done_the_last_step = self.has_released_ranks = False
         self.cut_short: str | None = "its ranks ended early"
         self._journal, self._state, self._service, self._witness = journal, journal.state, service, witness
         self._earlier = EarlierWork(journal)
@@ -46,6 +57,9 @@ class Referee:
         self._arrived: dict[str, dict[Who, Any]] = defaultdict(dict)
         self._computed: Reports = {}
         self._decision = pb.Decision()
+        self._differs = False
+        """Since the last inspection could have been ordered."""
+        self._after_inspection: Callable[[], None] = self._decide
         self._began = self._decided = self._drift_affordable = 0.0
 
     @property
@@ -55,6 +69,15 @@ class Referee:
     def is_waiting(self, who: Who) -> bool:
         """Whether a rank has done its part, and only waits for a decision."""
         return any(who in arrived for stage, arrived in self._arrived.items() if stage != "update")
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether all that is left is for processes to exit. A script's exit status is still to come."""
+        return self.has_released_ranks and not self.scripted
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._decision.action == pb.Decision.REPLAY
 
     @property
     def step(self) -> int:
@@ -69,15 +92,20 @@ class Referee:
         kinds = (joined.device.kind for joined in state.ranks[Role.REFERENCE].values())
         return bool(self._computed) and goes_on and not state.is_script and any(map(state.job.settles_late, kinds))
 
-    def has_computed(self, role: Role) -> bool:
-        """Whether every rank of a side has its gradients for the step under way."""
-        reported = self._arrived["compute"].keys() | (() if self._is_update_late else self._computed.keys())
-        return all(who in reported for who in self._everyone if who.role is role)
+    def has_done_its_part(self, role: Role) -> bool:
+        """Whether every rank of a side has got through what is under way, and only waits for the other side."""
+        if not self.has_begun:
+            ranks = self._state.ranks[role]
+            return any(all(Who(role, rank) in self._ready for rank in range(each.num_ranks)) for each in ranks.values())
+        return all(self.is_waiting(who) for who in self._everyone if who.role is role)
 
     def on_message(self, who: Who, message: pb.Message) -> None:
         match message.WhichOneof("body"):
             case "ready":
                 self._on_ready(who, to_event(Joined, message.ready, role=who.role, rank=who.rank))
+            case "detected":
+                if self._earlier.is_new(mismatch := to_event(Mismatch, message.detected, rank=who.rank)):
+                    self._journal.record(Detected(mismatch=mismatch))
             case "mismatch":
                 mismatch = to_event(Mismatch, message.mismatch, rank=who.rank)
                 if self._earlier.is_new(mismatch):
@@ -88,6 +116,8 @@ class Referee:
                 self._gather("update", who, message.report, self._on_updated)
             case "replayed":
                 self._gather("replay", who, message.replayed, self._on_replayed)
+            case "inspected":
+                self._gather("inspect", who, message.inspected, self._on_inspected)
             case "health":
                 self._journal.record(to_event(Health, message.health, role=who.role, rank=who.rank))
             case "alarm":
@@ -127,7 +157,7 @@ class Referee:
         self._journal.record(joined)
         self._ready.add(who)
         everyone = {Who(role, rank) for role in self._state.started.roles for rank in range(joined.num_ranks)}
-        if self._state.differences(lambda each: each.identity):
+        if self._state.differences(in_job):
             self.end("the sides run different jobs")
         elif self._ready == everyone:
             self._everyone, self._began = everyone, time.monotonic() - self._state.stepping_seconds
@@ -136,9 +166,28 @@ class Referee:
 
     def _on_computed(self, reports: Reports) -> None:
         self._computed = reports
+        self._check(reports)
+        self._inspect(next(iter(reports.values())).step, then=self._decide)
+
+    def _check(self, reports: Reports) -> None:
         for mismatch in check_rollups(reports):
             self._journal.record(mismatch)
-        self._decide()
+        self._differs |= any(report.mismatched for report in reports.values())
+
+    def _inspect(self, step: int, then: Callable[[], None]) -> None:
+        order = order_inspection(self._state, step, differs=self._differs, scripted=self.scripted)
+        self._differs = False
+        if order is None:
+            return then()
+        self._after_inspection = then
+        return self._tell_ranks(order)
+
+    def _on_inspected(self, replies: dict[Who, pb.Inspected]) -> None:
+        for event in (
+            provenance_events(replies) if self.scripted else state_checked_events(self._decision.step, replies)
+        ):
+            self._journal.record(event)
+        self._after_inspection()
 
     def _on_replayed(self, replies: dict[Who, pb.Replayed]) -> None:
         for replayed in replayed_events(self._decision.step, replies):
@@ -170,15 +219,14 @@ class Referee:
         self._tell_ranks(decision)
 
     def _on_updated(self, reports: Reports) -> None:
-        for mismatch in check_rollups(reports):
-            self._journal.record(mismatch)
+        self._check(reports)
         self._consult_witness()
         if any(report.drift_squares for report in reports.values()):
             now = time.monotonic()
             self._drift_affordable = now + _DRIFT_SPACING * (now - self._decided)
         self._record_step(reports)
         done = next(iter(reports.values())).step
-        self._unreported_step = done + 1
+        self._unreported_step, self.has_done_the_last_step = done + 1, self._decision.last
         if all(report.HasField("checkpoint") for report in reports.values()):
             digests = {
                 role: tuple(report.checkpoint for who, report in sorted(reports.items()) if who.role is role)
@@ -197,6 +245,10 @@ class Referee:
 
     def _on_finished(self, finishes: dict[Who, pb.Finish]) -> None:
         self._record_step(updated={})
+        self.has_done_the_last_step = True
+        self._inspect(self._unreported_step, then=partial(self._release, finishes))
+
+    def _release(self, finishes: dict[Who, pb.Finish]) -> None:
         for role in self._state.started.roles:
             digests = [finish.digest for who, finish in sorted(finishes.items()) if who.role is role]
             num_spare = self._state.job.num_ranks - self._state.job.tp * self._state.job.dp

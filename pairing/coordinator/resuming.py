@@ -5,10 +5,12 @@ from pathlib import Path
 
 from pairing.job.errors import UsageError, file_errors
 from pairing.job.options import Job
-from pairing.results.events import Failure, Joined, Mismatch, Started, Step
+from pairing.results.events import Detected, Failure, Joined, Mismatch, Started, Step
 from pairing.results.journal import Journal
-from pairing.results.state import RunState, differing
+from pairing.results.machines import differing, identifiers, in_environment, in_job
+from pairing.results.state import RunState
 from pairing.results.store import RunFolder, check_unused
+from pairing.results.verdict import Verdict, judge
 
 
 def can_restart(state: RunState) -> bool:
@@ -34,7 +36,8 @@ def resume(path: Path, wanted: Started, out: Path | None = None) -> Journal:
     state = RunState.of(folder.events())
     if folder.is_in_use():
         raise UsageError(f"--resume {path}: that run is still going")
-    if state.final_digests or state.started.kind != "live":
+    # A run that was killed between its final digests and its result has a verdict still to reach.
+    if (state.final_digests and judge(state).verdict is not Verdict.INCONCLUSIVE) or state.started.kind != "live":
         raise UsageError(f"--resume {path}: that run has finished; read it with `pairing status`")
     if state.last_step and not state.num_layers:
         raise UsageError(f"--resume {path}: a script's run cannot be resumed; pair it again")
@@ -57,23 +60,23 @@ class EarlierWork:
         self._wire_bytes = state.last_step.wire_bytes if state.last_step else 0
         events = journal.folder.events() if state.interruptions else ()
         since = state.checkpoint.step if state.checkpoint else -1
-        self._mismatches = {
-            event.model_dump_json() for event in events if isinstance(event, Mismatch) and event.step > since
-        }
+        found = (event.mismatch if isinstance(event, Detected) else event for event in events)
+        self._mismatches = {_identity(event) for event in found if isinstance(event, Mismatch) and event.step > since}
         self._steps_with_news: set[int] = set()
 
     def what_changed(self, joined: Joined) -> str | None:
         """An earlier finding must not end up against other hardware, or in another job."""
-
-        def facts(rank: Joined) -> dict[str, str]:
-            return rank.identity | rank.environment | {"host": rank.host, "device id": rank.device.id}
-
         before = self._ranks[joined.role].get(joined.rank)
-        changes = before and self._last_step >= 0 and differing(facts(before), facts(joined))
+        if not before or self._last_step < 0:
+            return None
+        places = [{"host": each.host, "device id": each.device.id} for each in (before, joined)]
+        changes = [*in_job(before, joined), *in_environment(before, joined), *differing(*places)]
+        if before.system and not changes and not _is_the_same_system(before, joined):
+            changes.append("machine")
         return f"its {', '.join(changes)} changed since the run began; start a new one" if changes else None
 
     def is_new(self, mismatch: Mismatch) -> bool:
-        if self._mismatches and mismatch.model_dump_json() in self._mismatches:
+        if self._mismatches and _identity(mismatch) in self._mismatches:
             return False
         if mismatch.step <= self._last_step:
             self._steps_with_news.add(mismatch.step)
@@ -86,3 +89,13 @@ class EarlierWork:
         if step.step in self._steps_with_news:
             return Step(step=step.step, complete=False, mismatched=step.mismatched, wire_bytes=wire_bytes)
         return None
+
+
+def _identity(mismatch: Mismatch) -> str:
+    return mismatch.model_dump_json(exclude={"difference", "fetch_failed"})
+
+
+def _is_the_same_system(before: Joined, now: Joined) -> bool:
+    """By its own name, its boot id or a GPU, whatever `--host` calls it."""
+    ours, theirs = (identifiers([each.model_copy(update={"host": ""})]) for each in (before, now))
+    return bool(ours & theirs)

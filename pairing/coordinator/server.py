@@ -1,10 +1,9 @@
 """Runs a coordinator from its first port to its last word."""
 
 import asyncio
-import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,10 +17,13 @@ from pairing.coordinator.metrics import RunCollector
 from pairing.coordinator.options import Hosting
 from pairing.coordinator.referee import Referee
 from pairing.coordinator.resuming import can_restart, resume
+from pairing.coordinator.seats import Who
 from pairing.coordinator.service import Service
+from pairing.coordinator.stop_signals import StopSignals
 from pairing.coordinator.watchdog import Watchdog
 from pairing.job.errors import UsageError
 from pairing.job.options import parse_duration
+from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.security import Security
 from pairing.protocol.wire import TOKEN_VARIABLE, Address
 from pairing.results.events import Failed, Started
@@ -35,6 +37,7 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.1
 _TEXTFILE_SECONDS = 10
 _PAGE_SECONDS = 2.5
+_FINISHING_SECONDS = 5
 
 Check = Callable[[], Failed | None]
 Companion = Callable[[Journal, Address], AbstractContextManager[Check | None]]
@@ -58,11 +61,14 @@ class Coordinator:
         if (textfile := self.hosting.textfile) and not textfile.parent.is_dir():
             raise UsageError(f"--textfile {textfile}: there is no folder {textfile.parent}")
         attempt: Coordinator | None = self
-        while attempt:
-            journal, attempt = asyncio.run(attempt._run(companions))
+        with StopSignals() as signals:
+            while attempt:
+                journal, attempt = asyncio.run(attempt._run(companions, signals))
         return journal
 
-    async def _run(self, companions: tuple[Companion, ...]) -> "tuple[Journal, Coordinator | None]":
+    async def _run(
+        self, companions: tuple[Companion, ...], signals: StopSignals
+    ) -> "tuple[Journal, Coordinator | None]":
         """Returns the run as it ended, and the coordinator that is to resume it, if any."""
         hosting = self.hosting
         witness = open_witness(hosting.trace) if hosting.trace else None
@@ -76,11 +82,15 @@ class Coordinator:
         state, path = journal.state, journal.folder.path
         referee = Referee(journal, service, witness)
         crew, watchdog = Crew(journal, service, referee, hosting), Watchdog(service, referee, state, hosting)
-        service.on_seated, service.on_message = crew.on_seated, crew.on_message
+
+        def on_message(who: Who, message: pb.Message) -> None:
+            watchdog.allow_for_own_pause()
+            crew.on_message(who, message)
+
+        service.on_seated, service.on_message = crew.on_seated, on_message
         registry = CollectorRegistry()
         registry.register(RunCollector(state, watchdog.pulse, hosting.name or path.resolve().name))
         site = web.Site(state, watchdog.pulse, registry, self.token if hosting.http_token else "")
-        signalled = _end_on_signals(referee)
 
         async with AsyncExitStack() as stack:
             await service.server.start()
@@ -91,45 +101,45 @@ class Coordinator:
             log.info("listening", page=f"http://{http.for_others()}/", grpc=str(address), out=str(path))
             with ExitStack() as company:
                 checks = [company.enter_context(companion(journal, address)) for companion in companions]
-                await _supervise(referee, state, [crew.inspect, *filter(None, checks), watchdog.inspect])
-                restart = hosting.restarts > 0 and can_restart(state) and not signalled.is_set()
+                await _supervise(referee, watchdog, state, signals, [crew.inspect, *filter(None, checks)])
+                restart = hosting.restarts > 0 and can_restart(state) and not signals.received
                 await say_farewell(service, state, restart)
             if not restart:
-                await self._linger(state, site, signalled)
+                await self._linger(state, site, signals)
                 return journal, None
         log.warning("restarting", why=judge(state).reason)
         again = hosting.model_copy(update={"resume": path, "restarts": hosting.restarts - 1, "http": str(http)})
         return journal, replace(self, hosting=again, listen=address, out=None)
 
-    async def _linger(self, state: RunState, site: web.Site, signalled: asyncio.Event) -> None:
+    async def _linger(self, state: RunState, site: web.Site, signals: StopSignals) -> None:
         """Lets Prometheus, and a page that is open, fetch the last values."""
         seconds = _PAGE_SECONDS if time.monotonic() - site.last_viewed < _PAGE_SECONDS else 0
-        if self.hosting.linger and not signalled.is_set():
+        if self.hosting.linger and not signals.received:
             log.info("ended; still serving", verdict=judge(state).verdict, linger=self.hosting.linger)
             seconds = parse_duration(self.hosting.linger)
-        signalled.clear()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(signalled.wait(), seconds)
+        deadline, num_signals = time.monotonic() + seconds, len(signals.received)
+        while time.monotonic() < deadline and len(signals.received) == num_signals:
+            await asyncio.sleep(_TICK_SECONDS)
 
 
-def _end_on_signals(referee: Referee) -> asyncio.Event:
-    signalled = asyncio.Event()
-
-    def end(number: signal.Signals) -> None:
-        referee.end(f"stopped by {number.name}")
-        signalled.set()
-
-    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-        asyncio.get_running_loop().add_signal_handler(number, end, number)
-    return signalled
-
-
-async def _supervise(referee: Referee, state: RunState, checks: list[Check]) -> None:
+async def _supervise(
+    referee: Referee, watchdog: Watchdog, state: RunState, signals: StopSignals, checks: list[Check]
+) -> None:
     while not state.ended:
         await asyncio.sleep(_TICK_SECONDS)
-        if failed := next(filter(None, (check() for check in checks)), None):
+        watchdog.allow_for_own_pause()
+        if signals.received:
+            _stop(referee, signals)
+        elif failed := next(filter(None, (check() for check in [*checks, watchdog.inspect])), None):
             referee.fail(failed)
+
+
+def _stop(referee: Referee, signals: StopSignals) -> None:
+    """After its last step a run gets a moment to reach its verdict, unless it is told again to stop."""
+    name, received = signals.received[0]
+    may_finish = len(signals.received) == 1 and time.monotonic() < received + _FINISHING_SECONDS
+    if not (referee.has_done_the_last_step and may_finish):
+        referee.end(referee.cut_short if referee.has_finished else f"stopped by {name}")
 
 
 async def _keep_writing(textfile: Path, registry: CollectorRegistry) -> None:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pairing.coordinator.seats import Who
-from pairing.job.keys import Phase, Role
+from pairing.job.keys import ROLL_UP, Phase, Role
 from pairing.job.options import Mode
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_tally
-from pairing.results.events import Mismatch, Replayed, Step
+from pairing.protocol.convert import add_checksums, to_event, to_tally
+from pairing.results.events import Corrupted, Mismatch, Provenance, Replayed, StateChecked, Step
 
 Reports = dict[Who, pb.Report]
 _WHOLE_STAGE = 2**31
@@ -37,7 +37,7 @@ def check_rollups(reports: Reports) -> Iterator[Mismatch]:
                     ordinal=_WHOLE_STAGE + is_update,
                     rank=who.rank or 0,
                     phase=phase,
-                    site="(roll-up digest)",
+                    site=ROLL_UP,
                     reference_digest=expected,
                     suspect_digest=report.rollup,
                 )
@@ -55,7 +55,22 @@ def replayed_events(step: int, replies: dict[Who, pb.Replayed]) -> Iterator[Repl
             unrepeated=tuple(first),
             times=min(reply.times for reply in own),
             wavered=any(reply.wavered for reply in own),
+            checksums=tuple(map(add_checksums, zip(*(reply.checksums for reply in own), strict=False))),
+            failure=next((reply.failure for reply in own if reply.failure), ""),
         )
+
+
+def provenance_events(replies: dict[Who, pb.Inspected]) -> Iterator[Provenance]:
+    for who, reply in sorted(replies.items()):
+        if reply.HasField("provenance"):
+            yield to_event(Provenance, reply.provenance, role=who.role, rank=who.rank)
+
+
+def state_checked_events(step: int, replies: dict[Who, pb.Inspected]) -> Iterator[StateChecked]:
+    for role in Role:
+        own = [(who.rank, reply) for who, reply in sorted(replies.items()) if who.role is role]
+        corrupted = (to_event(Corrupted, each, rank=rank) for rank, reply in own for each in reply.corrupted)
+        yield StateChecked(step=step, role=role, corrupted=tuple(corrupted))
 
 
 def step_event(mode: Mode, computed: Reports, updated: Reports, measured_drift: bool, wire_bytes: int) -> Step:

@@ -22,6 +22,19 @@ class Watchdog:
     def __init__(self, service: Service, referee: Referee, state: RunState, hosting: Hosting) -> None:
         self._service, self._referee, self._state = service, referee, state
         self._timeout, self._reconnect = parse_duration(hosting.timeout), parse_duration(hosting.reconnect)
+        self._awake = time.monotonic()
+
+    def allow_for_own_pause(self) -> None:
+        """A coordinator that was frozen has heard nothing meanwhile, and that is no worker's fault."""
+        now = time.monotonic()
+        paused, self._awake = now - self._awake, now
+        if paused > max(self._timeout, _SILENT_SECONDS):  # The workers have given up, or are about to.
+            self._referee.end(f"the coordinator itself was frozen for {paused:.0f} s, longer than --timeout")
+        elif paused > HEARTBEAT_SECONDS:
+            self._service.progressed = min(self._service.progressed + paused, now)
+            for seat in self._service.seats.values():
+                seat.heard = min(seat.heard + paused, now)
+                seat.broken_since = seat.broken_since and min(seat.broken_since + paused, now)
 
     def inspect(self) -> Failed | None:
         """What ends the run."""

@@ -58,6 +58,8 @@ class Architecture:
         return {"model_type": "llama", "architectures": ["LlamaForCausalLM"]} | kept | ours
 
 
+_MOST_LAYERS = 1024
+_LARGEST_DIMENSION = 1 << 20
 MAX_WIDE_LAYERS = 128
 PRESETS = {
     "tiny": Architecture(num_layers=4, width=128, num_heads=4, num_kv_heads=4, head_dim=32, mlp_width=352),
@@ -112,6 +114,8 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
         value = given.get(name, default)
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"{what}: config.json needs a positive whole number for {name}")
+        if value > (limit := _MOST_LAYERS if name == "num_hidden_layers" else _LARGEST_DIMENSION):
+            raise UsageError(f"{what}: {name} in config.json is over the limit of {limit:,}")
         return value
 
     def number(name: str, default: float) -> float:

@@ -7,11 +7,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HOST_VARIABLE = "PAIRING_HOST"
+# By PCI vendor: NVIDIA's display and 3D controllers, and AMD's and Habana's processing accelerators.
+_ACCELERATOR_CLASSES = {"0x10de": ("0x03",), "0x1002": ("0x12",), "0x1da3": ("0x12",)}
 
 
 def host_name() -> str:
     """A container's own name means nothing to an operator, so the scheduler's name for the node can be given."""
     return os.environ.get(HOST_VARIABLE) or platform.node()
+
+
+@dataclass(frozen=True)
+class SystemIdentity:
+    name: str
+    boot_id: str = ""
+
+
+def system() -> SystemIdentity:
+    """This machine as its operating system names it. Containers share their host's boot id."""
+    try:
+        return SystemIdentity(platform.node(), Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    except OSError:
+        return SystemIdentity(platform.node())
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,38 @@ def gpus() -> tuple[list[DeviceIdentity], str]:
     return found, pynvml.nvmlSystemGetDriverVersion()
 
 
+def signs_of_accelerators(root: Path = Path("/")) -> list[str]:
+    """What shows that this host has accelerators, even if their driver is broken or a job's limits hide them."""
+    signs = [f"{name}={os.environ[name]}" for name in ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS") if os.environ.get(name)]
+    for pattern in ("nvidia[0-9]*", "neuron[0-9]*", "accel[0-9]*"):
+        signs += [f"/dev/{path.name}" for path in sorted(root.glob(f"dev/{pattern}"))]
+    for device in sorted(root.glob("sys/bus/pci/devices/*")):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if kind.startswith(_ACCELERATOR_CLASSES.get(vendor, ())):
+                signs.append(f"the PCI device {device.name}")
+    with suppress(ImportError):
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+                signs.append(f"an NVIDIA driver that fails ({error})")
+    return signs
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return list(filter(None, visible.split(",")))
+    return [str(index) for index in range(len(gpus()[0]))]
+
+
 def capacity(device: str) -> tuple[int, int]:
     """How many GPUs a job can use here, and the bytes of the smallest; or the CPU's cores, and 0."""
     if device in ("auto", "cuda") and (present := gpus()[0]):
@@ -64,6 +112,5 @@ def capacity(device: str) -> tuple[int, int]:
         for gpu in present:
             with suppress(pynvml.NVMLError):
                 sizes.append(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.id)).total)
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return len(visible.split(",")) if visible else len(present), min(sizes, default=0)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 0
+        return len(visible_gpus()), min(sizes, default=0)
+    return len(usable_cores()), 0

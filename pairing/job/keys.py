@@ -1,9 +1,16 @@
 """The names of a probe: who took it, when, and where."""
 
 import re
+from array import array
+from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+ROLL_UP = "(roll-up digest)"
+"""The site of a mismatch that only the checksum of a whole stage has shown."""
 
 
 class Role(StrEnum):
@@ -75,3 +82,8 @@ class Probe(NamedTuple):
     digest: int
     inputs: int = 0
     """A digest of what it was computed from, where that is known."""
+
+
+def roll_up(probes: Iterable[Probe]) -> int:
+    """One checksum of some probes' keys, shapes, types and digests, in their order."""
+    return xxh3_64_intdigest(array("Q", (probe.place ^ probe.digest for probe in probes)))

@@ -1,6 +1,7 @@
 """Finds a model's config, tokenizer and weights, in a folder or on the Hugging Face hub."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ def is_pretrained(job: Job) -> bool:
     return job.model not in PRESETS and job.init != "random"
 
 
+class NotCached(UsageError):
+    """The hub cannot be asked, so it is not known whether the model has the file."""
+
+
 def find(model: str, name: str) -> Path | None:
     """One file of a model, downloaded if need be; None if the model has no such file."""
     if model in PRESETS:
@@ -20,10 +25,17 @@ def find(model: str, name: str) -> Path | None:
     if Path(model).is_dir():
         return path if (path := Path(model, name)).is_file() else None
 
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(model, name))
+    except errors.LocalEntryNotFoundError as error:
+        if try_to_load_from_cache(model, name) is _CACHED_NO_EXIST:
+            return None
+        raise NotCached(
+            f"--model {model} is not tiny, small, wide-N or a folder; its {name} is not in the cache, and the "
+            "Hugging Face hub is offline or out of reach. Download the model first, or name its folder"
+        ) from error
     except errors.EntryNotFoundError:
         return None
     except Exception as error:  # The hub's client also lets its HTTP library's errors through.
@@ -53,8 +65,9 @@ def load_architecture(model: str) -> Architecture:
 
 
 def weight_files(model: str) -> list[Path]:
-    if whole := find(model, "model.safetensors"):
-        return [whole]
+    with suppress(NotCached):  # A model in several files has an index instead.
+        if whole := find(model, "model.safetensors"):
+            return [whole]
     index = find(model, "model.safetensors.index.json")
     weight_map = _read_json(index).get("weight_map") if index else None
     names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []

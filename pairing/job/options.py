@@ -83,7 +83,7 @@ class Job(Options):
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The type that the model computes in. Master weights are always float32."""
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
-    """auto takes the GPUs of a host that has any, and never falls back to its CPU."""
+    """auto takes the GPUs of a host that has any, and never falls back to its CPU. A paired script is held to it."""
     threads: Count = 1
     """CPU threads for each rank."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

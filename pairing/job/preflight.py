@@ -55,9 +55,11 @@ def check_options(job: Job, *, paired: bool) -> None:
         raise UsageError(f"--model {job.model} has no pretrained weights; drop --init, or name another model")
 
 
-def check_script_options(job: Job) -> None:
+def check_script_options(job: Job, *, paired: bool) -> None:
     """An option that a user's script would ignore in silence is refused."""
-    if unused := sorted(job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS):
+    if unused := sorted(
+        job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS - ({"device"} if paired else set())
+    ):
         raise UsageError(f"--{unused[0].replace('_', '-')} is for the built-in job; a command sets its own")
 
 
@@ -65,10 +67,10 @@ def check_without_files(job: Job, *, scripted: bool = False) -> None:
     """For a host that only hands the job on. Files are the workers' to check, and need not exist here."""
     check_options(job, paired=True)
     if scripted:
-        check_script_options(job)
+        check_script_options(job, paired=True)
     elif job.model in PRESETS and job.dp:
         # Until the workers join, it is not known whether they run a script, whose sites are its own.
-        is_built_in = job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS
+        is_built_in = job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS - {"device"}
         check_model(job if is_built_in else job.model_copy(update={"inject": ()}), PRESETS[job.model])
 
 
@@ -98,7 +100,7 @@ def check_model(job: Job, architecture: Architecture) -> None:
     }
     for what, size in sizes.items():
         if size % job.tp:
-            fits = [n for n in range(1, min(sizes.values()) + 1) if not any(s % n for s in sizes.values())]
+            fits = [n for n in range(1, MAX_RANKS + 1) if not any(s % n for s in sizes.values())]
             choices = " or ".join(filter(None, [", ".join(map(str, fits[:-1])), str(fits[-1])]))
             raise UsageError(f"--tp {job.tp} does not divide this model's {what}; use {choices}")
     if job.seq_len % job.tp:

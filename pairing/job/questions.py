@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -107,11 +108,13 @@ def _question(record: Mapping[str, object], columns: Columns) -> Question:
     answer_names = columns.answers_among(cells)
     if empty := [name for name in (columns.question, *answer_names, columns.label) if not cells[name]]:
         raise ValueError(f"{empty[0]} is empty")
-    # A spreadsheet may save the label 2 as 2.0, or as 2,00. Columns named answer1, answer2... count from 1.
+    # Columns named answer1, answer2... count from 1.
     first = 1 if not columns.answers and answer_names[0] == "answer1" else 0
-    labels = {str(first + index): index for index in range(len(answer_names))}
+    labels: dict[object, int] = {first + index: index for index in range(len(answer_names))}
     labels |= {chr(ord("a") + index): index for index in range(len(answer_names))}
-    label = re.sub(r"[.,]0+$", "", cells[columns.label].lower())
+    label: object = cells[columns.label].lower()
+    with suppress(ValueError):  # A spreadsheet may save 2 as 2.0, 2,00 or 2E+00.
+        label = float(cells[columns.label].replace(",", "."))
     if label not in labels:
         last = first + len(answer_names) - 1
         raise ValueError(f"{columns.label} is {cells[columns.label]!r}; use {first} to {last}, or a letter")

@@ -12,6 +12,8 @@ from pathlib import Path
 WATCH_VARIABLE = "PAIRING_WATCH"
 SCRIPT = "script"
 """The entry of a watched process's environment that holds a digest of its main file."""
+MODULE = "module "
+"""Begins the names, among its software, of the modules that are not installed packages."""
 BORROW_VARIABLE = "PAIRING_XXHASH_FOLDER"
 
 
@@ -50,6 +52,8 @@ class Watch:
     seed: int = 0
     attempt: int = 0
     paired: bool = False
+    has_limit: bool = False
+    """In a paired run, whether the coordinator has a last step or a duration."""
 
     def save(self) -> str:
         path = Path(self.folder, "watch.json")

@@ -131,10 +131,9 @@ def digests_on(device: torch.device) -> Digests:
 
 
 def digest(tensor: Tensor, as_on: torch.device | None = None) -> int:
-    """With `as_on`, the digest that a CPU tensor would have on that device."""
-    device = as_on or tensor.device
-    digests = digests_on(device)
-    digests.add(tensor.to(device) if device.type == "cuda" else tensor)
+    """With `as_on`, the digest that a CPU tensor would have on that device. The host computes it."""
+    digests = Lanes() if as_on and as_on.type == "cuda" else digests_on(as_on or tensor.device)
+    digests.add(tensor)
     return digests.read()[0]
 
 

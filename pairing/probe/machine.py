@@ -1,12 +1,14 @@
 """Which device a rank computes on, and everything about its software that can change a bit."""
 
+import ctypes
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
 import pairing
-from pairing.job.inventory import DeviceIdentity, cpu, gpus, host_name
+from pairing.job.inventory import DeviceIdentity, SystemIdentity, cpu, gpus, host_name, system
 
 # Environment variables that choose kernels, or the order of a reduction.
 _FLAGS = (
@@ -31,6 +33,8 @@ class Machine:
     device: DeviceIdentity
     host_devices: list[DeviceIdentity]
     environment: dict[str, str]
+    system: SystemIdentity
+    software: dict[str, str]
 
 
 def describe(device: torch.device) -> Machine:
@@ -61,4 +65,27 @@ def describe(device: torch.device) -> Machine:
         identity = DeviceIdentity(device.type, str(device), device.type)
     environment["device"] = identity.name
     environment |= {name: os.environ[name] for name in _FLAGS if name in os.environ}
-    return Machine(host_name(), identity, [processor, *accelerators], environment)
+    software = cuda_libraries() if device.type == "cuda" else {}
+    return Machine(host_name(), identity, [processor, *accelerators], environment, system(), software)
+
+
+def cuda_libraries() -> dict[str, str]:
+    """As the loaded libraries give their own versions. They need not be the ones that torch was built with."""
+    versions, number = {}, ctypes.c_int()
+
+    def loaded(name: str) -> ctypes.CDLL:
+        return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
+
+    with suppress(OSError):
+        cublas, parts = loaded(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}"), []
+        for part in range(3):  # MAJOR_VERSION, MINOR_VERSION and PATCH_LEVEL.
+            cublas.cublasGetProperty(part, ctypes.byref(number))
+            parts.append(str(number.value))
+        versions["cuBLAS"] = ".".join(parts)
+    try:
+        loaded("libnccl.so.2").ncclGetVersion(ctypes.byref(number))
+        versions["NCCL"] = f"{number.value // 10000}.{number.value // 100 % 100}.{number.value % 100}"
+    except OSError:  # It is linked into torch, or absent.
+        with suppress(AttributeError):
+            versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions

@@ -1,5 +1,6 @@
 """Turns messages into the events of the same name. Their fields are named alike."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,11 @@ R = TypeVar("R", bound=Record)
 def to_event(kind: type[R], message: Message, **more: object) -> R:
     fields = MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
     return kind.model_validate(fields | more)
+
+
+def add_checksums(checksums: Iterable[int]) -> int:
+    """A side's checksum, which does not depend on how its ranks are spread over hosts."""
+    return sum(checksums) % 2**64
 
 
 def to_tally(rank: int, tally: pb.Tally) -> Tally:

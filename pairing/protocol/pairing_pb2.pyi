@@ -49,7 +49,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., scripted: bool = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "alarm", "assignment", "decision", "end", "relay")
+    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "alarm", "detected", "inspected", "assignment", "decision", "end", "relay")
     READY_FIELD_NUMBER: _ClassVar[int]
     MISMATCH_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,8 @@ class Message(_message.Message):
     EXIT_FIELD_NUMBER: _ClassVar[int]
     HEALTH_FIELD_NUMBER: _ClassVar[int]
     ALARM_FIELD_NUMBER: _ClassVar[int]
+    DETECTED_FIELD_NUMBER: _ClassVar[int]
+    INSPECTED_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -72,11 +74,13 @@ class Message(_message.Message):
     exit: Exit
     health: Health
     alarm: Alarm
+    detected: Mismatch
+    inspected: Inspected
     assignment: Assignment
     decision: Decision
     end: End
     relay: bytes
-    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ..., alarm: _Optional[_Union[Alarm, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ..., alarm: _Optional[_Union[Alarm, _Mapping]] = ..., detected: _Optional[_Union[Mismatch, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests")
@@ -112,8 +116,16 @@ class Device(_message.Message):
     pci_address: str
     def __init__(self, kind: _Optional[str] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., serial: _Optional[str] = ..., pci_address: _Optional[str] = ...) -> None: ...
 
+class System(_message.Message):
+    __slots__ = ("name", "boot_id")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    boot_id: str
+    def __init__(self, name: _Optional[str] = ..., boot_id: _Optional[str] = ...) -> None: ...
+
 class Ready(_message.Message):
-    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment", "num_layers")
+    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment", "num_layers", "system", "software")
     class IdentityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +140,13 @@ class Ready(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SoftwareEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +154,8 @@ class Ready(_message.Message):
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     NUM_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
+    SOFTWARE_FIELD_NUMBER: _ClassVar[int]
     num_ranks: int
     host: str
     device: Device
@@ -142,7 +163,9 @@ class Ready(_message.Message):
     identity: _containers.ScalarMap[str, str]
     environment: _containers.ScalarMap[str, str]
     num_layers: int
-    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ..., num_layers: _Optional[int] = ...) -> None: ...
+    system: System
+    software: _containers.ScalarMap[str, str]
+    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ..., num_layers: _Optional[int] = ..., system: _Optional[_Union[System, _Mapping]] = ..., software: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Health(_message.Message):
     __slots__ = ("counters",)
@@ -158,7 +181,7 @@ class Health(_message.Message):
     def __init__(self, counters: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Mismatch(_message.Message):
-    __slots__ = ("step", "ordinal", "micro_batch", "phase", "site", "occurrence", "reference_digest", "suspect_digest", "parted", "difference", "sample")
+    __slots__ = ("step", "ordinal", "micro_batch", "phase", "site", "occurrence", "reference_digest", "suspect_digest", "parted", "difference", "sample", "fetch_failed")
     STEP_FIELD_NUMBER: _ClassVar[int]
     ORDINAL_FIELD_NUMBER: _ClassVar[int]
     MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +193,7 @@ class Mismatch(_message.Message):
     PARTED_FIELD_NUMBER: _ClassVar[int]
     DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FAILED_FIELD_NUMBER: _ClassVar[int]
     step: int
     ordinal: int
     micro_batch: int
@@ -181,7 +205,8 @@ class Mismatch(_message.Message):
     parted: bool
     difference: Difference
     sample: Sample
-    def __init__(self, step: _Optional[int] = ..., ordinal: _Optional[int] = ..., micro_batch: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ..., occurrence: _Optional[int] = ..., reference_digest: _Optional[int] = ..., suspect_digest: _Optional[int] = ..., parted: bool = ..., difference: _Optional[_Union[Difference, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ...) -> None: ...
+    fetch_failed: bool
+    def __init__(self, step: _Optional[int] = ..., ordinal: _Optional[int] = ..., micro_batch: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ..., occurrence: _Optional[int] = ..., reference_digest: _Optional[int] = ..., suspect_digest: _Optional[int] = ..., parted: bool = ..., difference: _Optional[_Union[Difference, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., fetch_failed: bool = ...) -> None: ...
 
 class Difference(_message.Message):
     __slots__ = ("dtype", "size", "elements", "severity", "largest", "from_zero", "non_finite", "zeroed", "bits_set", "bits_cleared", "period")
@@ -291,9 +316,11 @@ class Decision(_message.Message):
         GO: _ClassVar[Decision.Action]
         REPLAY: _ClassVar[Decision.Action]
         STOP: _ClassVar[Decision.Action]
+        INSPECT: _ClassVar[Decision.Action]
     GO: Decision.Action
     REPLAY: Decision.Action
     STOP: Decision.Action
+    INSPECT: Decision.Action
     ACTION_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     MEASURE_DRIFT_FIELD_NUMBER: _ClassVar[int]
@@ -315,7 +342,7 @@ class Decision(_message.Message):
     def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
 
 class Replayed(_message.Message):
-    __slots__ = ("unrepeated", "times", "wavered")
+    __slots__ = ("unrepeated", "times", "wavered", "checksums", "failure")
     class UnrepeatedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -326,10 +353,54 @@ class Replayed(_message.Message):
     UNREPEATED_FIELD_NUMBER: _ClassVar[int]
     TIMES_FIELD_NUMBER: _ClassVar[int]
     WAVERED_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     unrepeated: _containers.ScalarMap[int, int]
     times: int
     wavered: bool
-    def __init__(self, unrepeated: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., wavered: bool = ...) -> None: ...
+    checksums: _containers.RepeatedScalarFieldContainer[int]
+    failure: str
+    def __init__(self, unrepeated: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., wavered: bool = ..., checksums: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class Inspected(_message.Message):
+    __slots__ = ("corrupted", "provenance")
+    class Corrupted(_message.Message):
+        __slots__ = ("site", "part")
+        SITE_FIELD_NUMBER: _ClassVar[int]
+        PART_FIELD_NUMBER: _ClassVar[int]
+        site: str
+        part: str
+        def __init__(self, site: _Optional[str] = ..., part: _Optional[str] = ...) -> None: ...
+    class Provenance(_message.Message):
+        __slots__ = ("generators", "operands", "has_unseen_operands", "follows_collective")
+        class GeneratorsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        class OperandsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        GENERATORS_FIELD_NUMBER: _ClassVar[int]
+        OPERANDS_FIELD_NUMBER: _ClassVar[int]
+        HAS_UNSEEN_OPERANDS_FIELD_NUMBER: _ClassVar[int]
+        FOLLOWS_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
+        generators: _containers.ScalarMap[str, str]
+        operands: _containers.ScalarMap[str, str]
+        has_unseen_operands: bool
+        follows_collective: bool
+        def __init__(self, generators: _Optional[_Mapping[str, str]] = ..., operands: _Optional[_Mapping[str, str]] = ..., has_unseen_operands: bool = ..., follows_collective: bool = ...) -> None: ...
+    CORRUPTED_FIELD_NUMBER: _ClassVar[int]
+    PROVENANCE_FIELD_NUMBER: _ClassVar[int]
+    corrupted: _containers.RepeatedCompositeFieldContainer[Inspected.Corrupted]
+    provenance: Inspected.Provenance
+    def __init__(self, corrupted: _Optional[_Iterable[_Union[Inspected.Corrupted, _Mapping]]] = ..., provenance: _Optional[_Union[Inspected.Provenance, _Mapping]] = ...) -> None: ...
 
 class Alarm(_message.Message):
     __slots__ = ("step", "guard", "outcome", "fault_step", "rank", "phase", "site")
@@ -380,18 +451,20 @@ class Finish(_message.Message):
     def __init__(self, digest: _Optional[int] = ...) -> None: ...
 
 class Exit(_message.Message):
-    __slots__ = ("failure", "rank", "detail", "output", "covered")
+    __slots__ = ("failure", "rank", "detail", "output", "covered", "was_asked_to_stop")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     COVERED_FIELD_NUMBER: _ClassVar[int]
+    WAS_ASKED_TO_STOP_FIELD_NUMBER: _ClassVar[int]
     failure: str
     rank: int
     detail: str
     output: str
     covered: Covered
-    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ..., covered: _Optional[_Union[Covered, _Mapping]] = ...) -> None: ...
+    was_asked_to_stop: bool
+    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ..., covered: _Optional[_Union[Covered, _Mapping]] = ..., was_asked_to_stop: bool = ...) -> None: ...
 
 class Covered(_message.Message):
     __slots__ = ("phases", "modules", "parameters", "notes")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pairing.job.errors import UsageError
 
-PROTOCOL = 1
+PROTOCOL = 2
 SERVICE = "pairing.v1.Coordinator"
 METHOD = "Session"
 MAX_FRAME_BYTES = 4 << 20

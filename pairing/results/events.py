@@ -32,6 +32,7 @@ class Started(Record):
     """Environment variables that differ on purpose."""
     trace_injected: tuple[str, ...] = ()
     """The faults that were planted when the trace was recorded."""
+    records_trace: bool = False
     command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
 
 
@@ -63,6 +64,13 @@ class Device(Record):
     pci_address: str = ""
 
 
+class System(Record):
+    """A machine as its operating system names it, whatever `--host` calls it."""
+
+    name: str
+    boot_id: str = ""
+
+
 class Joined(Record):
     """One rank's side of the handshake."""
 
@@ -76,6 +84,9 @@ class Joined(Record):
     identity: dict[str, str] = {}
     environment: dict[str, str] = {}
     num_layers: int = 0
+    system: System | None = None
+    software: dict[str, str] = {}
+    """The versions of what it has loaded. A name that is missing here is unknown, and so no difference."""
 
 
 class Health(Record):
@@ -119,10 +130,19 @@ class Mismatch(Record):
     parted: bool = False
     inputs_equal: bool | None = None
     difference: Difference | None = None
+    fetch_failed: bool = False
+    """The reference's tensor never arrived with its digest, so nothing was measured or overwritten."""
 
     @property
     def position(self) -> tuple[int, int]:
         return self.step, self.ordinal
+
+
+class Detected(Record):
+    """A mismatch, stored before its tensor is fetched. The `Mismatch` that follows it takes its place."""
+
+    event: Literal["detected"] = "detected"
+    mismatch: Mismatch
 
 
 class Tally(NamedTuple):
@@ -167,6 +187,41 @@ class Replayed(Record):
     """0 if it could not be run again."""
     wavered: bool = False
     """It gave its first result again too, or took another path. Software does that; a passing fault does not."""
+    checksums: tuple[int, ...] = ()
+    """Over every probe up to the mismatch: of the first attempt, then of each replay. Empty where unknown."""
+    failure: str = ""
+    """How a script's rerun failed."""
+
+
+class Corrupted(Record):
+    """A tensor of the built-in job's state that is no longer what its rank wrote there."""
+
+    rank: int
+    site: str
+    part: Literal["master weight", "first moment", "second moment", "working weight"]
+
+
+class StateChecked(Record):
+    """After a mismatch, one side compared its state with its own last digests."""
+
+    event: Literal["state-checked"] = "state-checked"
+    step: int
+    role: Role
+    corrupted: tuple[Corrupted, ...] = ()
+
+
+class Provenance(Record):
+    """What fed the first differing tensor of a script, on one rank. Only names that both sides have are compared."""
+
+    event: Literal["provenance"] = "provenance"
+    role: Role
+    rank: int
+    generators: dict[str, str] = {}
+    """Each as `SEED:STATE`, with no seed where it is not known. Empty if it has not been drawn from."""
+    operands: dict[str, str] = {}
+    has_unseen_operands: bool = False
+    """It comes from the loss's code, whose labels no probe has seen."""
+    follows_collective: bool = False
 
 
 class Voted(Record):
@@ -252,6 +307,8 @@ class Failed(Record):
     detail: str
     output: str = ""
     """The end of what a user's command printed."""
+    peer: Literal["passed", "failed", "unfinished"] | None = None
+    """After a crash: what the other side made of the same work, where that was seen."""
 
 
 class Ended(Record):
@@ -268,9 +325,12 @@ Event = Annotated[
     | Resumed
     | Joined
     | Health
+    | Detected
     | Mismatch
     | Step
     | Replayed
+    | StateChecked
+    | Provenance
     | Voted
     | Covered
     | Diagnosed

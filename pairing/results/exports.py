@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pairing.job.keys import Role
 from pairing.job.options import as_flags
-from pairing.results.events import Alarm, Event, Health, Joined, Mismatch, Step, Tally
+from pairing.results.events import Alarm, Detected, Event, Health, Joined, Mismatch, Step, Tally
 from pairing.results.page import report_page
 from pairing.results.result import result_of
 from pairing.results.series import frequency_of
@@ -55,6 +55,18 @@ def _rows(event: Event) -> Iterator[tuple[str, Iterable[object]]]:
                 yield "flipped_bits", (*place, found.dtype, bit, *flips)
 
 
+def _with_unmeasured_mismatches(events: Iterable[Event]) -> Iterator[Event]:
+    """Those whose run ended before their tensor was fetched come last."""
+    detected = {}
+    for event in events:
+        if isinstance(event, Detected):
+            detected[event.mismatch.position, event.mismatch.rank] = event.mismatch
+        elif isinstance(event, Mismatch):
+            detected.pop((event.position, event.rank), None)
+        yield event
+    yield from detected.values()
+
+
 def inert(cell: object) -> object:
     """A spreadsheet would run a name that begins like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
@@ -69,7 +81,7 @@ def write_csv(folder: RunFolder) -> Path:
         }
         for name, header in _HEADERS.items():
             writers[name].writerow(header)
-        for event in folder.events():
+        for event in _with_unmeasured_mismatches(folder.events()):
             for name, row in _rows(event):
                 writers[name].writerow(map(inert, row))
     return target

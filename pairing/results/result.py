@@ -3,13 +3,18 @@
 import json
 import math
 import sys
+from dataclasses import asdict
 from statistics import median
 from typing import Any
 
 from pairing.job.keys import Phase, Role
+from pairing.results.attribution import Culprit
 from pairing.results.events import FORMAT, Device, Diagnosed, Difference
 from pairing.results.state import RunState
-from pairing.results.verdict import Culprit, judge
+from pairing.results.verdict import judge
+from pairing.results.warnings import warnings_of
+
+_REPLAY_FIELDS = {"step", "role", "unrepeated", "times", "wavered"}
 
 
 def _capped(value: float) -> float:
@@ -65,6 +70,10 @@ def _culprit(culprit: Culprit) -> dict[str, Any]:
     }
 
 
+def _attribution(culprit: Culprit | None) -> dict[str, Any]:
+    return {"evidence": sorted({finding.kind for finding in culprit.findings}) if culprit else []}
+
+
 def _first_divergence(state: RunState) -> dict[str, Any] | None:
     if (origin := state.first) is None:
         return None
@@ -105,7 +114,7 @@ def _worker(state: RunState, role: Role) -> dict[str, Any]:
         "final_digest": state.final_digests.get(role),
         "devices_tested": [device.id for device in tested],
         "devices_not_tested": [device.id for device in untested],
-        "environment": first_rank.environment if first_rank else {},
+        "environment": first_rank.software | first_rank.environment if first_rank else {},
     }
 
 
@@ -124,11 +133,13 @@ def result_of(state: RunState) -> dict[str, Any]:
         "mismatched": {"tensors": mismatched.tensors, "elements": mismatched.elements},
         "first_divergence": _first_divergence(state),
         "culprit": judgement.culprit and _culprit(judgement.culprit),
+        "attribution": _attribution(judgement.culprit) if state.first and state.is_live_pair else None,
+        "warnings": list(map(asdict, warnings_of(state))),
         "wire_bytes": state.last_step.wire_bytes if state.last_step else 0,
         "step_seconds": median(timed) if timed else None,
         "waiting_share": waiting_share(state),
         "workers": {role: _worker(state, role) for role in state.started.roles},
-        "replays": [replay.model_dump(exclude={"event"}) for replay in state.replays],
+        "replays": [replay.model_dump(include=_REPLAY_FIELDS) for replay in state.replays],
         "evidence": _evidence(state),
         "sites": by_site_kind(state),
     }
@@ -155,7 +166,7 @@ def result_of(state: RunState) -> dict[str, Any]:
         result["alarms"] = [alarm.model_dump(exclude={"event"}) for alarm in state.alarms]
     if state.interruptions:
         result["interruptions"] = [
-            each.model_dump(exclude={"event", "output"}) if each else {} for each in state.interruptions
+            each.model_dump(exclude={"event", "output", "peer"}) if each else {} for each in state.interruptions
         ]
     if state.scores:
         result["scores"] = state.scores.model_dump(exclude={"event"})

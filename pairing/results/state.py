@@ -14,6 +14,7 @@ from pairing.results.events import (
     Alarm,
     Checkpointed,
     Covered,
+    Detected,
     Diagnosed,
     Ended,
     Event,
@@ -22,15 +23,18 @@ from pairing.results.events import (
     Finished,
     Joined,
     Mismatch,
+    Provenance,
     Replayed,
     Resumed,
     Scores,
     Sized,
     Started,
+    StateChecked,
     Step,
     Voted,
 )
 from pairing.results.evidence import Evidence
+from pairing.results.machines import Differences
 from pairing.results.series import Cell, Series
 from pairing.results.spikes import is_spike
 from pairing.results.totals import Total, Totals
@@ -64,6 +68,10 @@ class RunState:
         self.injected = started.job.inject + started.trace_injected
         self.ranks: dict[Role, dict[int, Joined]] = {role: {} for role in started.roles}
         self.steps = 0
+        self.steps_compared = 0
+        """Fewer than `steps` where a script resumed, and ran only the later ones."""
+        self.steps_mismatched = 0
+        """Those in which an error began. Once the sides have drifted apart, none can be told."""
         self.last_step: Step | None = None
         self.compared = Totals()
         self.mismatched = Totals()
@@ -71,6 +79,8 @@ class RunState:
         self.spikes: dict[Role, list[int]] = {role: [] for role in started.roles}
         self.step_seconds = array("d")
         self.stepping_seconds = self.waiting_seconds = 0.0
+        self.training_seconds = 0.0
+        """With the time before the first step, which counts towards `--duration`."""
         self.series = Series()
         self.wcnts: float | None = None
         self.last_drift: Step | None = None
@@ -78,6 +88,9 @@ class RunState:
         self.recent: deque[Mismatch] = deque(maxlen=50)
         self.evidence = Evidence()
         self.replays: list[Replayed] = []
+        self.replayed_origins: dict[int, Origin] = {}
+        self.state_checks: list[StateChecked] = []
+        self.provenance: dict[tuple[Role, int], Provenance] = {}
         self.vote: Voted | None = None
         self.covered: Covered | None = None
         self.diagnoses: list[Diagnosed] = []
@@ -91,6 +104,7 @@ class RunState:
         """What stopped the run before each time that it resumed, where that is known."""
         self._first: Origin | None = None
         self._open: list[Mismatch] = []  # Those of steps whose totals are still to come.
+        self._unmeasured: dict[tuple[tuple[int, int], int], Mismatch] = {}
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> "RunState":
@@ -114,13 +128,21 @@ class RunState:
                 self.final_digests = {}
             case Joined():
                 self.ranks[event.role][event.rank] = event
+            case Detected():
+                self._apply_mismatch(found := event.mismatch)
+                self._unmeasured[found.position, found.rank] = found
             case Mismatch():
-                self._open.append(event)
-                self.recent.append(event)
+                self._apply_mismatch(event)
             case Step():
                 self._apply_step(event)
             case Replayed():
                 self.replays.append(event)
+                if origin := self.origin_in(event.step) or self.first:
+                    self.replayed_origins[event.step] = origin
+            case StateChecked():
+                self.state_checks.append(event)
+            case Provenance():
+                self.provenance[event.role, event.rank] = event
             case Voted():
                 self.vote = event
             case Covered():
@@ -138,8 +160,17 @@ class RunState:
             case Ended():
                 self.ended = event
 
+    def _apply_mismatch(self, mismatch: Mismatch) -> None:
+        detected = self._unmeasured.pop((mismatch.position, mismatch.rank), None)
+        for mismatches in (self._open, self.recent):
+            if detected and detected in mismatches:
+                mismatches.remove(detected)
+            mismatches.append(mismatch)
+
     def _apply_step(self, step: Step) -> None:
         self.last_step = step
+        self.steps_mismatched += bool(step.mismatched) and not self.drifted_apart
+        self.training_seconds += step.seconds
         self.compared.add(step.compared)
         self.mismatched.add(step.mismatched)
         origin = self._close_mismatches(step.step)
@@ -153,6 +184,7 @@ class RunState:
             self.losses[role].append(loss)
         if step.complete and step.step:
             self.steps = step.step
+            self.steps_compared += bool(step.compared)
             self.step_seconds.append(step.seconds)
             self.stepping_seconds += step.seconds
             self.waiting_seconds += step.waiting_seconds
@@ -248,18 +280,14 @@ class RunState:
             f"the {role}" if self.is_live_pair else "this host"
         )
 
-    def differences(self, facts: Callable[[Joined], dict[str, str]]) -> dict[str, tuple[str, str]]:
+    def rank_pairs(self) -> list[tuple[Joined, Joined]]:
+        """The reference's and the suspect's handshake, for each rank that has both."""
+        references, suspects = (self.ranks.get(role, {}) for role in Role)
+        return [(references[rank], suspects[rank]) for rank in sorted(references.keys() & suspects.keys())]
+
+    def differences(self, between: Callable[[Joined, Joined], Differences]) -> Differences:
         """The facts that some pair of ranks does not share: the reference's value, then the suspect's."""
-        found: dict[str, tuple[str, str]] = {}
-        for rank, suspect in sorted(self.ranks.get(Role.SUSPECT, {}).items()):
-            if reference := self.ranks[Role.REFERENCE].get(rank):
-                found = differing(facts(reference), facts(suspect)) | found
+        found: Differences = {}
+        for reference, suspect in self.rank_pairs():
+            found = between(reference, suspect) | found
         return found
-
-
-def differing(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, tuple[str, str]]:
-    return {
-        name: (ours.get(name, "unset"), theirs.get(name, "unset"))
-        for name in sorted(ours.keys() | theirs.keys())
-        if ours.get(name) != theirs.get(name)
-    }

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors.numpy import save
 
 from pairing.job.errors import UsageError, file_errors
-from pairing.results.events import FORMAT, Event, Mismatch, Started, Step
+from pairing.results.events import FORMAT, Ended, Event, Mismatch, Resumed, Started, Step
 
 MAX_SAMPLES = 32
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
@@ -29,6 +29,23 @@ def check_unused(path: Path | None) -> None:
 
 def fresh_path() -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+class _Order:
+    """A run starts once, completes each step once, and after its end can only resume."""
+
+    def __init__(self) -> None:
+        self._latest: Event | None = None
+        self._step = -1
+
+    def admits(self, event: Event) -> bool:
+        latest, self._latest = self._latest, event
+        if latest and (isinstance(event, Started) or (isinstance(latest, Ended) and not isinstance(event, Resumed))):
+            return False
+        if isinstance(event, Step) and event.complete:
+            before, self._step = self._step, event.step
+            return event.step > before
+        return True
 
 
 class RunFolder:
@@ -84,6 +101,7 @@ class RunFolder:
         if not self.events_file.is_file():
             raise UsageError(f"{self.path} is not a run folder: it has no events.jsonl")
         previous: Step | None = None
+        order = _Order()
         with file_errors(str(self.events_file)), self.events_file.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if not line.endswith(b"\n"):
@@ -96,6 +114,11 @@ class RunFolder:
                     ) from error
                 if isinstance(event, Started) and event.format > FORMAT:
                     raise UsageError(f"{self.path} has format {event.format}; upgrade Pairing to open it")
+                if not order.admits(event):
+                    raise UsageError(
+                        f"{self.events_file}, line {number} repeats earlier events, as when a file is doubled or "
+                        "two are joined; restore the original"
+                    )
                 if isinstance(event, Step):
                     if previous:
                         omitted = set(_CARRIED) - event.model_fields_set

@@ -44,6 +44,8 @@ class Ending:
     leftovers: list[str] = field(default_factory=list)
     unrepeated_block: list[Any] = field(default_factory=list)
     """The step, ordinal and site at which a checkpointed block was first recomputed differently."""
+    signal: str = ""
+    """One that asked the process to stop, if it then ended before its planned last step."""
 
 
 class StreamWriter:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from pairing.job.keys import Role
 from pairing.results.events import Device, Diagnosed
+from pairing.results.machines import in_environment
 from pairing.results.result import by_site_kind, tested_devices, waiting_share
 from pairing.results.state import RunState
 from pairing.results.verdict import Judgement, host_of, judge
+from pairing.results.warnings import warnings_of
 
 _ALARMS_SHOWN = 8
 _OUTCOMES = {
@@ -69,8 +71,8 @@ def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
 
 def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
     if culprit := judgement.culprit:
-        where = f", rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else ", several ranks"
-        yield "culprit", f"the {culprit.role}, {culprit.host}{where}"
+        where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
+        yield "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}"
     if state.first and (equal := state.first.mismatch.inputs_equal) is not None:
         yield "its inputs", "equal" if equal else "already differ"
     for index, found in enumerate(state.diagnoses):
@@ -101,7 +103,7 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
     if (compared := state.compared.overall()).tensors:
         yield (
             "compared",
-            f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps:,} steps",
+            f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps_compared:,} steps",
         )
     for failed in state.interruptions:
         yield "resumed", f"after the {failed.role} {failed.detail}" if failed else "after a stop"
@@ -111,7 +113,7 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
         yield "covered", f"{ranks}, {sites}; phases: {', '.join(covered.phases) or 'none'}"
         yield from (("note", note) for note in covered.notes)
     if judge(state).verdict == "match":
-        for name, (ours, theirs) in state.differences(lambda joined: joined.environment).items():
+        for name, (ours, theirs) in state.differences(in_environment).items():
             yield "note", f"the bits agree though {name} differs: {ours} against {theirs}"
     if (share := waiting_share(state)) is not None:
         yield "waiting", f"the suspect idled for {share:.1%} of its time in {state.job.mode} mode"
@@ -157,8 +159,16 @@ def align(rows: list[tuple[str, ...]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
+def warning_lines(state: RunState) -> list[str]:
+    return [f"Warning ({warning.kind}): {warning.detail}." for warning in warnings_of(state)]
+
+
 def summary(state: RunState) -> str:
-    blocks = [[headline(state), judge(state).reason], align([*facts(state)]), align(site_table(state))]
+    blocks = [
+        [headline(state), judge(state).reason, *warning_lines(state)],
+        align([*facts(state)]),
+        align(site_table(state)),
+    ]
     if state.failure and state.failure.output:
         blocks.append(["The end of its output:", *(f"| {line}" for line in state.failure.output.splitlines())])
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)

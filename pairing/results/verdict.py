@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from pairing.job.keys import Role
-from pairing.job.watch import SCRIPT
-from pairing.results.events import Device, Failure
+from pairing.results.attribution import Culprit, culprit_of, findings_of, sides_that_varied
+from pairing.results.causes import environment_differences
+from pairing.results.events import Failure
+from pairing.results.explanation import explain
+from pairing.results.machines import in_job, listed
 from pairing.results.state import Origin, RunState
+from pairing.results.warnings import advice_on_a_lone_crash, describe_failure, sides_share_a_device
+
+# The ranks' own clocks and the coordinator's can disagree by this much on how long a run took.
+_CLOCK_SLACK_SECONDS = 0.5
 
 
 class Verdict(StrEnum):
@@ -28,21 +35,6 @@ EXIT_CODES = {
     Verdict.INCONCLUSIVE: 13,
     Verdict.WORKLOAD_FAILED: 14,
 }
-
-
-_FOLLOWS_FROM = {"OMP_NUM_THREADS": "threads", "MKL_NUM_THREADS": "threads", "ATEN_CPU_CAPABILITY": "CPU capability"}
-
-
-@dataclass(frozen=True)
-class Culprit:
-    role: Role
-    hosts: tuple[str, ...]
-    rank: int | None
-    device: Device | None
-
-    @property
-    def host(self) -> str:
-        return ", ".join(self.hosts)
 
 
 @dataclass(frozen=True)
@@ -72,28 +64,15 @@ def judge(state: RunState) -> Judgement:
     )
 
 
-def accused(state: RunState) -> dict[Role, set[int]]:
-    """The ranks of each side that have been shown wrong. Software that wavers casts doubt on both sides."""
-    found: dict[Role, set[int]] = {}
-    for replay in state.replays:
-        # Failing to repeat accuses a side only if the other has passed the same test.
-        was_contested = sum(other.step == replay.step and other.times > 0 for other in state.replays) == 2
-        # A script may be deterministic in one environment only, as with one thread and with several.
-        is_unfair = state.started.kind != "live" or (
-            state.is_script and environment_differences(state).keys() - {"command"}
-        )
-        if replay.wavered or (replay.unrepeated and is_unfair):
-            return {role: set() for role in Role}
-        if replay.unrepeated and was_contested:
-            found.setdefault(replay.role, set()).update(replay.unrepeated)
-    if state.vote and state.vote.against and state.first:
-        found.setdefault(state.vote.against, set()).update(state.first.ranks)
-    return found
-
-
 def host_of(state: RunState, judgement: Judgement) -> str:
-    """The host that a verdict is about."""
-    return judgement.culprit.host if judgement.culprit else state.hosts(state.started.roles[-1])
+    """The hosts that a verdict is about."""
+    if culprit := judgement.culprit:
+        return culprit.host or state.hosts(culprit.role)
+    if judgement.verdict is Verdict.DIVERGED and state.is_live_pair:  # Either may be wrong.
+        return " and ".join(dict.fromkeys(map(state.hosts, reversed(Role))))
+    if state.failure and state.is_live_pair and advice_on_a_lone_crash(state.failure):
+        return state.hosts(state.failure.role)
+    return state.hosts(state.started.roles[-1])
 
 
 def describe(origin: Origin) -> str:
@@ -102,92 +81,71 @@ def describe(origin: Origin) -> str:
     return f"step {first.step}, {ranks}, {first.phase} {first.site}"
 
 
-def _list(differences: dict[str, tuple[str, str]]) -> str:
-    return "; ".join(f"{name} ({ours} against {theirs})" for name, (ours, theirs) in differences.items())
-
-
-def environment_differences(state: RunState) -> dict[str, tuple[str, str]]:
-    """Those that `--vary` does not excuse."""
-    excused = {*state.started.vary, *(_FOLLOWS_FROM.get(name) for name in state.started.vary)}
-    if state.started.kind == "verify":  # Trying new code against an old trace is what it is for.
-        excused.add(SCRIPT)
-    found = state.differences(lambda joined: joined.environment)
-    return {name: values for name, values in found.items() if name not in excused}
+def _sides(state: RunState) -> str:
+    return {"live": "the sides", "check": "the runs", "verify": "the trace and this run"}[state.started.kind]
 
 
 def _another_job(state: RunState) -> Judgement | None:
-    if not (differences := state.differences(lambda joined: joined.identity)):
+    if not (differences := state.differences(in_job)):
         return None
-    reason = f"{_sides(state).capitalize()} differ in {_list(differences)}."
+    reason = f"{_sides(state).capitalize()} differ in {listed(differences)}."
     return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
 
 
 def _accusation(state: RunState) -> Judgement | None:
-    if len(sides := accused(state)) != 1 or state.first is None:
+    if not (state.first and (culprit := culprit_of(state))):
         return None
-    ((role, ranks),) = sides.items()
-    guilty = [joined for rank, joined in state.ranks[role].items() if rank in ranks]
-    hosts = tuple(sorted({joined.host for joined in guilty}))
-    lone = guilty[0] if len(guilty) == 1 else None
-    culprit = Culprit(role, hosts, lone.rank if lone else None, lone.device if lone else None)
+    reason = f"The sides first differ at {describe(state.first)}; {culprit.findings[0].statement}"
+    reason += ", which does not accuse the suspect." if culprit.role is Role.REFERENCE else "."
+    if not culprit.device and len(state.ranks[culprit.role]) > 1:
+        reason += f" More than one {'rank' if culprit.hosts else 'host'} may have erred, or sent the wrong value."
+    # Without checksums, a run folder does not show that the replay was right.
+    if culprit.seen_once and all(replay.checksums for replay in state.replays):
+        reason += " It was seen once."
+    return Judgement(Verdict.FAULTY, reason + _later_failure(state), _action_against(state, culprit), culprit)
 
-    why = f"a stored trace agrees with the {role.peer} there, and outvotes the {role}"
-    for replay in reversed(state.replays):
-        if replay.role is role and replay.unrepeated:
-            times = f" {replay.times} times" if replay.times > 1 else ""
-            why = (
-                f"the {role} failed to repeat its own step {replay.step} while the {role.peer} repeated its own{times}"
-            )
-    reason = f"The sides first differ at {describe(state.first)}; {why}"
-    if role is Role.REFERENCE:
-        action = "take the reference out of service, and pair the suspect with another node"
-        return Judgement(Verdict.FAULTY, f"{reason}, which does not accuse the suspect.", action, culprit)
-    return Judgement(Verdict.FAULTY, f"{reason}.", "take it out of service", culprit)
+
+def _action_against(state: RunState, culprit: Culprit) -> str:
+    if not culprit.hosts:
+        return f"one of the {culprit.role}'s hosts errs; pair each alone to learn which"
+    it = "the reference" if culprit.role is Role.REFERENCE else "it"
+    steps = [] if culprit.seen_once and state.is_script else [f"take {it} out of service"]
+    steps += [f"seen once: soak again before returning {it}"] * culprit.seen_once
+    steps += ["pair the suspect with another node"] * (culprit.role is Role.REFERENCE)
+    return "; ".join(steps)
 
 
 def _another_environment(state: RunState) -> Judgement | None:
     differences = environment_differences(state)
-    is_early = state.first and state.first.mismatch.step <= 1
-    if not (state.first and is_early and differences) or state.started.kind == "check" or accused(state):
+    if not (state.first and state.first.mismatch.step <= 1 and differences) or state.started.kind == "check":
         return None
-    reason = f"Bits differ from {describe(state.first)}, and {_sides(state)} differ in {_list(differences)}."
+    if sides_that_varied(state) or findings_of(state):
+        return None
+    reason = f"Bits differ from {describe(state.first)}, and {_sides(state)} differ in {listed(differences)}."
     return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
-
-
-def _sides(state: RunState) -> str:
-    return {"live": "the sides", "check": "the runs", "verify": "the trace and this run"}[state.started.kind]
 
 
 def _divergence(state: RunState) -> Judgement | None:
     if state.first:
         where = f"{_sides(state).capitalize()} first differ at {describe(state.first)}"
         where += ", where their probes or shapes part" if state.first.mismatch.parted else ""
+        where += ", where the reference's tensor did not arrive with its digest" * state.first.mismatch.fetch_failed
+    elif counted := state.mismatched.overall().tensors:
+        where = f"The totals of {_sides(state)} count {counted:,} mismatched"
+    elif state.replays or state.state_checks or state.vote:
+        where = "A mismatch was investigated"
     elif len(set(state.final_digests.values())) > 1:
-        where = f"The final parameters of {_sides(state)} differ, though no probe did"
+        where = f"The final parameters of {_sides(state)} differ"
     else:
         return None
-    why, action = _explanation(state)
+    why, action = explain(state)
     differences = environment_differences(state)
-    aside = f" (they also differ in {_list(differences)})" if differences else ""
-    return Judgement(Verdict.DIVERGED, f"{where}; {why}{aside}.", action)
+    aside = f" (they also differ in {listed(differences)})" if differences else ""
+    return Judgement(Verdict.DIVERGED, f"{where}; {why}{aside}.{_later_failure(state)}", action)
 
 
-def _explanation(state: RunState) -> tuple[str, str]:
-    """Why a divergence accuses nobody, and what to do next."""
-    if state.diagnoses:
-        cause = state.diagnoses[0].cause
-        return cause.detail if cause.confirmed or cause.kind == "unknown" else f"perhaps {cause.detail}", cause.fix
-    if accused(state):
-        why = "neither can be relied on to repeat itself, so the job or its software is not deterministic"
-        return f"{why} and nobody is accused", "find the cause with `pairing check`, then pair again"
-    if state.started.kind != "live":
-        action = "if the code is unchanged and passes `pairing check`, pair this node with a healthy one"
-        return "the code, its inputs or the hardware has changed", action
-    action = "record this job on a third node, and pair again with --trace to learn which is wrong"
-    abstained = f" (the trace did not vote: {state.vote.abstained})" if state.vote else ""
-    if len([replay for replay in state.replays if replay.times]) > 1:
-        return f"both repeat themselves, so the fault is repeatable{abstained}: {action}", action
-    return f"it was not replayed, so nobody is accused{abstained}: {action}", action
+def _later_failure(state: RunState) -> str:
+    return f" Then {describe_failure(state, state.failure)}." if state.failure else ""
 
 
 def _workload_failure(state: RunState) -> Judgement | None:
@@ -196,30 +154,21 @@ def _workload_failure(state: RunState) -> Judgement | None:
     if losses and not math.isfinite(losses[-1]) and not was_skipped:
         reason = f"The reference's loss is not finite at step {len(losses)}."
         return Judgement(Verdict.WORKLOAD_FAILED, reason, "check the data, or lower the learning rate")
-    if state.failure and state.failure.failure is Failure.WORKLOAD:
-        return Judgement(Verdict.WORKLOAD_FAILED, _failure(state), "read its log, fix the job and run again")
+    if (failed := state.failure) and failed.failure is Failure.WORKLOAD:
+        action = advice_on_a_lone_crash(failed) or "read its log, fix the job and run again"
+        return Judgement(Verdict.WORKLOAD_FAILED, _sentence(describe_failure(state, failed)), action)
     return None
 
 
-def _failure(state: RunState) -> str:
-    failed = state.failure
-    assert failed
-    joined = state.ranks[failed.role].get(failed.rank) if failed.rank is not None else None
-    devices = "; ".join(dict.fromkeys(each.device.id for each in state.ranks[failed.role].values()))
-    place = (
-        f"rank {joined.rank} on {joined.host}, {joined.device.id}"
-        if joined
-        else f"{state.hosts(failed.role)}, {devices}"
-    )
-    who = f"The {failed.role} ({place})" if state.ranks[failed.role] else f"The {failed.role}"
-    if state.started.kind != "live" or (state.covered and not state.paired):
-        who = "The command"
-    return f"{who} {failed.detail.rstrip('.')}."
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
 
 
 def _cut_short(state: RunState) -> Judgement | None:
+    action = "let a run reach its end"
     if state.failure:
-        reason = _failure(state)
+        reason = _sentence(describe_failure(state, state.failure))
+        action = advice_on_a_lone_crash(state.failure) or action
     elif state.ended is None:
         reason = f"The run has not ended, or its coordinator was killed; {state.steps:,} steps are done."
     elif state.ended.cut_short:
@@ -228,18 +177,42 @@ def _cut_short(state: RunState) -> Judgement | None:
         reason = "Nothing was compared: no torch module or optimizer ran in a Python process that could be watched."
     else:
         return None
-    return Judgement(Verdict.INCONCLUSIVE, reason, "this clears nothing; let a run reach its end")
+    return Judgement(Verdict.INCONCLUSIVE, reason, f"this clears nothing; {action}")
 
 
 def _agreement(state: RunState) -> Judgement:
     if caught := {alarm.step for alarm in state.alarms if alarm.outcome in ("corruption", "unresolved")}:
         reason = f"Ran {state.steps:,} steps under guard; in {len(caught):,} of them a computation went wrong."
         return Judgement(None, reason, "pair this node with a healthy one")
+    if state.started.records_trace:
+        action = "recorded a trace; compare a later run with it by `pairing verify`"
+        return Judgement(None, f"Recorded the digests of {state.steps:,} steps.", action)
     if not state.paired:
         return Judgement(None, f"Ran {state.steps:,} steps unpaired.", "nothing was compared")
-    compared = state.compared.overall()
-    reason = f"No fault seen: all {compared.tensors:,} tensors of {state.steps:,} steps agree bit for bit"
-    if state.steps > 3 and state.started.kind != "check":  # The rule of three.
-        reason += f", which bounds the fault rate at {3 / state.steps:.2g} a step with 95% confidence"
-    action = "soak it for longer to catch rarer faults" if state.started.kind == "live" else "nothing to fix"
-    return Judgement(Verdict.MATCH, f"{reason}.", f"no fault seen; {action}")
+
+    steps, is_one_device = state.steps_compared, sides_share_a_device(state)
+    reason = f"No fault seen: all {state.compared.overall().tensors:,} tensors of {steps:,} steps agree bit for bit"
+    if steps > 3 and state.started.kind != "check":  # The rule of three.
+        rate = "rate of faults that strike one side alone" if is_one_device else "fault rate"
+        reason += f", which bounds the {rate} at {3 / steps:.2g} a step with 95% confidence"
+    limits = [shortfall] if (shortfall := _shortfall(state)) else []
+    reason += f", but {shortfall}" if shortfall else ""
+    limits += ["both ran on the same device, so a fault that repeats there cannot show"] * is_one_device
+    if not state.is_live_pair:
+        action = "nothing to fix"
+    else:
+        action = "pair it with another node" if is_one_device else "soak it for longer to catch rarer faults"
+    seen = f"no fault seen, but {', and '.join(limits)}" if limits else "no fault seen"
+    return Judgement(Verdict.MATCH, f"{reason}.", f"{seen}; {action}")
+
+
+def _shortfall(state: RunState) -> str | None:
+    """How far a script fell short of `--steps` and `--duration`, if it ended before either."""
+    job, steps, seconds = state.job, state.steps_compared, state.training_seconds
+    if not state.is_script or (job.steps and steps >= job.steps):
+        return None
+    if job.duration_seconds and seconds >= job.duration_seconds - _CLOCK_SLACK_SECONDS:
+        return None
+    parts = [f"{steps:,} of the {job.steps:,} steps"] if job.steps else []
+    parts += [f"{seconds:,.1f} s ({steps:,} steps) of the {job.duration}"] if job.duration else []
+    return f"it ended after {' and '.join(parts)} asked for" if parts else None

@@ -10,7 +10,7 @@ from pairing.job.keys import Phase, Role
 from pairing.results.result import tested_devices
 from pairing.results.series import MAX_LAYERS
 from pairing.results.state import RunState
-from pairing.results.summary import describe_device, facts, number, side_name
+from pairing.results.summary import describe_device, facts, number, side_name, warning_lines
 from pairing.results.verdict import Verdict, describe, host_of, judge
 
 _RECENT_SHOWN = 20
@@ -84,6 +84,7 @@ def view_of(state: RunState, pulse: Pulse, rank: int | None = None, phase: Phase
         "host": host_of(state, judgement),
         "action": judgement.action if status == judgement.verdict else "",
         "warning": "" if state.ended else pulse.stalled or ("" if pulse.is_alive else "The run was killed."),
+        "warnings": warning_lines(state),
         "ended": state.ended is not None,
         "injected": state.injected,
         "mode": state.job.mode if state.is_live_pair else state.started.kind if state.paired else "train",

@@ -1,11 +1,13 @@
 """A trace as the third witness: where both sides repeat themselves, it can say which is wrong."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from pairing.job.errors import UsageError
 from pairing.job.keys import Phase, Role
-from pairing.results.events import Mismatch, Voted
-from pairing.results.state import RunState, differing
+from pairing.results.events import Joined, Mismatch, Voted
+from pairing.results.machines import identifiers, in_environment, in_job, share_a_machine
+from pairing.results.state import RunState
 from pairing.results.stream_pair import joined_events
 from pairing.results.streams import StreamId
 from pairing.results.trace import Trace, open_trace
@@ -19,19 +21,18 @@ def open_witness(path: Path) -> Trace:
 
 
 def vote(trace: Trace, state: RunState, first: Mismatch) -> Voted:
+    if state.is_script:
+        return Voted(abstained="a script's code, data or settings may differ for reasons other than hardware")
+    if first.phase is Phase.INPUT:
+        return Voted(abstained="an input is data, and not the result of a computation")
     recorded = {joined.rank: joined for joined in joined_events(Role.REFERENCE, trace.streams)}
     for joined in (joined for ranks in state.ranks.values() for joined in ranks.values()):
         if (theirs := recorded.get(joined.rank)) is None:
             return Voted(abstained=f"it has no rank {joined.rank}")
-        facts = differing(theirs.identity | theirs.environment, joined.identity | joined.environment)
-        if names := [name for name in facts if name not in ("command", "ranks")]:
+        if names := [name for name in in_job(theirs, joined) | in_environment(theirs, joined) if name != "ranks"]:
             return Voted(abstained=f"it differs from the {joined.role} in {', '.join(names)}")
-    if state.differences(lambda joined: joined.environment):
+    if state.differences(in_environment):
         return Voted(abstained="the sides' environments differ")
-
-    # Labels first show in the loss, and the optimizer's settings in the update.
-    if state.is_script and (first.phase in (Phase.INIT, Phase.INPUT, Phase.UPDATE) or first.site == "loss"):
-        return Voted(abstained="a script's weights, data or settings may differ for reasons other than hardware")
 
     probes = trace.streams[StreamId(0, first.rank)].probes()
     probe = next((probe for probe in probes if (probe.key.step, probe.ordinal) == first.position), None)
@@ -40,7 +41,17 @@ def vote(trace: Trace, state: RunState, first: Mismatch) -> Voted:
     outvoted = {first.reference_digest: Role.SUSPECT, first.suspect_digest: Role.REFERENCE}.get(probe.digest)
     if not outvoted:
         return Voted(abstained="it agrees with neither side")
-    losing, winning = (state.ranks[role][first.rank].host for role in (outvoted, outvoted.peer))
-    if losing != winning == recorded[first.rank].host:
-        return Voted(abstained=f"it was recorded on {winning}, which cannot vouch for itself")
+    if _was_recorded_on(state, outvoted.peer, recorded.values()):
+        return Voted(abstained=f"it was recorded on {state.hosts(outvoted.peer)}, which cannot vouch for itself")
     return Voted(against=outvoted)
+
+
+def _was_recorded_on(state: RunState, role: Role, recorded: Iterable[Joined]) -> bool:
+    """Any one identifier will do, since a reboot changes the boot id and a new container the name.
+
+    Where the sides share a machine, as in a drill, only what tells them apart counts.
+    """
+    shared = identifiers(recorded) & identifiers(state.ranks[role].values())
+    if all(share_a_machine(*pair) for pair in state.rank_pairs()):
+        shared -= identifiers(state.ranks[role.peer].values())
+    return bool(shared)

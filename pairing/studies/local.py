@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pairing.coordinator.options import Hosting
 from pairing.coordinator.server import Check, Companion, Coordinator
+from pairing.job.placement import Placement, placement_of
 from pairing.protocol.security import Security
 from pairing.protocol.wire import TOKEN_VARIABLE, Address
 from pairing.results.events import Failed, Failure, Started
@@ -48,8 +49,11 @@ def _workers(token: str, arguments: Sequence[str], journal: Journal, address: Ad
                 str(address),
             ]
             log = stack.enter_context((journal.folder.logs / f"{role}.log").open("ab"))
-            environment = {**os.environ, TOKEN_VARIABLE: token}
+            placement = placement_of(role, journal.state.job) if journal.state.paired else Placement()
+            environment = {**os.environ, **placement.environment, TOKEN_VARIABLE: token}
             workers[role] = stack.enter_context(Child([*command, "--wait", "20s", *arguments], environment, log))
+            if placement.cores:  # Its threads and ranks start later, and inherit them.
+                os.sched_setaffinity(workers[role].pid, placement.cores)
 
         def check() -> Failed | None:
             for role, worker in workers.items():

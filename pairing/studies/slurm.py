@@ -8,8 +8,9 @@ import shlex
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pairing.job.errors import UsageError, file_errors
@@ -19,6 +20,9 @@ from pairing.protocol.wire import TOKEN_VARIABLE, Address
 
 # Not NOT_RESPONDING: a node is that for a moment after it has been resumed.
 _UNAVAILABLE = re.compile(r"DRAIN|DOWN|FAIL|INVAL|FUTURE")
+# An entry of a node's Gres, such as gpu:h100:8(S:0-1). Slurm gives these to no step that does not ask for them.
+_ACCELERATORS = re.compile(r"(?:^|,)([ghintx]pu|neuron\w*)(?::[^:,(]+)*?(?::(\d+))?(?=\(|,|$)", re.IGNORECASE)
+_ASKS_FOR_GRES = ("--gres=", "--gpus", "-G")
 _MARGIN_MINUTES = 30
 _POLL_SECONDS = 2
 
@@ -30,6 +34,18 @@ def _slurm(*command: str, script: str | None = None, token: str = "") -> str:
     if done.returncode:
         raise UsageError(f"{' '.join(command[:3])}: {done.stderr.strip() or done.stdout.strip()}")
     return done.stdout
+
+
+def accelerators_in(gres: str) -> dict[str, int]:
+    """By name, summed over their types."""
+    counts: Counter[str] = Counter()
+    for name, count in _ACCELERATORS.findall(gres):
+        counts[name] += int(count or 1)
+    return dict(+counts)
+
+
+def _gres_option(accelerators: dict[str, int]) -> list[str]:
+    return [f"--gres={','.join(f'{name}:{count}' for name, count in accelerators.items())}"] if accelerators else []
 
 
 class NodeUnavailable(UsageError):
@@ -45,6 +61,8 @@ class SlurmPair:
     coordinator_flags: Sequence[str] = ()
     sbatch_options: Sequence[str] = ()
     port: int = 7411
+    accelerators: dict[Role, dict[str, int]] = field(default_factory=dict)
+    """Each node's, once Slurm has been asked."""
 
     def __post_init__(self) -> None:
         for name in self.nodes.values():
@@ -65,6 +83,10 @@ class SlurmPair:
     def sbatch_line(self) -> list[str]:
         ours = [f"--job-name=pairing-{self.nodes[Role.SUSPECT]}", f"--nodelist={','.join(self.nodes.values())}"]
         ours += ["--nodes=2", "--exclusive", "--mem=0", f"--time={self.minutes}", "--no-requeue", "--export=ALL"]
+        if not any(option.startswith(_ASKS_FOR_GRES) for option in self.sbatch_options):
+            # This is for each node. The job is exclusive, so it gets the rest too.
+            reference, suspect = (Counter(self.accelerators.get(role, {})) for role in Role)
+            ours += _gres_option(reference & suspect)
         output = str(self.log_file).replace("%", "%%")
         return ["sbatch", "--parsable", *ours, f"--output={output}", *self.sbatch_options]
 
@@ -73,9 +95,10 @@ class SlurmPair:
         address = Address(reference_address, self.port)
         listen = address if address.is_loopback else Address("::" if ":" in address.host else "0.0.0.0", self.port)
 
-        def srun(role: Role, *arguments: str) -> str:
+        def srun(role: Role, command: str, *arguments: str) -> str:
             place = ["srun", "--overlap", "--export=ALL", "--nodes=1", "--ntasks=1", f"--nodelist={self.nodes[role]}"]
-            return shlex.join([*place, sys.executable, "-m", "pairing", *arguments])
+            place += _gres_option(self.accelerators.get(role, {})) if command == "worker" else []
+            return shlex.join([*place, sys.executable, "-m", "pairing", command, *arguments])
 
         script = ("--", *self.command) if self.command else ()
         workers = [
@@ -87,19 +110,33 @@ class SlurmPair:
         ending = ["verdict=$?", 'for _ in 1 2 3 4 5; do [ -z "$(jobs -r)" ] || sleep 1; done', 'exit "$verdict"']
         return "\n".join(["#!/bin/bash", *workers, srun(Role.REFERENCE, "coordinator", *flags), *ending, ""])
 
-    def check_nodes(self) -> str:
-        """Returns the reference's address. A job for a drained node would wait for ever, so that is refused."""
+    def on_these_nodes(self, *, is_resumed: bool) -> "tuple[SlurmPair, str]":
+        """The pair with its nodes' accelerators, and the reference's address.
+
+        A job for a drained node would wait for ever, so that is refused.
+        """
         shown = {role: _slurm("scontrol", "show", "node", name) for role, name in self.nodes.items()}
 
-        def field(role: Role, name: str, value: str = r"\S+") -> str:
+        def fact(role: Role, name: str, value: str = r"\S+") -> str:
             return found[1].strip() if (found := re.search(rf"\b{name}=({value})", shown[role])) else ""
 
         for role in reversed(Role):
-            if _UNAVAILABLE.search(state := field(role, "State")):
+            if _UNAVAILABLE.search(state := fact(role, "State")):
                 if role is Role.REFERENCE:
                     raise UsageError(f"the reference {self.nodes[role]} is {state}; choose a healthy node")
-                raise NodeUnavailable(self._advice(state, field(role, "Reason", r"[^\[\n]*") or "flagged"))
-        return field(Role.REFERENCE, "NodeAddr") or self.nodes[Role.REFERENCE]
+                raise NodeUnavailable(self._advice(state, fact(role, "Reason", r"[^\[\n]*") or "flagged"))
+        pair = replace(self, accelerators={role: accelerators_in(fact(role, "Gres")) for role in Role})
+        address = fact(Role.REFERENCE, "NodeAddr") or self.nodes[Role.REFERENCE]
+        return pair if is_resumed else replace(pair, job=pair._job_on_accelerators()), address
+
+    def _job_on_accelerators(self) -> Job:
+        """A worker that cannot see its GPUs must fail, and not test its CPU instead."""
+        kinds = {name.lower() for counts in self.accelerators.values() for name in counts}
+        if self.job.device != "auto" or not kinds:
+            return self.job
+        if "gpu" not in kinds:
+            raise UsageError(f"these nodes have the GRES {min(kinds)}; pass --device xla, or --device cpu for the CPU")
+        return self.job.model_copy(update={"device": "cuda"})
 
     def _advice(self, state: str, reason: str) -> str:
         suspect, both = self.nodes[Role.SUSPECT], ",".join(self.nodes.values())
@@ -113,8 +150,8 @@ Run this launch again with --sbatch=--reservation={name}. Afterwards, drain it a
   scontrol update NodeName={suspect} State=DRAIN Reason={shlex.quote(reason)}
   scontrol delete ReservationName={name}"""
 
-    def submit(self) -> str:
-        script = self.script(self.check_nodes())
+    def submit(self, reference_address: str) -> str:
+        script = self.script(reference_address)
         with file_errors(f"--out {self.out}"):
             self.out.parent.mkdir(parents=True, exist_ok=True)
         return _slurm(*self.sbatch_line(), script=script, token=secrets.token_urlsafe()).strip().partition(";")[0]

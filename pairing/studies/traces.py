@@ -36,7 +36,7 @@ def _train_recording(started: Started, out: Path | None, streams: Path, progress
 
 def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ...], progress: Companion) -> Journal:
     """Writes the trace only if the run reached its end."""
-    started = Started(job=manifest.job, roles=_ALONE, command_line=line)
+    started = Started(job=manifest.job, roles=_ALONE, records_trace=True, command_line=line)
 
     def keep(streams: Path) -> None:
         write_trace(path, manifest.model_copy(update={"num_streams": len(read_streams(streams))}), streams)

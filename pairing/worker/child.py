@@ -34,7 +34,7 @@ class Child:
         self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
         self._pump = threading.Thread(target=self._copy_output, args=(log,), daemon=True)
         self._pump.start()
-        self.poll, self.wait = self._process.poll, self._process.wait
+        self.pid, self.poll, self.wait = self._process.pid, self._process.poll, self._process.wait
 
     def __enter__(self) -> "Child":
         return self

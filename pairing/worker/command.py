@@ -50,6 +50,7 @@ class Outcome:
     failure: Failure | None = None
     detail: str = ""
     output: str = ""
+    was_asked_to_stop: bool = False
 
     @classmethod
     def of(cls, folder: Path, code: int = 0, output: str = "") -> "Outcome":
@@ -60,6 +61,11 @@ class Outcome:
             return replace(outcome, failure=Failure.USAGE, detail=problem.read_text())
         if not endings and (too_old := folder / "too-old").exists():
             return replace(outcome, failure=Failure.USAGE, detail=f"{too_old.read_text()} is older than Python 3.11")
+        signals = [ending.signal for ending in endings if ending and ending.signal]
+        # When one rank crashes, a launcher signals the others. That is still a crash.
+        if signals and (len(signals) == len(endings) or (all(endings) and not code and not errors)):
+            detail = f"ended early, after {signals[0]}"
+            return replace(outcome, failure=Failure.KILLED, detail=detail, was_asked_to_stop=True)
         if code < 0 or (code > 128 and not errors and not all(endings)):  # A shell turns a signal into 128 + N.
             return replace(outcome, failure=Failure.KILLED, detail=describe_exit(code))
         if code or errors:

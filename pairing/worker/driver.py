@@ -6,6 +6,7 @@ from itertools import count
 import torch
 
 from pairing.guards.replay import GuardedSteps
+from pairing.job.keys import roll_up
 from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.policies import Policy
@@ -89,4 +90,5 @@ def _replay(trainer: Trainer, session: Session, hardware: Tap, order: pb.Decisio
     again.settle(order.step)
     differing = [then.ordinal for then, now in zip(first_attempt, again.probes, strict=False) if then != now]
     unrepeated = {session.rank: differing[0]} if differing else {}
-    return session.ask(pb.Message(replayed=pb.Replayed(unrepeated=unrepeated, times=1)))
+    checksums = [roll_up(first_attempt), roll_up(again.probes[: order.ordinal + 1])]
+    return session.ask(pb.Message(replayed=pb.Replayed(unrepeated=unrepeated, times=1, checksums=checksums)))

@@ -41,6 +41,11 @@ class Published(NamedTuple):
 class DamagedTensor(Exception):
     """The peer's tensor never arrived with the digest that the peer had published for it."""
 
+    def __init__(self, digest: int) -> None:
+        super().__init__(f"a tensor from the peer failed its digest {_FETCH_ATTEMPTS} times")
+        self.digest = digest
+        """Of what arrived last."""
+
 
 class Publisher:
     def __init__(self, send: Send, window_bytes: int, on_main_thread: Defer) -> None:
@@ -159,7 +164,7 @@ class Subscriber:
         self._report_passed(EVERYTHING_PASSED)
 
     def fetch(self, published: Published, like: Tensor) -> Tensor:
-        """The publisher's tensor, on the CPU, checked against its digest."""
+        """The publisher's tensor, on the CPU. It is checked there, out of reach of this side's device."""
         tensor = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
         memory, offsets = memory_of(tensor), range(0, tensor.nbytes, CHUNK_BYTES)
         for _ in range(_FETCH_ATTEMPTS):
@@ -170,9 +175,9 @@ class Subscriber:
                 chunk, target = self.wait_for(self.chunks), memory[offset:][:CHUNK_BYTES]
                 if len(chunk) == len(target):
                     target[:] = chunk
-            if digest(tensor, as_on=like.device) == published.digest:
+            if (arrived := digest(tensor, as_on=like.device)) == published.digest:
                 return tensor
-        raise DamagedTensor(f"a tensor from the peer failed its digest {_FETCH_ATTEMPTS} times")
+        raise DamagedTensor(arrived)
 
     def wait_for(self, queue: SimpleQueue[T]) -> T:
         started = time.perf_counter()

@@ -71,7 +71,8 @@ def _rank(local_rank: int, mine: range, plan: Plan, materials: Materials, device
         join_process_group(backend, _store_of(plan, scratch), rank, plan.job.num_ranks)
         run_rank(plan, materials, device)
     except Exception as error:
-        traceback.print_exc()
+        if not isinstance(error, DamagedTensor | UsageError):
+            traceback.print_exc()
         # A full disk or a bad link says nothing about the training code.
         failure = Failure.LOST if isinstance(error, DamagedTensor | OSError) else Failure.WORKLOAD
         detail = f"raised {type(error).__name__}: {str(error).partition(os.linesep)[0][:500]}"

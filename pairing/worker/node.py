@@ -128,4 +128,4 @@ class Node:
 
     def _on_signal(self, number: int, _frame: object) -> None:
         detail = f"was stopped by {signal.Signals(number).name}"
-        self._inbox.put(pb.Message(exit=pb.Exit(failure=Failure.KILLED, detail=detail)))
+        self._inbox.put(pb.Message(exit=pb.Exit(failure=Failure.KILLED, detail=detail, was_asked_to_stop=True)))

@@ -1,15 +1,13 @@
 """What each side does at a probe, in each mode."""
 
-from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import asdict
 from enum import Enum, auto
 
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
-from pairing.job.keys import Phase, Probe, ProbeKey, kind_of, layer_of
+from pairing.job.keys import Phase, Probe, ProbeKey, kind_of, layer_of, roll_up
 from pairing.job.options import Mode
 from pairing.probe.bits import in_place_of, replaceable
 from pairing.probe.compare import Comparison
@@ -19,7 +17,7 @@ from pairing.probe.transfers import is_lazy, keep
 from pairing.protocol import pairing_pb2 as pb
 from pairing.results.streams import StepEnd, StreamWriter
 from pairing.results.totals import Total
-from pairing.worker.exchange import Published, Publisher, Subscriber
+from pairing.worker.exchange import DamagedTensor, Published, Publisher, Subscriber
 
 # Past this many, a rank describes only the first mismatch of each stage. All are still counted.
 MAX_DESCRIBED = 200
@@ -58,6 +56,8 @@ class Policy(Tap):
         self.decision = pb.Decision()
         self.probes: list[Probe] = []
         """This side's own settled probes of the step so far, from before any overwrite."""
+        self.state_digests: dict[tuple[str, int], int] = {}
+        """By site and occurrence: the digest of what the latest update, or its overwrite, left there."""
         self._mode, self._tensors_change = mode, tensors_change
         self._prober = Prober()
         self._unsettled: deque[Probe] = deque()
@@ -90,6 +90,8 @@ class Policy(Tap):
         overwrites = {}
         while self._unsettled and self._unsettled[0].key.step == step:
             self.probes.append(probe := self._unsettled.popleft()._replace(ordinal=len(self.probes)))
+            if probe.key.phase is Phase.UPDATE:
+                self.state_digests[probe.key.site, probe.key.occurrence] = probe.digest
             if probe.key not in self._held:
                 self._note(probe)
             elif (right := self._treat(probe, *self._held.pop(probe.key))) is not None:
@@ -101,8 +103,7 @@ class Policy(Tap):
         self._held.clear()
 
     def end_stage(self, report: pb.Report) -> None:
-        stage = self.probes[self._stage_start :]
-        report.rollup = xxh3_64_intdigest(array("Q", [probe.place ^ probe.digest for probe in stage]))
+        report.rollup = roll_up(self.probes[self._stage_start :])
         if report.stage == pb.Report.UPDATE:
             self.probes = []
         self._stage_start = len(self.probes)
@@ -164,10 +165,10 @@ class Reference(Policy):
 
 class Suspect(Policy):
     def __init__(
-        self, mode: Mode, subscriber: Subscriber, announce: Callable[[pb.Mismatch], None], *, tensors_change: bool
+        self, mode: Mode, subscriber: Subscriber, send: Callable[[pb.Message], None], *, tensors_change: bool
     ) -> None:
         super().__init__(mode, tensors_change=tensors_change)
-        self._subscriber, self._announce = subscriber, announce
+        self._subscriber, self._send = subscriber, send
         self._parted = False
         self._num_described = 0
         self._begin_stage()
@@ -178,13 +179,25 @@ class Suspect(Policy):
     def _treat(self, probe: Probe, tensor: Tensor, how: Treatment) -> Tensor | None:
         self._compare_noted()
         overwrite = None
-        if theirs := self._differing(probe):
-            right = self._subscriber.fetch(theirs, like=tensor)
-            self._measure(probe, theirs, Comparison(right, tensor), how)
-            if how is Treatment.OVERWRITE:
+        if (theirs := self._differing(probe)) and (right := self._fetch(probe, theirs, tensor)) is not None:
+            self._measure(probe, theirs, comparison := Comparison(right, tensor), how)
+            if how is Treatment.OVERWRITE and comparison.elements:
                 overwrite = in_place_of(tensor, right)
+                if probe.key.phase is Phase.UPDATE:
+                    self.state_digests[probe.key.site, probe.key.occurrence] = theirs.digest
         self._subscriber.passed(tensor.nbytes)
         return overwrite
+
+    def _fetch(self, probe: Probe, theirs: Published, tensor: Tensor) -> Tensor | None:
+        """The mismatch is on record before the fetch, which may fail or never end."""
+        if not self._mismatched and not self.decision.quiet:
+            self._send(pb.Message(detected=self._mismatch(probe, theirs)))
+        try:
+            return self._subscriber.fetch(theirs, like=tensor)
+        except DamagedTensor as damaged:
+            # If it is this side's very tensor, only the reference's digest was wrong, and nothing needs overwriting.
+            self._count(probe, theirs, fetch_failed=damaged.digest != probe.digest)
+            return None
 
     def end_stage(self, report: pb.Report) -> None:
         self._compare_noted()
@@ -241,7 +254,9 @@ class Suspect(Policy):
             self._noise_squares[probe.key.occurrence] += comparison.squared_error()
         self._count(probe, theirs, comparison if how is Treatment.OVERWRITE else None)
 
-    def _count(self, probe: Probe, theirs: Published, comparison: Comparison | None = None) -> None:
+    def _count(
+        self, probe: Probe, theirs: Published, comparison: Comparison | None = None, *, fetch_failed: bool = False
+    ) -> None:
         key, is_first = probe.key, not self._mismatched
         # Only lock-step isolates errors. Elsewhere all that follows the first is its spread.
         is_isolated = self._mode is Mode.LOCKSTEP
@@ -251,16 +266,19 @@ class Suspect(Policy):
         else:
             total.add(1, 0)
         is_described = is_first or (is_isolated and self._num_described < MAX_DESCRIBED)
-        if self._parted or (is_described and not self.decision.quiet):
+        if self._parted or fetch_failed or (is_described and not self.decision.quiet):
             self._num_described += 1
-            self._announce(
-                pb.Mismatch(
-                    **{name: value for name, value in key._asdict().items() if name != "rank"},
-                    ordinal=probe.ordinal,
-                    reference_digest=theirs.digest,
-                    suspect_digest=probe.digest,
-                    parted=self._parted,
-                    difference=comparison.describe() if comparison else None,
-                    sample=asdict(comparison.sample()) if comparison else None,
-                )
-            )
+            mismatch = self._mismatch(probe, theirs, comparison)
+            mismatch.fetch_failed = fetch_failed
+            self._send(pb.Message(mismatch=mismatch))
+
+    def _mismatch(self, probe: Probe, theirs: Published, comparison: Comparison | None = None) -> pb.Mismatch:
+        return pb.Mismatch(
+            **{name: value for name, value in probe.key._asdict().items() if name != "rank"},
+            ordinal=probe.ordinal,
+            reference_digest=theirs.digest,
+            suspect_digest=probe.digest,
+            parted=self._parted,
+            difference=comparison.describe() if comparison else None,
+            sample=asdict(comparison.sample()) if comparison else None,
+        )

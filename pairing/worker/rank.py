@@ -13,6 +13,7 @@ from pairing.worker.driver import drive, drive_guarded
 from pairing.worker.final_models import wrap_up
 from pairing.worker.plan import Plan
 from pairing.worker.session import Session
+from pairing.worker.state_check import StateCheck
 from pairing.workload.checkpoint import Checkpoints
 from pairing.workload.materials import Materials
 from pairing.workload.mesh import Mesh
@@ -38,7 +39,9 @@ def run_rank(plan: Plan, materials: Materials, device: torch.device) -> None:
     checkpoints = Checkpoints(plan.checkpoints, f"{plan.role}-rank{session.rank}", trainer)
     if plan.resume_step:
         checkpoints.restore(plan.resume_step, plan.resume_digests[session.rank])
-    else:
+    if plan.paired:
+        session.inspect = StateCheck(trainer, session.policy.state_digests)
+    if not plan.resume_step:
         session.end_update(step=0)
     num_steps = (
         drive_guarded(trainer, session, hardware) if job.guard else drive(trainer, session, hardware, checkpoints)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile, zip_longest
 
-from pairing.job.keys import Probe
+from pairing.job.keys import Probe, roll_up
 from pairing.job.watch import Pin, Watch
 from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import add_checksums
 from pairing.results.streams import Stream
 from pairing.worker.command import Outcome
 
@@ -21,14 +22,18 @@ def rerun(first: Outcome, watch: Watch, order: pb.Decision, launch: Callable[[Wa
 
         return takewhile(is_before, stream.probes())
 
+    def checksum(outcome: Outcome) -> int:
+        return add_checksums(roll_up(up_to_the_mismatch(stream)) for stream in outcome.streams.values())
+
     if first.leftovers:  # It read files that have changed since, so no rerun can start as it did.
         return pb.Replayed()
-    reply, num_repeats = pb.Replayed(), 0
+    reply, num_repeats = pb.Replayed(checksums=[checksum(first)]), 0
     for attempt in range(1, order.times + 1):
         # What the first attempt wrote is hidden, so that a script that resumes starts where it did then.
         again = launch(replace(watch, paired=False, attempt=attempt, stop_after=order.step, pins=[Pin.LEFTOVER]))
         if again.failure or again.streams.keys() != first.streams.keys():
-            return pb.Replayed()
+            return pb.Replayed(failure=again.detail or "ran other processes than its first launch")
+        reply.checksums.append(checksum(again))
         differences = []
         for identity, stream in first.streams.items():
             for then, now in zip_longest(up_to_the_mismatch(stream), up_to_the_mismatch(again.streams[identity])):

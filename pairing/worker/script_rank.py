@@ -10,6 +10,8 @@ from torch import Tensor
 from pairing.attach.leftovers import Leftovers
 from pairing.attach.process import leave_process, watch_process
 from pairing.attach.recording import Recorder
+from pairing.attach.signals import Signals
+from pairing.attach.software import loaded_software
 from pairing.attach.source import Source
 from pairing.attach.startup import refuse
 from pairing.job.keys import Phase, ProbeKey
@@ -34,16 +36,19 @@ class PairedSink:
         if self._recorder.writer.id.process:
             refuse(watch, f"two processes of the command are both rank {self.rank}; pair one training job at a time")
         self._session = Session(self._plan, self.rank, tensors_change=True)
+        self._session.inspect = self._provenance
         machine = self._recorder.machine
         environment = machine.environment | {"command": self._plan.command_line}
         self._session.shake_hands(self._recorder.world, replace(machine, environment=environment), {})
         self._step = 0
         self._gradient_square = 0.0
         self._sites: dict[str, None] = {}
+        self._device_kinds: set[str] = set()
         self._is_over = self._was_stopped = False
 
     def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int) -> Tensor:
         self._sites[key.site] = None
+        self._device_kinds.add(tensor.device.type)
         self._session.progress(key, tensor)
         tensor = self._session.policy(key, self._recorder.injector(key, tensor))
         self._recorder.add(self._session.policy.probes[-1])
@@ -52,6 +57,9 @@ class PairedSink:
         return tensor
 
     def end_compute(self, step: int, loss: float | None, final: bool = False) -> None:
+        if (wanted := self._plan.job.device) not in ("auto", *self._device_kinds):
+            used = " and ".join(sorted(self._device_kinds))
+            refuse(self._watch, f"the command computes on {used}, not on {wanted}; to test that, pass --device {used}")
         square, self._gradient_square = self._gradient_square, 0.0
         share = None if loss is None else loss / self._recorder.world
         decision = self._session.end_compute(step, share, square, final)
@@ -74,7 +82,7 @@ class PairedSink:
 
     def close(self, ending: Ending) -> None:
         self._recorder.close(ending)
-        if ending.error:  # The worker reports it.
+        if ending.error or ending.signal:  # The worker reports it.
             return
         if not self._is_over:
             self.end_compute(self._step + 1, None, final=True)
@@ -86,10 +94,18 @@ class PairedSink:
                 self._watch, f"--inject {idle[0]} met no probe in {self._step} steps; {ranks}; sites include {sites}"
             )
 
+    def _provenance(self, order: pb.Decision) -> pb.Inspected:
+        log = self._source.provenance
+        if self.rank not in order.ranks or not (log and (found := log.at(order.step, order.ordinal))):
+            return pb.Inspected()
+        operands = {kind: f"{digest:x}" for kind, digest in found.operands.items()}
+        imported_since = dict(loaded_software().items() - self._recorder.machine.software.items())
+        return pb.Inspected(provenance=found._asdict() | {"operands": imported_since | operands})
+
     def _stop(self) -> None:
         self._source.close()
         leave_process(self._watch)
 
 
-def attach_to_process(watch: Watch, leftovers: Leftovers) -> None:
-    watch_process(watch, lambda source, device: PairedSink(watch, source, device, leftovers), ExitStack())
+def attach_to_process(watch: Watch, leftovers: Leftovers, signals: Signals) -> None:
+    watch_process(watch, signals, lambda source, device: PairedSink(watch, source, device, leftovers), ExitStack())

@@ -36,6 +36,8 @@ class _Progress(Tap):
 
 class Session:
     policy: Policy
+    inspect: Callable[[pb.Decision], pb.Inspected]
+    """Set by the workload. It answers the coordinator's question after a mismatch."""
 
     def __init__(self, plan: Plan, rank: int, *, tensors_change: bool = False) -> None:
         self.plan, self.rank = plan, rank
@@ -66,8 +68,7 @@ class Session:
     def _choose_policy(self, machine: Machine, identity: dict[str, str]) -> Policy:
         plan, mode, change = self.plan, self.plan.job.mode, self._tensors_change
         if plan.role is Role.SUSPECT:
-            subscriber = self.exchange.subscriber
-            return Suspect(mode, subscriber, lambda found: self.send(pb.Message(mismatch=found)), tensors_change=change)
+            return Suspect(mode, self.exchange.subscriber, self.send, tensors_change=change)
         if plan.paired:
             return Reference(mode, self.exchange.publisher, tensors_change=change)
         if plan.record:
@@ -106,6 +107,8 @@ class Session:
         self.send(message)
         while not isinstance(arrived := self.exchange.subscriber.wait_for(self._decisions), pb.Decision):
             arrived()
+        if arrived.action == pb.Decision.INSPECT:
+            return self.ask(pb.Message(inspected=self.inspect(arrived)))
         self.policy.decision = arrived
         return arrived
 

@@ -52,15 +52,20 @@ class Script:
         self._runner, self._running = CommandRunner(command, scratch), running
         self._role = plan.role
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
-        faults = plan.job.faults_for(plan.role, paired=True)
-        self._watch = self._runner.prepare(Watch(paired=True, inject=faults, seed=plan.job.seed))
+        faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
+        self._watch = self._runner.prepare(Watch(paired=True, has_limit=has_limit, inject=faults, seed=plan.job.seed))
         Path(self._watch.folder, PLAN_FILE).write_text(plan.model_dump_json())
         self._child = self._start(self._watch)
 
     def wait(self) -> pb.Exit:
         self._outcome = outcome = finish(self._child, self._watch)
         if outcome.failure:
-            return pb.Exit(failure=outcome.failure, detail=outcome.detail, output=outcome.output)
+            return pb.Exit(
+                failure=outcome.failure,
+                detail=outcome.detail,
+                output=outcome.output,
+                was_asked_to_stop=outcome.was_asked_to_stop,
+            )
         if self._role is Role.SUSPECT and outcome.streams:
             return pb.Exit(covered=coverage(outcome.streams, _PROBES_FOR_COVERAGE).model_dump(exclude={"event"}))
         return pb.Exit()

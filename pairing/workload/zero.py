@@ -5,6 +5,7 @@ rank holds whole (a norm) is shared out among all ranks, so a single reduce-scat
 gradients that sequence parallelism leaves it with, and no norm or distance counts an element twice.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -119,3 +120,10 @@ class ShardedAdamW:
         """Fills each tensor of `into` from all of its owners' shards."""
         for bucket in self._buckets:
             bucket.gather(shards, into)
+
+    def gather_afresh(self, like: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The working weights as the masters give them now, in new memory, one bucket at a time."""
+        for bucket in self._buckets:
+            if weights := {name: torch.empty_like(like[name]) for name in bucket.sizes}:
+                bucket.gather(self.masters, weights)
+                yield from weights.items()

@@ -1,7 +1,9 @@
 import json
 import os
 import platform
+import stat
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,8 +18,9 @@ def free_port():
 
 
 @pytest.fixture
-def slurm(monkeypatch):
-    """Debian's Slurm, with the nodes `good` and `flagged` on this machine."""
+def slurm(request, monkeypatch):
+    """Debian's Slurm, with the nodes `good` and `flagged` on this machine. Its parameter gives them GPUs."""
+    gpus = getattr(request, "param", {})
     munged, slurmctld, slurmd = map(program, ("munged", "slurmctld", "slurmd"))
     if os.geteuid():
         pytest.skip("slurmd needs root")
@@ -27,15 +30,21 @@ def slurm(monkeypatch):
         (home / "key").write_bytes(os.urandom(64))
         (home / "key").chmod(0o600)
         nodes = "".join(
-            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()}\n"
+            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=2"
+            + (f" Gres=gpu:fake:{gpus[node]}\n" if gpus else "\n")
             for node in ("good", "flagged")
+        )
+        for number in range(max(gpus.values(), default=0)):
+            os.mknod(home / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        (home / "gres.conf").write_text(
+            "".join(f"NodeName={node} Name=gpu Type=fake File={home}/gpu[0-{gpus[node] - 1}]\n" for node in gpus)
         )
         (home / "slurm.conf").write_text(
             f"ClusterName=test\nSlurmctldHost={host}(127.0.0.1)\nSlurmctldPort={free_port()}\nSlurmUser=root\n"
             f"AuthInfo=socket={home}/munge\nStateSaveLocation={home}\nSlurmctldPidFile={home}/ctld.pid\n"
             f"SlurmdSpoolDir={home}/%n\nSlurmdPidFile={home}/%n.pid\nProctrackType=proctrack/linuxproc\n"
             f"TaskPlugin=task/none\nMpiDefault=none\nSlurmdParameters=config_overrides\nMailProg=/bin/true\n"
-            f"{nodes}PartitionName=all Nodes=ALL Default=YES\n"
+            f"SelectType=select/cons_tres\nGresTypes=gpu\n{nodes}PartitionName=all Nodes=ALL Default=YES\n"
         )
         monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
         files = [f"--{each}={home}/munge.{each}" for each in ("pid-file", "seed-file")]
@@ -80,3 +89,19 @@ def test_from_a_drained_node_to_a_verdict(slurm, tmp_path):
     assert (run.code, result["culprit"]["host"], result["mode"]) == (11, "flagged", "param-sync")
     subprocess.run(f"{drain} && {release}", shell=True, check=True)
     assert output("sinfo", "-h", "-n", "flagged", "-o", "%T %E").startswith("drained pairing: 2026")
+
+
+@pytest.mark.parametrize("slurm", [{"good": 3, "flagged": 2}], indirect=True)
+def test_each_worker_gets_its_nodes_gpus_and_the_cpu_passes_only_when_asked_for(slurm, tmp_path):
+    def launch(name, *more):
+        nodes = ("--suspect", "flagged", "--reference", "good", "--port", free_port())
+        return pairing("launch", "slurm", *nodes, "--out", tmp_path / name, "--steps", "2", *more, cwd=tmp_path)
+
+    script = """import os, pathlib, torch
+pathlib.Path(os.environ["SLURMD_NODENAME"]).write_text(os.environ["SLURM_STEP_GPUS"])
+torch.nn.ReLU()(torch.ones(2))"""
+    asked = launch("asked", "--device", "cpu", "--", sys.executable, "-c", script)
+    assert asked.code == 0, asked.stdout + asked.stderr
+    assert [(tmp_path / node).read_text() for node in ("good", "flagged")] == ["0,1,2", "0,1"]
+    for refused in (launch("job"), launch("script", "--", sys.executable, "-c", script)):
+        assert refused.code == 2 and "--device cpu" in refused.stderr

@@ -57,6 +57,7 @@ function showText(view) {
   write({
     freshness: `${report ? "Report made" : view.ended ? "Ended; as of" : "Live,"} ${clock(view.time)}`,
     warning: SILENT.includes(view.status) ? "" : view.warning,
+    warnings: view.warnings.join("\n"),
     injected: view.injected.length ? `Injected faults: a drill, not evidence about this hardware. ${view.injected.join(" ; ").slice(0, 400)}` : "",
     "progress-text": view.progress.text,
     mode: view.mode,

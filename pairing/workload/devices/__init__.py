@@ -7,7 +7,7 @@ import multiprocessing
 import torch
 
 from pairing.job.errors import UsageError
-from pairing.job.inventory import gpus
+from pairing.job.inventory import gpus, signs_of_accelerators
 from pairing.job.options import Job
 
 
@@ -26,6 +26,11 @@ def choose_device_kind(job: Job, num_local_ranks: int) -> str:
         return job.device
     num_usable, (present, _) = _count_gpus(), gpus()
     if job.device == "auto" and not num_usable and not present:
+        if signs := signs_of_accelerators():
+            raise UsageError(
+                f"--device auto: this host shows {signs[0]}, but torch {torch.__version__} can use no GPU; "
+                "mend the driver, torch or the job's allocation, or pass --device cpu to test the CPU alone"
+            )
         return "cpu"
     if not num_usable:
         raise UsageError(

@@ -1,0 +1,129 @@
+"""Notes what fed each probe of a paired script, so that a difference in that is never taken for a fault."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from xxhash import xxh3_64_intdigest
+
+from pairing.attach.generators import generator_states
+from pairing.attach.tensors import digest_in, tensors_in
+from pairing.job.keys import Phase, ProbeKey
+
+# The probes of these phases come in a row, with none of the script's code between them.
+_IN_A_ROW = (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
+
+
+class Provenance(NamedTuple):
+    generators: dict[str, str]
+    operands: dict[str, int]
+    """Running digests of all that the step has used so far, by kind."""
+    has_unseen_operands: bool
+    follows_collective: bool
+
+
+class ProvenanceLog:
+    """Of the step under way and the one before, since an update's mismatch is asked about a step later."""
+
+    def __init__(self) -> None:
+        self._steps: dict[int, list[Provenance]] = defaultdict(list)
+        self._operands: dict[str, int] = {}
+        self._generators: dict[str, str] = {}
+        self._models_seen: set[int] = set()
+        self._collectives_at_entry: dict[str, int | None] = {}
+        self._collectives: int | None = 0
+        self._phase: Phase | None = None
+        self._has_seen_a_loss = False
+
+    def at(self, step: int, ordinal: int) -> Provenance | None:
+        probes = self._steps.get(step, [])
+        return probes[ordinal] if ordinal < len(probes) else None
+
+    def enter_module(self, module: nn.Module, site: str, arguments: object, inputs: int, is_outermost: bool) -> None:
+        attributes = vars(module)
+        self._add("module inputs", inputs, _settings(arguments))
+        self._add("module settings", _settings({name: value for name, value in attributes.items() if name[0] != "_"}))
+        self._add("buffers", _digest([*module._buffers.values(), *attributes.values()]))
+        self._add("torch's settings", _torch_settings())
+        if is_outermost and id(module) not in self._models_seen:  # Once a pass, however often it generates.
+            self._models_seen.add(id(module))
+            self._add("weights", _digest(module.parameters()))
+        self._collectives_at_entry[site] = _count_collectives()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            settings = {name: value for name, value in group.items() if name != "params"}
+            self._add("optimizer settings", _settings(settings), _digest(settings.values()))
+            self._add("weights", _digest(group["params"]))
+        self._add("optimizer state", _digest(tensors_in(list(optimizer.state.values()))))
+
+    def add_probe(self, key: ProbeKey) -> None:
+        if key.phase is not self._phase or key.phase not in _IN_A_ROW:
+            self._generators = generator_states()
+        is_loss = (key.phase, key.site) == (Phase.FORWARD, "loss")
+        if is_loss:
+            self._has_seen_a_loss = True
+            self._models_seen.clear()
+        before = self._collectives
+        if key.phase is Phase.FORWARD:
+            before = self._collectives_at_entry.get(key.site, before)
+        self._phase, self._collectives = key.phase, _count_collectives()
+        has_unseen_operands = is_loss or (key.phase is Phase.BACKWARD and not self._has_seen_a_loss)
+        follows_collective = before is None or before != self._collectives
+        self._steps[key.step].append(
+            Provenance(self._generators, self._operands, has_unseen_operands, follows_collective)
+        )
+
+    def end_step(self, step: int) -> None:
+        self._steps.pop(step - 1, None)
+        if step:  # The first module has been entered before step 0 ends.
+            self._operands, self._models_seen, self._has_seen_a_loss = {}, set(), False
+
+    def _add(self, kind: str, *values: object) -> None:
+        so_far = xxh3_64_intdigest(repr(values).encode(), self._operands.get(kind, 0))
+        self._operands = self._operands | {kind: so_far}  # Earlier probes keep theirs.
+
+
+def _digest(values: Iterable[object]) -> int:
+    """FSDP frees the memory under tensors that it is not using."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return digest_in(tensors, lambda part: part.untyped_storage().nbytes() > 0)
+
+
+def _settings(value: object, depth: int = 3) -> object:
+    """The numbers and flags in a value. Text is left out, since paths and names may differ by node."""
+    if isinstance(value, int | float):
+        return value
+    if depth and isinstance(value, Mapping):
+        return {key: _settings(value[key], depth - 1) for key in sorted(key for key in value if isinstance(key, str))}
+    if depth and isinstance(value, tuple):
+        return [_settings(item, depth - 1) for item in value]
+    return None
+
+
+def _torch_settings() -> tuple[object, ...]:
+    backends = torch.backends
+    return (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
+        [backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision],  # type: ignore[attr-defined]
+        [backends.mkldnn.enabled, backends.cudnn.enabled, backends.cudnn.benchmark],
+        [backends.cuda.flash_sdp_enabled(), backends.cuda.mem_efficient_sdp_enabled()],
+    )
+
+
+def _count_collectives() -> int | None:
+    """None where a backend does not count them."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0
+    try:
+        groups: Iterable[Any] = dist.distributed_c10d._world.pg_map
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except RuntimeError:
+        return None
