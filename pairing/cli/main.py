@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -84,29 +85,47 @@ def dispatch(arguments: Sequence[str]) -> int:
     return command(*bound.args, **bound.kwargs) or 0
 
 
+class _Interruptions:
+    """Turns SIGTERM too into KeyboardInterrupt, so that children are ended on the way out."""
+
+    class Interrupt(KeyboardInterrupt):
+        """Once the plain class has left an `exec`, as in dataclasses, Python exits by SIGINT whoever catches it."""
+
+    def __init__(self) -> None:
+        self.has_occurred = False
+        self._handle(self._interrupt)
+        sys.unraisablehook = self._try_again
+
+    def ignore(self) -> None:
+        self._handle(signal.SIG_IGN)
+
+    def _handle(self, handler: Any) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handler)
+
+    def _interrupt(self, _number: int, _frame: object) -> None:
+        self.has_occurred = True
+        raise self.Interrupt
+
+    def _try_again(self, lost: "sys.UnraisableHookArgs") -> None:
+        """No exception leaves a finalizer, and imports run many."""
+        if lost.exc_type is self.Interrupt:
+            threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            sys.__unraisablehook__(lost)
+
+
 def main() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A verdict must reach a terminal that lacks its arrows too.
         sys.stdout.reconfigure(errors="backslashreplace")
-    interrupted = False
-
-    def interrupt(_number: int, _frame: object) -> None:
-        nonlocal interrupted
-        interrupted = True
-        raise KeyboardInterrupt  # For SIGTERM too, so that children are ended on the way out.
-
-    def handle_stop_signals(handler: Any) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, handler)
-
-    handle_stop_signals(interrupt)
+    interruptions = _Interruptions()
     try:
-        try:
-            code = dispatch(sys.argv[1:])
-        finally:
-            handle_stop_signals(signal.SIG_IGN)  # The outcome stands, however long the interpreter takes to exit.
+        code = dispatch(sys.argv[1:])
+        interruptions.ignore()  # The outcome stands, however long Python takes to exit.
     except BaseException as error:
-        if interrupted or isinstance(error, KeyboardInterrupt):  # An import that is interrupted can raise anything.
+        interruptions.ignore()
+        if interruptions.has_occurred or isinstance(error, KeyboardInterrupt):  # An import may turn it into any error.
             print("INCONCLUSIVE: interrupted", file=sys.stderr)
             code = _INTERRUPTED_EXIT_CODE
         elif isinstance(error, UsageError):

@@ -94,7 +94,7 @@ class Coordinator:
 
         async with AsyncExitStack() as stack:
             await service.server.start()
-            stack.push_async_callback(service.server.stop, None)
+            stack.push_async_callback(service.stop)
             stack.push_async_callback((await site.serve(listener)).cleanup)
             if hosting.textfile:
                 stack.callback(asyncio.create_task(_keep_writing(hosting.textfile, registry)).cancel)

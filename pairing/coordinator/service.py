@@ -31,6 +31,7 @@ from pairing.protocol.wire import (
 log = structlog.get_logger()
 Context = grpc.aio.ServicerContext[bytes, bytes]
 Code = grpc.StatusCode
+_WINDING_UP_SECONDS = 2
 
 
 class Refusal(Exception):
@@ -72,6 +73,12 @@ class Service:
             return Address(address.host, self.server.add_insecure_port(str(address)))
         except RuntimeError:
             raise UsageError(f"--listen {address}: the port is in use, or the host is not this one") from None
+
+    async def stop(self) -> None:
+        """gRPC prints a traceback for each call that is still winding up when the event loop ends."""
+        await self.server.stop(None)
+        if winding_up := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(winding_up, timeout=_WINDING_UP_SECONDS)
 
     async def _session(self, _requests: object, context: Context) -> None:
         try:

@@ -66,7 +66,9 @@ def _failures(state: RunState) -> Iterator[RunWarning]:
         if failed.failure is not Failure.USAGE and failed.peer != "failed":
             when = "" if failed is state.failure else "before the run resumed, "
             advice = advice_on_a_lone_crash(failed)
-            yield RunWarning("side-failed", when + describe_failure(state, failed) + (f": {advice}" if advice else ""))
+            yield RunWarning(
+                "side-failed", when + describe_failure(state, failed) + (f". So {advice}" if advice else "")
+            )
     for replay in state.replays:
         if replay.failure:
             yield RunWarning("side-failed", f"the {replay.role}'s rerun {replay.failure}")

@@ -10,7 +10,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pairing.job.errors import UsageError, file_errors
@@ -21,7 +21,7 @@ from pairing.protocol.wire import TOKEN_VARIABLE, Address
 # Not NOT_RESPONDING: a node is that for a moment after it has been resumed.
 _UNAVAILABLE = re.compile(r"DRAIN|DOWN|FAIL|INVAL|FUTURE")
 # An entry of a node's Gres, such as gpu:h100:8(S:0-1). Slurm gives these to no step that does not ask for them.
-_ACCELERATORS = re.compile(r"(?:^|,)([ghintx]pu|neuron\w*)(?::[^:,(]+)*?(?::(\d+))?(?=\(|,|$)", re.IGNORECASE)
+_ACCELERATORS = re.compile(r"(?:^|,)([ghintx]pu|neuron\w*)(?::[^:,(]+)*?(?::(\d+))?(?=\(|,|$)")
 _ASKS_FOR_GRES = ("--gres=", "--gpus", "-G")
 _MARGIN_MINUTES = 30
 _POLL_SECONDS = 2
@@ -36,16 +36,16 @@ def _slurm(*command: str, script: str | None = None, token: str = "") -> str:
     return done.stdout
 
 
-def accelerators_in(gres: str) -> dict[str, int]:
+def accelerators_in(gres: str) -> Counter[str]:
     """By name, summed over their types."""
     counts: Counter[str] = Counter()
     for name, count in _ACCELERATORS.findall(gres):
         counts[name] += int(count or 1)
-    return dict(+counts)
+    return +counts
 
 
-def _gres_option(accelerators: dict[str, int]) -> list[str]:
-    return [f"--gres={','.join(f'{name}:{count}' for name, count in accelerators.items())}"] if accelerators else []
+def _as_gres(accelerators: Counter[str]) -> str:
+    return ",".join(f"{name}:{count}" for name, count in accelerators.items())
 
 
 class NodeUnavailable(UsageError):
@@ -61,8 +61,8 @@ class SlurmPair:
     coordinator_flags: Sequence[str] = ()
     sbatch_options: Sequence[str] = ()
     port: int = 7411
-    accelerators: dict[Role, dict[str, int]] = field(default_factory=dict)
-    """Each node's, once Slurm has been asked."""
+    gres: str = ""
+    """The accelerators to ask for on each node, such as gpu:8."""
 
     def __post_init__(self) -> None:
         for name in self.nodes.values():
@@ -83,10 +83,7 @@ class SlurmPair:
     def sbatch_line(self) -> list[str]:
         ours = [f"--job-name=pairing-{self.nodes[Role.SUSPECT]}", f"--nodelist={','.join(self.nodes.values())}"]
         ours += ["--nodes=2", "--exclusive", "--mem=0", f"--time={self.minutes}", "--no-requeue", "--export=ALL"]
-        if not any(option.startswith(_ASKS_FOR_GRES) for option in self.sbatch_options):
-            # This is for each node. The job is exclusive, so it gets the rest too.
-            reference, suspect = (Counter(self.accelerators.get(role, {})) for role in Role)
-            ours += _gres_option(reference & suspect)
+        ours += [f"--gres={self.gres}"] if self.gres else []
         output = str(self.log_file).replace("%", "%%")
         return ["sbatch", "--parsable", *ours, f"--output={output}", *self.sbatch_options]
 
@@ -97,7 +94,7 @@ class SlurmPair:
 
         def srun(role: Role, command: str, *arguments: str) -> str:
             place = ["srun", "--overlap", "--export=ALL", "--nodes=1", "--ntasks=1", f"--nodelist={self.nodes[role]}"]
-            place += _gres_option(self.accelerators.get(role, {})) if command == "worker" else []
+            place += [f"--gres={self.gres if command == 'worker' else 'none'}"] if self.gres else []
             return shlex.join([*place, sys.executable, "-m", "pairing", command, *arguments])
 
         script = ("--", *self.command) if self.command else ()
@@ -125,17 +122,24 @@ class SlurmPair:
                 if role is Role.REFERENCE:
                     raise UsageError(f"the reference {self.nodes[role]} is {state}; choose a healthy node")
                 raise NodeUnavailable(self._advice(state, fact(role, "Reason", r"[^\[\n]*") or "flagged"))
-        pair = replace(self, accelerators={role: accelerators_in(fact(role, "Gres")) for role in Role})
-        address = fact(Role.REFERENCE, "NodeAddr") or self.nodes[Role.REFERENCE]
-        return pair if is_resumed else replace(pair, job=pair._job_on_accelerators()), address
+        reference, suspect = (accelerators_in(fact(role, "Gres")) for role in Role)
+        job = self.job if is_resumed else self._job_on(suspect)
+        if suspect - reference and job.device != "cpu":
+            raise UsageError(
+                f"the reference {self.nodes[Role.REFERENCE]} has the GRES {_as_gres(reference) or 'none'}, "
+                f"which cannot test all of the suspect's {_as_gres(suspect)}; choose a node of the same kind"
+            )
+        # No step gets more than the job asked for, and the job asks each node for the same.
+        is_users_choice = any(option.startswith(_ASKS_FOR_GRES) for option in self.sbatch_options)
+        pair = replace(self, job=job, gres="" if is_users_choice else _as_gres(reference & suspect))
+        return pair, fact(Role.REFERENCE, "NodeAddr") or self.nodes[Role.REFERENCE]
 
-    def _job_on_accelerators(self) -> Job:
+    def _job_on(self, accelerators: Counter[str]) -> Job:
         """A worker that cannot see its GPUs must fail, and not test its CPU instead."""
-        kinds = {name.lower() for counts in self.accelerators.values() for name in counts}
-        if self.job.device != "auto" or not kinds:
+        if self.job.device != "auto" or not accelerators:
             return self.job
-        if "gpu" not in kinds:
-            raise UsageError(f"these nodes have the GRES {min(kinds)}; pass --device xla, or --device cpu for the CPU")
+        if "gpu" not in accelerators:
+            raise UsageError(f"the suspect has the GRES {_as_gres(accelerators)}; pass --device xla, or --device cpu")
         return self.job.model_copy(update={"device": "cuda"})
 
     def _advice(self, state: str, reason: str) -> str:

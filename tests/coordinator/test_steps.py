@@ -1,8 +1,9 @@
-from pairing.coordinator.decisions import Moment, decide
+from pairing.coordinator.decisions import Moment, decide, order_inspection
 from pairing.coordinator.seats import Who
 from pairing.coordinator.steps import check_rollups
 from pairing.job.options import Job
 from pairing.protocol import pairing_pb2 as pb
+from pairing.results.events import StateChecked
 from pairing.results.state import RunState
 from tests.support.events import REFERENCE, SUSPECT, handshake, mismatch, replay, step
 
@@ -42,3 +43,22 @@ def test_drift_is_measured_when_due_or_affordable_and_at_the_end():
     assert measured(Job(mode="drift", steps=7, drift_every=3), can_afford_drift=True) == [3, 6, 7]
     assert measured(Job(mode="drift", steps=7)) == [7]
     assert measured(Job(mode="drift", steps=7), can_afford_drift=True) == list(range(1, 8))
+
+
+def test_state_is_checked_with_each_replay_and_a_bounded_number_of_times_besides():
+    def is_checked(events, number, max_replays=1, differs=True):
+        state = RunState.of([*handshake(Job(max_replays=max_replays)), *events])
+        return bool(order_inspection(state, number, differs=differs, scripted=False))
+
+    events = [mismatch(1, phase="update"), step(1)]
+    assert (
+        is_checked(events, 2) and not is_checked(events, 2, max_replays=0) and not is_checked(events, 2, differs=False)
+    )
+    events += [StateChecked(step=2, role=REFERENCE), mismatch(2, phase="update"), step(2)]
+    assert not is_checked(events, 3) and is_checked([*events, mismatch(3)], 3)
+
+
+def test_a_tensor_that_could_not_be_fetched_is_replayed_and_then_ends_the_run():
+    events = [mismatch(1, fetch_failed=True)]
+    assert decision(Job(), events, 1).action == pb.Decision.REPLAY
+    assert decision(Job(), [*events, *replay(1)], 1).action == pb.Decision.STOP

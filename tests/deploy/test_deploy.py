@@ -21,7 +21,7 @@ from pairing.protocol import pairing_pb2 as pb
 from pairing.results.state import RunState
 from pairing.studies.slurm import SlurmPair
 from pairing.worker.mark import mark_faulty
-from tests.support.events import handshake, mismatch, replay
+from tests.support.events import changed, handshake, mismatch, replay
 from tests.support.programs import ROOT, program
 
 
@@ -83,15 +83,17 @@ def test_a_users_words_stay_words_in_the_batch_script(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("job", "unrepeated", "marked"),
+    ("start", "unrepeated", "marked"),
     [
-        (Job(), ([], [1]), ["flagged"]),
-        (Job(), ([1], []), ["good"]),
-        (Job(), ([], []), []),
-        (Job(inject=["site=x"]), ([], [1]), []),
+        (handshake(Job()), ([], [1]), ["flagged"]),
+        (handshake(Job()), ([1], []), ["good"]),
+        (handshake(Job()), ([], []), []),
+        (handshake(Job(inject=["site=x"])), ([], [1]), []),
+        (changed(handshake(Job()), environment={"script": "f00"}), ([], [1]), []),
+        (changed(handshake(), Role.SUSPECT, 0, host="other"), ([], [0, 1]), []),
     ],
 )
-def test_only_the_culprit_of_a_real_fault_is_told_to_mark_itself(job, unrepeated, marked):
+def test_only_the_known_host_of_a_real_fault_is_told_to_mark_itself(start, unrepeated, marked):
     async def told():
         service = Service(tuple(Role), "")
         for who, host in (
@@ -100,7 +102,7 @@ def test_only_the_culprit_of_a_real_fault_is_told_to_mark_itself(job, unrepeated
             (Who(Role.SUSPECT, None, 1), "other"),
         ):
             service.seats[who] = Seat(who, pb.Hello(host=host))
-        await say_farewell(service, RunState.of([*handshake(job), mismatch(1), *replay(1, *unrepeated)]), restart=False)
+        await say_farewell(service, RunState.of([*start, mismatch(1), *replay(1, *unrepeated)]), restart=False)
         ends = {
             seat.hello.host: pb.Message.FromString(*seat.mailbox.next_frame().messages)
             for seat in service.seats.values()

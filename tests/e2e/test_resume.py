@@ -41,5 +41,7 @@ def test_a_pair_restarts_by_itself_after_a_crash(cluster, unbroken):
     cluster.pair(*JOB, "--restarts", "1")
     cluster.wait_for_step(7)
     cluster.ranks("suspect")[0].kill()
-    assert_same_outcome(cluster.finish(), unbroken)
+    assert_same_outcome(run := cluster.finish(), unbroken)
+    assert [warning["kind"] for warning in run.result["warnings"]] == ["same-device", "side-failed"]
     assert cluster.finish("suspect").code == 11
+    assert not any("Traceback" in cluster.finish(name).stderr for name in cluster.processes)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from pairing.studies.slurm import accelerators_in
 from tests.support.commands import QUICK, free_address, inject, pairing, wait_until
 from tests.support.programs import ROOT, program
 
@@ -93,8 +94,8 @@ def test_from_a_drained_node_to_a_verdict(slurm, tmp_path):
 
 @pytest.mark.parametrize("slurm", [{"good": 3, "flagged": 2}], indirect=True)
 def test_each_worker_gets_its_nodes_gpus_and_the_cpu_passes_only_when_asked_for(slurm, tmp_path):
-    def launch(name, *more):
-        nodes = ("--suspect", "flagged", "--reference", "good", "--port", free_port())
+    def launch(name, *more, suspect="flagged", reference="good"):
+        nodes = ("--suspect", suspect, "--reference", reference, "--port", free_port(), "--timeout", "60s")
         return pairing("launch", "slurm", *nodes, "--out", tmp_path / name, "--steps", "2", *more, cwd=tmp_path)
 
     script = """import os, pathlib, torch
@@ -102,6 +103,23 @@ pathlib.Path(os.environ["SLURMD_NODENAME"]).write_text(os.environ["SLURM_STEP_GP
 torch.nn.ReLU()(torch.ones(2))"""
     asked = launch("asked", "--device", "cpu", "--", sys.executable, "-c", script)
     assert asked.code == 0, asked.stdout + asked.stderr
-    assert [(tmp_path / node).read_text() for node in ("good", "flagged")] == ["0,1,2", "0,1"]
+    assert [(tmp_path / node).read_text() for node in ("good", "flagged")] == ["0,1", "0,1"]
     for refused in (launch("job"), launch("script", "--", sys.executable, "-c", script)):
         assert refused.code == 2 and "--device cpu" in refused.stderr
+    smaller = launch("smaller", suspect="good", reference="flagged")
+    assert smaller.code == 2 and "has the GRES gpu:2, which cannot test all of the suspect's gpu:3" in smaller.stderr
+
+
+@pytest.mark.parametrize(
+    ("gres", "accelerators"),
+    [
+        ("(null)", {}),
+        ("gpu:8", {"gpu": 8}),
+        ("gpu", {"gpu": 1}),
+        ("gpu:h100:4(S:0-1),gpu:1g.10gb:7(S:0,2),mps:400", {"gpu": 11}),
+        ("shard:gpu:16,gpumem:no_consume:80G,gpu:2080:2", {"gpu": 2}),
+        ("bandwidth:lustre:no_consume:4G,neuron:16,gpu:0", {"neuron": 16}),
+    ],
+)
+def test_a_nodes_accelerators_are_read_from_its_gres(gres, accelerators):
+    assert accelerators_in(gres) == accelerators

@@ -8,7 +8,7 @@ import pytest
 from pairing.results.state import RunState
 from pairing.results.store import RunFolder
 from pairing.results.verdict import judge
-from tests.support.commands import QUICK, pairing, steps_stored
+from tests.support.commands import QUICK, pairing, steps_stored, wait_until
 from tests.support.programs import as_root
 
 ENDLESS = (*QUICK, "--duration", "10m", "--reconnect", "2s")
@@ -69,6 +69,7 @@ for step in (1, 2, 3):
     run = pairing("run", "--", sys.executable, "-c", code, out=tmp_path)
     assert run.code == 14 and run.result["reason"].startswith("The suspect (")
     assert run.result["reason"].endswith("illegal memory access; the reference passed step 2.")
+    assert "the suspect alone failed; read its hardware logs" in run.stdout.splitlines()[0]
     assert run.result["workers"]["suspect"]["devices_tested"][0] in run.result["reason"]
 
 
@@ -81,3 +82,61 @@ def test_a_full_disk_is_a_clear_error_and_never_a_match(tmp_path):
         assert stored.steps > 0 and judge(stored).verdict == "inconclusive"
     finally:
         subprocess.run(["umount", tmp_path], check=True)
+
+
+PREEMPTIBLE = """import signal, sys, time, torch
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+weight = torch.nn.Parameter(torch.ones(2)); optimizer = torch.optim.SGD([weight], lr=0.1)
+for step in range(5000):
+    weight.sum().backward(); optimizer.step(); time.sleep(0.2)"""
+
+
+@pytest.mark.parametrize("roles", [("reference", "suspect"), ("suspect",)])
+def test_a_script_that_a_signal_ends_with_status_0_is_inconclusive(cluster, roles):
+    cluster.coordinator("--steps", "5000")
+    for role in ("reference", "suspect"):
+        cluster.worker(role, "--", sys.executable, "-c", PREEMPTIBLE)
+    cluster.wait_for_step(2)
+    for role in roles:
+        cluster.processes[role].children()[0].terminate()
+    run = cluster.finish()
+    assert run.code == 13 and "ended early, after SIGTERM" in run.result["reason"] and "hardware" not in run.stdout
+
+
+def test_an_interrupted_script_is_not_recorded(tmp_path):
+    code = """import signal, torch
+try:
+    torch.nn.ReLU()(torch.ones(2)); signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler"""
+    run = pairing("record", "--trace", tmp_path / "t", "--", sys.executable, "-c", code, out=tmp_path / "run")
+    assert run.code == 13 and "after SIGINT" in run.result["reason"] and not (tmp_path / "t").exists()
+
+
+def test_a_signal_after_the_last_step_loses_no_result(cluster):
+    cluster.start("run", "run", *QUICK, "--steps", "2", "--out", cluster.out)
+    cluster.wait_for_step(2)
+    cluster.processes["run"].terminate()
+    run = cluster.finish("run")
+    assert (run.code, run.result["verdict"]) == (0, "match") and run.stdout.startswith("MATCH")
+
+
+def test_a_frozen_coordinator_blames_no_worker(cluster):
+    cluster.pair(*ENDLESS, "--timeout", "5s")
+    coordinator = cluster.processes["coordinator"]
+    coordinator.suspend(), time.sleep(4), coordinator.resume()
+    cluster.wait_for_step(steps_stored(cluster.out) + 3)
+    coordinator.suspend()
+    assert [cluster.finish(role).code for role in ("reference", "suspect")] == [13, 13]
+    coordinator.resume()
+    run = cluster.finish()
+    assert run.code == 13 and "the coordinator itself was frozen" in run.result["reason"] and not run.events("failed")
+
+
+def test_ctrl_c_during_start_up_prints_no_traceback(cluster):
+    for number, module in enumerate(("_pydantic_core", "cygrpc", "_multiarray_umath")):
+        process = cluster.start(module, "run", *ENDLESS, "--out", cluster.folder / str(number))
+        wait_until(lambda: any(module in each.path for each in process.memory_maps()))  # noqa: B023
+        process.send_signal(signal.SIGINT)
+        run = cluster.finish(module)
+        assert run.code == 13 and "Traceback" not in run.stderr

@@ -16,13 +16,15 @@ REPEATABLE = "site=layers.2.mlp,step=2,rank=1,persistent=true"
 @pytest.fixture(scope="module")
 def trace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trace")
-    run = pairing("record", "--trace", folder / "good.trace", *JOB, out=folder / "run")
-    assert (run.code, run.result["verdict"]) == (0, None)
+    run = pairing("record", "--trace", folder / "good.trace", *JOB, "--deterministic", out=folder / "run")
+    assert (run.code, run.result["verdict"]) == (0, None) and "recorded a trace" in run.stdout.splitlines()[0]
+    assert "--deterministic has no effect" in run.stderr
     return folder / "good.trace"
 
 
 def test_the_built_in_job_is_verified_with_no_spare_node(trace, tmp_path):
-    good = pairing("verify", "--trace", trace, out=tmp_path / "good")
+    good = pairing("verify", "--trace", trace, "--preset", "soak", out=tmp_path / "good")
+    assert "--preset has no effect" in good.stderr
     assert good.code == 0 and good.result["compared"]["tensors"] == 2 * (39 + 3 * 225)
     assert trace.stat().st_size < 25 * good.result["compared"]["tensors"]
     bad = pairing("verify", "--trace", trace, *inject(REPEATABLE), out=tmp_path / "bad")
@@ -67,6 +69,7 @@ def test_a_resumed_run_is_held_against_an_unbroken_one(tmp_path):
         for how in ("whole", "partial")
     )
     assert (whole.code, partial.code, partial.place) == (0, 10, (4, 0, "update", "0.weight"))
+    assert "of 3 steps agree" in whole.result["reason"] and "bounds" not in whole.result["reason"]
     idle = pairing("verify", "--trace", "t", *inject("site=nowhere"), *RESUMABLE, cwd=tmp_path)
     assert "--inject site=nowhere met no probe" in idle.stdout
     assert "never run from a file" in pairing("verify", "--trace", "t", cwd=tmp_path).stderr

@@ -87,3 +87,14 @@ def test_a_bad_corpus_is_explained(tmp_path, monkeypatch, content, said):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(UsageError, match=said):
         read_corpus(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("label", ["2", "2.0", "2,00", "2E+00", "2.00e0", "2,00E+00", "+2", "02", "C"])
+def test_a_label_is_read_as_a_spreadsheet_writes_it(tmp_path, label):
+    assert read_questions(save(tmp_path, [HEADER, [*ROWS[1][:-1], label]])) == QUESTIONS[1:]
+
+
+@pytest.mark.parametrize("label", ["1.5", "1E-01", "nan", "inf"])
+def test_a_label_that_is_no_whole_number_is_refused(tmp_path, label):
+    with pytest.raises(UsageError, match="use 0 to 2"):
+        read_questions(save(tmp_path, [HEADER, [*ROWS[1][:-1], label]]))

@@ -46,3 +46,11 @@ def test_a_nan_is_strict_json_and_exceeds_every_limit():
     events = [*handshake(), step(1, losses={REFERENCE: 1, SUSPECT: math.nan}, noise_to_signal=math.nan), step(2)]
     result = json.loads(result_json(RunState.of(events)), parse_constant=pytest.fail)
     assert result["workers"]["suspect"]["losses"] == [None, 2] and result["wcnts"] > 1e300
+
+
+@pytest.mark.parametrize("again", [slice(None), slice(1, None), slice(-2, None), slice(-1, None)])
+@pytest.mark.parametrize("ending", [[], [Ended()]])
+def test_doubled_events_are_refused(tmp_path, again, ending):
+    events = [*handshake(), step(1), step(2), *ending]
+    with pytest.raises(UsageError, match="repeats earlier events"):
+        list(stored(tmp_path, events + events[again]).events())

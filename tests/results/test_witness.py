@@ -1,38 +1,58 @@
-from dataclasses import asdict
-
 import pytest
 
-from pairing.job.inventory import DeviceIdentity
 from pairing.job.keys import Phase, Probe, ProbeKey
 from pairing.job.options import Job
 from pairing.job.watch import SCRIPT
+from pairing.results.events import Device, System
 from pairing.results.state import RunState
 from pairing.results.streams import Ending, StreamWriter, read_streams
 from pairing.results.trace import Manifest, Trace
 from pairing.results.witness import vote
-from tests.support.events import SUSPECT, handshake, mismatch
+from tests.support.events import REFERENCE, SUSPECT, changed, handshake, mismatch
+
+NODES = changed(handshake(num_ranks=1), REFERENCE, system=System(name="Node-3.cluster.local", boot_id="3"))
+NODES = changed(NODES, SUSPECT, system=System(name="node-17.cluster.local", boot_id="17"))
+GPUS = [Device(kind="cuda", id=f"GPU-{name}") for name in ("good-0", "flagged-0")]
+ONE_NODE = changed(handshake(num_ranks=1), host="one", system=System(name="one", boot_id="1"), host_devices=GPUS)
+
+
+def outvoted(folder, start, phase=Phase.FORWARD, **header):
+    """The trace agrees with the reference."""
+    header = {"host": "third", "device": {"kind": "cuda", "id": "GPU-third"}} | header
+    writer = StreamWriter(folder, 0, header)
+    writer.add(Probe(ProbeKey(1, 0, phase, "head", 0, 0), 0, 1, 0, digest=7))
+    writer.close(Ending())
+    first = mismatch(1, rank=0, ordinal=0, phase=phase, site="head", reference_digest=7, suspect_digest=8)
+    return vote(Trace(Manifest(job=Job()), read_streams(folder)), RunState.of(start), first).against
 
 
 @pytest.mark.parametrize(
-    ("recorded_on", "is_script", "phase", "site", "against"),
+    ("start", "header", "against"),
     [
-        ("third", False, Phase.FORWARD, "loss", SUSPECT),
-        ("flagged", False, Phase.FORWARD, "head", SUSPECT),
-        ("good", False, Phase.FORWARD, "head", None),
-        ("third", True, Phase.FORWARD, "head", SUSPECT),
-        ("third", True, Phase.FORWARD, "loss", None),
-        ("third", True, Phase.UPDATE, "head.weight", None),
+        (NODES, {}, SUSPECT),
+        (NODES, {"host": "flagged"}, SUSPECT),
+        (NODES, {"system": {"name": "node-30.cluster.local", "boot_id": "30"}}, SUSPECT),
+        (NODES, {"host": "good"}, None),
+        (NODES, {"host": "node-3.cluster.local"}, None),
+        (NODES, {"system": {"name": "node-3", "boot_id": "before a reboot"}}, None),
+        (NODES, {"system": {"name": "another-container", "boot_id": "3"}}, None),
+        (NODES, {"device": {"kind": "cuda", "id": "GPU-good-1"}}, None),
+        (ONE_NODE, {"host": "one", "system": {"name": "one", "boot_id": "1"}}, SUSPECT),
+        (ONE_NODE, {"host": "one", "device": {"kind": "cuda", "id": "GPU-good-0"}}, None),
     ],
 )
-def test_a_trace_vouches_neither_for_its_own_node_nor_for_a_scripts_data(
-    tmp_path, recorded_on, is_script, phase, site, against
-):
-    environment = {SCRIPT: "same"} if is_script else {}
-    header = {"host": recorded_on, "device": asdict(DeviceIdentity("cpu", "a", "a")), "environment": environment}
-    writer = StreamWriter(tmp_path, 0, header)
-    writer.add(Probe(ProbeKey(1, 0, phase, site, 0, 0), 0, 1, 0, digest=7))
-    writer.close(Ending())
-    started, *joined = handshake(num_ranks=1)
-    state = RunState.of([started, *(each.model_copy(update={"environment": environment}) for each in joined)])
-    first = mismatch(1, rank=0, ordinal=0, phase=phase, site=site, reference_digest=7, suspect_digest=8)
-    assert vote(Trace(Manifest(job=Job()), read_streams(tmp_path)), state, first).against is against
+def test_a_trace_never_vouches_for_the_machine_that_recorded_it(tmp_path, start, header, against):
+    assert outvoted(tmp_path, start, **header) is against
+
+
+@pytest.mark.parametrize("phase", Phase)
+def test_a_trace_does_not_vote_on_a_script(tmp_path, phase):
+    environment = {SCRIPT: "same"}
+    assert outvoted(tmp_path, changed(NODES, environment=environment), phase, environment=environment) is None
+
+
+@pytest.mark.parametrize(
+    ("software", "against"), [({"cuBLAS": "13.0"}, None), ({"cuBLAS": "13.1"}, SUSPECT), ({}, SUSPECT)]
+)
+def test_a_trace_with_another_library_does_not_vote_and_one_that_does_not_say_does(tmp_path, software, against):
+    assert outvoted(tmp_path, changed(NODES, software={"cuBLAS": "13.1"}), software=software) is against

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
+from pairing.results.result import result_json
 from pairing.results.state import RunState
 from pairing.results.store import RunFolder
 from pairing.workload.checkpoint import Checkpoints
@@ -38,3 +40,26 @@ def test_a_trace_is_verified_to_its_end():
     recorded, here = (side["environment"] for side in run.result["workers"].values())
     # Other processors and other versions of torch may give other bits.
     assert run.result["steps"] == 3 and (run.code == 0 or recorded != here)
+
+
+# What each folder's own events show to be wrong.
+CORRECTED = {
+    "script-input": {"verdict": "diverged", "culprit": None},
+    "reduced": {"culprit": {"role": "suspect", "host": "vm", "rank": None, "device": None, "identity": None}},
+}
+
+
+def test_every_kind_of_run_keeps_its_result_and_gains_no_warning():
+    folders = sorted(Path("runs").iterdir())
+    assert len(folders) == 9
+    for folder in folders:
+        then = json.loads((folder / "result.json").read_text()) | CORRECTED.get(folder.name, {})
+        now = json.loads(result_json(RunState.of(RunFolder(folder).events())))
+        assert now.items() >= (then | {"reason": now["reason"], "warnings": []}).items(), folder
+
+
+def test_a_scripts_trace_matches_though_it_names_no_packages_and_no_machine():
+    run = pairing("verify", "--trace", "script.trace", "--", sys.executable, "train.py", out=Path("verified"))
+    recorded, here = (side["environment"] for side in run.result["workers"].values())
+    assert "numpy" in here.keys() - recorded.keys() and "numpy" not in run.stdout and not run.result["warnings"]
+    assert run.result["steps"] == 3 and (run.code == 0 or any(here[name] != recorded[name] for name in recorded))

@@ -28,7 +28,32 @@ def mismatch(number, rank=1, ordinal=5, site="layers.1.mlp", **more):
 
 
 def replay(number, reference=(), suspect=()):
+    """As a released run folder has it, with no checksums."""
     return [
         Replayed(step=number, role=REFERENCE, unrepeated=reference),
         Replayed(step=number, role=SUSPECT, unrepeated=suspect),
     ]
+
+
+def attempts(number, reference, suspect, ranks=(1,)):
+    """Each side's results as letters: "ab" gave a at first, and b in its one replay."""
+    return [
+        Replayed(
+            step=number,
+            role=role,
+            unrepeated=ranks if len(set(results)) > 1 else (),
+            times=len(results) - 1,
+            wavered=len(set(results)) > 1 and results[0] in results[1:],
+            checksums=tuple(map(ord, results)),
+        )
+        for role, results in ((REFERENCE, reference), (SUSPECT, suspect))
+    ]
+
+
+def changed(events, role=None, rank=None, **fields):
+    """A handshake with other fields: on both sides, on one, or on one rank."""
+
+    def is_meant(event):
+        return isinstance(event, Joined) and role in (None, event.role) and rank in (None, event.rank)
+
+    return [event.model_copy(update=fields) if is_meant(event) else event for event in events]
