@@ -67,7 +67,7 @@ def test_the_report_of_a_killed_run_stands_alone_and_names_stay_text(page, tmp_p
     dispatch(["report", str(tmp_path)])
     page.set_viewport_size({"width": 380, "height": 800})
     page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator("#host")).to_have_text(markup)
+    expect(page.locator("#host")).to_have_text(f"{markup} and good")
     expect(page.locator("#recent")).to_contain_text(markup)
     expect(page.locator("#warning")).to_have_text("The run was killed.")
     assert page.evaluate("document.documentElement.scrollWidth") <= 380

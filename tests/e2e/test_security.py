@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.wire import PROTOCOL
 from tests.support.commands import QUICK, free_address, pairing, steps_stored
 from tests.support.programs import program
 
@@ -38,12 +39,12 @@ def test_each_bad_caller_is_refused_by_name_and_the_job_goes_on(cluster, tmp_pat
 
     def hello(**fields):
         return pb.Frame(
-            hello=pb.Hello(**{"protocol": 1, "role": "suspect", "worker": "x"} | fields)
+            hello=pb.Hello(**{"protocol": PROTOCOL, "role": "suspect", "worker": "x"} | fields)
         ).SerializeToString()
 
     assert "wrong or missing token" in refusal(hello(), token="guess")
     assert "UNAVAILABLE" in refusal(hello(), files=[authority])
-    assert "protocol version 2" in refusal(hello(protocol=2))
+    assert "protocol version 1" in refusal(hello(protocol=1))
     assert "worker has not joined" in refusal(hello(rank=0))
     assert "malformed message" in refusal(b"\xff" * 9)
     assert "RESOURCE_EXHAUSTED" in refusal(bytes(5 << 20))
