@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pairing.job.check_options import CheckOptions
-from pairing.job.errors import UsageError
-from pairing.job.watch import Pin, Watch
-from pairing.results.result import result_json
-from pairing.results.summary import summary
-from pairing.results.verdict import Verdict, judge
-from pairing.studies.check import check_determinism
-from pairing.studies.subjects import Command, Subject
-from pairing.worker.command import CommandRunner, Outcome, check_command
+from pairing.attach.launcher import CommandRunner, Outcome, check_command
+from pairing.attach.options import AttachOptions, Pin
+from pairing.determinism.check import check_determinism
+from pairing.determinism.options import CheckOptions
+from pairing.determinism.subjects import Command, Subject
+from pairing.errors import UsageError
+from pairing.report.result import result_json
+from pairing.report.summary import summary
+from pairing.verdict.rules import Verdict, judge
 
 __all__ = ["CheckResult", "Verdict", "check"]
 
@@ -41,10 +41,10 @@ class _Function:
     pins: tuple[Pin, ...] = ()
     """None: they would change the caller's own process."""
 
-    def run(self, number: int, watch: Watch, deadline: float | None = None) -> Outcome:
+    def run(self, number: int, watch: AttachOptions, deadline: float | None = None) -> Outcome:
         from unittest.mock import patch
 
-        from pairing.attach.in_process import watch_call
+        from pairing.attach.process import watch_call
 
         watch = CommandRunner((), self.scratch).prepare(watch)
         with patch.dict(os.environ, PAIRING_RUN=str(number)):

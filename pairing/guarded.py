@@ -1,6 +1,6 @@
 """Guards for your own training loop."""
 
 from pairing.guards.own_loop import Guarded
-from pairing.results.events import Alarm
+from pairing.store.events import Alarm
 
 __all__ = ["Alarm", "Guarded"]

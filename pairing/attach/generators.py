@@ -8,7 +8,7 @@ from array import array
 import torch
 from xxhash import xxh3_64_hexdigest
 
-from pairing.probe.bits import memory_of
+from pairing.probe.tensors import memory_of
 
 # Python's and NumPy's are Mersenne Twisters: 624 words, then the position of the next.
 _WORDS = 624

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from pairing.job.watch import Watch
+from pairing.attach.options import AttachOptions
 
 _MOST_NAMED = 20
 _MOST_REMEMBERED = 100_000
@@ -15,13 +15,13 @@ _NOT_STATE = ("/proc/", "/sys/", "/dev/")
 
 
 class Leftovers:
-    def __init__(self, watch: Watch, hide: bool) -> None:
+    def __init__(self, options: AttachOptions, hide: bool) -> None:
         self._opened: dict[str, None] = {}
-        self._judges_late = watch.paired
+        self._judges_late = options.paired
         self._hide, self._stat = hide, os.stat
-        self._scratch = os.path.dirname(watch.folder)
-        if watch.earlier_launches:
-            self._since, self._until = watch.earlier_launches
+        self._scratch = os.path.dirname(options.folder)
+        if options.earlier_launches:
+            self._since, self._until = options.earlier_launches
             sys.addaudithook(self._audit)
             if hide:
                 self._hide_from_listings()

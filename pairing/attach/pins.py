@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from pairing.attach.leftovers import Listing
-from pairing.job.watch import Pin
+from pairing.attach.options import Pin
 
 
 def pin_before_torch(pins: Collection[str]) -> None:

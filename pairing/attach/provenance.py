@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from pairing.attach.generators import generator_states
 from pairing.attach.tensors import digest_in, tensors_in
-from pairing.job.keys import Phase, ProbeKey
+from pairing.probe.keys import Phase, ProbeKey
 
 # The probes of these phases come in a row, with none of the script's code between them.
 _IN_A_ROW = (Phase.INIT, Phase.REDUCED, Phase.UPDATE)

@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from pairing.attach.names import Names
 from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in, unobserved
-from pairing.job.keys import Phase, ProbeKey
-from pairing.results.streams import Ending, StepEnd
+from pairing.compare.streams import Ending, StepEnd
+from pairing.probe.keys import Phase, ProbeKey
 
 
 class Sink(Protocol):

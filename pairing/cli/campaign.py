@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from pairing.job.options import updated
+from pairing.config.options import updated
 
 
 def campaign(
@@ -30,17 +30,17 @@ def campaign(
     device
         The device to train on, if not the plan's.
     out
-        A folder for the tables and the report. One that holds this same campaign is resumed.
+        A folder for the shown and the report. One that holds this same campaign is resumed.
     as_json
-        Print the tables as one JSON object.
+        Print the shown as one JSON object.
     """
     from pairing.cli import terminal
-    from pairing.job.campaign import read_campaign
-    from pairing.results.campaign_report import as_cells, write_report
-    from pairing.results.store import fresh_path
-    from pairing.results.summary import align
-    from pairing.results.verdict import EXIT_CODES, Verdict
-    from pairing.studies.campaign import prepare, run_campaign
+    from pairing.experiments.campaign import prepare, run_campaign
+    from pairing.experiments.plan import read_campaign
+    from pairing.experiments.report import as_cells, write_report
+    from pairing.report.summary import align
+    from pairing.store.folder import fresh_path
+    from pairing.verdict.rules import EXIT_CODES, Verdict
 
     terminal.configure_logs()
     chosen, folder = read_campaign(plan), out or fresh_path()
@@ -51,17 +51,17 @@ def campaign(
     try:
         with terminal.bar() as bar:
             task = bar.add_task("trials", total=None)
-            findings = run_campaign(chosen, folder, lambda done, total: bar.update(task, completed=done, total=total))
+            tables = run_campaign(chosen, folder, lambda done, total: bar.update(task, completed=done, total=total))
     except ChildProcessError as error:
         print(f"INCONCLUSIVE: {error}", file=sys.stderr)
         return EXIT_CODES[Verdict.INCONCLUSIVE]
-    write_report(folder, findings)
-    tables = {"totals": [findings.totals()], "detectors": findings.detectors(), "stability": findings.stability()}
+    write_report(folder, tables)
+    shown = {"totals": [tables.totals()], "detectors": tables.detectors(), "stability": tables.stability()}
     if as_json:
         # JSON has no infinity. As in a run's result, it becomes the largest float.
-        plain = json.loads(json.dumps({"injected": True} | tables), parse_constant=lambda _: sys.float_info.max)
+        plain = json.loads(json.dumps({"injected": True} | shown), parse_constant=lambda _: sys.float_info.max)
         print(json.dumps(plain, indent=2))
     else:
-        print(*("\n".join(align(as_cells(table))) for table in tables.values()), sep="\n\n")
+        print(*("\n".join(align(as_cells(table))) for table in shown.values()), sep="\n\n")
         print(f"\nEvery fault was injected. Report: {folder / 'report.html'}")
     return 0

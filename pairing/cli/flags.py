@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from pairing.coordinator.options import Hosting
-from pairing.job.options import Job, Options
+from pairing.config.options import Job, Options
+from pairing.coordinator.options import ServerOptions
 from pairing.protocol.security import Security
 
 
@@ -20,10 +20,10 @@ class Output(Options):
 
 
 JobFlags = Annotated[Job, Parameter(name="*", group="Job")]
-HostingFlags = Annotated[Hosting, Parameter(name="*", group="Coordinator")]
+ServerFlags = Annotated[ServerOptions, Parameter(name="*", group="Coordinator")]
 SecurityFlags = Annotated[Security, Parameter(name="*", group="Security")]
 OutputFlags = Annotated[Output, Parameter(name="*", group="Output")]
 ConfigFlag = Annotated[Path | None, Parameter(group="Job", help="A TOML file of job options. Flags override it.")]
 UserCommand = Annotated[tuple[str, ...], Parameter(parse=False)]
 
-JOB, HOSTING, OUTPUT, SECURITY = Job(), Hosting(), Output(), Security()
+JOB, SERVER, OUTPUT, SECURITY = Job(), ServerOptions(), Output(), Security()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pairing
-from pairing.job.errors import USAGE_EXIT_CODE, UsageError
+from pairing.errors import USAGE_EXIT_CODE, UsageError
 
 if TYPE_CHECKING:
     from cyclopts import App
@@ -20,20 +20,7 @@ _INTERRUPTED_EXIT_CODE = 13
 def build_app() -> "App":
     from cyclopts import App, Parameter
 
-    from pairing.cli import (
-        campaign,
-        check,
-        coordinator,
-        launch,
-        record,
-        report,
-        run,
-        selftest,
-        status,
-        train,
-        verify,
-        worker,
-    )
+    from pairing.cli import campaign, determinism, fleet, results, run, worker
 
     app = App(
         name="pairing",
@@ -44,21 +31,21 @@ def build_app() -> "App":
     )
     commands: tuple[Callable[..., int], ...] = (
         run.run,
-        coordinator.coordinator,
+        run.coordinator,
         worker.worker,
-        train.train,
-        check.check,
-        record.record,
-        verify.verify,
-        status.status,
-        report.report,
-        selftest.selftest,
+        run.train,
+        determinism.check,
+        determinism.record,
+        determinism.verify,
+        results.status,
+        results.report,
+        fleet.selftest,
         campaign.campaign,
     )
     for order, command in enumerate(commands):
         app.command(command, sort_key=order)
     launchers = App(name="launch", help="Submit a pair to a cluster.", sort_key=len(commands))
-    launchers.command(launch.slurm)
+    launchers.command(fleet.slurm)
     app.command(launchers)
     return app
 
@@ -68,7 +55,7 @@ def dispatch(arguments: Sequence[str]) -> int:
     from cyclopts import CycloptsError
     from pydantic import ValidationError
 
-    from pairing.job.options import explain
+    from pairing.config.options import explain
 
     arguments = list(arguments)
     cut = arguments.index("--") if "--" in arguments else len(arguments)

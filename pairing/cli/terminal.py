@@ -12,14 +12,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from pairing.cli.flags import Output
-from pairing.job.errors import UsageError
-from pairing.results.ci import Case, report_to_github, write_junit
-from pairing.results.events import Event, Mismatch, Step
-from pairing.results.journal import Journal
-from pairing.results.result import result_json
-from pairing.results.state import RunState
-from pairing.results.summary import summary
-from pairing.results.verdict import judge
+from pairing.errors import UsageError
+from pairing.report.ci import Case, report_to_github, write_junit
+from pairing.report.result import result_json
+from pairing.report.summary import summary
+from pairing.store.events import Event, Mismatch, Step
+from pairing.store.journal import Journal
+from pairing.store.state import RunState
+from pairing.verdict.rules import judge
 
 _MISMATCHES_LOGGED = 5
 log = structlog.get_logger()
@@ -41,7 +41,7 @@ def configure_logs(*, quiet: bool = False) -> None:
 
 
 def announce_launches(most: int) -> None:
-    from pairing.worker.command import trackers_turned_off
+    from pairing.attach.launcher import trackers_turned_off
 
     log.info(f"the command will be launched up to {most} times", trackers_turned_off=" ".join(trackers_turned_off()))
 

@@ -7,12 +7,12 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from pairing.cli.flags import SECURITY, SecurityFlags, UserCommand
-from pairing.job.errors import USAGE_EXIT_CODE, UsageError
-from pairing.job.inventory import HOST_VARIABLE
-from pairing.job.keys import Role
-from pairing.job.options import parse_duration
+from pairing.config.options import parse_duration
+from pairing.errors import USAGE_EXIT_CODE, UsageError
+from pairing.hardware.inventory import HOST_VARIABLE
+from pairing.probe.keys import Role
 from pairing.protocol.wire import DEFAULT_ADDRESS, Address
-from pairing.worker.rendezvous import Rendezvous
+from pairing.workload.rendezvous import Rendezvous
 
 _ONE_HOST = Rendezvous()
 
@@ -55,15 +55,15 @@ def worker(
     host
         The name to report this node by, such as the scheduler's. By default its host name.
     """
+    from pairing.attach.launcher import check_command
     from pairing.cli.terminal import configure_logs
-    from pairing.worker.command import check_command
-    from pairing.worker.link import Dial
-    from pairing.worker.node import Local, work_until_the_end
+    from pairing.worker.link import Endpoint
+    from pairing.worker.node import WorkerOptions, run_worker
 
     configure_logs()
     local = {"model": model, "data": data, "eval_data": eval_data, "threads": threads}
     overrides: dict[str, object] = {name: value for name, value in local.items() if value is not None}
-    dial = Dial(str(Address.parse(coordinator, "--coordinator")), security)
+    endpoint = Endpoint(str(Address.parse(coordinator, "--coordinator")), security)
     # Any error in these should come now, not from the link's thread.
     security.token()
     security.pem_files()
@@ -73,7 +73,7 @@ def worker(
         check_command(command)
     else:
         rendezvous.endpoint()
-    end = work_until_the_end(Local(role, dial, parse_duration(wait), overrides, command, record, rendezvous))
+    end = run_worker(WorkerOptions(role, endpoint, parse_duration(wait), overrides, command, record, rendezvous))
     if end.exit_code == USAGE_EXIT_CODE:
         raise UsageError(end.headline)
     print(end.headline)

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from pairing.job.keys import Role
-from pairing.job.options import Mode
+from pairing.config.options import Mode
+from pairing.probe.keys import Role
 from pairing.protocol.pairing_pb2 import Decision
-from pairing.results.attribution import culprit_of
-from pairing.results.state import RunState
+from pairing.store.state import RunState
+from pairing.verdict.evidence import culprit_of
 
 
 @dataclass(frozen=True)
-class Moment:
+class StepStatus:
     step: int
     reference_loss: float
     elapsed_seconds: float
@@ -24,7 +24,7 @@ class Moment:
     """Some of a script's ranks have ended, and others go on."""
 
 
-def decide(state: RunState, now: Moment) -> tuple[Decision, str | None]:
+def decide(state: RunState, now: StepStatus) -> tuple[Decision, str | None]:
     """What all ranks do next and, if that is to stop, why."""
     job, origin = state.job, state.origin_in(now.step)
     if origin and now.differs and not now.scripted and _may_replay(state, now.step):
@@ -73,7 +73,7 @@ def order_reruns(state: RunState) -> Decision | None:
     return Decision(action=Decision.REPLAY, step=step, ordinal=ordinal, times=state.job.reruns, ranks=state.first.ranks)
 
 
-def _reason_to_stop(state: RunState, now: Moment) -> str | None:
+def _reason_to_stop(state: RunState, now: StepStatus) -> str | None:
     if (culprit := culprit_of(state)) and culprit.role is Role.REFERENCE:
         return "the reference is at fault, and its values must not overwrite anything more"
     if now.is_uneven or any(mismatch.parted for mismatch in state.recent):

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pairing.job.options import Duration, Options
+from pairing.config.options import Duration, Options
 
 
-class Hosting(Options):
+class ServerOptions(Options):
     http: str = "127.0.0.1:0"
     """HOST:PORT for the live page, /metrics and /healthz. Port 0 takes a free one."""
     http_token: bool = False
@@ -20,7 +20,7 @@ class Hosting(Options):
     name: str | None = None
     """The `pair` label of the metrics. By default the run folder's name."""
     trace: Path | None = None
-    """A trace of the same job from `pairing record`. As a third witness, it outvotes a repeatable fault."""
+    """A trace of the same job from `pairing record`. As a third trace, it outvotes a repeatable fault."""
     resume: Path | None = None
     """Go on with the run in this folder, from its last checkpoint. Its job and findings are kept."""
     restarts: Annotated[int, Field(ge=0)] = 0

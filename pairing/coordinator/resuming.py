@@ -3,14 +3,14 @@
 import shutil
 from pathlib import Path
 
-from pairing.job.errors import UsageError, file_errors
-from pairing.job.options import Job
-from pairing.results.events import Detected, Failure, Joined, Mismatch, Started, Step
-from pairing.results.journal import Journal
-from pairing.results.machines import differing, identifiers, in_environment, in_job
-from pairing.results.state import RunState
-from pairing.results.store import RunFolder, check_unused
-from pairing.results.verdict import Verdict, judge
+from pairing.config.options import Job
+from pairing.errors import UsageError, file_errors
+from pairing.store.events import Detected, Failure, Joined, Mismatch, Started, Step
+from pairing.store.folder import RunFolder, check_unused
+from pairing.store.handshake import differing, identifiers, in_environment, in_job
+from pairing.store.journal import Journal
+from pairing.store.state import RunState
+from pairing.verdict.rules import Verdict, judge
 
 
 def can_restart(state: RunState) -> bool:
@@ -50,7 +50,7 @@ def resume(path: Path, wanted: Started, out: Path | None = None) -> Journal:
     return Journal(folder, state)
 
 
-class EarlierWork:
+class ResumedRun:
     """What a run had stored before it resumed. The steps since its checkpoint are done a second time."""
 
     def __init__(self, journal: Journal) -> None:

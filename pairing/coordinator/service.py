@@ -1,4 +1,4 @@
-"""The gRPC service: admits workers and ranks, relays between pairs, and passes the rest to the referee."""
+"""The gRPC service: admits workers and ranks, relays between pairs, and passes the rest to the barrier."""
 
 import asyncio
 import hmac
@@ -11,10 +11,10 @@ import grpc
 import structlog
 from google.protobuf.message import DecodeError
 
-from pairing.coordinator.seats import Seat, Who
-from pairing.job.errors import UsageError
-from pairing.job.keys import Role
-from pairing.job.options import MAX_RANKS
+from pairing.config.options import MAX_RANKS
+from pairing.coordinator.router import Connection, PeerId
+from pairing.errors import UsageError
+from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.security import Security
 from pairing.protocol.wire import (
@@ -41,12 +41,12 @@ class Refusal(Exception):
 
 class Service:
     def __init__(self, roles: tuple[Role, ...], token: str) -> None:
-        self.seats: dict[Who, Seat] = {}
+        self.connections: dict[PeerId, Connection] = {}
         self.wire_bytes = 0
         self.is_closing = False
         self.progressed = time.monotonic()
-        self.on_seated: Callable[[Seat], None] = lambda seat: None
-        self.on_message: Callable[[Who, pb.Message], None] = lambda who, message: None
+        self.on_connected: Callable[[Connection], None] = lambda connection: None
+        self.on_message: Callable[[PeerId, pb.Message], None] = lambda peer_id, message: None
         self._roles, self._token = roles, token
         # With SO_REUSEPORT, gRPC's default, two coordinators would share a port in silence.
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_FRAME_BYTES)]
@@ -54,13 +54,21 @@ class Service:
         handlers = [grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})]
         self.server = grpc.aio.server(handlers=handlers, options=options)
 
-    def workers(self, role: Role | None = None) -> list[Seat]:
-        return [seat for who, seat in self.seats.items() if who.rank is None and role in (None, who.role)]
+    def workers(self, role: Role | None = None) -> list[Connection]:
+        return [
+            connection
+            for peer_id, connection in self.connections.items()
+            if peer_id.rank is None and role in (None, peer_id.role)
+        ]
 
     def missing_roles(self) -> list[Role]:
         """The sides that still lack a worker."""
-        seated = {role: self.workers(role) for role in self._roles}
-        return [role for role, seats in seated.items() if not seats or len(seats) < seats[0].hello.num_nodes]
+        joined = {role: self.workers(role) for role in self._roles}
+        return [
+            role
+            for role, connections in joined.items()
+            if not connections or len(connections) < connections[0].hello.num_nodes
+        ]
 
     def bind(self, address: Address, security: Security) -> Address:
         authority, key, certificate = security.pem_files()
@@ -98,7 +106,7 @@ class Service:
         if self._token and not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._token.encode())):
             raise Refusal(Code.UNAUTHENTICATED, f"wrong or missing token; set {TOKEN_VARIABLE}")
 
-    def _admit(self, hello: pb.Hello) -> Seat:
+    def _admit(self, hello: pb.Hello) -> Connection:
         if self.is_closing:
             raise Refusal(Code.UNAVAILABLE, "the run is ending")
         if hello.protocol != PROTOCOL:
@@ -107,41 +115,43 @@ class Service:
         if hello.role not in self._roles or hello.rank >= MAX_RANKS:
             raise Refusal(Code.INVALID_ARGUMENT, f"this run has no such role or rank: {hello.role[:20]}")
         role = Role(hello.role)
-        worker = next((seat.who for seat in self.workers(role) if seat.hello.worker == hello.worker), None)
+        worker = next(
+            (connection.peer_id for connection in self.workers(role) if connection.hello.worker == hello.worker), None
+        )
         if hello.HasField("rank") and not worker:
             raise Refusal(Code.FAILED_PRECONDITION, "this rank's worker has not joined")
-        who = Who(role, hello.rank) if hello.HasField("rank") else worker or self._free_place(role, hello)
-        if who in self.seats and self.seats[who].hello.worker != hello.worker:
-            raise Refusal(Code.ALREADY_EXISTS, f"rank {who.rank} of the {role} is taken")
-        if who not in self.seats:
-            self.seats[who] = Seat(who, hello)
+        peer_id = PeerId(role, hello.rank) if hello.HasField("rank") else worker or self._free_place(role, hello)
+        if peer_id in self.connections and self.connections[peer_id].hello.worker != hello.worker:
+            raise Refusal(Code.ALREADY_EXISTS, f"rank {peer_id.rank} of the {role} is taken")
+        if peer_id not in self.connections:
+            self.connections[peer_id] = Connection(peer_id, hello)
             self.progressed = time.monotonic()
-            self.on_seated(self.seats[who])
-        return self.seats[who]
+            self.on_connected(self.connections[peer_id])
+        return self.connections[peer_id]
 
-    def _free_place(self, role: Role, hello: pb.Hello) -> Who:
+    def _free_place(self, role: Role, hello: pb.Hello) -> PeerId:
         others = self.workers(role)
         if others and others[0].hello.num_nodes != hello.num_nodes:
             raise Refusal(Code.ALREADY_EXISTS, f"the role {role} is taken by a worker with another --nnodes")
         for node in [hello.node] if hello.HasField("node") else range(min(hello.num_nodes or 1, MAX_RANKS)):
-            if Who(role, None, node) not in self.seats:
-                return Who(role, None, node)
+            if PeerId(role, None, node) not in self.connections:
+                return PeerId(role, None, node)
         raise Refusal(Code.ALREADY_EXISTS, f"the role {role} is taken by {others[0].hello.host}")
 
-    async def _serve(self, seat: Seat, context: Context) -> None:
-        if seat.stream:  # The caller has given up on its old stream before we noticed.
-            seat.stream.cancel()
-        seat.stream = stream = asyncio.current_task()
-        seat.broken_since = None
-        seat.mailbox.rewind()
-        writer = asyncio.create_task(self._write(seat, context))
+    async def _serve(self, connection: Connection, context: Context) -> None:
+        if connection.stream:  # The caller has given up on its old stream before we noticed.
+            connection.stream.cancel()
+        connection.stream = stream = asyncio.current_task()
+        connection.broken_since = None
+        connection.mailbox.rewind()
+        writer = asyncio.create_task(self._write(connection, context))
         try:
             while (frame := await self._read(context)) is not None:
-                self._receive(seat, frame)
+                self._receive(connection, frame)
         finally:
             writer.cancel()
-            if seat.stream is stream:
-                seat.stream, seat.broken_since = None, time.monotonic()
+            if connection.stream is stream:
+                connection.stream, connection.broken_since = None, time.monotonic()
 
     async def _read(self, context: Context) -> pb.Frame | None:
         if not isinstance(raw := await context.read(), bytes):
@@ -149,24 +159,24 @@ class Service:
         self.wire_bytes += len(raw)
         return pb.Frame.FromString(raw)
 
-    def _receive(self, seat: Seat, frame: pb.Frame) -> None:
-        seat.heard, seat.position = time.monotonic(), frame.position
-        if frame.messages or frame.progress != seat.progress:
-            seat.progress, self.progressed = frame.progress, seat.heard
-        for message in seat.mailbox.open(frame):
+    def _receive(self, connection: Connection, frame: pb.Frame) -> None:
+        connection.heard, connection.position = time.monotonic(), frame.position
+        if frame.messages or frame.progress != connection.progress:
+            connection.progress, self.progressed = frame.progress, connection.heard
+        for message in connection.mailbox.open(frame):
             if not message.HasField("relay"):
-                self.on_message(seat.who, message)
-            elif peer := self.seats.get(Who(seat.who.role.peer, seat.who.rank)):
+                self.on_message(connection.peer_id, message)
+            elif peer := self.connections.get(PeerId(connection.peer_id.role.peer, connection.peer_id.rank)):
                 peer.post(message)
 
-    async def _write(self, seat: Seat, context: Context) -> None:
+    async def _write(self, connection: Connection, context: Context) -> None:
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The reader sees a break too.
             while True:
-                seat.has_mail.clear()
-                raw = seat.mailbox.next_frame().SerializeToString()
+                connection.has_mail.clear()
+                raw = connection.mailbox.next_frame().SerializeToString()
                 self.wire_bytes += len(raw)
                 await context.write(raw)
-                if not seat.mailbox.has_unsent:
-                    heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, seat.has_mail.set)
-                    await seat.has_mail.wait()
+                if not connection.mailbox.has_unsent:
+                    heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, connection.has_mail.set)
+                    await connection.has_mail.wait()
                     heartbeat.cancel()

@@ -10,13 +10,13 @@ from aiohttp import BasicAuth, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
-from pairing.job.errors import file_errors
-from pairing.job.keys import Phase
+from pairing.errors import file_errors
+from pairing.probe.keys import Phase
 from pairing.protocol.wire import Address
-from pairing.results.page import live_page, plotly_script
-from pairing.results.state import RunState
-from pairing.results.status import Status
-from pairing.results.view import Pulse, view_of
+from pairing.report.page import live_page, plotly_script
+from pairing.report.status import Liveness, Status
+from pairing.report.view import view_of
+from pairing.store.state import RunState
 
 
 def bind(address: Address) -> tuple[socket.socket, Address]:
@@ -27,9 +27,11 @@ def bind(address: Address) -> tuple[socket.socket, Address]:
 
 
 class Site:
-    def __init__(self, state: RunState, pulse: Callable[[], Pulse], registry: CollectorRegistry, token: str) -> None:
+    def __init__(
+        self, state: RunState, liveness: Callable[[], Liveness], registry: CollectorRegistry, token: str
+    ) -> None:
         """With a `token`, every route but /healthz needs it, as a bearer token or as a password."""
-        self._state, self._pulse, self._registry, self._token = state, pulse, registry, token
+        self._state, self._liveness, self._registry, self._token = state, liveness, registry, token
         self.last_viewed = -float("inf")
 
     async def serve(self, listener: socket.socket) -> web.AppRunner:
@@ -68,10 +70,10 @@ class Site:
         except ValueError:
             raise web.HTTPBadRequest(text=f"rank is a number, and phase one of {', '.join(Phase)}\n") from None
         self.last_viewed = time.monotonic()
-        return web.json_response(view_of(self._state, self._pulse(), *filters))
+        return web.json_response(view_of(self._state, self._liveness(), *filters))
 
     async def _status(self, _: web.Request) -> web.Response:
-        return web.json_response(text=Status.of(self._state, self._pulse()).model_dump_json())
+        return web.json_response(text=Status.of(self._state, self._liveness()).model_dump_json())
 
     async def _metrics(self, _: web.Request) -> web.Response:
         content_type = "text/plain; version=0.0.4; charset=utf-8"

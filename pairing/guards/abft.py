@@ -8,8 +8,8 @@ A bound without that last term raises false alarms in bfloat16.
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard, Trainee
-from pairing.job.keys import ProbeKey
+from pairing.guards.guard import Guard, Trainable
+from pairing.probe.keys import ProbeKey
 from pairing.probe.tap import Compute
 from pairing.workload.trainer import Gradients
 
@@ -32,7 +32,7 @@ class Abft(Guard):
     name = "abft"
     is_proof = True
 
-    def begin(self, trainee: Trainee, step: int) -> None:
+    def begin(self, trainable: Trainable, step: int) -> None:
         self._failures: list[Tensor] = []
 
     def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
@@ -43,5 +43,5 @@ class Abft(Guard):
 
         return checked
 
-    def after_compute(self, trainee: Trainee, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
         return bool(torch.stack(self._failures).any())

@@ -9,7 +9,7 @@ from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Gradients
 
 
-class Trainee(Protocol):
+class Trainable(Protocol):
     """The built-in job, or a user's own loop."""
 
     mesh: Mesh
@@ -22,7 +22,7 @@ class Trainee(Protocol):
     def learning_rate(self, step: int) -> float: ...
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
-        """This rank's share of Adam's first and second moment, for each parameter."""
+        """This rank's share of Adam's first and second status, for each parameter."""
 
     def snapshot(self) -> Any: ...
 
@@ -41,14 +41,14 @@ class Guard(Tap):
     is_proof: ClassVar[bool] = False
     """No data can cause its alarm, so one that repeats is a repeatable fault."""
 
-    def begin(self, trainee: Trainee, step: int) -> None:
+    def begin(self, trainable: Trainable, step: int) -> None:
         """Before each attempt."""
 
-    def after_compute(self, trainee: Trainee, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
         """Whether to raise the alarm."""
         return False
 
-    def after_apply(self, trainee: Trainee, step: int) -> bool:
+    def after_apply(self, trainable: Trainable, step: int) -> bool:
         """The same, for a guard that looks back."""
         return False
 

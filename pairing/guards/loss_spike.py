@@ -2,8 +2,8 @@
 
 import math
 
-from pairing.guards.guard import Guard, Trainee
-from pairing.results.spikes import HISTORY, is_spike
+from pairing.guards.guard import Guard, Trainable
+from pairing.store.training import HISTORY, is_spike
 from pairing.workload.trainer import Gradients
 
 
@@ -14,8 +14,8 @@ class LossSpike(Guard):
     def __init__(self) -> None:
         self._losses: list[float] = []
 
-    def after_compute(self, trainee: Trainee, step: int, gradients: Gradients) -> bool:
-        self._loss = trainee.mesh.world.sum(gradients.loss).item()
+    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
+        self._loss = trainable.mesh.world.sum(gradients.loss).item()
         return is_spike(self._loss, self._losses)
 
     def accept(self) -> None:

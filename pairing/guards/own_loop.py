@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pairing.guards.replay import GuardedSteps
-from pairing.job.keys import Phase
+from pairing.guards.steps import GuardedSteps
+from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap
-from pairing.results.events import Alarm
+from pairing.store.events import Alarm
 from pairing.workload.flow import Flow
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Gradients, sum_of_squares

@@ -5,8 +5,8 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard, Trainee
-from pairing.job.keys import Phase, ProbeKey, kind_of
+from pairing.guards.guard import Guard, Trainable
+from pairing.probe.keys import Phase, ProbeKey, kind_of
 from pairing.workload.trainer import Gradients
 
 _HISTORY, _SHORTEST_HISTORY = 64, 16
@@ -20,7 +20,7 @@ class ResidualGain(Guard):
         self._history: deque[Tensor] = deque(maxlen=_HISTORY)
         self._clean_scores: deque[float] = deque(maxlen=_HISTORY)
 
-    def begin(self, trainee: Trainee, step: int) -> None:
+    def begin(self, trainable: Trainable, step: int) -> None:
         self._gains: list[Tensor] = []
         self._score: float | None = None
 
@@ -32,13 +32,13 @@ class ResidualGain(Guard):
             self._previous: Tensor = size
         return tensor
 
-    def after_compute(self, trainee: Trainee, step: int, gradients: Gradients) -> bool:
-        dp, gains = trainee.mesh.dp, torch.stack(self._gains)
-        everyones = dp.all_gather(gains[None]).cpu()
-        self._excess = everyones.clone()
+    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
+        dp, gains = trainable.mesh.dp, torch.stack(self._gains)
+        gathered = dp.all_gather(gains[None]).cpu()
+        self._excess = gathered.clone()
         if dp.size >= 3:  # Two replicas are each as far from the other.
             for rank in range(dp.size):
-                self._excess[rank] -= everyones[torch.arange(dp.size) != rank].quantile(0.5, dim=0)
+                self._excess[rank] -= gathered[torch.arange(dp.size) != rank].quantile(0.5, dim=0)
         if not self._excess.isfinite().all():
             return True
         if len(self._history) < _SHORTEST_HISTORY // 2:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from pairing.guards.guard import Guard, Trainee
+from pairing.guards.guard import Guard, Trainable
 from pairing.workload.trainer import Gradients
 
 _WARM_UP_STEPS = 10
@@ -19,15 +19,15 @@ class UpdateMonitor(Guard):
         self._before: tuple[float, float] | None = None
         self._warm_up: list[float] = []
 
-    def after_compute(self, trainee: Trainee, step: int, gradients: Gradients) -> bool:
-        self._norm = trainee.mesh.world.sum(gradients.square).sqrt().item()
+    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
+        self._norm = trainable.mesh.world.sum(gradients.square).sqrt().item()
         return not math.isfinite(self._norm)
 
-    def after_apply(self, trainee: Trainee, step: int) -> bool:
-        updates = [first / (second.sqrt() + 1e-8) for first, second in trainee.moments()]
+    def after_apply(self, trainable: Trainable, step: int) -> bool:
+        updates = [first / (second.sqrt() + 1e-8) for first, second in trainable.moments()]
         mine = [torch.stack([each.float().square().sum(), each.new_full((), each.numel()).float()]) for each in updates]
-        squares, sizes = trainee.mesh.world.sum(torch.stack(mine)).unbind(1)
-        self._size = trainee.learning_rate(step) * (squares / sizes).max().sqrt().item()
+        squares, sizes = trainable.mesh.world.sum(torch.stack(mine)).unbind(1)
+        self._size = trainable.learning_rate(step) * (squares / sizes).max().sqrt().item()
         if not math.isfinite(self._size):
             return True
         if self._before is None or len(self._warm_up) < _WARM_UP_STEPS - 2:

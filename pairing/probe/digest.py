@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from pairing.probe.bits import memory_of
 from pairing.probe.lanes import lanes, words_of
-from pairing.probe.transfers import is_lazy, start_work, to_host
+from pairing.probe.tensors import is_lazy, memory_of, start_work, to_host
 
 _SMALL_BYTES = 256 << 10
 _MOST_ROWS = 1024

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pairing.job.faults import Fault, FaultKind, parse_fault
-from pairing.job.keys import ProbeKey
-from pairing.probe.bits import as_integers, in_place_of
+from pairing.probe.faults import Fault, FaultKind, parse_fault
+from pairing.probe.keys import ProbeKey
 from pairing.probe.tap import Compute, Tap
+from pairing.probe.tensors import as_integers, in_place_of
 
 _STEPS_REMEMBERED = 64
 

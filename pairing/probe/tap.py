@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from pairing.job.keys import ProbeKey
+from pairing.probe.keys import ProbeKey
 
 Compute = Callable[[], Tensor]
 Tensors = dict[ProbeKey, Tensor]
@@ -21,7 +21,7 @@ class Tap:
         """The same for tensors of one phase that are all there at once, so that one wait for the device serves all."""
         return {key: self(key, tensor) for key, tensor in tensors.items()}
 
-    def settle(self, step: int) -> Tensors:
+    def resolve(self, step: int) -> Tensors:
         """A tap may put off its answer on a step's tensors until this is called. Returns those to be replaced."""
         return {}
 
@@ -51,8 +51,8 @@ class Chain(Tap):
             tensors = tap.together(tensors)
         return tensors
 
-    def settle(self, step: int) -> Tensors:
-        return {key: tensor for tap in self._taps for key, tensor in tap.settle(step).items()}
+    def resolve(self, step: int) -> Tensors:
+        return {key: tensor for tap in self._taps for key, tensor in tap.resolve(step).items()}
 
     def discard(self, step: int) -> None:
         for tap in self._taps:

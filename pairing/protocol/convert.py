@@ -7,9 +7,9 @@ import numpy as np
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from pairing.job.keys import Phase
+from pairing.probe.keys import Phase
 from pairing.protocol import pairing_pb2 as pb
-from pairing.results.events import Record, Tally
+from pairing.store.events import Record, Tally
 
 R = TypeVar("R", bound=Record)
 

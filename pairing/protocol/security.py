@@ -4,8 +4,8 @@ import os
 import ssl
 from pathlib import Path
 
-from pairing.job.errors import UsageError, file_errors
-from pairing.job.options import Options
+from pairing.config.options import Options
+from pairing.errors import UsageError, file_errors
 from pairing.protocol.wire import TOKEN_VARIABLE
 
 _LONGEST_TOKEN = 1024

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from dataclasses import dataclass
 
-from pairing.job.errors import UsageError
+from pairing.errors import UsageError
 
 PROTOCOL = 2
 SERVICE = "pairing.v1.Coordinator"

@@ -5,8 +5,8 @@ from itertools import count
 
 import torch
 
-from pairing.guards.replay import GuardedSteps
-from pairing.job.keys import roll_up
+from pairing.guards.steps import GuardedSteps
+from pairing.probe.keys import checksum_of
 from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.policies import Policy
@@ -18,18 +18,18 @@ from pairing.workload.trainer import Gradients, Trainer
 def drive(trainer: Trainer, session: Session, hardware: Tap, checkpoints: Checkpoints) -> int | None:
     """Trains, and returns the last step, or None if told to stop. `hardware` comes before other taps."""
     policy, watched = session.policy, Chain(hardware, session.policy)
-    unsettled_since: float | None = None
+    unresolved_since: float | None = None
     for step in count(session.plan.resume_step + 1):
         gradients, figures = _compute(trainer, step, hardware, policy)
-        if unsettled_since:  # The last update's digests have only now been read.
-            had_wrong_weights = _settle_update(trainer, policy, step - 1)
-            session.end_update(step - 1, ended_at=unsettled_since)
+        if unresolved_since:  # The last update's digests have only now been read.
+            had_wrong_weights = _resolve_update(trainer, policy, step - 1)
+            session.end_update(step - 1, ended_at=unresolved_since)
             if had_wrong_weights:
                 del gradients
                 watched.discard(step)
                 gradients, figures = _compute(trainer, step, hardware, policy)
 
-        gradients = trainer.settle(step, gradients, watched)
+        gradients = trainer.resolve(step, gradients, watched)
         decision = session.end_compute(step, *figures)
         if decision.action == pb.Decision.REPLAY:
             decision = _replay(trainer, session, hardware, decision)
@@ -39,10 +39,10 @@ def drive(trainer: Trainer, session: Session, hardware: Tap, checkpoints: Checkp
         del gradients
 
         saves = decision.HasField("checkpoint_keeping")
-        is_late = trainer.job.settles_late(trainer.device.type) and not (saves or decision.last)
-        unsettled_since = time.perf_counter() if is_late else None
+        is_late = trainer.job.resolves_late(trainer.device.type) and not (saves or decision.last)
+        unresolved_since = time.perf_counter() if is_late else None
         if not is_late:
-            _settle_update(trainer, policy, step)
+            _resolve_update(trainer, policy, step)
             session.end_update(step, checkpoints.save(step, decision.checkpoint_keeping) if saves else None)
         if decision.last:
             break
@@ -71,10 +71,10 @@ def _compute(trainer: Trainer, step: int, hardware: Tap, policy: Policy) -> tupl
     return gradients, (loss, square)
 
 
-def _settle_update(trainer: Trainer, policy: Policy, step: int) -> bool:
+def _resolve_update(trainer: Trainer, policy: Policy, step: int) -> bool:
     """Returns whether any rank of this side was overwritten after its weights had been gathered."""
-    trainer.overwrite_state(overwrites := policy.settle(step))
-    if was_wrong := trainer.mesh.hosts.any(bool(overwrites)):
+    trainer.overwrite_state(overwrites := policy.resolve(step))
+    if was_wrong := trainer.mesh.cpu_group.any(bool(overwrites)):
         trainer.gather_weights()
     return was_wrong
 
@@ -87,8 +87,8 @@ def _replay(trainer: Trainer, session: Session, hardware: Tap, order: pb.Decisio
     session.send_health()
     first_attempt, again = session.policy.probes[: order.ordinal + 1], Policy(trainer.job.mode)
     _compute(trainer, order.step, hardware, again)
-    again.settle(order.step)
+    again.resolve(order.step)
     differing = [then.ordinal for then, now in zip(first_attempt, again.probes, strict=False) if then != now]
     unrepeated = {session.rank: differing[0]} if differing else {}
-    checksums = [roll_up(first_attempt), roll_up(again.probes[: order.ordinal + 1])]
+    checksums = [checksum_of(first_attempt), checksum_of(again.probes[: order.ordinal + 1])]
     return session.ask(pb.Message(replayed=pb.Replayed(unrepeated=unrepeated, times=1, checksums=checksums)))

@@ -15,9 +15,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pairing.probe.bits import memory_of
 from pairing.probe.digest import digest
-from pairing.probe.transfers import fetched, is_lazy
+from pairing.probe.tensors import fetched, is_lazy, memory_of
 from pairing.protocol.pairing_pb2 import PeerMessage
 from pairing.protocol.wire import CHUNK_BYTES, EVERYTHING_PASSED
 

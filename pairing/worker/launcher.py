@@ -20,17 +20,17 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
 
-from pairing.job.errors import UsageError
-from pairing.job.keys import Role
-from pairing.job.preflight import check_save_models
+from pairing.config.preflight import check_save_models
+from pairing.errors import UsageError
+from pairing.probe.keys import Role
+from pairing.process import describe_exit
 from pairing.protocol import pairing_pb2 as pb
-from pairing.results.events import Failure
-from pairing.worker.child import describe_exit
+from pairing.store.events import Failure
 from pairing.worker.exchange import DamagedTensor
 from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.rank import run_rank
 from pairing.workload.devices import choose_device_kind, open_device
-from pairing.workload.materials import Materials, load_materials
+from pairing.workload.inputs import JobInputs, load_inputs
 from pairing.workload.mesh import join_process_group
 
 
@@ -40,14 +40,14 @@ def launch(plan: Plan, scratch: Path) -> pb.Exit:
             check_save_models(plan.job)
         mine = plan.rendezvous.local_ranks(plan.node, plan.job.num_ranks)
         device_kind = choose_device_kind(plan.job, len(mine))
-        materials = load_materials(plan.job)
+        inputs = load_inputs(plan.job)
     except UsageError as error:
         return pb.Exit(failure=Failure.USAGE, detail=str(error))
 
     ranks = start_processes(
-        _rank, (mine, plan, materials, device_kind, scratch), len(mine), join=False, start_method="fork"
+        _rank, (mine, plan, inputs, device_kind, scratch), len(mine), join=False, start_method="fork"
     ).processes
-    threading.Thread(target=die_with_the_parent, daemon=True).start()
+    threading.Thread(target=exit_with_the_parent, daemon=True).start()
     _store = _host_the_store(plan)  # It serves for as long as this name holds it.
     while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
         wait(running)
@@ -63,13 +63,13 @@ def launch(plan: Plan, scratch: Path) -> pb.Exit:
     return pb.Exit(failure=Failure.LOST, rank=min(codes), detail="lost its link") if codes else pb.Exit()
 
 
-def _rank(local_rank: int, mine: range, plan: Plan, materials: Materials, device_kind: str, scratch: Path) -> None:
+def _rank(local_rank: int, mine: range, plan: Plan, inputs: JobInputs, device_kind: str, scratch: Path) -> None:
     rank = mine[local_rank]
     try:
         torch.set_num_threads(plan.job.threads)
         device, backend = open_device(device_kind, local_rank, len(mine))
         join_process_group(backend, _store_of(plan, scratch), rank, plan.job.num_ranks)
-        run_rank(plan, materials, device)
+        run_rank(plan, inputs, device)
     except Exception as error:
         if not isinstance(error, DamagedTensor | UsageError):
             traceback.print_exc()
@@ -95,12 +95,12 @@ def _host_the_store(plan: Plan) -> dist.Store | None:
 
 def _store_of(plan: Plan, scratch: Path) -> dist.Store:
     if endpoint := plan.rendezvous.endpoint():
-        store = dist.TCPStore(endpoint.host, endpoint.port, timeout=timedelta(seconds=plan.patience.silent))
+        store = dist.TCPStore(endpoint.host, endpoint.port, timeout=timedelta(seconds=plan.timeouts.silent))
         return dist.PrefixStore(f"{plan.rendezvous.rdzv_id}/{plan.role}", store)
     return dist.FileStore(str(scratch / "rendezvous"), plan.job.num_ranks)
 
 
-def die_with_the_parent() -> None:
+def exit_with_the_parent() -> None:
     sys.stdin.read()  # The parent never writes, and its end of the pipe closes however it dies.
     os.killpg(0, signal.SIGKILL)
 

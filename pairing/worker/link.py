@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from pairing.job.errors import USAGE_EXIT_CODE
+from pairing.errors import USAGE_EXIT_CODE
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.mailbox import Mailbox
 from pairing.protocol.security import Security
@@ -18,7 +18,7 @@ from pairing.protocol.wire import (
     SERVICE,
     TOKEN_HEADER,
 )
-from pairing.results.verdict import EXIT_CODES, Verdict
+from pairing.verdict.rules import EXIT_CODES, Verdict
 
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -36,7 +36,7 @@ _REFUSALS = (
 
 
 @dataclass(frozen=True)
-class Dial:
+class Endpoint:
     """Where the coordinator is. It names the token's file or none, and never holds the token."""
 
     address: str
@@ -49,7 +49,7 @@ class Dial:
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """Seconds to go without a word from the coordinator: on an open stream, and with none."""
 
     silent: float
@@ -57,12 +57,14 @@ class Patience:
 
 
 class Link:
-    def __init__(self, dial: Dial, hello: pb.Hello, patience: Patience, deliver: Callable[[pb.Message], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, hello: pb.Hello, timeouts: Timeouts, deliver: Callable[[pb.Message], None]
+    ) -> None:
         """`deliver` runs on the link's thread. The last message is always an End, even from a lost link."""
-        self.patience = patience
+        self.timeouts = timeouts
         self.progress = 0
         self.position: object = ""
-        self._dial, self._hello, self._deliver = dial, hello, deliver
+        self._endpoint, self._hello, self._deliver = endpoint, hello, deliver
         self._mailbox = Mailbox()
         self._changed = threading.Condition()
         self._stream: object = None
@@ -72,7 +74,7 @@ class Link:
         self._closed = False
 
     def start(self) -> None:
-        for work in (self._keep_dialling, self._watch):
+        for work in (self._keep_connected, self._watch):
             threading.Thread(target=work, daemon=True).start()
 
     def send(self, message: pb.Message) -> None:
@@ -85,9 +87,9 @@ class Link:
             self._closed = True
             self._changed.notify_all()
 
-    def _keep_dialling(self) -> None:
-        token = self._dial.security.token().encode()
-        with self._dial.channel() as channel:
+    def _keep_connected(self) -> None:
+        token = self._endpoint.security.token().encode()
+        with self._endpoint.channel() as channel:
             session = channel.stream_stream(f"/{SERVICE}/{METHOD}", pb.Frame.SerializeToString, pb.Frame.FromString)
             while not self._closed:
                 with self._changed:
@@ -132,9 +134,9 @@ class Link:
         while not self._closed:
             time.sleep(HEARTBEAT_SECONDS / 4)
             since, now = self._broken_since, time.monotonic()
-            if now - since > self.patience.broken if since else now - self._heard > self.patience.silent:
+            if now - since > self.timeouts.broken if since else now - self._heard > self.timeouts.silent:
                 why = self._trouble if since else "it has gone silent"
-                headline = f"INCONCLUSIVE: cannot reach the coordinator at {self._dial.address} ({why})"
+                headline = f"INCONCLUSIVE: cannot reach the coordinator at {self._endpoint.address} ({why})"
                 self._end(pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=headline))
 
     def _end(self, end: pb.End) -> None:

@@ -1,10 +1,12 @@
 """`pairing worker`: joins the coordinator, runs this node's ranks, and reports how they ended."""
 
+import os
 import secrets
 import shlex
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -15,30 +17,29 @@ from typing import Any
 
 import structlog
 
-from pairing.job.inventory import capacity, host_name
-from pairing.job.keys import Role
-from pairing.job.options import Job
-from pairing.job.secrets import redact
+from pairing.attach.launcher import trackers_turned_off
+from pairing.config.options import Job
+from pairing.config.secrets import redact
+from pairing.hardware.inventory import capacity, host_name
+from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL
-from pairing.results.events import Failure
-from pairing.results.verdict import EXIT_CODES, Verdict
-from pairing.worker.command import trackers_turned_off
-from pairing.worker.link import Dial, Link, Patience
-from pairing.worker.mark import mark_faulty
+from pairing.store.events import Failure
+from pairing.verdict.rules import EXIT_CODES, Verdict
+from pairing.worker.link import Endpoint, Link, Timeouts
 from pairing.worker.plan import Plan
-from pairing.worker.rendezvous import Rendezvous
 from pairing.worker.work import BuiltInJob, Script, Work
+from pairing.workload.rendezvous import Rendezvous
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Local:
+class WorkerOptions:
     """What a worker's own command line decides."""
 
     role: Role
-    dial: Dial
+    endpoint: Endpoint
     wait_seconds: float
     overrides: dict[str, object] = field(default_factory=dict)
     """The job's options that may differ by node, such as where its data lies."""
@@ -47,7 +48,7 @@ class Local:
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
 
 
-def work_until_the_end(local: Local) -> pb.End:
+def run_worker(local: WorkerOptions) -> pb.End:
     while (end := Node(local).run()).restart:
         log.warning("the run restarts", why=end.headline)
     if end.is_culprit:
@@ -56,7 +57,7 @@ def work_until_the_end(local: Local) -> pb.End:
 
 
 class Node:
-    def __init__(self, local: Local) -> None:
+    def __init__(self, local: WorkerOptions) -> None:
         self._local, self._id = local, secrets.token_hex(8)
         self._inbox: SimpleQueue[pb.Message] = SimpleQueue()
         num_gpus, gpu_bytes = capacity("auto")
@@ -72,12 +73,12 @@ class Node:
             gpus=num_gpus if gpu_bytes else 0,
             gpu_bytes=gpu_bytes,
         )
-        self._link = Link(local.dial, hello, Patience(local.wait_seconds, local.wait_seconds), self._inbox.put)
+        self._link = Link(local.endpoint, hello, Timeouts(local.wait_seconds, local.wait_seconds), self._inbox.put)
 
     def run(self) -> pb.End:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
-        log.info("dialling the coordinator", role=self._local.role.value, address=self._local.dial.address)
+        log.info("dialling the coordinator", role=self._local.role.value, address=self._local.endpoint.address)
         self._link.start()
         with ExitStack() as running:
             work: Work | None = None
@@ -99,15 +100,15 @@ class Node:
     def _start(self, assignment: pb.Assignment, running: ExitStack) -> Work:
         local = self._local
         # The coordinator's own deadline should fall first, since it can say who stalled.
-        patience = Patience(assignment.timeout_seconds + 5 * HEARTBEAT_SECONDS, assignment.reconnect_seconds)
-        self._link.patience = patience
+        timeouts = Timeouts(assignment.timeout_seconds + 5 * HEARTBEAT_SECONDS, assignment.reconnect_seconds)
+        self._link.timeouts = timeouts
         plan = Plan(
             job=Job.model_validate_json(assignment.job).model_copy(update=local.overrides),
             role=local.role,
             paired=assignment.paired,
             worker=self._id,
-            dial=local.dial,
-            patience=patience,
+            endpoint=local.endpoint,
+            timeouts=timeouts,
             command_line=shlex.join(redact([Path(word).name for word in local.command[:1]] + list(local.command[1:]))),
             record=local.record,
             rendezvous=local.rendezvous,
@@ -129,3 +130,17 @@ class Node:
     def _on_signal(self, number: int, _frame: object) -> None:
         detail = f"was stopped by {signal.Signals(number).name}"
         self._inbox.put(pb.Message(exit=pb.Exit(failure=Failure.KILLED, detail=detail, was_asked_to_stop=True)))
+
+
+log = structlog.get_logger()
+
+
+def mark_faulty(headline: str) -> None:
+    folder = Path(os.environ.get("PAIRING_STATE_DIR", "/var/lib/pairing"))
+    if not folder.is_dir():  # The hooks are not installed on this node.
+        return
+    try:
+        with (folder / "faulty").open("a", encoding="utf-8") as file:
+            file.write(f"{time.strftime('%Y-%m-%dT%H:%MZ', time.gmtime())} {' '.join(headline.split())}\n")
+    except OSError as error:
+        log.warning("cannot mark this node as faulty", folder=str(folder), why=error.strerror)

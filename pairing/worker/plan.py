@@ -4,10 +4,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from pairing.job.keys import Role
-from pairing.job.options import Job
-from pairing.worker.link import Dial, Patience
-from pairing.worker.rendezvous import Rendezvous
+from pairing.config.options import Job
+from pairing.probe.keys import Role
+from pairing.worker.link import Endpoint, Timeouts
+from pairing.workload.rendezvous import Rendezvous
 
 PLAN_FILE = "plan.json"
 EXIT_FILE = "exit"
@@ -20,8 +20,8 @@ class Plan(BaseModel):
     role: Role
     paired: bool
     worker: str
-    dial: Dial
-    patience: Patience
+    endpoint: Endpoint
+    timeouts: Timeouts
     rendezvous: Rendezvous = Rendezvous()
     node: int = 0
     checkpoints: Path = Path()

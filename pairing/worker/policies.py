@@ -7,16 +7,15 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from pairing.job.keys import Phase, Probe, ProbeKey, kind_of, layer_of, roll_up
-from pairing.job.options import Mode
-from pairing.probe.bits import in_place_of, replaceable
-from pairing.probe.compare import Comparison
-from pairing.probe.probe import Prober
+from pairing.compare.streams import StepEnd, StreamWriter
+from pairing.compare.tallies import Total
+from pairing.config.options import Mode
+from pairing.probe.difference import TensorDiff
+from pairing.probe.keys import Phase, Probe, ProbeKey, checksum_of, kind_of, layer_of
+from pairing.probe.prober import Prober
 from pairing.probe.tap import Tap, Tensors
-from pairing.probe.transfers import is_lazy, keep
+from pairing.probe.tensors import in_place_of, is_lazy, keep, replaceable
 from pairing.protocol import pairing_pb2 as pb
-from pairing.results.streams import StepEnd, StreamWriter
-from pairing.results.totals import Total
 from pairing.worker.exchange import DamagedTensor, Published, Publisher, Subscriber
 
 # Past this many, a rank describes only the first mismatch of each stage. All are still counted.
@@ -60,7 +59,7 @@ class Policy(Tap):
         """By site and occurrence: the digest of what the latest update, or its overwrite, left there."""
         self._mode, self._tensors_change = mode, tensors_change
         self._prober = Prober()
-        self._unsettled: deque[Probe] = deque()
+        self._unresolved: deque[Probe] = deque()
         self._held: dict[ProbeKey, tuple[Tensor, Treatment]] = {}
         self._stage_start = 0
 
@@ -76,7 +75,7 @@ class Policy(Tap):
             if (how := treatment(self._mode, key, self.decision)) is not Treatment.NOTE:
                 self._held[key] = tensor, how
         if self._mode is Mode.LOCKSTEP or self._tensors_change or first.phase is Phase.INIT:
-            return tensors | self.settle(first.step)
+            return tensors | self.resolve(first.step)
         if first.phase is Phase.UPDATE:
             self._prober.launch()
         return tensors
@@ -85,11 +84,11 @@ class Policy(Tap):
         """Waits for the device once, for these and for every probe that has been taken."""
         return self._prober.wait(figures)[0].tolist()
 
-    def settle(self, step: int) -> Tensors:
-        self._unsettled += self._prober.read()
+    def resolve(self, step: int) -> Tensors:
+        self._unresolved += self._prober.read()
         overwrites = {}
-        while self._unsettled and self._unsettled[0].key.step == step:
-            self.probes.append(probe := self._unsettled.popleft()._replace(ordinal=len(self.probes)))
+        while self._unresolved and self._unresolved[0].key.step == step:
+            self.probes.append(probe := self._unresolved.popleft()._replace(ordinal=len(self.probes)))
             if probe.key.phase is Phase.UPDATE:
                 self.state_digests[probe.key.site, probe.key.occurrence] = probe.digest
             if probe.key not in self._held:
@@ -99,11 +98,11 @@ class Policy(Tap):
         return overwrites
 
     def discard(self, step: int) -> None:
-        self._unsettled.clear()
+        self._unresolved.clear()
         self._held.clear()
 
     def end_stage(self, report: pb.Report) -> None:
-        report.rollup = roll_up(self.probes[self._stage_start :])
+        report.rollup = checksum_of(self.probes[self._stage_start :])
         if report.stage == pb.Report.UPDATE:
             self.probes = []
         self._stage_start = len(self.probes)
@@ -180,7 +179,7 @@ class Suspect(Policy):
         self._compare_noted()
         overwrite = None
         if (theirs := self._differing(probe)) and (right := self._fetch(probe, theirs, tensor)) is not None:
-            self._measure(probe, theirs, comparison := Comparison(right, tensor), how)
+            self._measure(probe, theirs, comparison := TensorDiff(right, tensor), how)
             if how is Treatment.OVERWRITE and comparison.elements:
                 overwrite = in_place_of(tensor, right)
                 if probe.key.phase is Phase.UPDATE:
@@ -245,7 +244,7 @@ class Suspect(Policy):
         self._subscriber.give_up()
         self._count(probe, Published(0, 0, 0))
 
-    def _measure(self, probe: Probe, theirs: Published, comparison: Comparison, how: Treatment) -> None:
+    def _measure(self, probe: Probe, theirs: Published, comparison: TensorDiff, how: Treatment) -> None:
         if how is Treatment.MEASURE:
             layer = layer_of(probe.key.site)
             name = probe.key.site.partition(".")[0] if layer is None else f"layers.{layer}"
@@ -255,7 +254,7 @@ class Suspect(Policy):
         self._count(probe, theirs, comparison if how is Treatment.OVERWRITE else None)
 
     def _count(
-        self, probe: Probe, theirs: Published, comparison: Comparison | None = None, *, fetch_failed: bool = False
+        self, probe: Probe, theirs: Published, comparison: TensorDiff | None = None, *, fetch_failed: bool = False
     ) -> None:
         key, is_first = probe.key, not self._mismatched
         # Only lock-step isolates errors. Elsewhere all that follows the first is its spread.
@@ -272,7 +271,7 @@ class Suspect(Policy):
             mismatch.fetch_failed = fetch_failed
             self._send(pb.Message(mismatch=mismatch))
 
-    def _mismatch(self, probe: Probe, theirs: Published, comparison: Comparison | None = None) -> pb.Mismatch:
+    def _mismatch(self, probe: Probe, theirs: Published, comparison: TensorDiff | None = None) -> pb.Mismatch:
         return pb.Mismatch(
             **{name: value for name, value in probe.key._asdict().items() if name != "rank"},
             ordinal=probe.ordinal,

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from pairing.attach.leftovers import Leftovers
+from pairing.attach.options import AttachOptions
 from pairing.attach.process import leave_process, watch_process
-from pairing.attach.recording import Recorder
 from pairing.attach.signals import Signals
+from pairing.attach.sink import Recorder
 from pairing.attach.software import loaded_software
 from pairing.attach.source import Source
-from pairing.attach.startup import refuse
-from pairing.job.keys import Phase, ProbeKey
-from pairing.job.options import Mode
-from pairing.job.watch import Watch
+from pairing.bootstrap import refuse
+from pairing.compare.streams import Ending, StepEnd
+from pairing.config.options import Mode
+from pairing.probe.keys import Phase, ProbeKey
 from pairing.protocol import pairing_pb2 as pb
-from pairing.results.streams import Ending, StepEnd
 from pairing.worker.plan import PLAN_FILE, Plan
 from pairing.worker.session import Session
 
@@ -26,20 +26,20 @@ _SITES_LISTED = 40
 
 
 class PairedSink:
-    def __init__(self, watch: Watch, source: Source, device: torch.device, leftovers: Leftovers) -> None:
-        self._watch, self._source = watch, source
-        self._plan = Plan.model_validate_json(Path(watch.folder, PLAN_FILE).read_bytes())
+    def __init__(self, options: AttachOptions, source: Source, device: torch.device, leftovers: Leftovers) -> None:
+        self._options, self._source = options, source
+        self._plan = Plan.model_validate_json(Path(options.folder, PLAN_FILE).read_bytes())
         # It keeps this side's own digests, for a rerun to be held against.
-        self._recorder = Recorder(watch, source, device, None, lambda: leave_process(watch))
+        self._recorder = Recorder(options, source, device, None, lambda: leave_process(options))
         self._recorder.leftovers = leftovers.read
         self.rank = self._recorder.rank
         if self._recorder.writer.id.process:
-            refuse(watch, f"two processes of the command are both rank {self.rank}; pair one training job at a time")
+            refuse(options, f"two processes of the command are both rank {self.rank}; pair one training job at a time")
         self._session = Session(self._plan, self.rank, tensors_change=True)
         self._session.inspect = self._provenance
         machine = self._recorder.machine
         environment = machine.environment | {"command": self._plan.command_line}
-        self._session.shake_hands(self._recorder.world, replace(machine, environment=environment), {})
+        self._session.handshake(self._recorder.world, replace(machine, environment=environment), {})
         self._step = 0
         self._gradient_square = 0.0
         self._sites: dict[str, None] = {}
@@ -59,7 +59,9 @@ class PairedSink:
     def end_compute(self, step: int, loss: float | None, final: bool = False) -> None:
         if (wanted := self._plan.job.device) not in ("auto", *self._device_kinds):
             used = " and ".join(sorted(self._device_kinds))
-            refuse(self._watch, f"the command computes on {used}, not on {wanted}; to test that, pass --device {used}")
+            refuse(
+                self._options, f"the command computes on {used}, not on {wanted}; to test that, pass --device {used}"
+            )
         square, self._gradient_square = self._gradient_square, 0.0
         share = None if loss is None else loss / self._recorder.world
         decision = self._session.end_compute(step, share, square, final)
@@ -91,7 +93,7 @@ class PairedSink:
             sites = ", ".join(list(self._sites)[-_SITES_LISTED:])
             ranks = f"the ranks are 0 to {self._recorder.world - 1}"
             refuse(
-                self._watch, f"--inject {idle[0]} met no probe in {self._step} steps; {ranks}; sites include {sites}"
+                self._options, f"--inject {idle[0]} met no probe in {self._step} steps; {ranks}; sites include {sites}"
             )
 
     def _provenance(self, order: pb.Decision) -> pb.Inspected:
@@ -104,8 +106,8 @@ class PairedSink:
 
     def _stop(self) -> None:
         self._source.close()
-        leave_process(self._watch)
+        leave_process(self._options)
 
 
-def attach_to_process(watch: Watch, leftovers: Leftovers, signals: Signals) -> None:
-    watch_process(watch, signals, lambda source, device: PairedSink(watch, source, device, leftovers), ExitStack())
+def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Signals) -> None:
+    watch_process(options, signals, lambda source, device: PairedSink(options, source, device, leftovers), ExitStack())

@@ -8,14 +8,14 @@ from queue import SimpleQueue
 
 from torch import Tensor
 
-from pairing.job.keys import ProbeKey, Role
+from pairing.compare.streams import Ending, StreamWriter
+from pairing.hardware.environment import Machine
+from pairing.hardware.health import read_health
 from pairing.probe.digest import algorithm
-from pairing.probe.health import read_health
-from pairing.probe.machine import Machine
+from pairing.probe.keys import ProbeKey, Role
 from pairing.probe.tap import Tap
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
-from pairing.results.streams import Ending, StreamWriter
 from pairing.worker.exchange import Exchange
 from pairing.worker.link import Link
 from pairing.worker.plan import Plan
@@ -44,7 +44,7 @@ class Session:
         self._decisions: SimpleQueue[pb.Decision | Callable[[], None]] = SimpleQueue()
         """With work that only the main thread may do, as it waits for one."""
         hello = pb.Hello(protocol=PROTOCOL, role=plan.role, worker=plan.worker, rank=rank)
-        self._link = Link(plan.dial, hello, plan.patience, self._deliver)
+        self._link = Link(plan.endpoint, hello, plan.timeouts, self._deliver)
         self.send = self._link.send
         self.exchange = Exchange(
             lambda message: self.send(pb.Message(relay=message.SerializeToString())),
@@ -55,7 +55,7 @@ class Session:
         self._tensors_change = tensors_change
         self._link.start()
 
-    def shake_hands(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
+    def handshake(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
         identity = identity | {"digest algorithm": algorithm(machine.device.kind), "ranks": str(num_ranks)}
         self.policy = self._choose_policy(machine, identity)
         self._device = machine.device

@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from pairing.job.keys import Role
-from pairing.job.options import Job
-from pairing.job.watch import Watch
+from pairing.attach.launcher import CommandRunner, Outcome, finish
+from pairing.attach.options import AttachOptions
+from pairing.attribution.replay import rerun
+from pairing.config.options import Job
+from pairing.probe.keys import Role
+from pairing.process import Child, describe_exit
 from pairing.protocol import pairing_pb2 as pb
-from pairing.results.events import Failure
-from pairing.results.stream_pair import coverage
-from pairing.worker.child import Child, describe_exit
-from pairing.worker.command import CommandRunner, Outcome, finish
+from pairing.store.events import Failure
+from pairing.store.from_streams import coverage
 from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
-from pairing.worker.reruns import rerun
 
 # Of each rank. Reading all of a long soak would take minutes.
 _PROBES_FOR_COVERAGE = 200_000
@@ -53,7 +53,9 @@ class Script:
         self._role = plan.role
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
         faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
-        self._watch = self._runner.prepare(Watch(paired=True, has_limit=has_limit, inject=faults, seed=plan.job.seed))
+        self._watch = self._runner.prepare(
+            AttachOptions(paired=True, has_limit=has_limit, inject=faults, seed=plan.job.seed)
+        )
         Path(self._watch.folder, PLAN_FILE).write_text(plan.model_dump_json())
         self._child = self._start(self._watch)
 
@@ -71,14 +73,14 @@ class Script:
         return pb.Exit()
 
     def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:
-        def launch(watch: Watch) -> Outcome:
+        def launch(watch: AttachOptions) -> Outcome:
             watch = self._runner.prepare(watch)
             streams = partial(Path(watch.folder).glob, "*.jsonl")
             return finish(self._start(watch), watch, tick=lambda: show_progress(sum(map(os.path.getsize, streams()))))
 
         return rerun(self._outcome, self._watch, order, launch)
 
-    def _start(self, watch: Watch) -> Child:
+    def _start(self, watch: AttachOptions) -> Child:
         return self._running.enter_context(self._runner.start(watch, self._variables, sys.stderr.buffer))
 
 

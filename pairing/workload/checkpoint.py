@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from pairing.job.errors import UsageError
+from pairing.errors import UsageError
 from pairing.probe.digest import digest_of_all
 from pairing.workload.trainer import Trainer
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairing.job.errors import UsageError
-from pairing.job.questions import Question
+from pairing.config.questions import Question
+from pairing.errors import UsageError
 from pairing.probe.tap import Tap
 from pairing.workload.data import Batch
 from pairing.workload.flow import Flow

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairing.job.errors import UsageError
+from pairing.errors import UsageError
 from pairing.workload.mesh import Group
 
 

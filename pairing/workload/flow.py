@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pairing.job.keys import Phase, ProbeKey
+from pairing.probe.keys import Phase, ProbeKey
 from pairing.probe.tap import Compute, Tap
 from pairing.workload.mesh import GatherSequence, Mesh, ScatterSequence
 
@@ -38,7 +38,9 @@ class Flow:
     """1 in the second pass of sharpness-aware minimisation."""
 
     def key(self, phase: Phase, site: str, occurrence: int = 0) -> ProbeKey:
-        return ProbeKey(self.step, self.micro_batch, phase, site, self.occurrence + occurrence, self.mesh.everyone.rank)
+        return ProbeKey(
+            self.step, self.micro_batch, phase, site, self.occurrence + occurrence, self.mesh.all_ranks.rank
+        )
 
     def watch(self, phase: Phase, site: str, tensor: Tensor) -> Tensor:
         """Probes a tensor that is outside the autograd graph."""

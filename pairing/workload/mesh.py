@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pairing.probe.transfers import to_host
+from pairing.probe.tensors import to_host
 
 # The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -77,24 +77,24 @@ class Mesh:
     """The ranks that train one model together. The spare replica is a world of its own."""
     tp: Group = Group()
     dp: Group = Group()
-    everyone: Group = Group()
-    column: Group = Group()
+    all_ranks: Group = Group()
+    dp_with_spare: Group = Group()
     """The data-parallel group, with the spare."""
-    hosts: Group = Group()
+    cpu_group: Group = Group()
     """The ranks that must agree on whether an update was overwritten. Its collectives wait for no device."""
     num_training: int = 1
 
     @property
     def is_spare(self) -> bool:
-        return self.everyone.rank >= self.num_training
+        return self.all_ranks.rank >= self.num_training
 
     def without_spare(self) -> "Mesh":
-        return replace(self, everyone=self.world, column=self.dp)
+        return replace(self, all_ranks=self.world, dp_with_spare=self.dp)
 
-    def with_hosts(self) -> "Mesh":
-        needs_group = self.everyone.size > 1 and dist.get_backend() != "gloo"
+    def with_cpu_group(self) -> "Mesh":
+        needs_group = self.all_ranks.size > 1 and dist.get_backend() != "gloo"
         processes = dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo") if needs_group else None
-        return replace(self, hosts=replace(self.everyone, processes=processes))
+        return replace(self, cpu_group=replace(self.all_ranks, processes=processes))
 
     @classmethod
     def of_process_group(cls, tp: int, dp: int) -> "Mesh":
@@ -113,8 +113,8 @@ class Mesh:
             world=mine([range(training), range(training, size)]),
             tp=mine([range(first, first + tp) for first in range(0, size, tp)]),
             dp=data,
-            everyone=Group(size, rank),
-            column=mine([range(first, size, tp) for first in range(tp)]) if size > training else data,
+            all_ranks=Group(size, rank),
+            dp_with_spare=mine([range(first, size, tp) for first in range(tp)]) if size > training else data,
             num_training=training,
         )
 

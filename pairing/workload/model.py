@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pairing.job.architecture import Architecture
+from pairing.config.architecture import Architecture
 from pairing.workload.data import Batch
 from pairing.workload.flow import Flow
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pairing.job.keys import Phase
-from pairing.job.options import Job
+from pairing.config.options import Job
+from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap, Tensors
-from pairing.probe.transfers import is_lazy, start_work, to_device
+from pairing.probe.tensors import is_lazy, start_work, to_device
 from pairing.workload.flow import Flow
-from pairing.workload.materials import Materials
+from pairing.workload.inputs import JobInputs
 from pairing.workload.mesh import Mesh
 from pairing.workload.model import Llama
 from pairing.workload.weights import initial_weights
@@ -28,25 +28,25 @@ class Gradients:
 
 
 class Trainer:
-    def __init__(self, job: Job, materials: Materials, mesh: Mesh, device: torch.device, tap: Tap) -> None:
-        self.job, self.materials, self.mesh, self.device = job, materials, mesh, device
+    def __init__(self, job: Job, inputs: JobInputs, mesh: Mesh, device: torch.device, tap: Tap) -> None:
+        self.job, self.inputs, self.mesh, self.device = job, inputs, mesh, device
         self.replica = mesh.dp.rank
         """Whose share of each batch this rank takes."""
         self.loss_scale = 1.0
         flow = Flow(mesh, tap, step=0)
-        parts = initial_weights(materials.architecture, materials.weight_sources, job.seed, mesh.tp)
+        parts = initial_weights(inputs.architecture, inputs.weight_sources, job.seed, mesh.tp)
         initial = flow.watch_all(Phase.INIT, {name: weight.to(device) for name, weight in parts})
-        self.optimizer = ShardedAdamW(job, materials.architecture, mesh, initial)
+        self.optimizer = ShardedAdamW(job, inputs.architecture, mesh, initial)
         dtype = getattr(torch, job.dtype)
         weights = {name: weight.detach().to(dtype).requires_grad_() for name, weight in initial.items()}
-        self.model = Llama(materials.architecture, weights)
+        self.model = Llama(inputs.architecture, weights)
         start_work(device)
 
     def compute(self, step: int, tap: Tap) -> Gradients:
         gradients = self._gradients(self.model, Flow(self.mesh, tap, step))
         if not self.job.sam_rho:
             return gradients
-        gradients = self.settle(step, gradients, tap)
+        gradients = self.resolve(step, gradients, tap)
         reach = self.job.sam_rho / (self.mesh.world.sum(gradients.square).sqrt() + 1e-12)
         uphill = {name: torch.empty_like(weight).requires_grad_() for name, weight in self.model.weights.items()}
         masters = self.optimizer.masters
@@ -55,7 +55,7 @@ class Trainer:
         return replace(again, loss=gradients.loss)
 
     def _gradients(self, model: Llama, flow: Flow) -> Gradients:
-        job, dataset, weights = self.job, self.materials.dataset, model.weights
+        job, dataset, weights = self.job, self.inputs.dataset, model.weights
         num_batches = job.dp * job.micro_batches
         batches = self._tokens(flow.step, num_batches * job.batch_size).chunk(num_batches, dim=1)
         total_loss = torch.zeros((), device=self.device)
@@ -76,7 +76,7 @@ class Trainer:
         return Gradients(shards, total_loss, sum_of_squares(list(shards.values())))
 
     def _tokens(self, step: int, count: int) -> Tensor:
-        job, tokens = self.job, self.materials.dataset.draw(self.job.seed, step, count)
+        job, tokens = self.job, self.inputs.dataset.draw(self.job.seed, step, count)
         if step >= job.seq_len_warmup:
             return tokens
         # In multiples of 8, so that layouts of up to 8 tensor-parallel ranks see the same batches.
@@ -98,9 +98,9 @@ class Trainer:
         self.overwrite_state({key: kept for key, kept in tap.together(states).items() if kept is not states[key]})
         self.gather_weights()
 
-    def settle(self, step: int, gradients: Gradients, tap: Tap) -> Gradients:
+    def resolve(self, step: int, gradients: Gradients, tap: Tap) -> Gradients:
         """On XLA the square is always taken again, so that an overwrite changes nothing that is compiled."""
-        overwrites = {key.site: shard for key, shard in tap.settle(step).items()}
+        overwrites = {key.site: shard for key, shard in tap.resolve(step).items()}
         if not overwrites and not is_lazy(gradients.square):
             return gradients
         shards = gradients.shards | overwrites
@@ -139,7 +139,7 @@ class Trainer:
 
     def learning_rate(self, step: int) -> float:
         job = self.job
-        peak = job.lr or (5e-5 if self.materials.weight_sources else 1e-3)
+        peak = job.lr or (5e-5 if self.inputs.weight_sources else 1e-3)
         if step <= job.warmup_steps:
             return peak * step / job.warmup_steps
         if job.planned_steps is None:

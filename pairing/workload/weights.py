@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pairing.job.architecture import Architecture, Weight
-from pairing.job.errors import UsageError
-from pairing.job.model_files import find
+from pairing.config.architecture import Architecture, Weight
+from pairing.config.model_files import find
+from pairing.errors import UsageError
 from pairing.workload.mesh import Group
 
 _INIT_STD = 0.02

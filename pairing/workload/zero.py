@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from pairing.job.architecture import Architecture
-from pairing.job.options import Job
-from pairing.probe.transfers import is_lazy
+from pairing.config.architecture import Architecture
+from pairing.config.options import Job
+from pairing.probe.tensors import is_lazy
 from pairing.workload.mesh import Group, Mesh
 
 _BUCKET_ELEMENTS = 1 << 25

@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from pairing.job.inventory import cpu
+from pairing.hardware.inventory import cpu
 from scripts.benchmarks import digests, page, pair, ranks, unpaired
 from scripts.benchmarks.runs import Settings
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import torch
 
-from pairing.job.options import Job
+from pairing.config.options import Job
 from pairing.probe.tap import Tap
-from pairing.probe.transfers import to_host
+from pairing.probe.tensors import to_host
 from pairing.workload.devices import open_device
-from pairing.workload.materials import load_materials
+from pairing.workload.inputs import load_inputs
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
 
 torch.set_num_threads(1)
 job, tap, out = Job(model="small", seq_len=256, duration="1h"), Tap(), Path(sys.argv[1])
-trainer = Trainer(job, load_materials(job), Mesh(), open_device("xla", 0, 1)[0], tap)
+trainer = Trainer(job, load_inputs(job), Mesh(), open_device("xla", 0, 1)[0], tap)
 out.mkdir()
 with (out / "events.jsonl").open("w") as events:
     for step in count(1):

@@ -11,7 +11,7 @@ import torch
 from torch.utils._debug_mode import DebugMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from pairing.job.architecture import PRESETS
+from pairing.config.architecture import PRESETS
 
 how, device, out = sys.argv[1:]
 torch.set_num_threads(1)

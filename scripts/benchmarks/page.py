@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from pairing.job.keys import Phase, Role
-from pairing.job.options import Job
-from pairing.results.events import Started, Step, Tally
-from pairing.results.state import RunState
-from pairing.results.store import RunFolder
-from pairing.results.view import Pulse, view_of
+from pairing.config.options import Job
+from pairing.probe.keys import Phase, Role
+from pairing.report.status import Liveness
+from pairing.report.view import view_of
+from pairing.store.events import Started, Step, Tally
+from pairing.store.folder import RunFolder
+from pairing.store.state import RunState
 from scripts.benchmarks.runs import Ratio, Settings
 
 
@@ -29,7 +30,7 @@ def _measure(num_steps: int) -> tuple[float, float, int]:
         started = time.perf_counter()
         state = RunState.of(folder.events())
     opened = time.perf_counter()
-    reply = json.dumps(view_of(state, Pulse(True)))
+    reply = json.dumps(view_of(state, Liveness(True)))
     return opened - started, time.perf_counter() - opened, len(reply)
 
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from pairing.job.options import Job, Mode
+from pairing.config.options import Job, Mode
 from pairing.worker.work import rank_environment
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, Contender, in_turns

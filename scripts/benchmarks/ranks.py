@@ -11,10 +11,10 @@ from queue import SimpleQueue
 
 import psutil
 
-from pairing.job.keys import Phase, Role
+from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
-from pairing.worker.link import Dial, Link, Patience
+from pairing.worker.link import Endpoint, Link, Timeouts
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING
 from tests.support.commands import free_address
@@ -34,7 +34,7 @@ def _coordinator(*job: str) -> Iterator[tuple[psutil.Popen, str]]:
 def _join(address: str, role: Role, rank: int | None) -> tuple[Link, SimpleQueue[pb.Message]]:
     inbox: SimpleQueue[pb.Message] = SimpleQueue()
     link = Link(
-        Dial(address), pb.Hello(protocol=PROTOCOL, role=role, worker=role, rank=rank), Patience(60, 60), inbox.put
+        Endpoint(address), pb.Hello(protocol=PROTOCOL, role=role, worker=role, rank=rank), Timeouts(60, 60), inbox.put
     )
     link.start()
     return link, inbox

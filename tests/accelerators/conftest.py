@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pairing.job.architecture import PRESETS
+from pairing.config.architecture import PRESETS
 
 
 @pytest.fixture(autouse=True, scope="module")

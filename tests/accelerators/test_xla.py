@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from pairing.job.keys import Phase
-from pairing.job.options import Job, Mode
-from pairing.probe.bits import in_place_of
+from pairing.config.options import Job, Mode
 from pairing.probe.digest import digest
+from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap
+from pairing.probe.tensors import in_place_of
 from pairing.worker.policies import Policy
 from pairing.workload.devices import open_device
-from pairing.workload.materials import load_materials
+from pairing.workload.inputs import load_inputs
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
 from tests.support.devices import needs_xla
@@ -46,10 +46,10 @@ def take_step(trainer, policy, step):
         return gradients, policy.wait(torch.stack([gradients.loss, gradients.square]))
 
     gradients, figures = compute()
-    if overwrites := policy.settle(step - 1):
+    if overwrites := policy.resolve(step - 1):
         trainer.overwrite_state(overwrites), trainer.gather_weights(), policy.discard(step)
         gradients, figures = compute()
-    gradients = trainer.settle(step, gradients, policy)
+    gradients = trainer.resolve(step, gradients, policy)
     trainer.apply(step, gradients, policy)
     return figures
 
@@ -60,7 +60,7 @@ def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode):
 
     job, policy = Job(model=model, init="random", seq_len=8, steps=12, mode=mode), Overwriting(mode)
     ours, on_cpu = (
-        Trainer(job, load_materials(job), Mesh(), *each) for each in ((device, policy), (torch.device("cpu"), Tap()))
+        Trainer(job, load_inputs(job), Mesh(), *each) for each in ((device, policy), (torch.device("cpu"), Tap()))
     )
     compilations = []
     for step in range(1, 12):

@@ -1,23 +1,23 @@
-from pairing.coordinator.decisions import Moment, decide, order_inspection
-from pairing.coordinator.seats import Who
-from pairing.coordinator.steps import check_rollups
-from pairing.job.options import Job
+from pairing.config.options import Job
+from pairing.coordinator.decisions import StepStatus, decide, order_inspection
+from pairing.coordinator.reports import check_checksums
+from pairing.coordinator.router import PeerId
 from pairing.protocol import pairing_pb2 as pb
-from pairing.results.events import StateChecked
-from pairing.results.state import RunState
+from pairing.store.events import StateChecked
+from pairing.store.state import RunState
 from tests.support.events import REFERENCE, SUSPECT, handshake, mismatch, replay, step
 
 
 def test_a_suspect_that_hides_a_mismatch_is_caught_by_its_rollup():
-    reports = {Who(role, rank): pb.Report(step=3, rollup=7) for role in (REFERENCE, SUSPECT) for rank in (0, 1)}
-    assert not list(check_rollups(reports))
-    reports[Who(SUSPECT, 1)].rollup = 8
-    assert [(found.step, found.rank) for found in check_rollups(reports)] == [(3, 1)]
+    reports = {PeerId(role, rank): pb.Report(step=3, rollup=7) for role in (REFERENCE, SUSPECT) for rank in (0, 1)}
+    assert not list(check_checksums(reports))
+    reports[PeerId(SUSPECT, 1)].rollup = 8
+    assert [(found.step, found.rank) for found in check_checksums(reports)] == [(3, 1)]
 
 
 def decision(job, events, number, elapsed=0, can_afford_drift=False, differs=True):
-    moment = Moment(number, 1.0, elapsed, False, can_afford_drift, differs)
-    return decide(RunState.of([*handshake(job), *events]), moment)[0]
+    status = StepStatus(number, 1.0, elapsed, False, can_afford_drift, differs)
+    return decide(RunState.of([*handshake(job), *events]), status)[0]
 
 
 def test_a_step_is_replayed_once_up_to_its_first_mismatch_and_replays_are_bounded():

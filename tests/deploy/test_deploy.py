@@ -9,18 +9,17 @@ import pytest
 import yaml
 
 from pairing.cli.main import build_app
-from pairing.coordinator.farewell import say_farewell
-from pairing.coordinator.seats import Seat, Who
+from pairing.config.architecture import PRESETS
+from pairing.config.options import Job
+from pairing.config.presets import sized, with_config
+from pairing.coordinator.router import Connection, PeerId
 from pairing.coordinator.service import Service
-from pairing.job.architecture import PRESETS
-from pairing.job.config import with_config
-from pairing.job.keys import Role
-from pairing.job.options import Job
-from pairing.job.sizing import sized
+from pairing.coordinator.supervisor import shut_down_workers
+from pairing.fleet.slurm import SlurmPair
+from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.results.state import RunState
-from pairing.studies.slurm import SlurmPair
-from pairing.worker.mark import mark_faulty
+from pairing.store.state import RunState
+from pairing.worker.node import mark_faulty
 from tests.support.events import changed, handshake, mismatch, replay
 from tests.support.programs import ROOT, program
 
@@ -97,15 +96,15 @@ def test_only_the_known_host_of_a_real_fault_is_told_to_mark_itself(start, unrep
     async def told():
         service = Service(tuple(Role), "")
         for who, host in (
-            (Who(Role.REFERENCE), "good"),
-            (Who(Role.SUSPECT), "flagged"),
-            (Who(Role.SUSPECT, None, 1), "other"),
+            (PeerId(Role.REFERENCE), "good"),
+            (PeerId(Role.SUSPECT), "flagged"),
+            (PeerId(Role.SUSPECT, None, 1), "other"),
         ):
-            service.seats[who] = Seat(who, pb.Hello(host=host))
-        await say_farewell(service, RunState.of([*start, mismatch(1), *replay(1, *unrepeated)]), restart=False)
+            service.connections[who] = Connection(who, pb.Hello(host=host))
+        await shut_down_workers(service, RunState.of([*start, mismatch(1), *replay(1, *unrepeated)]), restart=False)
         ends = {
-            seat.hello.host: pb.Message.FromString(*seat.mailbox.next_frame().messages)
-            for seat in service.seats.values()
+            connection.hello.host: pb.Message.FromString(*connection.mailbox.next_frame().messages)
+            for connection in service.connections.values()
         }
         return [host for host, message in ends.items() if message.end.is_culprit]
 

@@ -6,8 +6,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import load_file
 
-from pairing.job.architecture import PRESETS
-from pairing.job.preflight import sites
+from pairing.config.architecture import PRESETS
+from pairing.config.preflight import sites
 from tests.support.commands import QUICK, free_address, inject, pairing
 
 JOB = (*QUICK, "--tp", "2", "--dp", "2", "--steps", "4", "--micro-batches", "2")

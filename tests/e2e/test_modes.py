@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pairing.job.options import Job
+from pairing.config.options import Job
 from tests.support.commands import QUICK, inject, pairing
 from tests.support.training import NO_TAP, trainer_for
 

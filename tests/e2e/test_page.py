@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from pairing.cli.main import dispatch
-from pairing.results.store import RunFolder
+from pairing.store.folder import RunFolder
 from tests.support.commands import QUICK, free_address, inject, wait_until
 from tests.support.events import handshake, mismatch, step
 from tests.support.programs import program

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pairing.studies.slurm import accelerators_in
+from pairing.fleet.slurm import accelerators_in
 from tests.support.commands import QUICK, free_address, inject, pairing, wait_until
 from tests.support.programs import ROOT, program
 

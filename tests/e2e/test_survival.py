@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from pairing.results.state import RunState
-from pairing.results.store import RunFolder
-from pairing.results.verdict import judge
+from pairing.store.folder import RunFolder
+from pairing.store.state import RunState
+from pairing.verdict.rules import judge
 from tests.support.commands import QUICK, pairing, steps_stored, wait_until
 from tests.support.programs import as_root
 

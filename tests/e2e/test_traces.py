@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pairing.job.errors import UsageError
-from pairing.results.trace import open_trace
+from pairing.compare.trace import open_trace
+from pairing.errors import UsageError
 from tests.support.commands import QUICK, inject, pairing
 
 JOB = (*QUICK, "--tp", "2", "--steps", "3")

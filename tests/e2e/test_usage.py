@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from pairing.cli.main import dispatch
-from pairing.job.errors import UsageError
+from pairing.errors import UsageError
 from tests.support.commands import QUICK, pairing
 from tests.support.programs import ROOT, program
 

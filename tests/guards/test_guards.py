@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from pairing.config.options import Job
 from pairing.guarded import Guarded
 from pairing.guards.abft import fails_checksum
 from pairing.guards.gradient_scaling import best_power
-from pairing.guards.replay import MAX_ATTEMPTS, GuardedSteps
-from pairing.job.options import Job
+from pairing.guards.steps import MAX_ATTEMPTS, GuardedSteps
 from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector
 from tests.support.programs import ROOT

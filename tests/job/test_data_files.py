@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.job import corpus
-from pairing.job.corpus import read_corpus
-from pairing.job.errors import UsageError
-from pairing.job.questions import Question, read_questions
+from pairing.config import corpus
+from pairing.config.corpus import read_corpus
+from pairing.config.questions import Question, read_questions
+from pairing.errors import UsageError
 
 HEADER = ["id", "context", "question", "answer0", "answer1", "answer2", "label"]
 ROWS = [["a", 'Rain; "lots", of it.', "Wet?", "yes", "no", "maybe", "0"], ["b", "Sun.", "Dry?", "no", "2", "yes", "2"]]

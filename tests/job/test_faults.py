@@ -1,11 +1,11 @@
 import pytest
 
-from pairing.job.architecture import PRESETS
-from pairing.job.errors import UsageError
-from pairing.job.faults import parse_fault
-from pairing.job.keys import Phase, ProbeKey
-from pairing.job.options import Job
-from pairing.job.preflight import check_model, sites
+from pairing.config.architecture import PRESETS
+from pairing.config.options import Job
+from pairing.config.preflight import check_model, sites
+from pairing.errors import UsageError
+from pairing.probe.faults import parse_fault
+from pairing.probe.keys import Phase, ProbeKey
 from tests.support.training import Spy, train
 
 

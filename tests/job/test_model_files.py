@@ -3,11 +3,11 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from pairing.job.architecture import PRESETS
-from pairing.job.errors import UsageError
-from pairing.job.model_files import load_architecture, weight_files
-from pairing.job.options import Job
-from pairing.workload.materials import load_materials
+from pairing.config.architecture import PRESETS
+from pairing.config.model_files import load_architecture, weight_files
+from pairing.config.options import Job
+from pairing.errors import UsageError
+from pairing.workload.inputs import load_inputs
 
 CONFIG, COMMIT = PRESETS["tiny"].to_config(), "a" * 40
 
@@ -37,10 +37,10 @@ def offline_cache(tmp_path, monkeypatch):
 def test_offline_a_model_reads_bytes_only_if_it_is_known_to_have_no_tokenizer(offline_cache):
     job = Job(model="some/model", init="random")
     with pytest.raises(UsageError, match=r"tokenizer\.json is not in the cache"):
-        load_materials(job)
+        load_inputs(job)
     for name in ("tokenizer.json", "tokenizer.model"):
         offline_cache(f".no_exist/{COMMIT}/{name}")
-    assert load_materials(job).identity["data"] == load_materials(Job()).identity["data"]
+    assert load_inputs(job).identity["data"] == load_inputs(Job()).identity["data"]
 
 
 def test_offline_a_model_in_several_files_is_found(offline_cache):

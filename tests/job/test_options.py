@@ -1,9 +1,9 @@
 import pytest
 
-from pairing.job.architecture import PRESETS, from_config
-from pairing.job.config import for_script, for_trace, with_config
-from pairing.job.errors import UsageError
-from pairing.job.options import Job, parse_duration
+from pairing.config.architecture import PRESETS, from_config
+from pairing.config.options import Job, parse_duration
+from pairing.config.presets import for_script, for_trace, with_config
+from pairing.errors import UsageError
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("8H", 28800), ("1h 30m", 5400), ("0.5s", 0.5)])

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from pairing.job.keys import Role
-from pairing.job.options import Job
-from pairing.job.placement import placement_of
+from pairing.config.options import Job
+from pairing.fleet.local import placement_of
+from pairing.probe.keys import Role
 
 
 @pytest.mark.parametrize("visible", ["0,1", "3,5,6", "0,1,2,3,4,5,6,7"])

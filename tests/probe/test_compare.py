@@ -6,13 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.probe.compare import Comparison
+from pairing.probe.difference import TensorDiff
 
 
 def test_bits_are_compared_and_awkward_elements_stay_out_of_the_severity():
     reference = torch.tensor([math.nan, 0.0, 0.0, 2.0, 4.0, 1.0, 7.0])
     suspect = torch.tensor([math.nan, -0.0, 5.0, 3.0, 0.0, math.inf, 7.0])
-    found = Comparison(reference, suspect).describe()
+    found = TensorDiff(reference, suspect).describe()
     assert (found["elements"], found["from_zero"], found["non_finite"], found["zeroed"]) == (5, 2, 1, 1)
     assert found["severity"] == pytest.approx((1 / 2 + 4 / 4) / 2)
 
@@ -21,7 +21,7 @@ def test_bits_are_compared_and_awkward_elements_stay_out_of_the_severity():
 def test_a_flip_is_reported_by_bit_and_direction(value, bit):
     (bits,) = struct.unpack("I", struct.pack("f", value))
     suspect = torch.frombuffer(bytearray(struct.pack("I", bits ^ 1 << bit)), dtype=torch.float32)
-    comparison = Comparison(torch.tensor([value]), suspect)
+    comparison = TensorDiff(torch.tensor([value]), suspect)
     found, only = comparison.describe(), [int(each == bit) for each in range(32)]
     expected = ([0] * 32, only) if bits >> bit & 1 else (only, [0] * 32)
     assert (found["bits_set"], found["bits_cleared"]) == expected
@@ -34,4 +34,4 @@ def test_a_flip_is_reported_by_bit_and_direction(value, bit):
 def test_a_period_needs_enough_positions(positions, period):
     suspect = torch.ones(200)
     suspect[list(positions)] = 2
-    assert Comparison(torch.ones(200), suspect).describe()["period"] == period
+    assert TensorDiff(torch.ones(200), suspect).describe()["period"] == period

@@ -7,9 +7,9 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from pairing.probe.bits import as_integers
 from pairing.probe.digest import Lanes, Xxh3
 from pairing.probe.lanes import lanes
+from pairing.probe.tensors import as_integers
 
 every_digest = pytest.mark.parametrize("kind", [Xxh3, Lanes])
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.uint8]

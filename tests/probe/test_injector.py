@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from pairing.job.keys import Phase, ProbeKey
 from pairing.probe.injector import Injector
+from pairing.probe.keys import Phase, ProbeKey
 
 KEY = ProbeKey(1, 0, Phase.FORWARD, "x", 0, 0)
 

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.job.keys import Phase, Role
-from pairing.job.options import Job
-from pairing.results.events import Corrupted, Ended, Failed, Provenance, Replayed, StateChecked, System, Voted
-from pairing.results.result import result_of
-from pairing.results.state import RunState
-from pairing.results.summary import headline, summary
-from pairing.results.verdict import judge
+from pairing.config.options import Job
+from pairing.probe.keys import Phase, Role
+from pairing.report.result import result_of
+from pairing.report.summary import headline, summary
+from pairing.store.events import Corrupted, Ended, Failed, Provenance, Replayed, StateChecked, System, Voted
+from pairing.store.state import RunState
+from pairing.verdict.rules import judge
 from tests.support.events import COMPARED, REFERENCE, SUSPECT, attempts, changed, handshake, mismatch, step
 
 JOB, SCRIPT = handshake(), changed(handshake(Job(), num_ranks=2), environment={"script": "f00"})
@@ -176,7 +176,7 @@ def test_a_scripts_device_is_named_only_where_no_collective_ran(events, phase, r
     assert judge(judged(SCRIPT, *events, *WRONG_ONCE, first=mismatch(2, phase=phase))).culprit.rank == rank
 
 
-@pytest.mark.parametrize(("part", "rank"), [("first moment", 1), ("working weight", None)])
+@pytest.mark.parametrize(("part", "rank"), [("first status", 1), ("working weight", None)])
 def test_a_gathered_weight_names_no_device(part, rank):
     assert judge(judged(GRID, *checks(suspect=corrupted(part)))).culprit.rank == rank
 

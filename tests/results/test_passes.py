@@ -4,13 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.job.options import Job
-from pairing.results.events import Detected, Device, Ended, Failed, Resumed, Started, System
-from pairing.results.result import result_of
-from pairing.results.state import RunState
-from pairing.results.summary import headline, summary
-from pairing.results.verdict import judge
-from pairing.results.view import Pulse, view_of
+from pairing.config.options import Job
+from pairing.report.result import result_of
+from pairing.report.status import Liveness
+from pairing.report.summary import headline, summary
+from pairing.report.view import view_of
+from pairing.store.events import Detected, Device, Ended, Failed, Resumed, Started, System
+from pairing.store.state import RunState
+from pairing.verdict.rules import judge
 from tests.support.events import COMPARED, REFERENCE, SUSPECT, attempts, changed, handshake, mismatch, step
 
 CPU, GPU = Device(kind="cpu", id="EPYC (2 cores)"), Device(kind="cuda", id="GPU-1")
@@ -26,7 +27,7 @@ def warnings_in(state):
     warnings = result_of(state)["warnings"]
     for warning in warnings:
         assert warning["detail"] in summary(state) and warning["detail"] in "".join(
-            view_of(state, Pulse(True))["warnings"]
+            view_of(state, Liveness(True))["warnings"]
         )
     return [warning["kind"] for warning in warnings]
 

@@ -3,12 +3,12 @@ import math
 
 import pytest
 
-from pairing.job.errors import UsageError
-from pairing.results.events import Ended
-from pairing.results.result import result_json
-from pairing.results.state import RunState
-from pairing.results.store import RunFolder
-from pairing.results.verdict import judge
+from pairing.errors import UsageError
+from pairing.report.result import result_json
+from pairing.store.events import Ended
+from pairing.store.folder import RunFolder
+from pairing.store.state import RunState
+from pairing.verdict.rules import judge
 from tests.support.events import COMPARED, REFERENCE, SUSPECT, handshake, mismatch, step
 
 

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.results.events import Ended, Failed, Finished
-from pairing.results.result import result_of
-from pairing.results.spikes import is_spike
-from pairing.results.state import RunState
-from pairing.results.summary import summary
-from pairing.results.verdict import judge
+from pairing.report.result import result_of
+from pairing.report.summary import summary
+from pairing.store.events import Ended, Failed, Finished
+from pairing.store.state import RunState
+from pairing.store.training import is_spike
+from pairing.verdict.rules import judge
 from tests.support.events import REFERENCE, SUSPECT, handshake, mismatch, replay, step
 
 END, CUT = Ended(), Ended(cut_short="stopped by SIGINT")

@@ -7,14 +7,15 @@ from itertools import product
 from prometheus_client import CollectorRegistry, generate_latest
 
 from pairing.cli.main import dispatch
-from pairing.coordinator.metrics import RunCollector
-from pairing.job.keys import Phase
-from pairing.job.options import Job
-from pairing.job.secrets import redact
-from pairing.results.events import Ended, Failed, Health, Tally
-from pairing.results.state import RunState
-from pairing.results.store import RunFolder
-from pairing.results.view import Pulse, view_of
+from pairing.config.options import Job
+from pairing.config.secrets import redact
+from pairing.probe.keys import Phase
+from pairing.report.metrics import RunCollector
+from pairing.report.status import Liveness
+from pairing.report.view import view_of
+from pairing.store.events import Ended, Failed, Health, Tally
+from pairing.store.folder import RunFolder
+from pairing.store.state import RunState
 from tests.support.events import SUSPECT, handshake, mismatch, replay, step
 from tests.support.programs import ROOT, program
 
@@ -25,10 +26,10 @@ def test_a_lone_mismatch_and_a_lone_spike_survive_downsampling():
     state, lone = RunState.of(handshake(num_ranks=8, num_layers=80)), (Tally(5, Phase.BACKWARD, "mlp", 63, 1, 1, 0.5),)
     for number in range(20_000):
         state.apply(step(number, 9.0 if number == 77 else 2.0, mismatched=lone if number == 12_345 else ()))
-    view = view_of(state, Pulse(True))
+    view = view_of(state, Liveness(True))
     bucket = 12_345 // view["width"]
-    assert view["heat"] == [[64, bucket, 1]] == view_of(state, Pulse(True), 5, Phase.BACKWARD)["heat"]
-    assert view_of(state, Pulse(True), 4)["heat"] == view_of(state, Pulse(True), 5, Phase.FORWARD)["heat"] == []
+    assert view["heat"] == [[64, bucket, 1]] == view_of(state, Liveness(True), 5, Phase.BACKWARD)["heat"]
+    assert view_of(state, Liveness(True), 4)["heat"] == view_of(state, Liveness(True), 5, Phase.FORWARD)["heat"] == []
     assert view["lines"]["frequency"][bucket] == 1e-3 and view["lines"]["suspect_loss"][0] == 9
     assert view["buckets"] <= 256 and dict(view["ranks"])[5] == 1
 
@@ -36,14 +37,14 @@ def test_a_lone_mismatch_and_a_lone_spike_survive_downsampling():
 def test_the_reply_and_the_number_of_series_are_bounded_when_everything_is_wrong():
     steps = (step(number * 512, mismatched=EVERYWHERE) for number in range(256))
     state = RunState.of([*handshake(num_ranks=8, num_layers=80), mismatch(0), *replay(0, suspect=[1]), *steps])
-    view = view_of(state, Pulse(True))
+    view = view_of(state, Liveness(True))
     assert len(view["heat"]) == 80 * 256 and len(json.dumps(view)) < 1e6
     assert len(samples(state)) <= 1600
 
 
 def exposition(state):
     registry = CollectorRegistry()
-    registry.register(RunCollector(state, lambda: Pulse(True), 'a "pair"'))
+    registry.register(RunCollector(state, lambda: Liveness(True), 'a "pair"'))
     return generate_latest(registry).decode()
 
 

@@ -1,13 +1,13 @@
 import pytest
 
-from pairing.job.keys import Phase, Probe, ProbeKey
-from pairing.job.options import Job
-from pairing.job.watch import SCRIPT
-from pairing.results.events import Device, System
-from pairing.results.state import RunState
-from pairing.results.streams import Ending, StreamWriter, read_streams
-from pairing.results.trace import Manifest, Trace
-from pairing.results.witness import vote
+from pairing.attach.options import SCRIPT
+from pairing.attribution.trace_vote import vote
+from pairing.compare.streams import Ending, StreamWriter, read_streams
+from pairing.compare.trace import Manifest, Trace
+from pairing.config.options import Job
+from pairing.probe.keys import Phase, Probe, ProbeKey
+from pairing.store.events import Device, System
+from pairing.store.state import RunState
 from tests.support.events import REFERENCE, SUSPECT, changed, handshake, mismatch
 
 NODES = changed(handshake(num_ranks=1), REFERENCE, system=System(name="Node-3.cluster.local", boot_id="3"))

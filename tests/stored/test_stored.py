@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from pairing.results.result import result_json
-from pairing.results.state import RunState
-from pairing.results.store import RunFolder
+from pairing.report.result import result_json
+from pairing.store.folder import RunFolder
+from pairing.store.state import RunState
 from pairing.workload.checkpoint import Checkpoints
 from tests.support.commands import pairing
 from tests.support.training import trainer_for

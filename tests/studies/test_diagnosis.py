@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.job.watch import Pin
-from pairing.studies.diagnosis import fewest_that_suffice
+from pairing.attach.options import Pin
+from pairing.determinism.diagnosis import fewest_that_suffice
 
 
 @given(st.permutations(list(Pin)), st.sets(st.sampled_from(list(Pin)), min_size=1, max_size=3))

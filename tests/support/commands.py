@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from pairing.results.store import RunFolder
+from pairing.store.folder import RunFolder
 
 PAIRING = (sys.executable, "-m", "pairing")
 QUICK = ("--seq-len", "16", "--batch-size", "2", "--device", "cpu")

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from pairing.job.inventory import gpus
+from pairing.hardware.inventory import gpus
 
 NUM_GPUS = len(gpus()[0])
 needs_xla = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="run scripts/test --xla")

@@ -1,8 +1,8 @@
 """Builds a run's events by hand."""
 
-from pairing.job.keys import Phase, Role
-from pairing.job.options import Job
-from pairing.results.events import Device, Joined, Mismatch, Replayed, Started, Step, Tally
+from pairing.config.options import Job
+from pairing.probe.keys import Phase, Role
+from pairing.store.events import Device, Joined, Mismatch, Replayed, Started, Step, Tally
 
 REFERENCE, SUSPECT = Role
 COMPARED = (Tally(0, Phase.FORWARD, "mlp", None, 10, 1000),)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pairing.probe.tap import Tap
-from pairing.workload.materials import load_materials
+from pairing.workload.inputs import load_inputs
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
 
@@ -24,7 +24,7 @@ class Spy(Tap):
 
 
 def trainer_for(job, mesh=None, tap=NO_TAP):
-    return Trainer(job, load_materials(job), mesh or Mesh(), torch.device("cpu"), tap)
+    return Trainer(job, load_inputs(job), mesh or Mesh(), torch.device("cpu"), tap)
 
 
 def train(job, mesh=None, tap=NO_TAP):
@@ -61,8 +61,8 @@ def train_and_measure(job, mesh):
     trainer, losses = train(job, mesh, spy := Spy())
     return {
         "losses": losses,
-        "weights": gather_whole(trainer.materials.architecture, trainer.model.weights, mesh.tp),
+        "weights": gather_whole(trainer.inputs.architecture, trainer.model.weights, mesh.tp),
         "held": sum(weight.numel() for weight in trainer.model.weights.values()),
-        "owned": sum(moment.numel() for moment in trainer.optimizer.second_moments.values()),
+        "owned": sum(status.numel() for status in trainer.optimizer.second_moments.values()),
         "stream_lengths": {shape[0] for key, shape in spy.shapes.items() if key.site == "layers.0"},
     }

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pairing.job.options import Job
-from pairing.job.questions import Question
+from pairing.config.options import Job
+from pairing.config.questions import Question
 from pairing.workload.choices import Choices
 from pairing.workload.data import Text
 from pairing.workload.flow import Flow
@@ -22,7 +22,7 @@ def their_logits(model, tokens):
 
 
 def their_loss(model, trainer, step):
-    tokens = trainer.materials.dataset.draw(0, step, trainer.job.batch_size)
+    tokens = trainer.inputs.dataset.draw(0, step, trainer.job.batch_size)
     return F.cross_entropy(their_logits(model, tokens).flatten(0, 1), tokens[1:].flatten())
 
 
@@ -34,7 +34,7 @@ def test_logits_and_gradients_agree_with_transformers(llama_folder, tied):
     torch.testing.assert_close(ours.model.logits(Text.batch(tokens), FLOW), their_logits(theirs, tokens))
 
     their_loss(theirs, ours, 1).backward()
-    gradients, weights = ours.compute(1, NO_TAP).shards, ours.materials.architecture.weights()
+    gradients, weights = ours.compute(1, NO_TAP).shards, ours.inputs.architecture.weights()
     assert len(gradients) == len(list(theirs.parameters()))
     for name, gradient in gradients.items():
         torch.testing.assert_close(gradient, theirs.get_parameter(weights[name].hugging_face_name).grad.view(-1))
@@ -64,7 +64,7 @@ def test_training_follows_transformers_with_torchs_adamw(llama_folder, schedule,
 
 def test_sam_and_z_loss_follow_their_definitions(llama_folder):
     ours = trainer_for(Job(model=llama_folder[False], seq_len=16, sam_rho=0.1, z_loss=0.01))
-    theirs, tokens = AutoModelForCausalLM.from_pretrained(llama_folder[False]), ours.materials.dataset.draw(0, 1, 4)
+    theirs, tokens = AutoModelForCausalLM.from_pretrained(llama_folder[False]), ours.inputs.dataset.draw(0, 1, 4)
 
     def gradients():
         loss = their_loss(theirs, ours, 1) + 0.01 * their_logits(theirs, tokens).logsumexp(-1).square().mean()
@@ -105,6 +105,6 @@ def test_logits_agree_with_transformers_on_smollm2(tmp_path):
     tokens = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids.t()
     (tmp_path / "text").write_text(text)
     ours = trainer_for(Job(model="HuggingFaceTB/SmolLM2-135M", data=tmp_path / "text", seq_len=len(tokens) - 1))
-    assert ours.materials.dataset.draw(0, 1, 1).equal(tokens)
+    assert ours.inputs.dataset.draw(0, 1, 1).equal(tokens)
     expected = their_logits(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
     torch.testing.assert_close(ours.model.logits(Text.batch(tokens), FLOW), expected, atol=1e-3, rtol=0)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pairing.job.options import Job
+from pairing.config.options import Job
 from pairing.workload.mesh import Mesh
 from tests.support.training import on_ranks, train, train_and_measure
 

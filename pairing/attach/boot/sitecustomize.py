@@ -24,7 +24,7 @@ def _boot() -> None:
     if watch_file:
         if sys.version_info[:2] >= (3, 11):  # noqa: UP036
             _load("pairing", [os.path.normpath(os.path.join(here, "..", "..", ".."))])
-            importlib.import_module("pairing.attach.startup").start()
+            importlib.import_module("pairing.bootstrap").start()
         else:
             with open(os.path.join(os.path.dirname(watch_file), "too-old"), "w") as note:
                 note.write(sys.executable)

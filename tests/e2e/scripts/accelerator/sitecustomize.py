@@ -3,12 +3,12 @@
 import os
 import sys
 
-from pairing.job.options import Job
+from pairing.config.options import Job
 
-Job.settles_late = lambda job, device_kind: True
+Job.resolves_late = lambda job, device_kind: True
 
 if "pairing.worker.launcher" in sys.orig_argv:
-    from pairing.probe import digest, probe
+    from pairing.probe import digest, prober
 
     def to_host(*tensors):
         with open(f"{os.environ['WAITS']}/{os.getpid()}", "a") as waits:
@@ -16,7 +16,7 @@ if "pairing.worker.launcher" in sys.orig_argv:
         return list(tensors)
 
     digest.to_host = to_host
-    probe.digests_on = lambda device: digest.Lanes()
+    prober.digests_on = lambda device: digest.Lanes()
     digest.digests_on = lambda device: digest.Lanes()
 
     from pairing.workload.trainer import Trainer

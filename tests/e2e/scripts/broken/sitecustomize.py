@@ -8,7 +8,7 @@ if "pairing.worker.launcher" in sys.orig_argv:
     import torch
     import torch.distributed as dist
 
-    from pairing.probe.probe import Prober
+    from pairing.probe.prober import Prober
     from pairing.worker.exchange import Publisher
     from pairing.workload.mesh import Group
     from pairing.workload.trainer import Trainer

@@ -1,0 +1,138 @@
+"""Launches a user's command with probes attached, and reads what its processes leave behind."""
+
+import math
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+import pairing
+from pairing.attach.options import OPTIONS_VARIABLE, XXHASH_VARIABLE, AttachOptions
+from pairing.compare.operators import TARGET_FILE
+from pairing.compare.streams import Stream, StreamId, read_streams
+from pairing.errors import UsageError, file_errors
+from pairing.probe.keys import Role
+from pairing.process import Child, describe_exit
+from pairing.protocol.wire import TOKEN_VARIABLE
+from pairing.store.events import Failed, Failure
+
+_BOOT = Path(pairing.__file__).parent / "attach" / "boot"
+_OFFLINE = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "offline"}
+
+
+def trackers_turned_off() -> list[str]:
+    return [f"{name}={value}" for name, value in _OFFLINE.items() if name not in os.environ]
+
+
+def check_command(command: Sequence[str]) -> None:
+    if not command:
+        raise UsageError("give the command after --, as in: pairing check -- python train.py")
+    if not shutil.which(command[0]):
+        raise UsageError(f"{command[0]}: no such program, or it is not executable")
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    streams: dict[StreamId, Stream]
+    failure: Failure | None = None
+    detail: str = ""
+    output: str = ""
+    was_asked_to_stop: bool = False
+
+    @classmethod
+    def of(cls, folder: Path, code: int = 0, output: str = "") -> "Outcome":
+        outcome = cls(folder, read_streams(folder), output=output)
+        endings = [stream.ending for stream in outcome.streams.values()]
+        errors = [ending.error for ending in endings if ending and ending.error]
+        if (problem := AttachOptions(str(folder)).problem_file).exists():
+            return replace(outcome, failure=Failure.USAGE, detail=problem.read_text())
+        if not endings and (too_old := folder / "too-old").exists():
+            return replace(outcome, failure=Failure.USAGE, detail=f"{too_old.read_text()} is older than Python 3.11")
+        signals = [ending.signal for ending in endings if ending and ending.signal]
+        # When one rank crashes, a launcher signals the others. That is still a crash.
+        if signals and (len(signals) == len(endings) or (all(endings) and not code and not errors)):
+            detail = f"ended early, after {signals[0]}"
+            return replace(outcome, failure=Failure.KILLED, detail=detail, was_asked_to_stop=True)
+        if code < 0 or (code > 128 and not errors and not all(endings)):  # A shell turns a signal into 128 + N.
+            return replace(outcome, failure=Failure.KILLED, detail=describe_exit(code))
+        if code or errors:
+            detail = f"raised {errors[0].splitlines()[0]}" if errors else describe_exit(code)
+            return replace(outcome, failure=Failure.WORKLOAD, detail=detail)
+        if not all(endings):
+            return replace(outcome, failure=Failure.KILLED, detail="had a process that ended without its last probes")
+        return outcome
+
+    @property
+    def leftovers(self) -> list[str]:
+        return [name for stream in self.streams.values() if stream.ending for name in stream.ending.leftovers]
+
+    def failed(self, role: Role) -> list[Failed]:
+        return [Failed(failure=self.failure, role=role, detail=self.detail, output=self.output)] if self.failure else []
+
+
+class CommandRunner:
+    """Each launch gets a scratch folder, a `{run_dir}` and a `{port}` of its own."""
+
+    def __init__(self, command: Sequence[str], scratch: Path) -> None:
+        self.command, self._scratch = tuple(command), scratch
+        self._first_launch: float | None = None
+
+    def prepare(self, options: AttachOptions) -> AttachOptions:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        now = folder.stat().st_mtime  # The clock that files are stamped with is a coarse one.
+        earlier = [self._first_launch, now] if self._first_launch else [now, math.inf] if options.paired else []
+        self._first_launch = self._first_launch or now
+        return replace(options, folder=str(folder), earlier_launches=earlier)
+
+    def start(self, options: AttachOptions, variables: Mapping[str, str], log: BinaryIO) -> Child:
+        (run_dir := Path(options.folder, "run_dir")).mkdir()
+        port = str(_free_port())
+        command = [word.replace("{run_dir}", str(run_dir)).replace("{port}", port) for word in self.command]
+        ours = {
+            OPTIONS_VARIABLE: options.save(),
+            XXHASH_VARIABLE: str(Path(xxhash.__file__).parents[1]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])),
+        }
+        environment = _OFFLINE | dict(os.environ) | dict(variables) | ours
+        if options.paired:
+            environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # DataLoader workers fork, and never use gRPC.
+        else:
+            environment.pop(TOKEN_VARIABLE, None)
+        with file_errors(command[0]):
+            child = Child(command, environment, log)
+        child.close_input()
+        return child
+
+    def run(
+        self, options: AttachOptions, variables: Mapping[str, str], log: BinaryIO, deadline: float | None = None
+    ) -> Outcome:
+        options = self.prepare(options)
+        return finish(self.start(options, variables, log), options, deadline)
+
+
+def finish(
+    child: Child, options: AttachOptions, deadline: float | None = None, tick: Callable[[], object] = lambda: None
+) -> Outcome:
+    """Waits for a command to end, to ask to be stopped, or to reach the probe that it was to zoom in on."""
+    folder = Path(options.folder)
+    with child:
+        while child.poll() is None and not (options.stop_file.exists() or (folder / TARGET_FILE).exists()):
+            if deadline and time.monotonic() > deadline:
+                raise TimeoutError
+            tick()
+            time.sleep(0.05)
+    shutil.rmtree(folder / "run_dir", ignore_errors=True)
+    return Outcome.of(folder, 0 if options.stop_file.exists() else child.wait(), child.tail)

@@ -1,0 +1,75 @@
+"""What Pairing tells the processes of a user's command, through a file named in their environment.
+
+They read it as they start, so this needs only the standard library.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+OPTIONS_VARIABLE = "PAIRING_WATCH"
+SCRIPT = "script"
+"""The entry of a watched process's environment that holds a digest of its main file."""
+MODULE = "module "
+"""Begins the names, among its software, of the modules that are not installed packages."""
+XXHASH_VARIABLE = "PAIRING_XXHASH_FOLDER"
+
+
+class Pin(StrEnum):
+    """A source of nondeterminism that a rerun can hold still. Each is also a kind of cause."""
+
+    TORCH = "unseeded-torch"
+    PYTHON = "unseeded-python"
+    NUMPY = "unseeded-numpy"
+    HASH = "hash-order"
+    DATA = "data"
+    MEMORY = "uninitialized-memory"
+    OPERATOR = "nondeterministic-op"
+    THREADS = "threads"
+    ENVIRONMENT = "environment"
+    LEFTOVER = "leftover-state"
+
+
+@dataclass(frozen=True)
+class AttachOptions:
+    folder: str = ""
+    """The launch's own scratch folder, where each process writes its stream."""
+    stop_after: int | None = None
+    """The last step to run,"""
+    stop_from_process: int = 0
+    """in all but a rank's first few processes."""
+    deterministic: bool = False
+    pins: list[str] = field(default_factory=list)
+    earlier_launches: list[float] = field(default_factory=list)
+    """When the first launch and this one began. A file changed between the two is a leftover."""
+    zoom: list[int] = field(default_factory=list)
+    """The process, rank, step and ordinal of a probe to trace operators up to."""
+    zoom_against: str = ""
+    """The folder of an earlier zoom, to measure that probe's tensor against."""
+    inject: list[str] = field(default_factory=list)
+    seed: int = 0
+    attempt: int = 0
+    paired: bool = False
+    has_limit: bool = False
+    """In a paired run, whether the coordinator has a last step or a duration."""
+
+    def save(self) -> str:
+        path = Path(self.folder, "watch.json")
+        path.write_text(json.dumps(asdict(self)))
+        return str(path)
+
+    @classmethod
+    def from_environment(cls) -> "AttachOptions":
+        return cls(**json.loads(Path(os.environ[OPTIONS_VARIABLE]).read_text()))
+
+    @property
+    def stop_file(self) -> Path:
+        """Asks the launcher to end the whole command, so that nothing after the training runs."""
+        return Path(self.folder, "stop")
+
+    @property
+    def problem_file(self) -> Path:
+        """Where a process says why it cannot be watched as asked."""
+        return Path(self.folder, "problem")

@@ -1,0 +1,135 @@
+"""`pairing check`, `pairing record` and `pairing verify`"""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from pairing.cli.flags import JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
+from pairing.config.options import updated
+from pairing.config.presets import for_trace, with_config
+from pairing.determinism.options import CheckOptions, parse_vary
+from pairing.errors import UsageError
+
+_DEFAULTS = CheckOptions()
+
+
+def check(
+    *,
+    options: Annotated[CheckOptions, Parameter(name="*", group="Check")] = _DEFAULTS,
+    output: OutputFlags = OUTPUT,
+    command: UserCommand = (),
+) -> int:
+    """Run an unmodified training script twice and compare: `pairing check -- python train.py`.
+
+    In the command, {run_dir} becomes a fresh folder for each launch, and {port} a free port.
+    """
+    from pairing.attach.launcher import CommandRunner, check_command
+    from pairing.cli import terminal
+    from pairing.determinism.check import check_determinism
+    from pairing.determinism.diagnosis import MAX_RERUNS
+    from pairing.determinism.subjects import Command
+
+    terminal.configure_logs()
+    check_command(command)
+    varied = parse_vary(options.vary)
+    terminal.announce_launches(options.num_runs + (0 if options.no_diagnose else MAX_RERUNS))
+    with terminal.spinner("running the command"):
+        journal = check_determinism(
+            lambda scratch, logs: Command(CommandRunner(command, scratch), logs, varied),
+            options,
+            output.out,
+            tuple(sys.argv[1:]),
+            terminal.log.info,
+        )
+    return terminal.conclude(journal, output)
+
+
+def record(
+    *,
+    trace: Path,
+    deterministic: bool = False,
+    job: JobFlags = JOB,
+    config: ConfigFlag = None,
+    output: OutputFlags = OUTPUT,
+    command: UserCommand = (),
+) -> int:
+    """Store one run's digests, of the built-in job or of `-- COMMAND`, to verify against later.
+
+    Parameters
+    ----------
+    trace
+        The new file to write.
+    deterministic
+        Turn on torch's deterministic algorithms in the command, now and at each verify.
+    """
+    from pairing.cli import terminal
+    from pairing.cli.run import preflight
+    from pairing.compare.trace import Manifest, check_traceable, check_writable
+    from pairing.determinism import traces
+
+    job = for_trace(with_config(job, config, scripted=bool(command)))
+    check_traceable(job)
+    preflight(job, command, paired=False, most_launches=1)
+    check_writable(trace)
+    if deterministic and not command:
+        terminal.log.warning("--deterministic has no effect without a command: the built-in job is deterministic")
+    manifest = Manifest(job=job, command=command, deterministic=deterministic)
+    journal = traces.record(trace, manifest, output.out, tuple(sys.argv[1:]), terminal.progress)
+    if trace.exists():
+        terminal.log.info("trace written", trace=str(trace), bytes=trace.stat().st_size)
+    return terminal.conclude(journal, output)
+
+
+def verify(
+    *,
+    trace: Path,
+    step_offset: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
+    vary: tuple[str, ...] = (),
+    job: JobFlags = JOB,
+    output: OutputFlags = OUTPUT,
+    command: UserCommand = (),
+) -> int:
+    """Run again, here and now, against a stored trace. The built-in job's options come from the trace.
+
+    Parameters
+    ----------
+    trace
+        A file from `pairing record`.
+    step_offset
+        The command resumes from the recorded run's state after this step.
+    vary
+        A difference in environment that must not matter, such as OMP_NUM_THREADS or torch. Repeatable.
+    """
+    from pairing.cli import terminal
+    from pairing.cli.run import preflight
+    from pairing.compare.trace import check_traceable, open_trace
+    from pairing.determinism.traces import verify_command, verify_job
+    from pairing.store.events import Started
+
+    stored = open_trace(trace)
+    recorded = stored.manifest
+    if recorded.command and not command:
+        raise UsageError(
+            f"{trace} is of a command, which is never run from a file; add: -- {shlex.join(recorded.command)}"
+        )
+    if not recorded.command and (command or step_offset):
+        raise UsageError(f"{trace} is of the built-in job, so it takes no command and no --step-offset")
+    preset = job.preset
+    if not command:
+        not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
+        job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True))
+    check_traceable(job)
+    preflight(job, command, paired=False, most_launches=2)
+    if preset:
+        terminal.log.warning("--preset has no effect on verify: the trace decides the job and its length")
+    names = tuple(item.partition("=")[0] for item in vary)
+    started = Started(
+        kind="verify", job=job, vary=names, command_line=tuple(sys.argv[1:]), trace_injected=recorded.job.inject
+    )
+    if command:
+        again = recorded.model_copy(update={"job": job, "command": command})
+        return terminal.conclude(verify_command(stored, started, output.out, again, step_offset), output)
+    return terminal.conclude(verify_job(stored, started, output.out, terminal.progress), output)

@@ -1,0 +1,99 @@
+"""`pairing status` and `pairing report`"""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from pairing.errors import UsageError, file_errors
+from pairing.protocol.wire import TOKEN_VARIABLE
+
+if TYPE_CHECKING:
+    from pairing.report.status import Status
+
+_GRAVEST_FIRST = (11, 10, 14, 12, 13, 0)
+
+
+def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = False) -> int:
+    """Print the verdict so far, and exit with its code. With several runs, print a row for each node.
+
+    Parameters
+    ----------
+    runs
+        Run folders, or the addresses of live pages.
+    as_json
+        Print the result object, or a list of them.
+    """
+    from pairing.report.status import ROW_HEADER
+    from pairing.report.summary import align
+
+    if not runs:
+        raise UsageError("name a run folder, or the address of a live page")
+    found = [_fetch(run) if run.lower().startswith(("http://", "https://")) else _read(Path(run)) for run in runs]
+    if as_json:
+        print(json.dumps([each.result for each in found] if runs[1:] else found[0].result, indent=2))
+    elif runs[1:]:
+        rows = [(*each.row, run) for each, run in zip(found, runs, strict=True)]
+        print("\n".join(align([(*ROW_HEADER, "run"), *rows])))
+    else:
+        print(found[0].text)
+    return min((each.exit_code for each in found), key=_GRAVEST_FIRST.index)
+
+
+def _read(path: Path) -> "Status":
+    from pairing.report.status import Liveness, Status
+    from pairing.store.folder import RunFolder
+    from pairing.store.state import RunState
+
+    folder = RunFolder(path)
+    liveness = Liveness(folder.is_in_use())
+    return Status.of(RunState.of(folder.events()), liveness)
+
+
+def _fetch(url: str) -> "Status":
+    from http.client import HTTPException
+    from urllib.request import ProxyHandler, Request, build_opener
+
+    from pairing.report.status import Status
+
+    try:
+        request = Request(f"{url.rstrip('/')}/status")
+        if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        with build_opener(ProxyHandler({})).open(request, timeout=10) as reply:
+            return Status.model_validate_json(reply.read())
+    except (OSError, HTTPException, ValueError) as error:
+        why = getattr(error, "reason", "it is not a Pairing coordinator")
+        raise UsageError(f"no status from {url} ({why}); if the run has ended, name its folder") from error
+
+
+def report(run_dir: Path, /, *, bundle: bool = False, csv: bool = False) -> int:
+    """Write a run's page as one self-contained file, report.html in its folder.
+
+    Parameters
+    ----------
+    run_dir
+        The folder of a finished, running or killed run.
+    bundle
+        Also pack what a vendor needs to take the hardware back, as bundle.zip.
+    csv
+        Also export every series, under csv/.
+    """
+    from pairing.report.exports import write_bundle, write_csv
+    from pairing.report.page import report_page
+    from pairing.report.status import Liveness
+    from pairing.store.folder import RunFolder
+    from pairing.store.state import RunState
+
+    folder = RunFolder(run_dir)
+    liveness, state = Liveness(folder.is_in_use()), RunState.of(folder.events())
+    with file_errors(str(run_dir)):
+        folder.write("report.html", report_page(state, liveness).encode())
+        print(run_dir / "report.html")
+        if bundle:
+            print(write_bundle(folder, state, liveness))
+        if csv:
+            print(write_csv(folder))
+    return 0

@@ -1,0 +1,139 @@
+"""One process's probes as JSON Lines: the inside of a trace. It needs only the standard library.
+
+The first line describes the process, and the last how it ended. Each line between holds a run of probes,
+or closes a step. A run leaves out its keys if they repeat the run before.
+"""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pairing.probe.keys import Phase, Probe, ProbeKey
+
+_LONGEST_RUN = 4096
+_LONGEST_LINE = 16 << 20
+OPEN_SUFFIX = ".open"
+Folder = Path | zipfile.Path
+
+
+class StreamId(NamedTuple):
+    process: int
+    """A shell wrapper may run several processes, one after another, as the same rank."""
+    rank: int
+
+
+@dataclass(frozen=True)
+class StepEnd:
+    step: int
+    complete: bool
+    loss: float | None = None
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Ending:
+    final_digest: int = 0
+    error: str = ""
+    """An exception that nothing caught."""
+    notes: list[str] = field(default_factory=list)
+    leftovers: list[str] = field(default_factory=list)
+    unrepeated_block: list[Any] = field(default_factory=list)
+    """The step, ordinal and site at which a checkpointed block was first recomputed differently."""
+    signal: str = ""
+    """One that asked the process to stop, if it then ended before its planned last step."""
+
+
+class StreamWriter:
+    def __init__(self, folder: Path, rank: int, header: dict[str, Any]) -> None:
+        for process in count():
+            self.id, self._path = StreamId(process, rank), folder / f"{process}-{rank}.jsonl"
+            try:
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+                break
+            except FileExistsError:
+                continue
+        self._path.with_suffix(OPEN_SUFFIX).touch()
+        self._run: list[Probe] = []
+        self._keys: list[object] = []
+        self._write(header)
+
+    def add(self, probe: Probe) -> None:
+        self._run.append(probe)
+        if len(self._run) == _LONGEST_RUN:
+            self.flush()
+
+    def end_step(self, end: StepEnd) -> None:
+        self.flush()
+        self._write({"step_end": asdict(end)})
+
+    def close(self, ending: Ending) -> None:
+        self.flush()
+        self._write({"ending": asdict(ending)})
+        os.close(self._descriptor)
+        self._path.with_suffix(OPEN_SUFFIX).unlink()
+
+    def flush(self) -> None:
+        run, self._run = self._run, []
+        if not run:
+            return
+        line: dict[str, object] = {"step": run[0].key.step, "ordinal": run[0].ordinal}
+        keys: list[object] = [(*probe.key[1:5], probe.elements, probe.place) for probe in run]
+        if keys != self._keys:
+            line["keys"] = self._keys = keys
+        line["digests"] = [f"{probe.digest:x}" + (f" {probe.inputs:x}" if probe.inputs else "") for probe in run]
+        self._write(line)
+
+    def _write(self, line: object) -> None:
+        # Unbuffered, so that a forked child has nothing of ours to write a second time.
+        data = json.dumps(line, separators=(",", ":")).encode() + b"\n"
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+
+class Stream:
+    """A stored stream. `ending` is None if its process was cut off."""
+
+    def __init__(self, path: Folder, rank: int) -> None:
+        self._path, self._rank = path, rank
+        lines = self._lines()
+        self.header: dict[str, Any] = json.loads(next(lines, b"{}"))
+        last = b"{}"
+        for last in lines:  # noqa: B007
+            pass
+        ending = json.loads(last).get("ending")
+        self.ending = Ending(**ending) if ending else None
+
+    def __iter__(self) -> Iterator[Probe | StepEnd]:
+        keys: Sequence[Any] = []
+        for line in map(json.loads, self._lines()):
+            if "step_end" in line:
+                yield StepEnd(**line["step_end"])
+            elif "digests" in line:
+                keys = line.get("keys", keys)
+                for offset, (fields, digests) in enumerate(zip(keys, line["digests"], strict=True)):
+                    micro_batch, phase, site, occurrence, elements, place = fields
+                    key = ProbeKey(line["step"], micro_batch, Phase(phase), site, occurrence, self._rank)
+                    yield Probe(key, line["ordinal"] + offset, elements, place, *(int(x, 16) for x in digests.split()))
+
+    def probes(self) -> Iterator[Probe]:
+        return (entry for entry in self if isinstance(entry, Probe))
+
+    def _lines(self) -> Iterator[bytes]:
+        with self._path.open("rb") as file:
+            while (line := file.readline(_LONGEST_LINE)).endswith(b"\n"):
+                yield line
+
+
+def read_streams(folder: Folder) -> dict[StreamId, Stream]:
+    found = {}
+    for path in folder.iterdir():
+        if path.name.endswith(".jsonl"):
+            identity = StreamId(*map(int, path.name.removesuffix(".jsonl").split("-")))
+            if (stream := Stream(path, identity.rank)).header:
+                found[identity] = stream
+    return dict(sorted(found.items()))

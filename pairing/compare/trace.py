@@ -1,0 +1,84 @@
+"""A trace: one run's streams and how to repeat it, in a zip file."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from pairing.compare.streams import Stream, StreamId, read_streams
+from pairing.config.options import Job
+from pairing.config.secrets import redact
+from pairing.errors import UsageError, file_errors
+from pairing.store.events import Record
+
+TRACE_FORMAT = 1
+MAX_TRACE_BYTES = 8 << 30
+_MANIFEST = "trace.json"
+
+
+class _Version(Record):
+    format: int
+
+
+class Manifest(_Version):
+    format: int = TRACE_FORMAT
+    job: Job
+    command: tuple[str, ...] = ()
+    """For the record only: a command that comes from a file is never run."""
+    deterministic: bool = False
+    num_streams: int = 0
+
+
+@dataclass(frozen=True)
+class Trace:
+    manifest: Manifest
+    streams: dict[StreamId, Stream]
+
+
+def check_traceable(job: Job) -> None:
+    if job.guard:
+        raise UsageError("a trace is of a run with no replays; drop --guard")
+    if job.duration:
+        raise UsageError("a trace needs a fixed length; use --steps in place of --duration")
+
+
+def check_writable(path: Path) -> None:
+    if path.exists():
+        raise UsageError(f"--trace {path} already exists and is never overwritten; name a new file")
+    with file_errors(f"--trace {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        path.unlink()
+
+
+def write_trace(path: Path, manifest: Manifest, streams: Path) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with file_errors(f"--trace {path}"):
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr(
+                _MANIFEST, manifest.model_copy(update={"command": redact(manifest.command)}).model_dump_json(indent=2)
+            )
+            for stream in sorted(streams.glob("*.jsonl")):
+                archive.write(stream, stream.name)
+        partial.replace(path)
+
+
+def open_trace(path: Path) -> Trace:
+    """Reads every member to its end, which checks it against its CRC."""
+    with file_errors(f"--trace {path}"):
+        path.open("rb").close()
+    try:
+        archive = zipfile.ZipFile(path)
+        if sum(member.file_size for member in archive.infolist()) > MAX_TRACE_BYTES:
+            raise UsageError(f"--trace {path} unpacks to over the limit of {MAX_TRACE_BYTES >> 30} GiB")
+        if (version := _Version.model_validate_json(archive.read(_MANIFEST)).format) > TRACE_FORMAT:
+            raise UsageError(f"--trace {path} has format {version}; upgrade Pairing to open it")
+        trace = Trace(Manifest.model_validate_json(archive.read(_MANIFEST)), read_streams(zipfile.Path(archive)))
+        is_whole = len(trace.streams) == trace.manifest.num_streams > 0
+        if not is_whole or not all(stream.ending and sum(1 for _ in stream) for stream in trace.streams.values()):
+            raise ValueError("a stream is missing or unfinished")
+    except UsageError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"--trace {path} is truncated, damaged or not a trace; record it again") from error
+    return trace

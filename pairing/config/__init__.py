@@ -1,0 +1,1 @@
+"""What to run: the job's options, presets and input files."""

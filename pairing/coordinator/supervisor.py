@@ -1,0 +1,186 @@
+"""The workers of a run: hands them the job, hears how their ranks ended, and orders a script's reruns."""
+
+import asyncio
+import time
+from collections import Counter
+
+import structlog
+
+from pairing.config.options import parse_duration
+from pairing.config.preflight import check_script_options
+from pairing.config.presets import for_script, sized
+from pairing.coordinator.barrier import StepBarrier
+from pairing.coordinator.decisions import order_reruns
+from pairing.coordinator.options import ServerOptions
+from pairing.coordinator.reports import replayed_events
+from pairing.coordinator.router import Connection, PeerId
+from pairing.coordinator.service import Service
+from pairing.errors import USAGE_EXIT_CODE, UsageError
+from pairing.probe.keys import Role
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import to_event
+from pairing.protocol.wire import EVERYTHING_PASSED
+from pairing.report.summary import headline
+from pairing.store.events import Covered, Failed, Failure, Sized
+from pairing.store.journal import Journal
+from pairing.store.state import RunState
+from pairing.verdict.rules import judge
+
+log = structlog.get_logger()
+_GRACE_SECONDS = 5
+_GRACE_SECONDS_AT_START = 30
+_PEER_OUTCOMES = {"passed": "passed", "failed": "also failed in", "unfinished": "had not finished"}
+
+
+class WorkerSupervisor:
+    def __init__(self, journal: Journal, service: Service, barrier: StepBarrier, server: ServerOptions) -> None:
+        self._journal, self._state, self._service = journal, journal.state, service
+        self._barrier, self._options = barrier, server
+        self._exits: dict[PeerId, pb.Exit] = {}
+        self._reruns: dict[PeerId, pb.Replayed] = {}
+        self._crash: tuple[Failed, float] | None = None
+
+    def on_connected(self, connection: Connection) -> None:
+        if connection.peer_id.rank is None:
+            log.info("worker joined", role=connection.peer_id.role.value, host=connection.hello.host)
+            if not self._service.missing_roles():
+                try:
+                    self._assign(self._service.workers())
+                except UsageError as error:
+                    self._barrier.fail(Failed(failure=Failure.USAGE, role=connection.peer_id.role, detail=str(error)))
+
+    def on_message(self, peer_id: PeerId, message: pb.Message) -> None:
+        if self._state.ended:
+            return
+        if peer_id.rank is not None:
+            self._barrier.on_message(peer_id, message)
+        elif message.HasField("exit"):
+            self._on_exit(peer_id, message.exit)
+        elif message.HasField("replayed"):
+            self._on_rerun(peer_id, message.replayed)
+        else:
+            raise ValueError(f"a worker sends no {message.WhichOneof('body')}")
+
+    def inspect(self) -> Failed | None:
+        """A crash, once the other side has had a status to show whether it gets through the same work."""
+        if not self._crash:
+            return None
+        (failed, deadline), peer = self._crash, self._crash[0].role.peer
+        exits = [outcome for peer_id, outcome in self._exits.items() if peer_id.role is peer]
+        if any(outcome.failure for outcome in exits):
+            outcome = "failed"
+        elif len(exits) == len(self._service.workers(peer)) or self._barrier.has_done_its_part(peer):
+            outcome = "passed"
+        elif time.monotonic() > deadline:
+            outcome = "unfinished"
+        else:
+            return None
+        detail = f"{failed.detail.rstrip('.')}; the {peer} {_PEER_OUTCOMES[outcome]} {self._work_under_way()}"
+        return failed.model_copy(update={"detail": detail, "peer": outcome})
+
+    def _work_under_way(self) -> str:
+        barrier = self._barrier
+        if not barrier.has_begun:
+            return "start-up"
+        if barrier.has_done_the_last_step:
+            return "shutdown"
+        return f"{'the replay of ' * barrier.is_replaying}step {barrier.step}"
+
+    def _assign(self, workers: list[Connection]) -> None:
+        state, scripted = self._state, {connection.hello.scripted for connection in workers}
+        if len(scripted) > 1:
+            raise UsageError("one worker has a command after --, and another has none")
+        self._barrier.scripted = scripted.pop()
+        if self._barrier.scripted:
+            job = for_script(state.job)
+            check_script_options(job, paired=True)
+        else:
+            tested = [connection.hello for connection in workers if connection.peer_id.role is state.started.roles[-1]]
+            on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
+            num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
+            sharing = max(
+                Counter(connection.hello.host for connection in workers).values()
+            )  # Both sides may be on each GPU.
+            job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested) // sharing)
+        if job != state.job:
+            self._journal.record(Sized(job=job))
+        for connection in workers:
+            assignment = pb.Assignment(
+                job=state.job.model_dump_json(),
+                paired=state.paired,
+                timeout_seconds=parse_duration(self._options.timeout),
+                reconnect_seconds=parse_duration(self._options.reconnect),
+                node=connection.peer_id.node,
+                checkpoints=str(state.job.checkpoint_dir or self._journal.folder.path.resolve() / "checkpoints"),
+                resume_step=state.checkpoint.step if state.checkpoint else 0,
+                resume_digests=state.checkpoint.digests[connection.peer_id.role] if state.checkpoint else (),
+            )
+            connection.post(pb.Message(assignment=assignment))
+
+    def _on_exit(self, peer_id: PeerId, outcome: pb.Exit) -> None:
+        barrier = self._barrier
+        self._exits[peer_id] = outcome
+        if outcome.HasField("covered"):
+            self._journal.record(to_event(Covered, outcome.covered))
+        if outcome.was_asked_to_stop and barrier.has_finished:
+            barrier.end(barrier.cut_short)
+        elif outcome.was_asked_to_stop:
+            barrier.fail(to_event(Failed, outcome, role=peer_id.role))
+        elif outcome.failure:
+            self._on_failure(to_event(Failed, outcome, role=peer_id.role))
+        elif not barrier.has_released_ranks and not self._crash:
+            barrier.end(
+                f"the {peer_id.role}'s {'ranks ended early' if barrier.has_begun else 'command ran no torch code'}"
+            )
+        elif len(self._exits) == len(self._service.workers()) and not self._crash:
+            if order := order_reruns(self._state) if barrier.scripted else None:
+                for connection in self._service.workers():
+                    connection.post(pb.Message(decision=order))
+            else:
+                barrier.end(barrier.cut_short)
+
+    def _on_failure(self, failed: Failed) -> None:
+        if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not self._state.paired:
+            self._barrier.fail(failed)
+        elif not self._crash:
+            usual = self._state.last_step.seconds if self._state.steps and self._state.last_step else 0
+            wait = _GRACE_SECONDS + usual if self._barrier.has_begun else _GRACE_SECONDS_AT_START
+            self._crash = failed, time.monotonic() + wait
+            # The reference must not stand waiting for a suspect that is gone to free its window.
+            release = pb.Message(relay=pb.PeerMessage(passed=EVERYTHING_PASSED).SerializeToString())
+            for peer_id, connection in self._service.connections.items():
+                if failed.role is Role.SUSPECT and peer_id.role is Role.REFERENCE and peer_id.rank is not None:
+                    connection.post(release)
+        elif failed.failure is Failure.KILLED and failed.role is self._crash[0].role:
+            self._crash = failed, self._crash[1]  # The other hosts of that side only lost their collectives.
+
+    def _on_rerun(self, peer_id: PeerId, reply: pb.Replayed) -> None:
+        self._reruns[peer_id] = reply
+        if self._state.first and len(self._reruns) == len(self._service.workers()):
+            for replayed in replayed_events(self._state.first.mismatch.step, self._reruns):
+                self._journal.record(replayed)
+            self._barrier.end(self._barrier.cut_short)
+
+
+_SHUTDOWN_SECONDS = 3
+
+
+async def shut_down_workers(service: Service, state: RunState, restart: bool) -> None:
+    """Tells every worker the verdict, or to dial again, and gives them a status to hang up."""
+    service.is_closing = True
+    judgement, problem = judge(state), state.usage_problem
+    culprit = judgement.culprit
+    # In a script, a branch on the clock can look the same as a fault that is seen once.
+    if state.injected or (culprit and culprit.seen_once and state.is_script):
+        culprit = None
+    for peer_id, connection in service.connections.items():
+        end = pb.End(
+            exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
+            headline=problem or f"{headline(state)}\n{judgement.reason}",
+            restart=restart,
+            is_culprit=bool(culprit and culprit.role is peer_id.role and connection.hello.host in culprit.hosts),
+        )
+        connection.post(pb.Message(end=end))
+    deadline = time.monotonic() + _SHUTDOWN_SECONDS
+    while any(connection.stream for connection in service.connections.values()) and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)

@@ -1,0 +1,1 @@
+"""Whether software repeats itself: `check`, its diagnosis, `record` and `verify`."""

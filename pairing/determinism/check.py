@@ -1,0 +1,55 @@
+"""A whole check, from its first launch to its result."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pairing.attach.options import AttachOptions
+from pairing.config.options import Job, parse_duration
+from pairing.determinism.diagnosis import Diagnosis, first_guess
+from pairing.determinism.options import CheckOptions, parse_vary
+from pairing.determinism.subjects import Subject, run_until_different
+from pairing.store.events import Ended, Started
+from pairing.store.folder import RunFolder
+from pairing.store.journal import Journal
+
+
+@contextmanager
+def study(started: Started, out: Path | None) -> Iterator[tuple[Journal, Path]]:
+    """A run folder and a scratch folder. An interrupted study still ends with a result."""
+    journal = Journal(RunFolder.create(out), started)
+    with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
+        try:
+            yield journal, Path(scratch)
+        except KeyboardInterrupt:
+            journal.record(Ended(cut_short="it was interrupted"))
+    journal.record(Ended())
+
+
+def check_determinism(
+    make_subject: Callable[[Path, Path], Subject],
+    options: CheckOptions,
+    out: Path | None,
+    command_line: tuple[str, ...] = (),
+    tell: Callable[[str], object] = lambda _: None,
+) -> Journal:
+    """`make_subject` takes a scratch folder and a folder for logs."""
+    varied = parse_vary(options.vary)
+    started = Started(kind="check", job=Job(steps=options.steps), vary=tuple(varied), command_line=command_line)
+    with study(started, out) as (journal, scratch):
+        subject = make_subject(scratch, journal.folder.logs)
+        watch = AttachOptions(stop_after=options.steps, deterministic=options.deterministic)
+        runs = run_until_different(subject, options.num_runs, watch)
+        for event in runs.events():
+            journal.record(event)
+        if runs.other and (divergences := runs.pair().first_divergences()):
+            found = iter([first_guess(divergences[0], runs)])
+            if not options.no_diagnose:
+                tell(f"run {runs.number} differs from run 1; rerunning to find out why")
+                deadline = time.monotonic() + parse_duration(options.diagnose_budget)
+                found = Diagnosis(subject, watch, runs.number, deadline).diagnose(runs)
+            for diagnosed in found:
+                journal.record(diagnosed)
+    return journal

@@ -1,0 +1,191 @@
+"""Finds the operator, the line and the cause of each divergence, by rerunning up to it.
+
+A cause is confirmed only if a rerun as it is shows the divergence again, and one with that single thing
+pinned does not. The pin then stays, and the search goes on to the next divergence.
+"""
+
+import json
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from pairing.attach.launcher import Outcome
+from pairing.attach.options import AttachOptions, Pin
+from pairing.compare.operators import TARGET_FILE, Blame, Value, allocates, blame, read_operators
+from pairing.compare.streams import StepEnd
+from pairing.determinism.subjects import Runs, Subject
+from pairing.probe.keys import Phase
+from pairing.store.events import Cause, Diagnosed, Difference
+from pairing.store.from_streams import StreamDivergence
+
+MAX_RERUNS = 60
+
+_EXPLANATIONS: dict[str, tuple[str, str]] = {
+    Pin.TORCH: ("torch's generator is used before it is seeded", "call torch.manual_seed(0) before building the model"),
+    Pin.PYTHON: ("Python's random module is used before it is seeded", "call random.seed(0) at the start"),
+    Pin.NUMPY: ("NumPy's global generator is used before it is seeded", "call numpy.random.seed(0) at the start"),
+    Pin.HASH: ("the order of a set, or a string's hash, changes the result", "sort it, or set PYTHONHASHSEED=0"),
+    Pin.DATA: ("the input differs between runs", "sort directory listings, and seed every private generator"),
+    Pin.MEMORY: ("memory is read before it is written", "use torch.zeros in place of torch.empty, or fill it"),
+    Pin.OPERATOR: (
+        "an operator's result depends on timing",
+        "call torch.use_deterministic_algorithms(True) at the start",
+    ),
+    Pin.THREADS: ("the result depends on the CPU threads", "fix their number with torch.set_num_threads(N)"),
+    Pin.ENVIRONMENT: ("a variable named in --vary changes the result", "keep it out of the computation, or fix it"),
+    Pin.LEFTOVER: ("a run reads what an earlier one wrote", "give each run a fresh folder, such as {run_dir}"),
+    "recomputation": (
+        "a checkpointed block gives other values when it is recomputed, so its gradients are wrong",
+        "keep preserve_rng_state=True, and keep other randomness and changing state out of the block",
+    ),
+    "unknown": ("the cause was not found", "look for clocks, process ids, threads and outside state at that line"),
+}
+
+
+def cause(kind: str, confirmed: bool, evidence: str = "") -> Cause:
+    detail, fix = _EXPLANATIONS[kind]
+    return Cause(kind=kind, detail=f"{detail} ({evidence})" if evidence else detail, confirmed=confirmed, fix=fix)
+
+
+def first_guess(divergence: StreamDivergence, runs: Runs) -> Diagnosed:
+    """What can be said with no rerun."""
+    if divergence.recomputed:
+        guess = cause("recomputation", confirmed=True)
+    elif runs.other and runs.other.leftovers:
+        guess = cause(Pin.LEFTOVER, False, runs.other.leftovers[0])
+    elif divergence.mismatch.phase is Phase.INPUT:
+        guess = cause(Pin.DATA, False)
+    else:
+        guess = cause("unknown", False)
+    return Diagnosed(mismatch=divergence.mismatch, cause=guess)
+
+
+@dataclass
+class Diagnosis:
+    subject: Subject
+    watch: AttachOptions
+    number: int
+    """Of the run that differed from the first."""
+    deadline: float
+    num_reruns: int = 0
+
+    def diagnose(self, runs: Runs) -> Iterator[Diagnosed]:
+        while divergences := runs.pair(self.watch.stop_after).first_divergences():
+            divergence, self._found = divergences[0], first_guess(divergences[0], runs)
+            try:
+                pins = self._explain(divergence, runs)
+            except TimeoutError:
+                yield self._remark("the budget for reruns ran out")
+                return
+            if not pins:
+                yield self._found
+                return
+            for pin in pins:
+                evidence = runs.other.leftovers[0] if pin is Pin.LEFTOVER and runs.other else ""
+                yield self._found.model_copy(update={"cause": cause(pin, True, evidence)})
+            last_step = self.watch.stop_after or _last_step(runs)
+            pinned = [*self.watch.pins, *pins]
+            self.watch = replace(self.watch, pins=pinned, stop_after=last_step, stop_from_process=divergence.process)
+            try:
+                runs = self._rerun(self.watch)
+            except TimeoutError:
+                return
+
+    def _explain(self, divergence: StreamDivergence, runs: Runs) -> list[Pin]:
+        """The fewest pins that remove a divergence. It adds what else it learns to `_found`."""
+        if divergence.recomputed:
+            return []
+        watch = replace(self.watch, stop_after=divergence.mismatch.step, stop_from_process=divergence.process)
+        if self._found.cause.kind == Pin.LEFTOVER:
+            # Later launches may all resume alike, so only the first run shows what a fresh start gives.
+            watch = replace(watch, pins=[*watch.pins, Pin.LEFTOVER])
+            if _is_gone(divergence, Runs(runs.first, self._launch(self.number, watch), self.number)):
+                return [Pin.LEFTOVER]
+
+        recurs, blamed = self._zoom(divergence, watch)
+        if not recurs:
+            self._remark("it did not recur in a rerun")
+            return []
+
+        def is_removed_by(pins: list[Pin]) -> bool:
+            return _is_gone(divergence, self._rerun(replace(watch, pins=[*watch.pins, *pins])))
+
+        candidates: list[Pin] = [pin for pin in self.subject.pins if pin not in watch.pins and pin is not Pin.LEFTOVER]
+        candidates.sort(key=lambda pin: pin not in _likely(blamed))
+        if pins := fewest_that_suffice(candidates, is_removed_by):
+            return pins
+        if candidates:
+            self._remark("no pin removes it")
+        return []
+
+    def _remark(self, remark: str) -> Diagnosed:
+        guess = self._found.cause
+        remarked = guess.model_copy(update={"detail": f"{guess.detail}; {remark}"})
+        self._found = self._found.model_copy(update={"cause": remarked})
+        return self._found
+
+    def _zoom(self, divergence: StreamDivergence, watch: AttachOptions) -> tuple[bool, Blame | None]:
+        """Whether the divergence comes again with nothing more pinned, and which operator begins it."""
+        mismatch = divergence.mismatch
+        if not mismatch.parted:
+            zoom = replace(watch, zoom=[divergence.process, mismatch.rank, *mismatch.position])
+            ours = self._launch(1, zoom).folder
+            theirs = self._launch(self.number, replace(zoom, zoom_against=str(ours))).folder
+            if (ours / TARGET_FILE).exists() and (theirs / TARGET_FILE).exists():
+                right, wrong = (json.loads((folder / TARGET_FILE).read_text()) for folder in (ours, theirs))
+                if right["value"][1] != wrong["value"][1]:
+                    blamed = blame(read_operators(ours), read_operators(theirs), Value(*right["value"]))
+                    difference = wrong.get("difference") and Difference.model_validate(wrong["difference"])
+                    place = {"op": blamed.operator.name, "source": blamed.operator.source} if blamed else {}
+                    self._found = self._found.model_copy(update={"difference": difference, **place})
+                    return True, blamed
+        return not _is_gone(divergence, self._rerun(watch)), None
+
+    def _rerun(self, watch: AttachOptions) -> Runs:
+        return Runs(self._launch(1, watch), self._launch(self.number, watch), self.number)
+
+    def _launch(self, number: int, watch: AttachOptions) -> Outcome:
+        if self.num_reruns == MAX_RERUNS or time.monotonic() > self.deadline:
+            raise TimeoutError
+        self.num_reruns += 1
+        return self.subject.run(number, watch, self.deadline)
+
+
+def _is_gone(divergence: StreamDivergence, runs: Runs) -> bool:
+    """Both reruns got as far as the divergence, and agree up to and including it."""
+    if runs.first.failure or not runs.other or runs.other.failure or not runs.first.streams:
+        return False
+    remaining = runs.pair(divergence.mismatch.step).first_divergences()
+    return not remaining or remaining[0].position > divergence.position
+
+
+def _likely(blamed: Blame | None) -> tuple[Pin, ...]:
+    if blamed and blamed.operator.is_random:
+        return (Pin.TORCH,)
+    if blamed and allocates(blamed.operator.name):
+        return (Pin.MEMORY,)
+    if blamed and blamed.inputs_equal and not blamed.operator.name.startswith("aten.lift_fresh"):
+        return (Pin.PYTHON, Pin.NUMPY, Pin.OPERATOR, Pin.THREADS)
+    return ()
+
+
+def _last_step(runs: Runs) -> int:
+    """Reruns stop there, before the end of the script, where it saves and uploads."""
+    ends = (entry for stream in runs.first.streams.values() for entry in stream if isinstance(entry, StepEnd))
+    return max((end.step for end in ends), default=1)
+
+
+def fewest_that_suffice(candidates: list[Pin], suffice: Callable[[list[Pin]], bool]) -> list[Pin]:
+    """Usually one pin; several where their causes meet in one probe. Earlier candidates are preferred."""
+    if candidates and suffice(candidates[:1]):
+        return candidates[:1]
+    if len(candidates) < 2 or not suffice(candidates):
+        return []
+    needed: list[Pin] = []
+    while candidates:
+        # The shortest prefix that suffices ends in a pin that is needed.
+        last = bisect_left(range(len(candidates) - 1), True, key=lambda n: suffice([*needed, *candidates[: n + 1]]))
+        needed.append(candidates[last])
+        candidates = candidates[:last] if last and not suffice(needed) else []
+    return needed

@@ -1,0 +1,71 @@
+"""What a check runs several times, and the runs that come of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from pairing.attach.launcher import CommandRunner, Outcome
+from pairing.attach.options import AttachOptions, Pin
+from pairing.probe.keys import Role
+from pairing.store.events import Event
+from pairing.store.from_streams import StreamPair, joined_events
+
+
+class Subject(Protocol):
+    """What is being checked: a command, or a function."""
+
+    pins: tuple[Pin, ...]
+    """What a rerun of it can hold still."""
+
+    def run(self, number: int, watch: AttachOptions, deadline: float | None = None) -> Outcome:
+        """A rerun of run `number` sees the same `PAIRING_RUN`, and the same varied values."""
+
+
+@dataclass
+class Command:
+    runner: CommandRunner
+    logs: Path
+    varied: dict[str, list[str]]
+    num_launches: int = 0
+
+    def __post_init__(self) -> None:
+        self.pins = tuple(pin for pin in Pin if pin is not Pin.ENVIRONMENT or self.varied)
+
+    def run(self, number: int, watch: AttachOptions, deadline: float | None = None) -> Outcome:
+        turn = 0 if Pin.ENVIRONMENT in watch.pins else number - 1
+        variables = {name: values[turn % len(values)] for name, values in self.varied.items()}
+        variables["PAIRING_RUN"] = str(number)
+        if Pin.HASH in watch.pins:
+            variables["PYTHONHASHSEED"] = "0"
+        if Pin.THREADS in watch.pins:
+            variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        self.num_launches += 1
+        with (self.logs / f"launch-{self.num_launches}.log").open("wb") as log:
+            return self.runner.run(watch, variables, log, deadline)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The first run, and the one that decides: the first that differs or fails, or else the last."""
+
+    first: Outcome
+    other: Outcome | None
+    number: int
+
+    def pair(self, last_step: int | None = None) -> StreamPair:
+        other = self.other or self.first
+        return StreamPair(self.first.streams, other.streams, last_step, is_cut_short=bool(other.failure))
+
+    def events(self) -> list[Event]:
+        if self.other is None:
+            return [*joined_events(Role.REFERENCE, self.first.streams), *self.first.failed(Role.REFERENCE)]
+        return [*self.pair().events(), *self.other.failed(Role.SUSPECT)]
+
+
+def run_until_different(subject: Subject, num_runs: int, watch: AttachOptions) -> Runs:
+    runs = Runs(subject.run(1, watch), None, 1)
+    for number in range(2, num_runs + 1):
+        if runs.first.failure or (runs.other and (runs.other.failure or runs.pair().first_divergences())):
+            break
+        runs = Runs(runs.first, subject.run(number, watch), number)
+    return runs

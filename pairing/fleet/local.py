@@ -1,0 +1,90 @@
+"""A coordinator and its workers, all on this machine."""
+
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from pairing.config.options import Job
+from pairing.coordinator.options import ServerOptions
+from pairing.coordinator.server import Check, Companion, Coordinator
+from pairing.hardware.inventory import usable_cores, visible_gpus
+from pairing.probe.keys import Role
+from pairing.process import Child, describe_exit
+from pairing.protocol.security import Security
+from pairing.protocol.wire import TOKEN_VARIABLE, Address
+from pairing.store.events import Failed, Failure, Started
+from pairing.store.journal import Journal
+
+
+def run_locally(
+    started: Started,
+    server: ServerOptions,
+    out: Path | None,
+    *companions: Companion,
+    worker_arguments: Sequence[str] = (),
+) -> Journal:
+    # Other users of this machine can reach its loopback too.
+    token = Security().token() or ("" if server.http_token else secrets.token_urlsafe())
+    coordinator = Coordinator(started, server, Address("127.0.0.1", 0), token, out)
+    return coordinator.run(partial(_workers, token, worker_arguments), *companions)
+
+
+@contextmanager
+def _workers(token: str, arguments: Sequence[str], journal: Journal, address: Address) -> Iterator[Check]:
+    with ExitStack() as stack:
+        workers = {}
+        for role in journal.state.started.roles:
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "pairing",
+                "worker",
+                "--role",
+                role,
+                "--coordinator",
+                str(address),
+            ]
+            log = stack.enter_context((journal.folder.logs / f"{role}.log").open("ab"))
+            placement = placement_of(role, journal.state.job) if journal.state.paired else Placement()
+            environment = {**os.environ, **placement.environment, TOKEN_VARIABLE: token}
+            workers[role] = stack.enter_context(Child([*command, "--wait", "20s", *arguments], environment, log))
+            if placement.cores:  # Its threads and ranks start later, and inherit them.
+                os.sched_setaffinity(workers[role].pid, placement.cores)
+
+        def check() -> Failed | None:
+            for role, worker in workers.items():
+                if (code := worker.poll()) is not None:
+                    return Failed(failure=Failure.KILLED, role=role, detail=f"worker {describe_exit(code)}")
+            return None
+
+        yield check
+        for worker in workers.values():
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(timeout=1)
+
+
+@dataclass(frozen=True)
+class Placement:
+    environment: dict[str, str] = field(default_factory=dict)
+    cores: list[int] = field(default_factory=list)
+    """Empty for any."""
+
+
+def placement_of(role: Role, job: Job) -> Placement:
+    if job.device in ("auto", "cuda") and (gpus := visible_gpus()):
+        # The suspect counts from the middle. A job that takes more than half still has no rank on its peer's GPU.
+        first = len(gpus) // 2 if role is Role.SUSPECT else 0
+        return Placement({"CUDA_VISIBLE_DEVICES": ",".join(gpus[first:] + gpus[:first])})
+    cores = usable_cores()
+    half = len(cores) // 2
+    # XLA's CPU device splits its sums by the number of cores, so fewer would give other bits.
+    if job.device == "xla" or not hasattr(os, "sched_setaffinity") or not 0 < job.num_ranks * job.threads <= half:
+        return Placement()
+    return Placement(cores=cores[half : 2 * half] if role is Role.SUSPECT else cores[:half])

@@ -1,0 +1,71 @@
+"""Plants known faults, and holds each verdict against what was planted."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pairing.config.options import Job, Mode, updated
+from pairing.config.preflight import check_job
+from pairing.config.presets import sized
+from pairing.coordinator.options import ServerOptions
+from pairing.errors import UsageError
+from pairing.fleet.local import run_locally
+from pairing.hardware.inventory import capacity
+from pairing.probe.faults import parse_fault
+from pairing.probe.keys import Role
+from pairing.store.events import Started
+from pairing.store.folder import check_unused
+from pairing.store.state import RunState
+from pairing.verdict.rules import Verdict, describe, judge
+
+# The name, the mode, the fault at step 2 on the last rank, and the verdict that it must get.
+_CASES = (
+    ("healthy", Mode.LOCKSTEP, None, Verdict.MATCH),
+    ("lowest-bit", Mode.LOCKSTEP, "site=layers.1.mlp,phase=forward,bit=0", Verdict.FAULTY),
+    ("nan-gradient", Mode.PARAM_SYNC, "site=layers.2.attention,phase=backward,kind=nan", Verdict.FAULTY),
+    ("zeroed-values", Mode.DRIFT, "site=norm.weight,phase=gradient,kind=zero,elements=8", Verdict.FAULTY),
+    ("bad-reference", Mode.LOCKSTEP, "site=layers.0.attention,phase=forward,role=reference", Verdict.FAULTY),
+    ("repeatable", Mode.LOCKSTEP, "site=head,phase=forward,role=reference,persistent=true", Verdict.DIVERGED),
+    ("optimizer-state", Mode.PARAM_SYNC, "site=embed.weight,phase=update,occurrence=1", Verdict.DIVERGED),
+)
+
+
+@dataclass(frozen=True)
+class SelftestCase:
+    name: str
+    expected: str
+    found: str
+    passed: bool
+
+
+def run_selftest(base: Job, out: Path | None) -> Iterator[SelftestCase]:
+    check_unused(out)
+    base = sized(base, *capacity(base.device))
+    with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
+        for name, mode, fault, verdict in _CASES:
+            specs = [f"{fault},step=2,rank={base.num_ranks - 1}"] if fault else []
+            job = updated(base, mode=mode, inject=specs, steps=3, seq_len=16 * base.tp, batch_size=2)
+            check_job(job)
+            state = run_locally(Started(job=job), ServerOptions(), (out or Path(scratch)) / name).state
+            if state.usage_problem:
+                raise UsageError(state.usage_problem)
+            if state.ended and (state.ended.cut_short or "").startswith("stopped by"):
+                raise KeyboardInterrupt
+            expected, found = _expected(job, verdict), _found(state)
+            yield SelftestCase(name, expected, found, passed=expected == found)
+
+
+def _expected(job: Job, verdict: Verdict) -> str:
+    if not job.inject:
+        return verdict
+    fault = parse_fault(job.inject[0])
+    blame = f", blames the {fault.role or Role.SUSPECT}'s rank {fault.rank}" if verdict is Verdict.FAULTY else ""
+    return f"{verdict} at step 2, rank {fault.rank}, {fault.phase} {fault.site}{blame}"
+
+
+def _found(state: RunState) -> str:
+    judgement = judge(state)
+    place = f" at {describe(state.first)}" if state.first else ""
+    blame = f", blames the {culprit.role}'s rank {culprit.rank}" if (culprit := judgement.culprit) else ""
+    return f"{judgement.verdict}{place}{blame}"

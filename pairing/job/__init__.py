@@ -1,1 +1,0 @@
-"""What to run: options, probe keys, fault specifications and input files. Never imports torch."""

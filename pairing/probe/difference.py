@@ -1,0 +1,89 @@
+"""Measures how a wrong tensor differs from the right one, element by element."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pairing.probe.tensors import as_integers, dtype_name
+
+SAMPLE_SIZE = 64
+# Any two positions share a period. Eight random ones share one less than 1% of the time.
+_FEWEST_FOR_A_PERIOD = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    positions: list[int]
+    reference: list[float]
+    suspect: list[float]
+    reference_bits: list[int]
+    suspect_bits: list[int]
+
+
+class TensorDiff:
+    """The elements whose bits differ. Each figure is computed only when it is asked for."""
+
+    def __init__(self, reference: Tensor, suspect: Tensor) -> None:
+        reference, suspect = reference.cpu().reshape(-1), suspect.cpu().reshape(-1)
+        self.dtype = dtype_name(reference)
+        self.size = reference.numel()
+        self.positions = (as_integers(reference) != as_integers(suspect)).nonzero().view(-1)
+        self.elements = self.positions.numel()
+        self._right, self._wrong = reference[self.positions], suspect[self.positions]
+        self._error = (self._wrong.double() - self._right.double()).abs()
+        self._finite = self._error.isfinite()
+
+    def severity(self) -> float | None:
+        """The mean of |y' - y| / |y|, over the elements where both are finite and y is not 0."""
+        counted = self._finite & (self._right != 0)
+        return (self._error / self._right.double().abs())[counted].mean().item() if counted.any() else None
+
+    def squared_error(self) -> float:
+        return self._error.square().sum().item()
+
+    def describe(self) -> dict[str, object]:
+        """The fields of a `Difference`."""
+        # A zeroed value says nothing about single bits, so it stays out of their histogram.
+        zeroed = (as_integers(self._wrong) == 0) & (self._right != 0)
+        right, wrong = as_integers(self._right[~zeroed]), as_integers(self._wrong[~zeroed])
+        return {
+            "dtype": self.dtype,
+            "size": self.size,
+            "elements": self.elements,
+            "severity": self.severity(),
+            "largest": self._error.max().item() if self.elements else 0.0,
+            "from_zero": int((self._finite & (self._right == 0)).sum()),
+            "non_finite": int((~self._finite).sum()),
+            "zeroed": int(zeroed.sum()),
+            "bits_set": _count_bits(wrong & ~right),
+            "bits_cleared": _count_bits(right & ~wrong),
+            "period": self._period(),
+        }
+
+    def sample(self) -> Sample:
+        right, wrong = self._right[:SAMPLE_SIZE], self._wrong[:SAMPLE_SIZE]
+        mask = (1 << 8 * right.element_size()) - 1
+        return Sample(
+            self.positions[:SAMPLE_SIZE].tolist(),
+            right.double().tolist(),
+            wrong.double().tolist(),
+            [bits & mask for bits in as_integers(right).tolist()],
+            [bits & mask for bits in as_integers(wrong).tolist()],
+        )
+
+    def _period(self) -> int | None:
+        """The greatest common divisor of the gaps between positions, if that is above 1."""
+        if self.elements < _FEWEST_FOR_A_PERIOD:
+            return None
+        period = math.gcd(*self.positions.diff().unique().tolist())
+        return period if period > 1 else None
+
+
+def _count_bits(integers: Tensor) -> list[int]:
+    """How many of the integers have each bit set, from the lowest."""
+    bits_of_byte = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
+    columns = integers.view(torch.uint8).view(-1, integers.element_size()).unbind(1)
+    counts = [(column.bincount(minlength=256)[:, None] * bits_of_byte).sum(0) for column in columns]
+    return torch.cat(counts).tolist()

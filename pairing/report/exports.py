@@ -1,0 +1,122 @@
+"""What leaves a run folder: every series as CSV, and the bundle for a hardware vendor."""
+
+import csv
+import json
+import shlex
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from pairing.compare.tallies import total_of
+from pairing.config.options import as_flags
+from pairing.probe.keys import Role
+from pairing.report.page import report_page
+from pairing.report.result import result_of
+from pairing.report.status import Liveness
+from pairing.store.events import Alarm, Detected, Event, Health, Joined, Mismatch, Step, Tally
+from pairing.store.folder import RunFolder
+from pairing.store.series import frequency_of
+from pairing.store.state import RunState
+
+_HEADERS = {
+    "steps": (
+        *("step", "time", "seconds", "waiting_seconds", "reference_loss", "suspect_loss", "tensors_compared"),
+        *("elements_compared", "tensors_mismatched", "elements_mismatched", "frequency", "severity"),
+        *("noise_to_signal", "drift", "wire_bytes"),
+    ),
+    "mismatch_totals": ("step", *Tally._fields),
+    "mismatches": ("step", "rank", "phase", "site", "micro_batch", "occurrence", "elements", "severity"),
+    "flipped_bits": ("step", "rank", "phase", "site", "dtype", "bit", "set", "cleared"),
+    "alarms": ("step", "guard", "outcome", "fault_step", "rank", "phase", "site"),
+    "drift_by_layer": ("step", "layer", "distance"),
+}
+
+
+def _rows(event: Event) -> Iterator[tuple[str, Iterable[object]]]:
+    if isinstance(event, Step):
+        compared, wrong = total_of(event.compared), total_of(event.mismatched)
+        timing, losses = (event.time, event.seconds, event.waiting_seconds), map(event.losses.get, Role)
+        counts = compared.tensors, compared.elements, wrong.tensors, wrong.elements
+        figures = frequency_of(event), wrong.severity, event.noise_to_signal, event.drift, event.wire_bytes
+        yield "steps", (event.step, *timing, *losses, *counts, *figures)
+        yield from (("mismatch_totals", (event.step, *tally)) for tally in event.mismatched)
+        yield from (("drift_by_layer", (event.step, *item)) for item in event.drift_by_layer.items())
+    elif isinstance(event, Alarm):
+        yield "alarms", event.model_dump(exclude={"event"}).values()
+    elif isinstance(event, Mismatch):
+        place, found = (event.step, event.rank, event.phase, event.site), event.difference
+        yield (
+            "mismatches",
+            (*place, event.micro_batch, event.occurrence, found and found.elements, found and found.severity),
+        )
+        for bit, flips in enumerate(zip(found.bits_set, found.bits_cleared, strict=True) if found else ()):
+            if found and any(flips):
+                yield "flipped_bits", (*place, found.dtype, bit, *flips)
+
+
+def _with_unmeasured_mismatches(events: Iterable[Event]) -> Iterator[Event]:
+    """Those whose run ended before their tensor was fetched come last."""
+    detected = {}
+    for event in events:
+        if isinstance(event, Detected):
+            detected[event.mismatch.position, event.mismatch.rank] = event.mismatch
+        elif isinstance(event, Mismatch):
+            detected.pop((event.position, event.rank), None)
+        yield event
+    yield from detected.values()
+
+
+def inert(cell: object) -> object:
+    """A spreadsheet would run a name that begins like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def write_csv(folder: RunFolder) -> Path:
+    (target := folder.path / "csv").mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        writers = {
+            name: csv.writer(stack.enter_context((target / f"{name}.csv").open("w", newline="", encoding="utf-8")))
+            for name in _HEADERS
+        }
+        for name, header in _HEADERS.items():
+            writers[name].writerow(header)
+        for event in _with_unmeasured_mismatches(folder.events()):
+            for name, row in _rows(event):
+                writers[name].writerow(map(inert, row))
+    return target
+
+
+def reproduction(state: RunState) -> str:
+    """The commands that run the same again."""
+    line = list(state.started.command_line)
+    if not state.is_live_pair:
+        return f"{shlex.join(['pairing', *line])}\n"
+    # The workers know a script's command, and the handshake carries it here.
+    scripts = [joined.environment.get("command") for joined in state.ranks[Role.SUSPECT].values()]
+    command = f" -- {scripts[0]}" if scripts and scripts[0] else ""
+    flags = shlex.join(as_flags(state.job))
+    workers = (
+        f"pairing worker --role {role} --coordinator HOST:7411{command}  # on {state.hosts(role)!r}\n" for role in Role
+    )
+    return (
+        f"# On two nodes, with the same PAIRING_TOKEN in each environment:\n"
+        f"pairing coordinator --listen HOST:7411 {flags}\n{''.join(workers)}\n"
+        f"# Or with both sides on one node:\npairing run {flags}{command}\n"
+    )
+
+
+def write_bundle(folder: RunFolder, state: RunState, liveness: Liveness) -> Path:
+    """Logs and a command's output stay out, as they may hold training text or secrets."""
+    result = {name: value for name, value in result_of(state).items() if name != "output"}
+    nodes = [event.model_dump(mode="json") for event in folder.events() if isinstance(event, Joined | Health)]
+    target = folder.path / "bundle.zip"
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as bundle:
+        bundle.writestr("report.html", report_page(state, liveness))
+        bundle.writestr("result.json", json.dumps(result, indent=2))
+        for name, kind in (("environments", "joined"), ("health", "health")):
+            bundle.writestr(f"{name}.json", json.dumps([each for each in nodes if each["event"] == kind], indent=2))
+        bundle.writestr("reproduce.txt", reproduction(state))
+        for sample in sorted(folder.path.glob("samples/*.safetensors")):
+            bundle.write(sample, f"samples/{sample.name}")
+    return target

@@ -1,0 +1,174 @@
+"""The verdict in words, short enough to paste into a ticket."""
+
+import math
+from collections.abc import Iterator
+
+from pairing.probe.keys import Role
+from pairing.report.result import by_site_kind, tested_devices, waiting_share
+from pairing.store.events import Device, Diagnosed
+from pairing.store.handshake import in_environment
+from pairing.store.state import RunState
+from pairing.verdict.rules import Judgement, host_of, judge
+from pairing.verdict.warnings import warnings_of
+
+_ALARMS_SHOWN = 8
+_OUTCOMES = {
+    "corruption": "the replay differed, so it was corruption",
+    "repeated": "it repeated, so it was the data or the optimizer, and nobody is accused",
+    "skipped": "it repeated, so it was the data or the optimizer; the batch was skipped, and nobody is accused",
+    "unresolved": "replays did not clear it, and the last result was kept; pair this node",
+}
+
+
+def headline(state: RunState) -> str:
+    """The verdict, the host and the next action."""
+    judgement = judge(state)
+    host = host_of(state, judgement)
+    line = f"{(judgement.verdict or 'finished').upper()} {host}: {judgement.action}"
+    if state.injected:
+        line += " [injected faults: a drill, not evidence about this hardware]"
+    return line
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.3g}" if math.isfinite(value) else "not finite"
+
+
+def side_name(state: RunState, role: Role) -> str:
+    names = {"check": ("first run", "later run"), "verify": ("trace", "this run")}.get(state.started.kind, tuple(Role))
+    return names[role is Role.SUSPECT]
+
+
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+
+
+def describe_device(device: Device) -> str:
+    details = (
+        device.name if device.name not in device.id else "",
+        device.serial and f"serial {device.serial}",
+        device.pci_address and f"PCI {device.pci_address}",
+    )
+    return ", ".join(filter(None, (device.id, *details)))
+
+
+def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
+    mismatch, cause = found.mismatch, found.cause
+    if not is_first:
+        yield "also", f"step {mismatch.step}, rank {mismatch.rank}, {mismatch.phase} {mismatch.site}"
+    if found.op:
+        yield "operator", f"{found.op} at {found.source or 'an unknown line'}"
+    if difference := found.difference:
+        yield (
+            "difference",
+            f"{difference.elements:,} of {difference.size:,} elements, by up to {number(difference.largest)}",
+        )
+    yield "cause", f"{cause.kind}, {'confirmed' if cause.confirmed else 'not confirmed'}: {cause.detail}"
+    yield "fix", cause.fix
+
+
+def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
+    if culprit := judgement.culprit:
+        where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
+        yield "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}"
+    if state.first and (equal := state.first.mismatch.inputs_equal) is not None:
+        yield "its inputs", "equal" if equal else "already differ"
+    for index, found in enumerate(state.diagnoses):
+        yield from _diagnosis(found, is_first=not index)
+    if (mismatched := state.mismatched_overall()).tensors:
+        measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
+        yield "mismatched", count(mismatched.tensors, "tensor") + measured
+    if state.evidence.elements:
+        yield "values", state.evidence.describe()
+    if state.job.guard:
+        yield "guards", f"{', '.join(state.job.guard)}: {count(len(state.alarms), 'alarm')}"
+    for alarm in state.alarms[-_ALARMS_SHOWN:]:
+        rank = "" if alarm.rank is None else f", rank {alarm.rank}"
+        place = f" at step {alarm.fault_step}{rank}, {alarm.phase} {alarm.site}" if alarm.site else ""
+        yield "alarm", f"step {alarm.step}, {alarm.guard}: {_OUTCOMES[alarm.outcome]}{place}"
+    if state.wcnts is not None:
+        yield "wcnts", number(state.wcnts)
+    if state.last_drift:
+        yield "drift", f"{number(state.last_drift.drift)} at step {state.last_drift.step}"
+    if scores := state.scores:
+        accuracy = ", ".join(f"{name} {share:.1%}" for name, share in sorted(scores.accuracy.items()))
+        yield "accuracy", f"{accuracy} on {scores.questions:,} questions"
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in sorted(scores.disagreement.items()))
+        yield "disagreement", f"{shares} with the reference's answers"
+
+
+def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
+    if (compared := state.compared.overall()).tensors:
+        yield (
+            "compared",
+            f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps_compared:,} steps",
+        )
+    for failed in state.interruptions:
+        yield "resumed", f"after the {failed.role} {failed.detail}" if failed else "after a stop"
+    if covered := state.covered:
+        ranks = count(len(state.ranks[state.started.roles[-1]]), "rank")
+        sites = f"{count(covered.modules, 'module')}, {count(covered.parameters, 'parameter')}"
+        yield "covered", f"{ranks}, {sites}; phases: {', '.join(covered.phases) or 'none'}"
+        yield from (("note", note) for note in covered.notes)
+    if judge(state).verdict == "match":
+        for name, (ours, theirs) in state.differences(in_environment).items():
+            yield "note", f"the bits agree though {name} differs: {ours} against {theirs}"
+    if (share := waiting_share(state)) is not None:
+        yield "waiting", f"the suspect idled for {share:.1%} of its time in {state.job.mode} mode"
+    for role in state.started.roles:
+        if losses := state.losses[role]:
+            spikes = state.spikes[role]
+            note = f", {count(len(spikes), 'spike')} from step {spikes[0]}" if spikes else ""
+            yield f"{side_name(state, role)} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
+    if not state.paired and (digest := state.final_digests.get(Role.REFERENCE)):
+        yield "final digest", digest
+    if compared.tensors:
+        tested, untested = tested_devices(state, state.started.roles[-1])
+        yield "tested", "; ".join(map(describe_device, tested))
+        yield "not tested", "; ".join(map(describe_device, untested)) or "no other device found"
+    for spec in state.injected:
+        yield "injected", spec
+
+
+def facts(state: RunState) -> list[tuple[str, str]]:
+    return [*_findings(state, judge(state)), *_coverage(state)]
+
+
+def site_table(state: RunState) -> list[tuple[str, ...]]:
+    """The phases and kinds of site that had mismatches, under a header."""
+    rows = [
+        (
+            row["phase"],
+            row["kind"],
+            f"{row['mismatched']['tensors']:,} of {row['compared']['tensors']:,}",
+            number(row["frequency"]),
+            number(row["severity"]),
+        )
+        for row in by_site_kind(state)
+        if row["mismatched"]["tensors"]
+    ]
+    if state.drifted_apart or not state.is_live_pair or not rows:  # Once the sides have parted, everything differs.
+        return []
+    return [("phase", "site kind", "tensors", "frequency", "severity"), *rows]
+
+
+def align(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def warning_lines(state: RunState) -> list[str]:
+    return [f"Warning ({warning.kind}): {warning.detail}." for warning in warnings_of(state)]
+
+
+def summary(state: RunState) -> str:
+    blocks = [
+        [headline(state), judge(state).reason, *warning_lines(state)],
+        align([*facts(state)]),
+        align(site_table(state)),
+    ]
+    if state.failure and state.failure.output:
+        blocks.append(["The end of its output:", *(f"| {line}" for line in state.failure.output.splitlines())])
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)

@@ -1,0 +1,343 @@
+"""The events of a run: its one stored format. The result, metrics and page are all views of these."""
+
+import time
+from array import array
+from enum import StrEnum
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from xxhash import xxh3_64_hexdigest
+
+from pairing.config.options import Job
+from pairing.config.secrets import redact
+from pairing.probe.keys import Phase, Role
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    # JSON has no NaN, and a NaN loss is a finding.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Started(Record):
+    event: Literal["started"] = "started"
+    format: int = FORMAT
+    time: float = Field(default_factory=time.time)
+    job: Job
+    roles: tuple[Role, ...] = tuple(Role)
+    kind: Literal["live", "check", "verify"] = "live"
+    """In a check, the reference is the first run. In a verify, it is the trace."""
+    vary: tuple[str, ...] = ()
+    """Environment variables that differ on purpose."""
+    trace_injected: tuple[str, ...] = ()
+    """The faults that were planted when the trace was recorded."""
+    records_trace: bool = False
+    command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
+
+
+class Sized(Record):
+    """The job, now that the devices it must fill are known."""
+
+    event: Literal["sized"] = "sized"
+    job: Job
+
+
+class Checkpointed(Record):
+    """Every rank has saved this step. Until this is stored, the checkpoint before it counts."""
+
+    event: Literal["checkpointed"] = "checkpointed"
+    step: int
+    digests: dict[Role, tuple[int, ...]]
+
+
+class Resumed(Record):
+    event: Literal["resumed"] = "resumed"
+    time: float = Field(default_factory=time.time)
+
+
+class Device(Record):
+    kind: str
+    id: str
+    name: str = ""
+    serial: str = ""
+    pci_address: str = ""
+
+
+class System(Record):
+    """A machine as its operating system names it, whatever `--host` calls it."""
+
+    name: str
+    boot_id: str = ""
+
+
+class Joined(Record):
+    """One rank's side of the handshake."""
+
+    event: Literal["joined"] = "joined"
+    role: Role
+    rank: int
+    num_ranks: int
+    host: str
+    device: Device
+    host_devices: tuple[Device, ...] = ()
+    identity: dict[str, str] = {}
+    environment: dict[str, str] = {}
+    num_layers: int = 0
+    system: System | None = None
+    software: dict[str, str] = {}
+    """The versions of what it has loaded. A name that is missing here is unknown, and so no difference."""
+
+
+class Health(Record):
+    event: Literal["health"] = "health"
+    time: float = Field(default_factory=time.time)
+    role: Role
+    rank: int
+    counters: dict[str, float]
+
+
+class Difference(Record):
+    """How two tensors differ, element by element."""
+
+    dtype: str
+    size: int
+    elements: int
+    severity: float | None = None
+    """Mean relative error, over the elements that are neither `from_zero` nor `non_finite`."""
+    largest: float = 0
+    from_zero: int = 0
+    non_finite: int = 0
+    zeroed: int = 0
+    bits_set: tuple[int, ...] = ()
+    bits_cleared: tuple[int, ...] = ()
+    period: int | None = None
+
+
+class Mismatch(Record):
+    """One probe that differs. Only a bounded few are stored; `Step` counts them all."""
+
+    event: Literal["mismatch"] = "mismatch"
+    step: int
+    ordinal: int
+    rank: int
+    phase: Phase
+    site: str
+    micro_batch: int = 0
+    occurrence: int = 0
+    reference_digest: int = 0
+    suspect_digest: int = 0
+    parted: bool = False
+    inputs_equal: bool | None = None
+    difference: Difference | None = None
+    fetch_failed: bool = False
+    """The reference's tensor never arrived with its digest, so nothing was measured or overwritten."""
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.step, self.ordinal
+
+
+class Detected(Record):
+    """A mismatch, stored before its tensor is fetched. The `Mismatch` that follows it takes its place."""
+
+    event: Literal["detected"] = "detected"
+    mismatch: Mismatch
+
+
+class Tally(NamedTuple):
+    """Probes of one kind, counted. `layer` is given for the mismatches of lock-step only."""
+
+    rank: int
+    phase: Phase
+    kind: str
+    layer: int | None
+    tensors: int
+    elements: int
+    severity: float | None = None
+
+
+class Step(Record):
+    """The totals of one step, over all ranks."""
+
+    event: Literal["step"] = "step"
+    step: int
+    time: float = Field(default_factory=time.time)
+    complete: bool = True
+    """False where the run stopped before the update, or where a step that is done again finds more."""
+    compared: tuple[Tally, ...] = ()
+    mismatched: tuple[Tally, ...] = ()
+    losses: dict[Role, float] = {}
+    seconds: float = 0
+    waiting_seconds: float = 0
+    wire_bytes: int = 0
+    noise_to_signal: float | None = None
+    drift: float | None = None
+    drift_by_layer: dict[str, float] = {}
+
+
+class Replayed(Record):
+    """One side ran a step again. `unrepeated` holds the ranks that first differed from themselves."""
+
+    event: Literal["replayed"] = "replayed"
+    step: int
+    role: Role
+    unrepeated: tuple[int, ...] = ()
+    times: int = 1
+    """0 if it could not be run again."""
+    wavered: bool = False
+    """It gave its first result again too, or took another path. Software does that; a passing fault does not."""
+    checksums: tuple[int, ...] = ()
+    """Over every probe up to the mismatch: of the first attempt, then of each replay. Empty where unknown."""
+    failure: str = ""
+    """How a script's rerun failed."""
+
+
+class Corrupted(Record):
+    """A tensor of the built-in job's state that is no longer what its rank wrote there."""
+
+    rank: int
+    site: str
+    part: Literal["master weight", "first status", "second status", "working weight"]
+
+
+class StateChecked(Record):
+    """After a mismatch, one side compared its state with its own last digests."""
+
+    event: Literal["state-checked"] = "state-checked"
+    step: int
+    role: Role
+    corrupted: tuple[Corrupted, ...] = ()
+
+
+class Provenance(Record):
+    """What fed the first differing tensor of a script, on one rank. Only names that both sides have are compared."""
+
+    event: Literal["provenance"] = "provenance"
+    role: Role
+    rank: int
+    generators: dict[str, str] = {}
+    """Each as `SEED:STATE`, with no seed where it is not known. Empty if it has not been drawn from."""
+    operands: dict[str, str] = {}
+    has_unseen_operands: bool = False
+    """It comes from the loss's code, whose labels no probe has seen."""
+    follows_collective: bool = False
+
+
+class Voted(Record):
+    """What a trace, as the third witness, made of the first divergence."""
+
+    event: Literal["voted"] = "voted"
+    against: Role | None = None
+    abstained: str = ""
+
+
+class Covered(Record):
+    """What was seen of a user's script."""
+
+    event: Literal["covered"] = "covered"
+    phases: tuple[Phase, ...]
+    modules: int
+    parameters: int
+    notes: tuple[str, ...] = ()
+
+
+class Cause(Record):
+    kind: str
+    detail: str
+    confirmed: bool
+    fix: str
+
+
+class Diagnosed(Record):
+    """One divergence of a script, traced to its operator and cause. The first is that of the runs as they are."""
+
+    event: Literal["diagnosed"] = "diagnosed"
+    mismatch: Mismatch
+    cause: Cause
+    op: str | None = None
+    source: str | None = None
+    difference: Difference | None = None
+
+
+class Alarm(Record):
+    """A guard's alarm, and what the replay made of it."""
+
+    event: Literal["alarm"] = "alarm"
+    step: int
+    guard: str
+    outcome: Literal["corruption", "repeated", "skipped", "unresolved"]
+    """Only corruption, a replay that differed, accuses anyone. Skipped is repeated, with the batch dropped."""
+    fault_step: int | None = None
+    rank: int | None = None
+    phase: Phase | None = None
+    site: str | None = None
+
+
+class Scores(Record):
+    event: Literal["scores"] = "scores"
+    questions: int
+    accuracy: dict[str, float]
+    disagreement: dict[str, float]
+
+
+class Finished(Record):
+    event: Literal["finished"] = "finished"
+    role: Role
+    final_digest: str
+
+    @classmethod
+    def of_ranks(cls, role: Role, digests: list[int]) -> "Finished":
+        return cls(role=role, final_digest=xxh3_64_hexdigest(array("Q", digests)))
+
+
+class Failure(StrEnum):
+    USAGE = "usage"
+    WORKLOAD = "workload"
+    KILLED = "killed"
+    LOST = "lost"
+    STALLED = "stalled"
+
+
+class Failed(Record):
+    event: Literal["failed"] = "failed"
+    failure: Failure
+    role: Role
+    rank: int | None = None
+    detail: str
+    output: str = ""
+    """The end of what a user's command printed."""
+    peer: Literal["passed", "failed", "unfinished"] | None = None
+    """After a crash: what the other side made of the same work, where that was seen."""
+
+
+class Ended(Record):
+    event: Literal["ended"] = "ended"
+    time: float = Field(default_factory=time.time)
+    cut_short: str | None = None
+    """Why the run did not reach its planned end."""
+
+
+Event = Annotated[
+    Started
+    | Sized
+    | Checkpointed
+    | Resumed
+    | Joined
+    | Health
+    | Detected
+    | Mismatch
+    | Step
+    | Replayed
+    | StateChecked
+    | Provenance
+    | Voted
+    | Covered
+    | Diagnosed
+    | Alarm
+    | Scores
+    | Finished
+    | Failed
+    | Ended,
+    Field(discriminator="event"),
+]

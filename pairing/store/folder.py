@@ -1,0 +1,141 @@
+"""The run folder: append-only events, the result, samples of wrong values, and logs."""
+
+import fcntl
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+from safetensors.numpy import save
+
+from pairing.errors import UsageError, file_errors
+from pairing.store.events import FORMAT, Ended, Event, Mismatch, Resumed, Started, Step
+
+MAX_SAMPLES = 32
+_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+# These are large and rarely change, so a step leaves out those that equal the previous step's.
+_CARRIED = ("compared", "mismatched")
+
+
+def check_unused(path: Path | None) -> None:
+    with file_errors(f"--out {path}"):
+        if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UsageError(f"--out {path} already exists and is never overwritten; name a new folder")
+
+
+def fresh_path() -> Path:
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+class _Order:
+    """A run starts once, completes each step once, and after its end can only resume."""
+
+    def __init__(self) -> None:
+        self._latest: Event | None = None
+        self._step = -1
+
+    def admits(self, event: Event) -> bool:
+        latest, self._latest = self._latest, event
+        if latest and (isinstance(event, Started) or (isinstance(latest, Ended) and not isinstance(event, Resumed))):
+            return False
+        if isinstance(event, Step) and event.complete:
+            before, self._step = self._step, event.step
+            return event.step > before
+        return True
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.events_file = path / "events.jsonl"
+        self.logs = path / "logs"
+        self._previous: Step | None = None
+        self._num_samples = 0
+
+    @classmethod
+    def create(cls, path: Path | None) -> "RunFolder":
+        check_unused(path)
+        folder = cls(path or fresh_path())
+        with file_errors(f"--out {folder.path}"):
+            folder.logs.mkdir(parents=True)  # Of two runs that race for one folder, this stops the second.
+        return folder
+
+    def reopen(self) -> None:
+        """Makes a stopped run's folder ready for more events."""
+        with self.events_file.open("r+b") as file:
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        (self.path / "result.json").unlink(missing_ok=True)
+        self._num_samples = len(list(self.path.glob("samples/*")))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Marks the run as alive, with a lock that goes with the process however that dies."""
+        with self.events_file.open("ab") as file:
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+
+    def is_in_use(self) -> bool:
+        try:
+            with self.events_file.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def append(self, event: Event) -> None:
+        unchanged = set()
+        if isinstance(event, Step):
+            if self._previous:
+                unchanged = {name for name in _CARRIED if getattr(event, name) == getattr(self._previous, name)}
+            self._previous = event
+        with self.events_file.open("a", encoding="utf-8") as file:
+            file.write(event.model_dump_json(exclude=unchanged, exclude_none=True) + "\n")
+
+    def events(self) -> Iterator[Event]:
+        """The stored events, less a last line that a kill or a full disk cut short."""
+        if not self.events_file.is_file():
+            raise UsageError(f"{self.path} is not a run folder: it has no events.jsonl")
+        previous: Step | None = None
+        order = _Order()
+        with file_errors(str(self.events_file)), self.events_file.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                if not line.endswith(b"\n"):
+                    return
+                try:
+                    event = _EVENT.validate_json(line)
+                except ValidationError as error:
+                    raise UsageError(
+                        f"{self.events_file}, line {number} is damaged, or from a newer Pairing"
+                    ) from error
+                if isinstance(event, Started) and event.format > FORMAT:
+                    raise UsageError(f"{self.path} has format {event.format}; upgrade Pairing to open it")
+                if not order.admits(event):
+                    raise UsageError(
+                        f"{self.events_file}, line {number} repeats earlier events, as when a file is doubled or "
+                        "two are joined; restore the original"
+                    )
+                if isinstance(event, Step):
+                    if previous:
+                        omitted = set(_CARRIED) - event.model_fields_set
+                        event = event.model_copy(update={name: getattr(previous, name) for name in omitted})
+                    previous = event
+                yield event
+
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a whole file or none of it."""
+        target = self.path / name
+        target.parent.mkdir(exist_ok=True)
+        partial = target.with_name(f".{target.name}.partial")
+        partial.write_bytes(content)
+        partial.replace(target)
+
+    def add_sample(self, mismatch: Mismatch, arrays: Mapping[str, "np.ndarray[Any, Any]"]) -> None:
+        if self._num_samples < MAX_SAMPLES:
+            self._num_samples += 1
+            name = f"samples/step{mismatch.step}-probe{mismatch.ordinal}-rank{mismatch.rank}.safetensors"
+            self.write(name, save(dict(arrays), metadata={"mismatch": mismatch.model_dump_json()}))

@@ -1,1 +1,0 @@
-"""Work made of whole runs."""

@@ -1,0 +1,59 @@
+"""Whether all that fed a differing tensor is known to be equal. Until it is, the difference may be software or data."""
+
+from collections.abc import Iterator
+
+from pairing.attach.options import MODULE, SCRIPT
+from pairing.probe.keys import Phase, Role
+from pairing.store.handshake import Differences, differing_where_known, in_environment
+from pairing.store.state import Divergence, RunState
+
+_FOLLOWS_FROM = {"OMP_NUM_THREADS": "threads", "MKL_NUM_THREADS": "threads", "ATEN_CPU_CAPABILITY": "CPU capability"}
+
+
+def environment_differences(state: RunState) -> Differences:
+    """Those that `--vary` does not excuse."""
+    found = state.differences(in_environment)
+    excused = {*state.started.vary, *(_FOLLOWS_FROM.get(name) for name in state.started.vary)}
+    if state.started.kind == "verify":  # Trying new code against an old trace is what it is for.
+        excused |= {name for name in found if name == SCRIPT or name.startswith(MODULE)}
+    return {name: values for name, values in found.items() if name not in excused}
+
+
+def have_equal_causes(state: RunState, origin: Divergence) -> bool:
+    return not unequal_causes(state, origin) and not environment_differences(state).keys() - {"command"}
+
+
+def unequal_causes(state: RunState, origin: Divergence) -> list[str]:
+    """In words, and apart from the environment."""
+    return list(dict.fromkeys([*_by_phase(state, origin), *_by_provenance(state, origin)]))
+
+
+def _by_phase(state: RunState, origin: Divergence) -> Iterator[str]:
+    if origin.mismatch.phase is Phase.INPUT:
+        yield "that is an input, so their data differ"
+    elif origin.mismatch.phase is Phase.INIT and state.is_script:
+        yield "the script starts from other weights"
+
+
+def _by_provenance(state: RunState, origin: Divergence) -> Iterator[str]:
+    for rank in origin.ranks:
+        ours, theirs = (state.provenance.get((role, rank)) for role in Role)
+        if not (ours and theirs):
+            continue
+        for name, states in differing_where_known(ours.generators, theirs.generators).items():
+            yield f"the state of {name} differs ({_how_generators_differ(*states)})"
+        if operands := differing_where_known(ours.operands, theirs.operands):
+            yield f"they also differ in {', '.join(operands)}"
+        if ours.has_unseen_operands or theirs.has_unseen_operands:
+            yield "labels and other data first show there, and were not compared"
+
+
+def _how_generators_differ(ours: str, theirs: str) -> str:
+    if not (ours and theirs):
+        return f"only the {Role.REFERENCE if ours else Role.SUSPECT} has drawn from it"
+    seeds = [state.partition(":")[0] for state in (ours, theirs)]
+    if not all(seeds):
+        return "another seed, or an extra draw on one side"
+    if seeds[0] != seeds[1]:
+        return f"seed {seeds[0]} against {seeds[1]}"
+    return "the same seed, so one side has made an extra draw or loaded another state"

@@ -1,0 +1,74 @@
+"""What a reader must know beside the verdict, though it does not change it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from pairing.store.events import Failed, Failure
+from pairing.store.handshake import share_a_device, share_a_machine
+from pairing.store.state import RunState
+
+HARDWARE_LOGS = "its hardware logs (dmesg, Xid and ECC errors)"
+
+
+@dataclass(frozen=True)
+class RunWarning:
+    kind: Literal["same-device", "side-failed"]
+    detail: str
+    source: str | None = None
+    """A line of the user's script."""
+
+
+def warnings_of(state: RunState) -> list[RunWarning]:
+    return [*_shared_hardware(state), *_failures(state)]
+
+
+def sides_share_a_device(state: RunState) -> bool:
+    """A check is of software, and runs on one device by design."""
+    return state.started.kind != "check" and any(share_a_device(*pair) for pair in state.rank_pairs())
+
+
+def describe_failure(state: RunState, failed: Failed) -> str:
+    ranks = state.ranks[failed.role]
+    if state.started.kind != "live" or (state.covered and not state.paired):
+        who = "the command"
+    elif failed.rank is not None and (joined := ranks.get(failed.rank)):
+        who = f"the {failed.role} (rank {joined.rank} on {joined.host}, {joined.device.id})"
+    elif ranks:
+        devices = "; ".join(dict.fromkeys(each.device.id for each in ranks.values()))
+        who = f"the {failed.role} ({state.hosts(failed.role)}, {devices})"
+    else:
+        who = f"the {failed.role}"
+    return f"{who} {failed.detail.rstrip('.')}"
+
+
+def advice_on_a_lone_crash(failed: Failed) -> str | None:
+    if failed.peer == "passed":
+        return f"the {failed.role} alone failed; read {HARDWARE_LOGS}"
+    if failed.peer == "unfinished":
+        return f"only the {failed.role} was seen to fail; read its output, and {HARDWARE_LOGS}"
+    return None
+
+
+def _shared_hardware(state: RunState) -> Iterator[RunWarning]:
+    both = "both sides" if state.is_live_pair else "the trace and this run"
+    if sides_share_a_device(state):
+        devices = dict.fromkeys(ours.device.id for ours, theirs in state.rank_pairs() if share_a_device(ours, theirs))
+        detail = f"{both} ran on the same device, {'; '.join(devices)}, so a fault that strikes both alike cannot show"
+        yield RunWarning("same-device", detail)
+    elif state.started.kind != "check" and any(share_a_machine(*pair) for pair in state.rank_pairs()):
+        detail = f"{both} ran on separate devices of one machine, so a fault in what those share may not show"
+        yield RunWarning("same-device", detail)
+
+
+def _failures(state: RunState) -> Iterator[RunWarning]:
+    for failed in filter(None, [*state.interruptions, state.failure] if state.is_live_pair else []):
+        if failed.failure is not Failure.USAGE and failed.peer != "failed":
+            when = "" if failed is state.failure else "before the run resumed, "
+            advice = advice_on_a_lone_crash(failed)
+            yield RunWarning(
+                "side-failed", when + describe_failure(state, failed) + (f". So {advice}" if advice else "")
+            )
+    for replay in state.replays:
+        if replay.failure:
+            yield RunWarning("side-failed", f"the {replay.role}'s rerun {replay.failure}")

@@ -1,0 +1,94 @@
+"""What a node loads once, before its ranks start: the model's files and the tokenized data."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from pairing.config.architecture import Architecture
+from pairing.config.corpus import made_up_corpus, read_corpus
+from pairing.config.model_files import find, is_pretrained, load_architecture, weight_files
+from pairing.config.options import Job
+from pairing.config.preflight import check_model
+from pairing.config.questions import read_questions
+from pairing.errors import UsageError
+from pairing.workload.choices import Choices, Encode
+from pairing.workload.data import Dataset, Text
+from pairing.workload.weights import locate
+
+# The options that decide what is computed. Paths are left out: the files' contents are compared.
+_TRAINING_OPTIONS = {
+    *("task", "tp", "dp", "seq_len", "batch_size", "micro_batches", "dtype", "seed"),
+    *(
+        "lr",
+        "warmup_steps",
+        "schedule",
+        "weight_decay",
+        "beta1",
+        "beta2",
+        "clip",
+        "sam_rho",
+        "z_loss",
+        "seq_len_warmup",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class JobInputs:
+    architecture: Architecture
+    weight_sources: dict[str, Path]
+    """Empty for random weights."""
+    dataset: Dataset
+    test_questions: Choices | None
+    identity: dict[str, str]
+    """What two sides must share to be comparable."""
+
+
+def load_inputs(job: Job) -> JobInputs:
+    architecture = load_architecture(job.model)
+    check_model(job, architecture)
+    files = weight_files(job.model) if is_pretrained(job) else []
+    sources = locate(architecture, files) if files else {}
+    encode = _encoder(job.model, architecture)
+
+    def questions(path: Path) -> Choices:
+        return Choices(read_questions(path, job.columns), encode, job.seq_len)
+
+    dataset: Dataset
+    if job.task == "multiple-choice" and job.data:
+        dataset = questions(job.data)
+    else:
+        dataset = Text(encode(read_corpus(job.data) if job.data else made_up_corpus(job.seed)), job.seq_len)
+
+    options = job.model_dump(include=_TRAINING_OPTIONS) | {"steps": job.planned_steps}
+    identity = {f"--{name.replace('_', '-')}": str(value) for name, value in options.items()} | {
+        "architecture": xxh3_64_hexdigest(repr(architecture).encode()),
+        "weights": "+".join(map(_file_digest, files)) or "random",
+        "data": xxh3_64_hexdigest(dataset.contents()),
+    }
+    return JobInputs(architecture, sources, dataset, questions(job.eval_data) if job.eval_data else None, identity)
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_64).hexdigest()
+
+
+def _encoder(model: str, architecture: Architecture) -> Encode:
+    """The model's own tokenizer. A model without one reads bytes."""
+    if (path := find(model, "tokenizer.json")) is None:
+        if architecture.vocab_size < 256 or find(model, "tokenizer.model"):
+            raise UsageError(f"--model {model} has no tokenizer.json; add one")
+        return lambda text: text.encode(errors="replace")
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise UsageError(f"{path} is not a tokenizer: {error}") from error
+    if tokenizer.get_vocab_size() > architecture.vocab_size:
+        raise UsageError(f"{path} has more tokens than the model's vocab_size of {architecture.vocab_size}")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
