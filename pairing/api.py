@@ -41,15 +41,15 @@ class _Function:
     pins: tuple[Pin, ...] = ()
     """None: they would change the caller's own process."""
 
-    def run(self, number: int, watch: AttachOptions, deadline: float | None = None) -> Outcome:
+    def run(self, number: int, attach: AttachOptions, deadline: float | None = None) -> Outcome:
         from unittest.mock import patch
 
-        from pairing.attach.process import watch_call
+        from pairing.attach.process import attach_to_call
 
-        watch = CommandRunner((), self.scratch).prepare(watch)
+        attach = CommandRunner((), self.scratch).prepare(attach)
         with patch.dict(os.environ, PAIRING_RUN=str(number)):
-            watch_call(self.function, watch)
-        return Outcome.of(Path(watch.folder))
+            attach_to_call(self.function, attach)
+        return Outcome.of(Path(attach.folder))
 
 
 def check(

@@ -6,15 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
 
 from pairing.attach.leftovers import Leftovers
 from pairing.attach.options import XXHASH_VARIABLE, AttachOptions, Pin
 from pairing.attach.pins import pin_before_torch
 from pairing.attach.signals import Signals
-from pairing.errors import USAGE_EXIT_CODE
 
 
 class _AfterImport:
@@ -48,29 +45,29 @@ def start() -> None:
     leftovers = Leftovers(options, hide=Pin.LEFTOVER in options.pins)
     pin_before_torch(options.pins)
     (signals := Signals()).listen()
-    sys.meta_path.insert(0, _AfterImport("torch", lambda: _attach(options, leftovers, signals)))
+    if "torch" in sys.modules:  # A .pth file runs before this, and may have imported it.
+        _attach(options, leftovers, signals)
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch", lambda: _attach(options, leftovers, signals)))
 
 
 def _attach(options: AttachOptions, leftovers: Leftovers, signals: Signals) -> None:
-    # By name, since pairing a script takes the worker's link, which checking one must do without.
-    entry = "pairing.worker.script_rank" if options.paired else "pairing.attach.process"
     try:
         _import_our_xxhash()
-        importlib.import_module(entry).attach_to_process(options, leftovers, signals)
+        from pairing.attach.process import attach_to_process
+
+        if options.paired:  # That takes the worker's libraries, which checking a script must do without.
+            from pairing.worker.script_rank import join_the_pair
+        attach_to_process(options, leftovers, signals, join_the_pair if options.paired else None)
     except ImportError as error:
         package = "sdc-pairing, as on this worker" if options.paired else "xxhash"
-        refuse(options, f"the command's Python lacks {error.name}; with `{sys.executable} -m pip`, install {package}")
+        options.refuse(f"the command's Python lacks {error.name}; with `{sys.executable} -m pip`, install {package}")
 
 
 def _import_our_xxhash() -> None:
-    """Lends Pairing's own copy to an environment without one. That works under the same Python version."""
+    """Imports Pairing's own copy, if the script's environment has none. That works under the same Python version."""
     if not importlib.util.find_spec("xxhash"):
         spec = PathFinder.find_spec("xxhash", [os.environ[XXHASH_VARIABLE]])
         if spec and spec.loader:
             sys.modules["xxhash"] = module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
-
-
-def refuse(options: AttachOptions, problem: str) -> NoReturn:
-    Path(options.problem_file).write_text(problem)
-    os._exit(USAGE_EXIT_CODE)

@@ -1,7 +1,8 @@
-"""The one error that is the user's to fix."""
+"""The one error that is the user's to fix, and the ways in which a run can fail."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 
 USAGE_EXIT_CODE = 2
 
@@ -19,3 +20,13 @@ def file_errors(what: str) -> Iterator[None]:
         raise UsageError(f"{what}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"{what}: this is not UTF-8 text; save it as UTF-8") from error
+
+
+class Failure(StrEnum):
+    """How a side came to fail."""
+
+    USAGE = "usage"
+    WORKLOAD = "workload"
+    KILLED = "killed"
+    LOST = "lost"
+    STALLED = "stalled"

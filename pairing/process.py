@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -73,3 +74,16 @@ class Child:
                 with suppress(OSError, ValueError):  # A full disk must not block the child.
                     log.write(line)
                     log.flush()
+
+
+def rank_environment(threads: int, num_hosts: int = 1) -> dict[str, str]:
+    defaults = {
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        # Left alone, glibc hands large tensors back to the kernel, and every step faults them in again.
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+    }
+    if num_hosts == 1:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return defaults | dict(os.environ) | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))

@@ -6,3 +6,10 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 pytest_plugins = ["pytester", "tests.support.fixtures"]
+
+
+def pytest_collection_modifyitems(items):
+    """What needs many launches runs only with `scripts/test --all`."""
+    for item in items:
+        if item.path.parent.name == "e2e" and not item.get_closest_marker("smoke"):
+            item.add_marker("slow")

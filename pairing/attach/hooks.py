@@ -51,20 +51,20 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
             return call(module, *args, **kwargs)
         if module._compiled_call_impl or "_orig_mod" in module._modules:
             source.notes[_COMPILED] = None
-        outer = source.site, source.module
-        site, inputs = source.enter_module(module, (args, kwargs))
-        source.calls.site, source.calls.module = site, module
+        site, context = source.enter_module(module, (args, kwargs))
+        outer = source.calls.site, source.calls.module, source.calls.call
+        source.calls.site, source.calls.module, source.calls.call = site, module, context.call
         try:
             outputs = call(module, *args, **kwargs)
         finally:
-            source.calls.site, source.calls.module = outer
-        source.leave_module(site, inputs, outputs)
+            source.calls.site, source.calls.module, source.calls.call = outer
+        source.leave_module(site, context, outputs)
         return outputs
 
     @functools.wraps(backward)
     def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and (source := watching()):
-            source.on_backward(tensors)
+            source.on_backward(tensors, args[0] if args else kwargs.get("grad_tensors"))
         backward(tensors, *args, **kwargs)
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:

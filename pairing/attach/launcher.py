@@ -17,11 +17,11 @@ import pairing
 from pairing.attach.options import OPTIONS_VARIABLE, XXHASH_VARIABLE, AttachOptions
 from pairing.compare.operators import TARGET_FILE
 from pairing.compare.streams import Stream, StreamId, read_streams
-from pairing.errors import UsageError, file_errors
+from pairing.config.secrets import TOKEN_VARIABLE
+from pairing.errors import Failure, UsageError, file_errors
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit
-from pairing.protocol.wire import TOKEN_VARIABLE
-from pairing.store.events import Failed, Failure
+from pairing.store.events import Failed
 
 _BOOT = Path(pairing.__file__).parent / "attach" / "boot"
 _OFFLINE = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "offline"}
@@ -79,6 +79,10 @@ class Outcome:
     def leftovers(self) -> list[str]:
         return [name for stream in self.streams.values() if stream.ending for name in stream.ending.leftovers]
 
+    def by_rank(self) -> dict[int, Stream]:
+        """Each rank's first process."""
+        return {identity.rank: stream for identity, stream in reversed(self.streams.items())}
+
     def failed(self, role: Role) -> list[Failed]:
         return [Failed(failure=self.failure, role=role, detail=self.detail, output=self.output)] if self.failure else []
 
@@ -126,7 +130,7 @@ class CommandRunner:
 def finish(
     child: Child, options: AttachOptions, deadline: float | None = None, tick: Callable[[], object] = lambda: None
 ) -> Outcome:
-    """Waits for a command to end, to ask to be stopped, or to reach the probe that it was to zoom in on."""
+    """Waits for a command to end, to ask to be stopped, or to reach the probe that its operators were traced to."""
     folder = Path(options.folder)
     with child:
         while child.poll() is None and not (options.stop_file.exists() or (folder / TARGET_FILE).exists()):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pairing
+from pairing.attach.options import AttachOptions
 from pairing.attach.tensors import plain_parts, tensors_in, unobserved
 from pairing.compare.operators import OPERATORS_FILE, TARGET_FILE, Operator, Value, allocates
 from pairing.probe.difference import TensorDiff
@@ -20,6 +21,8 @@ from pairing.probe.digest import digest
 from pairing.probe.tensors import memory_of
 
 _TENSOR_FILE = "tensor.bin"
+# Up to this step it logs from the start of the process, where the data and the model were made.
+_FROM_THE_START = 5
 _NOT_THE_USERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, pairing))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -58,10 +61,10 @@ class OperatorMode(TorchDispatchMode):
 
 
 class OperatorTrace(OperatorMode):
-    def __init__(self, folder: Path, against: str) -> None:
+    def __init__(self, options: AttachOptions) -> None:
         super().__init__()
-        self.is_on = False
-        self._folder, self._against = folder, against
+        self.is_on = options.trace_to[2] <= _FROM_THE_START
+        self._folder, self._against = Path(options.folder), options.measure_against
         self._forward_lines: dict[int, str | None] = {}
         self._log: list[str] = []
 

@@ -8,12 +8,11 @@ import os
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import NoReturn
+
+from pairing.errors import USAGE_EXIT_CODE
 
 OPTIONS_VARIABLE = "PAIRING_WATCH"
-SCRIPT = "script"
-"""The entry of a watched process's environment that holds a digest of its main file."""
-MODULE = "module "
-"""Begins the names, among its software, of the modules that are not installed packages."""
 XXHASH_VARIABLE = "PAIRING_XXHASH_FOLDER"
 
 
@@ -44,10 +43,10 @@ class AttachOptions:
     pins: list[str] = field(default_factory=list)
     earlier_launches: list[float] = field(default_factory=list)
     """When the first launch and this one began. A file changed between the two is a leftover."""
-    zoom: list[int] = field(default_factory=list)
+    trace_to: list[int] = field(default_factory=list)
     """The process, rank, step and ordinal of a probe to trace operators up to."""
-    zoom_against: str = ""
-    """The folder of an earlier zoom, to measure that probe's tensor against."""
+    measure_against: str = ""
+    """The folder of an earlier operator trace, to measure that probe's tensor against."""
     inject: list[str] = field(default_factory=list)
     seed: int = 0
     attempt: int = 0
@@ -73,3 +72,7 @@ class AttachOptions:
     def problem_file(self) -> Path:
         """Where a process says why it cannot be watched as asked."""
         return Path(self.folder, "problem")
+
+    def refuse(self, problem: str) -> NoReturn:
+        self.problem_file.write_text(problem)
+        os._exit(USAGE_EXIT_CODE)

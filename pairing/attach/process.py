@@ -6,7 +6,8 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,12 +15,15 @@ import torch
 
 from pairing.attach.hooks import hooked
 from pairing.attach.leftovers import Leftovers
+from pairing.attach.operator_trace import OperatorTrace
 from pairing.attach.options import AttachOptions
+from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.signals import Signals
-from pairing.attach.sink import Recorder, rank_and_world, zoom_for
-from pairing.attach.source import Sink, Source
+from pairing.attach.sink import Peer, Sink, rank_and_world
+from pairing.attach.source import Source
 from pairing.attach.torch_pins import pin_torch
 from pairing.compare.streams import OPEN_SUFFIX
+from pairing.probe.keys import NO_CONTEXT
 
 _SIBLING_SECONDS = 20
 
@@ -42,42 +46,35 @@ def leave_process(options: AttachOptions) -> NoReturn:
     os._exit(0)
 
 
-def watch_process(
-    options: AttachOptions, signals: Signals, open_sink: Callable[[Source, torch.device], Sink], stack: ExitStack
+def attach_to_process(
+    options: AttachOptions, leftovers: Leftovers, signals: Signals, join: Callable[[Sink], Peer] | None
 ) -> None:
     """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
 
-    def open_and_close_at_exit(source: Source, device: torch.device) -> Sink:
-        def close() -> None:
+    def open_sink(options: AttachOptions, device: torch.device, provenance: ProvenanceLog | None) -> Sink:
+        def close(source: Source = sources[-1]) -> None:
             error = getattr(sys, "last_value", None)  # A wrapper script may hide the exit status.
             signal = signals.that_stopped_it(has_planned_end=bool(options.stop_after or options.has_limit))
             source.close(f"{type(error).__name__}: {error}" if error else "", signal)
 
         # Unlike atexit, this also runs in a forked multiprocessing child.
         multiprocessing.util.Finalize(None, close, exitpriority=100)
-        return open_sink(source, device)
+        return Sink(options, device, provenance, trace, join)
 
     def start_afresh() -> None:
-        sources[0].is_closed = True
-        sources[0] = Source(open_and_close_at_exit, is_paired=options.paired)
+        for inherited in sources:
+            inherited.is_closed = True
+        sources.append(Source(options, partial(leave_process, options), open_sink))
+        sources[-1].leftovers = leftovers.read
 
-    sources = [Source(open_and_close_at_exit, is_paired=options.paired)]
-    signals.current_step = lambda: sources[0].step
+    sources: list[Source] = []
+    start_afresh()
     os.register_at_fork(after_in_child=start_afresh)
+    signals.current_step = lambda: sources[-1].step
     pin_torch(options)
-    stack.enter_context(hooked(lambda: sources[0]))
-    vars(torch)["_pairing_hooks"] = stack  # Collecting the stack would unhook.
-
-
-def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Signals) -> None:
-    def open_sink(source: Source, device: torch.device) -> Sink:
-        recorder = Recorder(options, source, device, zoom, lambda: leave_process(options))
-        recorder.leftovers = leftovers.read
-        return recorder
-
-    stack = ExitStack()
-    watch_process(options, signals, open_sink, stack)
-    zoom = zoom_for(options, stack)
+    vars(torch)["_pairing_hooks"] = stack = ExitStack()  # Collecting the stack would unhook.
+    stack.enter_context(hooked(lambda: sources[-1]))
+    trace = stack.enter_context(OperatorTrace(options)) if options.trace_to else None
 
 
 class _Stop(BaseException):
@@ -88,11 +85,12 @@ def _stop() -> NoReturn:
     raise _Stop
 
 
-def watch_call(function: Callable[[], object], options: AttachOptions) -> None:
+def attach_to_call(function: Callable[[], object], options: AttachOptions) -> None:
     """Whatever tensors the function returns are probed too, at the site `return`."""
     with ExitStack() as stack, suppress(_Stop):
-        source = Source(lambda source, device: Recorder(options, source, device, zoom, _stop))
+        trace = OperatorTrace(options) if options.trace_to else None
+        source = Source(options, _stop, partial(Sink, trace=trace))
         stack.callback(source.close)
         stack.enter_context(hooked(lambda: source))
-        zoom = zoom_for(options, stack)
-        source.leave_module("return", 0, function())
+        stack.enter_context(trace or nullcontext())
+        source.leave_module("return", NO_CONTEXT, function())

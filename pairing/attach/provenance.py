@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +12,18 @@ from torch.optim import Optimizer
 from xxhash import xxh3_64_intdigest
 
 from pairing.attach.generators import generator_states
+from pairing.attach.names import Names
 from pairing.attach.tensors import digest_in, tensors_in
-from pairing.probe.keys import Phase, ProbeKey
+from pairing.probe.keys import Call, Context, Phase, ProbeKey
 
 # The probes of these phases come in a row, with none of the script's code between them.
 _IN_A_ROW = (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
 
 
-class Provenance(NamedTuple):
+class ProbeProvenance(NamedTuple):
     generators: dict[str, str]
     operands: dict[str, int]
-    """Running digests of all that the step has used so far, by kind."""
+    """By kind: a digest of the set of all that the step has used so far. Order and repeats change nothing."""
     has_unseen_operands: bool
     follows_collective: bool
 
@@ -30,38 +32,43 @@ class ProvenanceLog:
     """Of the step under way and the one before, since an update's mismatch is asked about a step later."""
 
     def __init__(self) -> None:
-        self._steps: dict[int, list[Provenance]] = defaultdict(list)
-        self._operands: dict[str, int] = {}
+        self._steps: dict[int, list[ProbeProvenance]] = defaultdict(list)
+        self._begin_step()
         self._generators: dict[str, str] = {}
-        self._models_seen: set[int] = set()
         self._collectives_at_entry: dict[str, int | None] = {}
         self._collectives: int | None = 0
         self._phase: Phase | None = None
-        self._has_seen_a_loss = False
 
-    def at(self, step: int, ordinal: int) -> Provenance | None:
+    def at(self, step: int, ordinal: int) -> ProbeProvenance | None:
         probes = self._steps.get(step, [])
         return probes[ordinal] if ordinal < len(probes) else None
 
-    def enter_module(self, module: nn.Module, site: str, arguments: object, inputs: int, is_outermost: bool) -> None:
-        attributes = vars(module)
-        self._add("module inputs", inputs, _settings(arguments))
-        self._add("module settings", _settings({name: value for name, value in attributes.items() if name[0] != "_"}))
-        self._add("buffers", _digest([*module._buffers.values(), *attributes.values()]))
-        self._add("torch's settings", _torch_settings())
-        if is_outermost and id(module) not in self._models_seen:  # Once a pass, however often it generates.
-            self._models_seen.add(id(module))
-            self._add("weights", _digest(module.parameters()))
+    def enter_module(
+        self, module: nn.Module, site: str, arguments: object, context: Context, is_outermost: bool
+    ) -> None:
+        attributes, add = vars(module), partial(self._add, is_no_grad := context.call is Call.NO_GRAD)
+        add("module inputs", site, context.inputs, _settings(arguments))
+        add("module settings", site, _settings({name: value for name, value in attributes.items() if name[0] != "_"}))
+        add("buffers", site, _digest([*module._buffers.values(), *attributes.values()]))
+        add("torch's settings", site, _torch_settings())
+        if (
+            is_outermost and (id(module), is_no_grad) not in self._models_seen
+        ):  # Once a pass, however often it generates.
+            self._models_seen.add((id(module), is_no_grad))
+            add("weights", site, sorted((name, _digest([each])) for name, each in module.named_parameters()))
         self._collectives_at_entry[site] = _count_collectives()
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer, names: Names) -> None:
         for group in optimizer.param_groups:
-            settings = {name: value for name, value in group.items() if name != "params"}
-            self._add("optimizer settings", _settings(settings), _digest(settings.values()))
-            self._add("weights", _digest(group["params"]))
-        self._add("optimizer state", _digest(tensors_in(list(optimizer.state.values()))))
+            values = {name: value for name, value in group.items() if name != "params"}
+            settings = _settings(values), _digest(values.values())
+            for parameter in group["params"]:
+                name, state = names.of(parameter), list(optimizer.state.get(parameter, {}).values())
+                self._add(False, "optimizer settings", name, settings)
+                self._add(False, "weights", name, _digest([parameter]))
+                self._add(False, "optimizer state", name, _digest(tensors_in(state)))
 
-    def add_probe(self, key: ProbeKey) -> None:
+    def add_probe(self, key: ProbeKey, call: Call) -> None:
         if key.phase is not self._phase or key.phase not in _IN_A_ROW:
             self._generators = generator_states()
         is_loss = (key.phase, key.site) == (Phase.FORWARD, "loss")
@@ -75,17 +82,30 @@ class ProvenanceLog:
         has_unseen_operands = is_loss or (key.phase is Phase.BACKWARD and not self._has_seen_a_loss)
         follows_collective = before is None or before != self._collectives
         self._steps[key.step].append(
-            Provenance(self._generators, self._operands, has_unseen_operands, follows_collective)
+            ProbeProvenance(
+                self._generators, self._operands[call is Call.NO_GRAD], has_unseen_operands, follows_collective
+            )
         )
 
     def end_step(self, step: int) -> None:
         self._steps.pop(step - 1, None)
         if step:  # The first module has been entered before step 0 ends.
-            self._operands, self._models_seen, self._has_seen_a_loss = {}, set(), False
+            self._begin_step()
 
-    def _add(self, kind: str, *values: object) -> None:
-        so_far = xxh3_64_intdigest(repr(values).encode(), self._operands.get(kind, 0))
-        self._operands = self._operands | {kind: so_far}  # Earlier probes keep theirs.
+    def _begin_step(self) -> None:
+        # What has fed training, and that together with what has fed calls without gradients.
+        self._operands: list[dict[str, int]] = [{}, {}]
+        self._seen: list[set[int]] = [set(), set()]
+        self._models_seen: set[tuple[int, bool]] = set()
+        self._has_seen_a_loss = False
+
+    def _add(self, is_no_grad: bool, kind: str, *values: object) -> None:
+        digest = xxh3_64_intdigest(repr((kind, values)).encode())
+        for index in range(is_no_grad, 2):
+            if digest not in self._seen[index]:
+                self._seen[index].add(digest)
+                so_far = self._operands[index]  # Earlier probes keep theirs.
+                self._operands[index] = so_far | {kind: so_far.get(kind, 0) ^ digest}
 
 
 def _digest(values: Iterable[object]) -> int:

@@ -28,10 +28,10 @@ class _Saved:
 
     def __init__(self, metadata: object, tensor: Tensor, source: Source) -> None:
         # Batch norm saves its running statistics, which each pass moves on and its gradients do not use.
-        module = source.module
+        module = source.calls.module
         is_statistic = isinstance(module, _NormBase) and tensor.data_ptr() in map(Tensor.data_ptr, module.buffers())
         self._metadata, self._digest = metadata, 0 if is_statistic else _digest(tensor)
-        self._source, self._site = source, source.site or "checkpoint"
+        self._source, self._site = source, source.calls.site or "checkpoint"
 
     def __ne__(self, other: object) -> bool:
         if not isinstance(other, _Saved):
@@ -55,7 +55,7 @@ def watch_checkpoints(watching: Callable[[], Source | None]) -> Iterator[None]:
         outputs = forward(ctx, function, *args)
         if source := watching():
             owner = getattr(function, "__self__", function)
-            site = (source.names.of(owner) if isinstance(owner, torch.nn.Module) else None) or source.site
+            site = (source.names.of(owner) if isinstance(owner, torch.nn.Module) else None) or source.calls.site
             first = _digest(outputs)
 
             def run_again(*inputs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Writes the probes of a user's process to a stream."""
+"""Where a script's probes go: to a stream on disk and, in a paired run, to the other side."""
 
 import multiprocessing
 import multiprocessing.util
@@ -6,10 +6,9 @@ import os
 import sys
 from array import array
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -17,19 +16,16 @@ from torch import Tensor
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from pairing.attach.operator_trace import OperatorTrace
-from pairing.attach.options import SCRIPT, AttachOptions
+from pairing.attach.options import AttachOptions
+from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.software import loaded_software
-from pairing.attach.source import Source
-from pairing.compare.streams import Ending, StepEnd, StreamWriter
+from pairing.compare.streams import SCRIPT, Ending, StepEnd, StreamWriter
 from pairing.hardware.environment import describe_machine
 from pairing.probe.digest import algorithm
 from pairing.probe.faults import parse_fault
 from pairing.probe.injector import Injector
-from pairing.probe.keys import Phase, Probe, ProbeKey
+from pairing.probe.keys import Context, Phase, ProbeKey, Workload
 from pairing.probe.prober import Prober
-
-# Up to this step a zoom logs from the start of the process, where the data and the model were made.
-_ZOOM_FROM_START = 5
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -48,75 +44,71 @@ def _script_digest() -> str:
         return "no file"
 
 
-class Recorder:
-    """The sink of a recorded run. `stop` ends the script early, and does not return."""
+class Peer(Protocol):
+    """The other side of a pair. It takes the probes, and answers each stage with whether to stop."""
+
+    def __call__(self, key: ProbeKey, tensor: Tensor, context: Context, /) -> Tensor: ...
+
+    def end_compute(self, step: int, loss: float | None) -> bool: ...
+
+    def end_update(self, step: int) -> bool: ...
+
+    def close(self, final_digest: int, unfinished_loss: float | None) -> None: ...
+
+
+class Sink:
+    """It is opened at the first probe, when the rank is known. `end_compute` and `end_step` say whether to stop."""
 
     def __init__(
         self,
         options: AttachOptions,
-        source: Source,
         device: torch.device,
-        zoom: OperatorTrace | None,
-        stop: Callable[[], NoReturn],
+        provenance: ProvenanceLog | None,
+        trace: OperatorTrace | None = None,
+        join: "Callable[[Sink], Peer] | None" = None,
     ) -> None:
+        self.options, self.provenance, self._trace = options, provenance, trace
         self.rank, self.world = rank_and_world()
-        self.machine = describe_machine(device)
+        self.machine, self.identity = describe_machine(device), {"digest algorithm": algorithm(device.type)}
         self.machine.environment[SCRIPT] = _script_digest()
         self.machine.software.update(loaded_software())
-        self.leftovers: Callable[[], list[str]] = list
-        self._options, self._source, self._zoom, self._stop = options, source, zoom, stop
-        header = asdict(self.machine) | {"identity": {"digest algorithm": algorithm(device.type)}}
-        self.writer = StreamWriter(Path(options.folder), self.rank, header)
-        self.injector = Injector(options.inject, options.seed, options.attempt)
-        self._prober = Prober()
-        self._parameters: dict[str, int] = {}
+        header = asdict(self.machine) | {"identity": self.identity, "workload": Workload.SCRIPT}
+        self.stream = StreamWriter(Path(options.folder), self.rank, header)
+        self._injector = Injector(options.inject, options.seed, options.attempt)
+        self._peer = join(self) if join else None
+        self._probe = self._peer or Prober(self.stream.add, immediate=frozenset(Phase))
+        self._unfinished_loss: float | None = None
 
-    def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int) -> Tensor:
-        tensor = self.injector(key, tensor)
-        self._prober.take(key, tensor)
-        (probe,) = self._prober.read()
-        self.add(probe._replace(inputs=inputs))
-        if self._zoom and self._options.zoom == [*self.writer.id, key.step, probe.ordinal]:
-            self._zoom.arrive(tensor)
+    def __call__(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context) -> Tensor:
+        tensor = self._probe(key, self._injector(key, tensor), context)
+        if self._trace and self.options.trace_to == [*self.stream.id, key.step, ordinal]:
+            self._trace.arrive(tensor)
         return tensor
 
-    def add(self, probe: Probe) -> None:
-        self.writer.add(probe)
-        if probe.key.phase in (Phase.INIT, Phase.UPDATE) and not probe.key.occurrence:
-            self._parameters[probe.key.site] = probe.digest
+    def end_compute(self, step: int, loss: float | None) -> bool:
+        return bool(self._peer and self._peer.end_compute(step, loss and loss / self.world))
 
-    @property
-    def final_digest(self) -> int:
-        """Over each parameter as it was last probed, since the model may be gone when the script ends."""
-        return xxh3_64_intdigest(array("Q", [value for _, value in sorted(self._parameters.items())]))
+    def end_step(self, end: StepEnd) -> bool:
+        options, loss = self.options, end.loss and end.loss / self.world
+        self.stream.end_step(replace(end, loss=loss))
+        if self._trace and end.step == options.trace_to[2] - 2:
+            self._trace.is_on = True
+        if not end.complete:
+            self._unfinished_loss = loss
+            return False
+        if self._peer:
+            return self._peer.end_update(end.step)
+        return end.step == options.stop_after and self.stream.id.process >= options.stop_from_process
+
+    def close(self, ending: Ending) -> None:
+        """The final digest is over each parameter as it was last probed, since the model may be gone by now."""
+        final_digest = xxh3_64_intdigest(array("Q", [value for _, value in sorted(self.stream.weights.items())]))
+        notes = [*ending.notes, *(f"--inject {spec} met no probe" for spec in self.idle_faults())]
+        self.stream.close(replace(ending, notes=notes, final_digest=final_digest))
+        if self._peer and not (ending.error or ending.signal):  # The worker reports those.
+            self._peer.close(final_digest, self._unfinished_loss)
 
     def idle_faults(self) -> list[str]:
         """Those that struck nothing, and were not meant for another rank."""
         others = set(range(self.world)) - {self.rank}
-        return [spec for spec in self.injector.idle.values() if parse_fault(spec).rank not in others]
-
-    def end_compute(self, step: int, loss: float | None) -> None:
-        pass
-
-    def end_step(self, end: StepEnd) -> None:
-        self.writer.end_step(replace(end, loss=None if end.loss is None else end.loss / self.world))
-        self._prober.ordinal = 0
-        if self._zoom and end.step == self._options.zoom[2] - 2:
-            self._zoom.is_on = True
-        is_last = end.step == self._options.stop_after and self.writer.id.process >= self._options.stop_from_process
-        if is_last and end.complete:
-            self._source.close()
-            self._stop()
-
-    def close(self, ending: Ending) -> None:
-        notes = [*ending.notes, *(f"--inject {spec} met no probe" for spec in self.idle_faults())]
-        self.writer.close(replace(ending, notes=notes, final_digest=self.final_digest, leftovers=self.leftovers()))
-
-
-def zoom_for(options: AttachOptions, stack: ExitStack) -> OperatorTrace | None:
-    if not options.zoom:
-        return None
-    zoom = OperatorTrace(Path(options.folder), options.zoom_against)
-    zoom.is_on = options.zoom[2] <= _ZOOM_FROM_START
-    stack.enter_context(zoom)
-    return zoom
+        return [spec for spec in self._injector.idle.values() if parse_fault(spec).rank not in others]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64
 
-from pairing.attach.options import MODULE
+from pairing.compare.streams import MODULE
 
 # The environment has the first four. The last two belong to the interpreter's start, not to the script.
 _LEFT_OUT = {"__main__", "__mp_main__", "pairing", "torch", "sitecustomize", "usercustomize"}

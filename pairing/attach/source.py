@@ -4,7 +4,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
+from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -12,24 +13,12 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from pairing.attach.names import Names
+from pairing.attach.options import AttachOptions
 from pairing.attach.provenance import ProvenanceLog
+from pairing.attach.sink import Sink
 from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in, unobserved
 from pairing.compare.streams import Ending, StepEnd
-from pairing.probe.keys import Phase, ProbeKey
-
-
-class Sink(Protocol):
-    """Where the probes go: a file, or the peer. To stop the script early, it does not return."""
-
-    rank: int
-
-    def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int, /) -> Tensor: ...
-
-    def end_compute(self, step: int, loss: float | None) -> None: ...
-
-    def end_step(self, end: StepEnd) -> None: ...
-
-    def close(self, ending: Ending) -> None: ...
+from pairing.probe.keys import NO_CONTEXT, Call, Context, Phase, ProbeKey
 
 
 def _is_computed(tensor: Tensor) -> bool:
@@ -39,16 +28,28 @@ def _is_computed(tensor: Tensor) -> bool:
         return False
 
 
-class Source:
-    """A step is one optimizer step. The sink is opened at the first probe, when the rank is known."""
+class _InnermostCall(threading.local):
+    """The module that this thread is inside."""
 
-    def __init__(self, open_sink: Callable[["Source", torch.device], Sink], *, is_paired: bool = False) -> None:
+    site: str | None = None
+    module: nn.Module | None = None
+    call = Call.TRAINING
+
+
+class Source:
+    """A step is one optimizer step. `stop` ends the script early, and does not return."""
+
+    def __init__(
+        self, options: AttachOptions, stop: Callable[[], NoReturn], open_sink: Callable[..., Sink] = Sink
+    ) -> None:
         self.names = Names()
-        self.provenance = ProvenanceLog() if is_paired else None
+        self.provenance = ProvenanceLog() if options.paired else None
+        self.leftovers: Callable[[], list[str]] = list
         self.notes: dict[str, None] = {}
-        self.is_closed = self.has_failed = False
-        self.calls = threading.local()
-        self._open_sink = open_sink
+        self.is_closed = False
+        self.calls = _InnermostCall()
+        self._open_sink, self._stop = partial(open_sink, options, provenance=self.provenance), stop
+        self._given_gradients: set[int] = set()
         self._sink: Sink | None = None
         self._lock = threading.RLock()
         self._handles: list[RemovableHandle] = []
@@ -57,44 +58,40 @@ class Source:
         self._has_computed = False
         self._begin_step(0)
 
-    @property
-    def site(self) -> str | None:
-        """The module that this thread is inside."""
-        return getattr(self.calls, "site", None)
-
-    @property
-    def module(self) -> nn.Module | None:
-        return getattr(self.calls, "module", None)
-
-    def enter_module(self, module: nn.Module, arguments: object) -> tuple[str, int]:
-        """Returns the module's site, and a digest of its inputs."""
+    def enter_module(self, module: nn.Module, arguments: object) -> tuple[str, Context]:
+        """Returns the module's site, and the context of its outputs."""
+        call = self._kind_of_call()
         with self._lock, unobserved():
             if self.names.of(module) is None:
                 for parameter in self.names.adopt(module):
                     self._start_watching(parameter)
             site = self.names.of(module) or ""
             inputs = list(tensors_in(arguments))
-            if self.site is None and torch._C._current_graph_task_id() < 0:  # Not a recomputation.
+            if self.calls.site is None and call is not Call.RECOMPUTATION:
                 for tensor in inputs:
                     if not _is_computed(tensor):  # Otherwise it is no input to the job, but computed by it.
-                        self._probe(Phase.INPUT, site, tensor)
-            digest = digest_in(inputs)
+                        # Data needs no gradient. An activation that a pipeline stage has received does.
+                        self._probe(Phase.INPUT, site, tensor, Context(call, is_received=tensor.requires_grad))
+            context = Context(call, inputs=digest_in(inputs))
             if self.provenance:
-                self.provenance.enter_module(module, site, arguments, digest, is_outermost=self.site is None)
-            return site, digest
+                self.provenance.enter_module(module, site, arguments, context, is_outermost=self.calls.site is None)
+            return site, context
 
-    def leave_module(self, site: str, inputs: int, outputs: object) -> None:
+    def leave_module(self, site: str, context: Context, outputs: object) -> None:
         with self._lock, unobserved():
             for tensor in tensors_in(outputs):
-                self._probe(Phase.FORWARD, site, tensor, inputs)
+                self._probe(Phase.FORWARD, site, tensor, context)
                 if _is_computed(tensor):
                     # A hook on a tensor adds no node to the graph, so gradients add up as they would have.
                     tensor.register_hook(self._gradient_hook(Phase.BACKWARD, site))
 
-    def on_backward(self, roots: object) -> None:
+    def on_backward(self, roots: object, gradients: object) -> None:
+        if torch._C._current_graph_task_id() >= 0:  # A checkpoint's own backward pass.
+            return
         with self._lock, unobserved():
+            self._given_gradients = {part.data_ptr() for each in tensors_in(gradients) for part in plain_parts(each)}
             for tensor in tensors_in(roots):
-                if tensor.numel() == 1 and torch._C._current_graph_task_id() < 0:
+                if tensor.numel() == 1:
                     self._probe(Phase.FORWARD, "loss", tensor)
                     self._loss = (self._loss or 0.0) + sum(float(part.sum()) for part in plain_parts(tensor))
 
@@ -102,13 +99,13 @@ class Source:
         with self._lock, unobserved():
             for name, parameter in self._parameters(optimizer):
                 if parameter.grad is not None:
-                    self._probe(Phase.REDUCED, name, parameter.grad)
+                    self._probe(Phase.REDUCED, name, parameter.grad, Context(is_received=True))
             self._leave_step_0()
             if self.provenance:
-                self.provenance.before_update(optimizer)
+                self.provenance.before_update(optimizer, self.names)
             if self._sink and not self._has_computed:  # L-BFGS computes several times in a step.
                 self._has_computed = True
-                self._sink.end_compute(self.step, self._loss)
+                self._stop_if(self._sink.end_compute(self.step, self._loss))
 
     def after_update(self, optimizer: Optimizer) -> None:
         if not self._has_computed:  # It never called its closure.
@@ -122,13 +119,12 @@ class Source:
             self._end_step(complete=True)
 
     def on_unrepeated_block(self, site: str) -> None:
-        self._unrepeated_block = self._unrepeated_block or [self.step, self._occurrences.total(), site]
+        self._unrepeated_block = self._unrepeated_block or [self.step, self._ordinal, site]
 
     def close(self, error: str = "", signal: str = "") -> None:
         with self._lock, unobserved():
             if self.is_closed:
                 return
-            self.has_failed = bool(error or signal)
             self._leave_step_0()
             if any(phase is Phase.GRADIENT for phase, _ in self._occurrences):
                 self.notes["no optimizer stepped after the last backward pass, so later weights were not compared"] = (
@@ -140,7 +136,21 @@ class Source:
             for handle in self._handles:
                 handle.remove()
             if self._sink:
-                self._sink.close(Ending(0, error, list(self.notes), [], self._unrepeated_block, signal))
+                self._sink.close(Ending(0, error, list(self.notes), self.leftovers(), self._unrepeated_block, signal))
+
+    def _kind_of_call(self) -> Call:
+        if torch._C._current_graph_task_id() >= 0:
+            return Call.RECOMPUTATION
+        if torch.is_grad_enabled():
+            return Call.TRAINING
+        # A reentrant checkpoint runs its first pass inside an autograd function. That also turns forward gradients off.
+        is_in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        return self.calls.call if is_in_a_function else Call.NO_GRAD
+
+    def _stop_if(self, is_over: bool) -> None:
+        if is_over:
+            self.close()
+            self._stop()
 
     def _start_watching(self, parameter: Tensor) -> None:
         name = self.names.of(parameter) or ""
@@ -153,7 +163,10 @@ class Source:
             if gradient is None or self.is_closed:
                 return None
             with self._lock, unobserved():
-                return self._probe(phase, site, gradient, is_shared=True)
+                is_given = bool(self._given_gradients) and any(
+                    part.data_ptr() in self._given_gradients for part in plain_parts(gradient)
+                )
+                return self._probe(phase, site, gradient, Context(is_received=is_given), is_shared=True)
 
         return unserializable_hook(hook)  # type: ignore[no-any-return]
 
@@ -165,7 +178,7 @@ class Source:
         return [(self.names.of(parameter) or "", parameter) for parameter in parameters]
 
     def _probe(
-        self, phase: Phase, site: str, tensor: Tensor, inputs: int = 0, *, is_shared: bool = False
+        self, phase: Phase, site: str, tensor: Tensor, context: Context = NO_CONTEXT, *, is_shared: bool = False
     ) -> Tensor | None:
         """Overwrites in place. A gradient may be shared with other nodes, so it is replaced instead."""
         parts = plain_parts(tensor)
@@ -174,12 +187,13 @@ class Source:
         for part in parts:
             if phase is not Phase.INIT:
                 self._leave_step_0(part.device)
-            self._sink = self._sink or self._open_sink(self, part.device)
+            self._sink = self._sink or self._open_sink(part.device)
             key = ProbeKey(self.step, 0, phase, site, self._occurrences[phase, site], self._sink.rank)
             self._occurrences[phase, site] += 1
+            self._ordinal += 1
             if self.provenance:
-                self.provenance.add_probe(key)
-            if (kept := self._sink(key, part, inputs)) is not part:
+                self.provenance.add_probe(key, context.call)
+            if (kept := self._sink(key, self._ordinal - 1, part, context)) is not part:
                 if is_shared and type(tensor) is Tensor and (kept.layout, kept.dtype) == (tensor.layout, tensor.dtype):
                     return kept
                 overwrite(part, kept)
@@ -188,7 +202,7 @@ class Source:
     def _leave_step_0(self, device: torch.device | None = None) -> None:
         if self.step == 0:
             if device and not self._sink:
-                self._sink = self._open_sink(self, device)
+                self._sink = self._open_sink(device)
             self._end_step(complete=True)
 
     def _end_step(self, complete: bool) -> None:
@@ -197,10 +211,10 @@ class Source:
             self._begin_step(self.step + 1)
             if self.provenance and complete:
                 self.provenance.end_step(end.step)
-            self._sink.end_step(end)
+            self._stop_if(self._sink.end_step(end))
 
     def _begin_step(self, step: int) -> None:
-        self.step, self._began = step, time.perf_counter()
+        self.step, self._ordinal, self._began = step, 0, time.perf_counter()
         self._occurrences: Counter[tuple[Phase, str]] = Counter()
         self._loss = None
         self._has_computed = False

@@ -1,54 +1,66 @@
-"""A script cannot replay a step, so it is run again up to the first mismatch, and held against itself."""
+"""The one replay: compute something again, a step or a whole launch, and compare it with its first attempt."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import takewhile, zip_longest
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, takewhile
+from typing import Self
 
-from pairing.attach.launcher import Outcome
-from pairing.attach.options import AttachOptions, Pin
-from pairing.compare.streams import Stream
+from pairing.compare.alignment import align
+from pairing.compare.mismatch import WHOLE_STAGE, Mismatch
+from pairing.compare.tallies import Tallies
 from pairing.probe.keys import Probe, checksum_of
-from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import add_checksums
+
+Attempt = Mapping[int, Iterable[Probe]]
+"""Each rank's probes. Those of a first attempt are read once for each replay."""
 
 
-def rerun(
-    first: Outcome, options: AttachOptions, order: pb.Decision, launch: Callable[[AttachOptions], Outcome]
-) -> pb.Replayed:
-    def up_to_the_mismatch(stream: Stream) -> "takewhile[Probe]":
-        def is_before(probe: Probe) -> bool:
-            return (probe.key.step, probe.ordinal) <= (
-                order.step,
-                order.ordinal if probe.key.rank in order.ranks else -1,
-            )
+@dataclass
+class Replay:
+    first: Attempt
+    step: int | None = None
+    """That of the mismatch in question. Nothing past it counts: there the first attempt may hold the peer's values."""
+    ordinals: Mapping[int, int] = field(default_factory=dict)
+    """That mismatch, on each rank that has it. The others count only before its step, as they need not keep pace."""
+    checksums: list[int] = field(init=False)
+    """Of the value in question, first attempt first. A replay that differs before it gets there has another."""
+    differences: list[list[Mismatch]] = field(default_factory=list)
+    """For each replay, the first of each rank."""
 
-        return takewhile(is_before, stream.probes())
+    def __post_init__(self) -> None:
+        values = (takewhile(self._is_in_range, probes) for probes in self.first.values())
+        self.checksums = [checksum_of(filter(self._is_in_question, chain.from_iterable(values)))]
 
-    def checksum(outcome: Outcome) -> int:
-        return add_checksums(checksum_of(up_to_the_mismatch(stream)) for stream in outcome.streams.values())
+    def run(
+        self, compute: Callable[[], Attempt | None], times: int, until: Callable[[Self], bool] = lambda _: False
+    ) -> Self:
+        """`compute` gives None if it could not be done."""
+        while len(self.differences) < times and (again := compute()) is not None:
+            checksum, firsts = 0, []
+            for rank, probes in self.first.items():
+                tallies = Tallies(rank)
+                for pair in align(
+                    takewhile(self._is_in_range, again.get(rank, ())), takewhile(self._is_in_range, probes)
+                ):
+                    if pair.probe.key.step != self.step or pair.ordinal <= self.ordinals.get(rank, -1):
+                        if pair.differs or (pair.suspect and self._is_in_question(pair.suspect)):
+                            checksum += checksum_of([pair.reference]) if pair.reference else 1
+                        tallies.count(pair)
+                firsts += [tallies.first] if tallies.first else []
+            self.checksums.append(checksum % 2**64)
+            self.differences.append(firsts)
+            if until(self):
+                break
+        return self
 
-    if first.leftovers:  # It read files that have changed since, so no rerun can start as it did.
-        return pb.Replayed()
-    reply, num_repeats = pb.Replayed(checksums=[checksum(first)]), 0
-    for attempt in range(1, order.times + 1):
-        # What the first attempt wrote is hidden, so that a script that resumes starts where it did then.
-        again = launch(replace(options, paired=False, attempt=attempt, stop_after=order.step, pins=[Pin.LEFTOVER]))
-        if again.failure or again.streams.keys() != first.streams.keys():
-            return pb.Replayed(failure=again.detail or "ran other processes than its first launch")
-        reply.checksums.append(checksum(again))
-        differences = []
-        for identity, stream in first.streams.items():
-            for then, now in zip_longest(up_to_the_mismatch(stream), up_to_the_mismatch(again.streams[identity])):
-                if not (then and now and then.place == now.place):
-                    reply.wavered = True
-                if reply.wavered or then.digest != now.digest:
-                    differences.append(((then or now).key.step, (then or now).ordinal, identity.rank))
-                    break
-        earliest = min(differences, default=(0, 0, 0))[:2]
-        reply.unrepeated.update(
-            {rank: step << 32 | ordinal for step, ordinal, rank in differences if (step, ordinal) == earliest}
-        )
-        reply.times = attempt
-        num_repeats += not differences
-        reply.wavered |= bool(num_repeats and reply.unrepeated)
-    return reply
+    @property
+    def is_flaky(self) -> bool:
+        """It took another path, or gave its first result only now and then, as software does and a fault does not."""
+        took_another_path = any(mismatch.desynchronized for firsts in self.differences for mismatch in firsts)
+        return took_another_path or (any(self.differences) and not all(self.differences))
+
+    def _is_in_range(self, probe: Probe) -> bool:
+        return self.step is None or probe.key.step <= self.step
+
+    def _is_in_question(self, probe: Probe) -> bool:
+        ordinal = self.ordinals.get(probe.key.rank, -1)
+        return probe.key.step == self.step and (probe.ordinal == ordinal or ordinal >= WHOLE_STAGE)

@@ -1,13 +1,14 @@
-"""A trace as the third witness: where both sides repeat themselves, it can say which is wrong."""
+"""A third machine's trace: where both sides repeat themselves, it can say which is wrong."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
+from pairing.compare.mismatch import Mismatch
 from pairing.compare.streams import StreamId
 from pairing.compare.trace import Trace, open_trace
 from pairing.errors import UsageError
-from pairing.probe.keys import Phase, Role
-from pairing.store.events import Joined, Mismatch, Voted
+from pairing.probe.keys import Phase, ProbeKey, Role
+from pairing.store.events import Joined, Voted
 from pairing.store.from_streams import joined_events
 from pairing.store.handshake import identifiers, in_environment, in_job, share_a_machine
 from pairing.store.state import RunState
@@ -16,7 +17,7 @@ from pairing.store.state import RunState
 def open_voting_trace(path: Path) -> Trace:
     trace = open_trace(path)
     if trace.manifest.job.inject:
-        raise UsageError(f"--trace {path} was recorded with injected faults, so it is no witness")
+        raise UsageError(f"--trace {path} was recorded with injected faults, so it cannot vote")
     return trace
 
 
@@ -26,17 +27,17 @@ def vote(trace: Trace, state: RunState, first: Mismatch) -> Voted:
     if first.phase is Phase.INPUT:
         return Voted(abstained="an input is data, and not the result of a computation")
     recorded = {joined.rank: joined for joined in joined_events(Role.REFERENCE, trace.streams)}
-    for joined in (joined for ranks in state.ranks.values() for joined in ranks.values()):
+    for joined in (joined for ranks in state.handshake.ranks.values() for joined in ranks.values()):
         if (theirs := recorded.get(joined.rank)) is None:
             return Voted(abstained=f"it has no rank {joined.rank}")
         if names := [name for name in in_job(theirs, joined) | in_environment(theirs, joined) if name != "ranks"]:
             return Voted(abstained=f"it differs from the {joined.role} in {', '.join(names)}")
-    if state.differences(in_environment):
+    if state.handshake.differences(in_environment):
         return Voted(abstained="the sides' environments differ")
 
-    probes = trace.streams[StreamId(0, first.rank)].probes()
-    probe = next((probe for probe in probes if (probe.key.step, probe.ordinal) == first.position), None)
-    if probe is None or first.parted or (probe.key.phase, probe.key.site) != (first.phase, first.site):
+    key = ProbeKey(first.step, first.micro_batch, first.phase, first.site, first.occurrence, first.rank)
+    probe = next((probe for probe in trace.streams[StreamId(0, first.rank)] if probe.key == key), None)
+    if probe is None or first.desynchronized:
         return Voted(abstained="it does not hold that probe")
     outvoted = {first.reference_digest: Role.SUSPECT, first.suspect_digest: Role.REFERENCE}.get(probe.digest)
     if not outvoted:
@@ -51,7 +52,7 @@ def _was_recorded_on(state: RunState, role: Role, recorded: Iterable[Joined]) ->
 
     Where the sides share a machine, as in a drill, only what tells them apart counts.
     """
-    shared = identifiers(recorded) & identifiers(state.ranks[role].values())
-    if all(share_a_machine(*pair) for pair in state.rank_pairs()):
-        shared -= identifiers(state.ranks[role.peer].values())
+    shared = identifiers(recorded) & identifiers(state.handshake.ranks[role].values())
+    if all(share_a_machine(*pair) for pair in state.handshake.rank_pairs()):
+        shared -= identifiers(state.handshake.ranks[role.peer].values())
     return bool(shared)

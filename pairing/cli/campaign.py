@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from pairing.config.options import updated
+from pairing.config.job import updated
 
 
 def campaign(
@@ -38,7 +38,7 @@ def campaign(
     from pairing.experiments.campaign import prepare, run_campaign
     from pairing.experiments.plan import read_campaign
     from pairing.experiments.report import as_cells, write_report
-    from pairing.report.summary import align
+    from pairing.report.summary import as_table
     from pairing.store.folder import fresh_path
     from pairing.verdict.rules import EXIT_CODES, Verdict
 
@@ -62,6 +62,6 @@ def campaign(
         plain = json.loads(json.dumps({"injected": True} | shown), parse_constant=lambda _: sys.float_info.max)
         print(json.dumps(plain, indent=2))
     else:
-        print(*("\n".join(align(as_cells(table))) for table in shown.values()), sep="\n\n")
+        print(*("\n".join(as_table(as_cells(table))) for table in shown.values()), sep="\n\n")
         print(f"\nEvery fault was injected. Report: {folder / 'report.html'}")
     return 0

@@ -7,18 +7,19 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from pairing.cli.flags import JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
-from pairing.config.options import updated
+from pairing.cli.flags import GROUPS, JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
+from pairing.config.job import updated
 from pairing.config.presets import for_trace, with_config
 from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.errors import UsageError
+from pairing.store.events import RunKind
 
 _DEFAULTS = CheckOptions()
 
 
 def check(
     *,
-    options: Annotated[CheckOptions, Parameter(name="*", group="Check")] = _DEFAULTS,
+    options: Annotated[CheckOptions, Parameter(name="*", group=GROUPS["Parameters"])] = _DEFAULTS,
     output: OutputFlags = OUTPUT,
     command: UserCommand = (),
 ) -> int:
@@ -51,7 +52,7 @@ def record(
     *,
     trace: Path,
     deterministic: bool = False,
-    job: JobFlags = JOB,
+    flags: JobFlags = JOB,
     config: ConfigFlag = None,
     output: OutputFlags = OUTPUT,
     command: UserCommand = (),
@@ -70,7 +71,7 @@ def record(
     from pairing.compare.trace import Manifest, check_traceable, check_writable
     from pairing.determinism import traces
 
-    job = for_trace(with_config(job, config, scripted=bool(command)))
+    job = for_trace(with_config(flags.given(), config, scripted=bool(command)))
     check_traceable(job)
     preflight(job, command, paired=False, most_launches=1)
     check_writable(trace)
@@ -88,7 +89,7 @@ def verify(
     trace: Path,
     step_offset: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
     vary: tuple[str, ...] = (),
-    job: JobFlags = JOB,
+    flags: JobFlags = JOB,
     output: OutputFlags = OUTPUT,
     command: UserCommand = (),
 ) -> int:
@@ -117,7 +118,7 @@ def verify(
         )
     if not recorded.command and (command or step_offset):
         raise UsageError(f"{trace} is of the built-in job, so it takes no command and no --step-offset")
-    preset = job.preset
+    preset = (job := flags.given()).preset
     if not command:
         not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
         job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True))
@@ -127,7 +128,7 @@ def verify(
         terminal.log.warning("--preset has no effect on verify: the trace decides the job and its length")
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(
-        kind="verify", job=job, vary=names, command_line=tuple(sys.argv[1:]), trace_injected=recorded.job.inject
+        kind=RunKind.VERIFY, job=job, vary=names, command_line=tuple(sys.argv[1:]), trace_injected=recorded.job.inject
     )
     if command:
         again = recorded.model_copy(update={"job": job, "command": command})

@@ -1,11 +1,21 @@
-"""The groups of flags that commands share."""
+"""The groups of flags that commands share. Help shows them in this order, with those that most people need first."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
-from pairing.config.options import Job, Options
+from pairing.config.job import (
+    ComparisonOptions,
+    InputOptions,
+    Job,
+    NodeOptions,
+    RunOptions,
+    StepOptions,
+    TrainingOptions,
+)
+from pairing.config.options import Options
 from pairing.coordinator.options import ServerOptions
 from pairing.protocol.security import Security
 
@@ -19,11 +29,46 @@ class Output(Options):
     """Also write the verdict to this file as JUnit XML."""
 
 
-JobFlags = Annotated[Job, Parameter(name="*", group="Job")]
-ServerFlags = Annotated[ServerOptions, Parameter(name="*", group="Coordinator")]
-SecurityFlags = Annotated[Security, Parameter(name="*", group="Security")]
-OutputFlags = Annotated[Output, Parameter(name="*", group="Output")]
-ConfigFlag = Annotated[Path | None, Parameter(group="Job", help="A TOML file of job options. Flags override it.")]
+_TITLES = (
+    "Parameters",
+    "Run",
+    "Output",
+    "Model and data",
+    "Training",
+    "Comparison",
+    "On each node",
+    "Coordinator",
+    "Security",
+)
+GROUPS = {title: Group(title, sort_key=order) for order, title in enumerate(_TITLES)}
+
+
+def _flags(title: str) -> Parameter:
+    return Parameter(name="*", group=GROUPS[title])
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class JobFlags:
+    run: Annotated[RunOptions, _flags("Run")] = field(default_factory=RunOptions)
+    step: Annotated[StepOptions, _flags("Run")] = field(default_factory=StepOptions)
+    inputs: Annotated[InputOptions, _flags("Model and data")] = field(default_factory=InputOptions)
+    training: Annotated[TrainingOptions, _flags("Training")] = field(default_factory=TrainingOptions)
+    comparison: Annotated[ComparisonOptions, _flags("Comparison")] = field(default_factory=ComparisonOptions)
+    node: Annotated[NodeOptions, _flags("On each node")] = field(default_factory=NodeOptions)
+
+    def given(self) -> Job:
+        """Only the flags that were given count as set."""
+        groups = vars(self).values()
+        return Job(**{name: getattr(group, name) for group in groups for name in group.model_fields_set})
+
+
+ServerFlags = Annotated[ServerOptions, _flags("Coordinator")]
+SecurityFlags = Annotated[Security, _flags("Security")]
+OutputFlags = Annotated[Output, _flags("Output")]
+ConfigFlag = Annotated[
+    Path | None, Parameter(group=GROUPS["Run"], help="A TOML file of job options. Flags override it.")
+]
 UserCommand = Annotated[tuple[str, ...], Parameter(parse=False)]
 
-JOB, SERVER, OUTPUT, SECURITY = Job(), ServerOptions(), Output(), Security()
+JOB, SERVER, OUTPUT, SECURITY = JobFlags(), ServerOptions(), Output(), Security()

@@ -10,7 +10,8 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from pairing.cli.flags import JOB, OUTPUT, SERVER, ConfigFlag, JobFlags, OutputFlags, ServerFlags, UserCommand
-from pairing.config.options import Job, as_flags
+from pairing.config.job import Job
+from pairing.config.options import as_flags
 from pairing.config.preflight import check_without_files
 from pairing.config.presets import with_config
 from pairing.errors import USAGE_EXIT_CODE
@@ -25,7 +26,7 @@ def slurm(
     sbatch: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
     port: int = 7411,
     dry_run: bool = False,
-    job: JobFlags = JOB,
+    flags: JobFlags = JOB,
     config: ConfigFlag = None,
     server: ServerFlags = SERVER,
     output: OutputFlags = OUTPUT,
@@ -54,7 +55,7 @@ def slurm(
     from pairing.verdict.rules import EXIT_CODES, Verdict
 
     terminal.configure_logs()
-    job = with_config(job, config, default_preset=None if server.resume else "soak", scripted=bool(command))
+    job = with_config(flags.given(), config, default_preset=None if server.resume else "soak", scripted=bool(command))
     job = job_to_run(job, server.resume)
     check_without_files(job, scripted=bool(command))
     check_unused(output.out)
@@ -105,7 +106,7 @@ def selftest(
         Data-parallel ranks on each side.
     """
     from pairing.cli import terminal
-    from pairing.config.options import updated
+    from pairing.config.job import updated
     from pairing.fleet.selftest import run_selftest
     from pairing.report.ci import Case, write_junit
 

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pairing
@@ -18,35 +18,34 @@ _INTERRUPTED_EXIT_CODE = 13
 
 
 def build_app() -> "App":
-    from cyclopts import App, Parameter
+    from cyclopts import App, Group, Parameter
 
-    from pairing.cli import campaign, determinism, fleet, results, run, worker
+    from pairing.cli import campaign, determinism, flags, fleet, results, run, worker
 
     app = App(
         name="pairing",
         help="Settles whether a node computes correctly, by running one job on it and on a healthy node.",
         version=pairing.__version__,
         default_parameter=Parameter(negative=()),
+        group_parameters=flags.GROUPS["Parameters"],
         result_action="return_value",
     )
-    commands: tuple[Callable[..., int], ...] = (
-        run.run,
-        run.coordinator,
-        worker.worker,
-        run.train,
-        determinism.check,
-        determinism.record,
-        determinism.verify,
-        results.status,
-        results.report,
-        fleet.selftest,
-        campaign.campaign,
-    )
-    for order, command in enumerate(commands):
-        app.command(command, sort_key=order)
-    launchers = App(name="launch", help="Submit a pair to a cluster.", sort_key=len(commands))
-    launchers.command(fleet.slurm)
-    app.command(launchers)
+    launch = App(name="launch", help="Submit a pair to a cluster.")
+    launch.command(fleet.slurm)
+    subjects: dict[str, list[Any]] = {
+        "Test a node": [run.run, launch, run.coordinator, worker.worker, fleet.selftest],
+        "Test a script": [determinism.check, determinism.record, determinism.verify],
+        "Read a result": [results.status, results.report],
+        "Train without a partner": [run.train, campaign.campaign],
+    }
+    for order, (title, commands) in enumerate(subjects.items()):
+        group = Group(title, sort_key=order)
+        for place, command in enumerate(commands):
+            if isinstance(command, App):
+                command.group, command.sort_key = (group,), place
+                app.command(command)
+            else:
+                app.command(command, group=group, sort_key=place)
     return app
 
 

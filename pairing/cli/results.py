@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
-from pairing.protocol.wire import TOKEN_VARIABLE
 
 if TYPE_CHECKING:
     from pairing.report.status import Status
@@ -27,7 +27,7 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
         Print the result object, or a list of them.
     """
     from pairing.report.status import ROW_HEADER
-    from pairing.report.summary import align
+    from pairing.report.summary import as_table
 
     if not runs:
         raise UsageError("name a run folder, or the address of a live page")
@@ -36,7 +36,7 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
         print(json.dumps([each.result for each in found] if runs[1:] else found[0].result, indent=2))
     elif runs[1:]:
         rows = [(*each.row, run) for each, run in zip(found, runs, strict=True)]
-        print("\n".join(align([(*ROW_HEADER, "run"), *rows])))
+        print("\n".join(as_table([(*ROW_HEADER, "run"), *rows])))
     else:
         print(found[0].text)
     return min((each.exit_code for each in found), key=_GRAVEST_FIRST.index)

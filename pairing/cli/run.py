@@ -17,16 +17,17 @@ from pairing.cli.flags import (
     ServerFlags,
     UserCommand,
 )
-from pairing.config.options import Job
+from pairing.config.address import Address
+from pairing.config.job import Job
 from pairing.config.preflight import check_job, check_options, check_script_options, check_without_files
 from pairing.config.presets import with_config
+from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.resuming import job_to_run
 from pairing.errors import UsageError
 from pairing.fleet.local import run_locally
-from pairing.probe.keys import Role
-from pairing.protocol.wire import DEFAULT_ADDRESS, TOKEN_VARIABLE, Address
-from pairing.store.events import Started
+from pairing.protocol.wire import DEFAULT_ADDRESS
+from pairing.store.events import RunKind, Started
 
 
 def preflight(job: Job, command: tuple[str, ...], *, paired: bool, most_launches: int) -> None:
@@ -40,19 +41,17 @@ def preflight(job: Job, command: tuple[str, ...], *, paired: bool, most_launches
         check_job(job)
 
 
-def run_here(
-    job: Job, roles: tuple[Role, ...], server: ServerOptions, output: Output, command: tuple[str, ...] = ()
-) -> int:
+def run_here(job: Job, kind: RunKind, server: ServerOptions, output: Output, command: tuple[str, ...] = ()) -> int:
     job = job_to_run(job, server.resume)
-    preflight(job, command, paired=len(roles) == 2, most_launches=len(roles) * (1 + job.reruns))
-    started = Started(job=job, roles=roles, command_line=tuple(sys.argv[1:]))
+    preflight(job, command, paired=kind is RunKind.PAIR, most_launches=2 * (1 + job.reruns))
+    started = Started(job=job, kind=kind, command_line=tuple(sys.argv[1:]))
     journal = run_locally(started, server, output.out, terminal.progress, worker_arguments=("--", *command))
     return terminal.conclude(journal, output)
 
 
 def run(
     *,
-    job: JobFlags = JOB,
+    flags: JobFlags = JOB,
     config: ConfigFlag = None,
     server: ServerFlags = SERVER,
     output: OutputFlags = OUTPUT,
@@ -60,26 +59,26 @@ def run(
 ) -> int:
     """Run a coordinator and both workers on this machine. With `-- COMMAND`, pair that training script."""
 
-    return run_here(with_config(job, config, scripted=bool(command)), tuple(Role), server, output, command)
+    return run_here(with_config(flags.given(), config, scripted=bool(command)), RunKind.PAIR, server, output, command)
 
 
 def train(
     *,
-    job: JobFlags = JOB,
+    flags: JobFlags = JOB,
     config: ConfigFlag = None,
     server: ServerFlags = SERVER,
     output: OutputFlags = OUTPUT,
 ) -> int:
     """Run the same job unpaired: the baseline, with the same losses and final digest."""
 
-    return run_here(with_config(job, config), (Role.REFERENCE,), server, output)
+    return run_here(with_config(flags.given(), config), RunKind.TRAIN, server, output)
 
 
 def coordinator(
     *,
     listen: str = DEFAULT_ADDRESS,
     no_token: bool = False,
-    job: JobFlags = JOB,
+    flags: JobFlags = JOB,
     config: ConfigFlag = None,
     server: ServerFlags = SERVER,
     security: SecurityFlags = SECURITY,
@@ -100,7 +99,7 @@ def coordinator(
     from pairing.store.events import Started
 
     terminal.configure_logs()
-    job = job_to_run(with_config(job, config), server.resume)
+    job = job_to_run(with_config(flags.given(), config), server.resume)
     check_without_files(job)
     address, token = Address.parse(listen, "--listen"), security.token()
     if not (token or no_token or address.is_loopback):

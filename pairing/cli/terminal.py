@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from pairing.cli.flags import Output
+from pairing.compare.mismatch import Mismatch
 from pairing.errors import UsageError
 from pairing.report.ci import Case, report_to_github, write_junit
 from pairing.report.result import result_json
 from pairing.report.summary import summary
-from pairing.store.events import Event, Mismatch, Step
+from pairing.store.events import Event, Step
 from pairing.store.journal import Journal
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
@@ -69,10 +70,13 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
                 log.warning("mismatch", **details, injected=bool(state.injected))
             elif isinstance(event, Step):
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
-                if state.paired:
-                    status.append(f"{state.mismatched.overall().tensors:,} mismatches")
+                if state.compares:
+                    status.append(f"{state.findings.mismatched.overall().tensors:,} mismatches")
                 shown.update(
-                    task, completed=state.steps, total=state.planned_steps, description=", ".join(status) or "training"
+                    task,
+                    completed=state.training.steps,
+                    total=state.planned_steps,
+                    description=", ".join(status) or "training",
                 )
 
         journal.watchers.append(show)

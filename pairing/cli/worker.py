@@ -4,15 +4,16 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter, validators
+from cyclopts import Group, Parameter, validators
 
-from pairing.cli.flags import SECURITY, SecurityFlags, UserCommand
+from pairing.cli.flags import GROUPS, SECURITY, SecurityFlags, UserCommand
+from pairing.config.address import Address
 from pairing.config.options import parse_duration
+from pairing.config.rendezvous import Rendezvous
 from pairing.errors import USAGE_EXIT_CODE, UsageError
 from pairing.hardware.inventory import HOST_VARIABLE
 from pairing.probe.keys import Role
-from pairing.protocol.wire import DEFAULT_ADDRESS, Address
-from pairing.workload.rendezvous import Rendezvous
+from pairing.protocol.wire import DEFAULT_ADDRESS
 
 _ONE_HOST = Rendezvous()
 
@@ -27,7 +28,9 @@ def worker(
     eval_data: Path | None = None,
     threads: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     host: str | None = None,
-    rendezvous: Annotated[Rendezvous, Parameter(name="*", group="A side of several hosts")] = _ONE_HOST,
+    rendezvous: Annotated[
+        Rendezvous, Parameter(name="*", group=Group("A side of several hosts", sort_key=len(GROUPS)))
+    ] = _ONE_HOST,
     security: SecurityFlags = SECURITY,
     record: Annotated[Path | None, Parameter(show=False)] = None,
     command: UserCommand = (),

@@ -46,10 +46,10 @@ def _differing(ours: list[Value], theirs: list[Value]) -> list[Value]:
 
 def blame(ours: list[Operator], theirs: list[Operator], target: Value) -> Blame | None:
     """Follows the difference back from the probe, so that unrelated randomness is not blamed."""
-    if parting := next((other for one, other in zip(ours, theirs, strict=False) if one[:2] != other[:2]), None):
-        return Blame(parting, inputs_equal=False)  # The runs took different paths from there.
     found, wanted = None, target.memory
-    for one, other in reversed(list(zip(ours, theirs, strict=False))):
+    for one, other in zip(reversed(ours), reversed(theirs), strict=False):
+        if (one.name, one.source) != (other.name, other.source):  # The runs came here by different paths.
+            return Blame(other, inputs_equal=False)
         if any(value.memory == wanted for value in _differing(one.outputs, other.outputs)):
             causes = _differing(one.inputs, other.inputs)
             # What fills a tensor at random ignores what it held. lift_fresh brings in values from outside torch.

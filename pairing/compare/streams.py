@@ -13,11 +13,18 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pairing.probe.keys import Phase, Probe, ProbeKey
+from pairing.probe.keys import Call, Context, Phase, Probe, ProbeKey
 
 _LONGEST_RUN = 4096
 _LONGEST_LINE = 16 << 20
 OPEN_SUFFIX = ".open"
+TRACE_FORMAT = 2
+"""Format 1 does not say which calls had no gradients, and its checksum of a shape also covers the key."""
+SCRIPT = "script"
+"""The entry of a watched process's environment that holds a digest of its main file."""
+MODULE = "module "
+"""Begins the names, among its software, of the modules that are not installed packages."""
+
 Folder = Path | zipfile.Path
 
 
@@ -58,11 +65,15 @@ class StreamWriter:
             except FileExistsError:
                 continue
         self._path.with_suffix(OPEN_SUFFIX).touch()
+        self.weights: dict[str, int] = {}
+        """The digest of each parameter as it was last probed."""
         self._run: list[Probe] = []
         self._keys: list[object] = []
-        self._write(header)
+        self._write(header | {"format": TRACE_FORMAT})
 
     def add(self, probe: Probe) -> None:
+        if probe.key.phase in (Phase.INIT, Phase.UPDATE) and not probe.key.occurrence:
+            self.weights[probe.key.site] = probe.digest
         self._run.append(probe)
         if len(self._run) == _LONGEST_RUN:
             self.flush()
@@ -82,10 +93,10 @@ class StreamWriter:
         if not run:
             return
         line: dict[str, object] = {"step": run[0].key.step, "ordinal": run[0].ordinal}
-        keys: list[object] = [(*probe.key[1:5], probe.elements, probe.place) for probe in run]
+        keys: list[object] = [(*probe.key[1:5], probe.elements, probe.signature, *probe.context[:2]) for probe in run]
         if keys != self._keys:
             line["keys"] = self._keys = keys
-        line["digests"] = [f"{probe.digest:x}" + (f" {probe.inputs:x}" if probe.inputs else "") for probe in run]
+        line["digests"] = [f"{probe.digest:x} {probe.context.inputs:x}".removesuffix(" 0") for probe in run]
         self._write(line)
 
     def _write(self, line: object) -> None:
@@ -102,26 +113,28 @@ class Stream:
         self._path, self._rank = path, rank
         lines = self._lines()
         self.header: dict[str, Any] = json.loads(next(lines, b"{}"))
+        self.knows_calls = self.header.get("format", 1) > 1
         last = b"{}"
         for last in lines:  # noqa: B007
             pass
         ending = json.loads(last).get("ending")
         self.ending = Ending(**ending) if ending else None
 
-    def __iter__(self) -> Iterator[Probe | StepEnd]:
+    def __iter__(self) -> Iterator[Probe]:
         keys: Sequence[Any] = []
         for line in map(json.loads, self._lines()):
-            if "step_end" in line:
-                yield StepEnd(**line["step_end"])
-            elif "digests" in line:
+            if "digests" in line:
                 keys = line.get("keys", keys)
                 for offset, (fields, digests) in enumerate(zip(keys, line["digests"], strict=True)):
-                    micro_batch, phase, site, occurrence, elements, place = fields
+                    fields = fields if self.knows_calls else [*fields[:5], 0, Call.TRAINING, False]
+                    micro_batch, phase, site, occurrence, elements, signature, call, is_received = fields
                     key = ProbeKey(line["step"], micro_batch, Phase(phase), site, occurrence, self._rank)
-                    yield Probe(key, line["ordinal"] + offset, elements, place, *(int(x, 16) for x in digests.split()))
+                    digest, *inputs = (int(each, 16) for each in digests.split())
+                    context = Context(Call(call), is_received, *inputs)
+                    yield Probe(key, line["ordinal"] + offset, elements, signature, digest, context)
 
-    def probes(self) -> Iterator[Probe]:
-        return (entry for entry in self if isinstance(entry, Probe))
+    def step_ends(self) -> Iterator[StepEnd]:
+        return (StepEnd(**json.loads(line)["step_end"]) for line in self._lines() if line.startswith(b'{"step_end"'))
 
     def _lines(self) -> Iterator[bytes]:
         with self._path.open("rb") as file:

@@ -1,12 +1,35 @@
-"""Sums of tallies over a run."""
+"""Counts of probes that were compared, that differed and that had no partner: in one step, and over a run."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from pairing.store.events import Tally
+from pairing.compare.alignment import Pair
+from pairing.compare.mismatch import Mismatch
+from pairing.probe.keys import Phase, Role, kind_of, layer_of
 
 Key = TypeVar("Key", bound=Hashable)
+
+
+class Tally(NamedTuple):
+    """Probes of one kind, counted. `layer` is given for the mismatches of lock-step only."""
+
+    rank: int
+    phase: Phase
+    kind: str
+    layer: int | None
+    tensors: int
+    elements: int
+    severity: float | None = None
+
+
+class Unmatched(NamedTuple):
+    """Probes that one side alone has, and that are no mismatch. `site` is the first one's."""
+
+    role: Role
+    site: str
+    tensors: int
 
 
 @dataclass
@@ -28,6 +51,42 @@ def total_of(tallies: Iterable[Tally]) -> Total:
     for tally in tallies:
         total.add(tally.tensors, tally.elements, tally.severity)
     return total
+
+
+class Tallies:
+    """One rank's counts, for some steps or a stage of one."""
+
+    def __init__(self, rank: int, *, by_layer: bool = False) -> None:
+        self.first: Mismatch | None = None
+        self.unmatched: dict[Role, Unmatched] = {}
+        self._rank, self._by_layer = rank, by_layer
+        self._compared: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
+        self._mismatched: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
+
+    @property
+    def compared(self) -> list[Tally]:
+        return [Tally(self._rank, *group, **vars(total)) for group, total in self._compared.items()]
+
+    @property
+    def mismatched(self) -> list[Tally]:
+        return [Tally(self._rank, *group, **vars(total)) for group, total in self._mismatched.items()]
+
+    def count(self, pair: Pair, wrong_elements: int = 0, severity: float | None = None) -> bool:
+        """Returns whether it is the earliest mismatch so far."""
+        key = pair.probe.key
+        if pair.is_excused and (role := pair.only_on):
+            so_far = self.unmatched.get(role, Unmatched(role, key.site, 0))
+            self.unmatched[role] = so_far._replace(tensors=so_far.tensors + 1)
+            return False
+        self._compared[key.phase, kind_of(key.site), None].add(1, pair.probe.elements)
+        if not pair.differs:
+            return False
+        layer = layer_of(key.site) if self._by_layer else None
+        self._mismatched[key.phase, kind_of(key.site), layer].add(1, wrong_elements, severity)
+        if self.first and ((key.step, pair.ordinal) > self.first.position or pair.mismatch().order >= self.first.order):
+            return False
+        self.first = pair.mismatch()
+        return True
 
 
 class Totals:

@@ -3,15 +3,15 @@
 import zipfile
 import zlib
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from pairing.compare.streams import Stream, StreamId, read_streams
-from pairing.config.options import Job
+from pairing.compare.mismatch import Record
+from pairing.compare.streams import TRACE_FORMAT, Stream, StreamId, read_streams
+from pairing.config.job import Job
 from pairing.config.secrets import redact
 from pairing.errors import UsageError, file_errors
-from pairing.store.events import Record
 
-TRACE_FORMAT = 1
 MAX_TRACE_BYTES = 8 << 30
 _MANIFEST = "trace.json"
 
@@ -75,7 +75,9 @@ def open_trace(path: Path) -> Trace:
             raise UsageError(f"--trace {path} has format {version}; upgrade Pairing to open it")
         trace = Trace(Manifest.model_validate_json(archive.read(_MANIFEST)), read_streams(zipfile.Path(archive)))
         is_whole = len(trace.streams) == trace.manifest.num_streams > 0
-        if not is_whole or not all(stream.ending and sum(1 for _ in stream) for stream in trace.streams.values()):
+        if not is_whole or not all(
+            stream.ending and sum(1 for _ in chain(stream, stream.step_ends())) for stream in trace.streams.values()
+        ):
             raise ValueError("a stream is missing or unfinished")
     except UsageError:
         raise

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pairing.config.architecture import PRESETS, Architecture, from_config
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.errors import UsageError, file_errors
 
 

@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 
 from pairing.config.architecture import PRESETS, Architecture
 from pairing.config.corpus import read_corpus
+from pairing.config.job import MAX_RANKS, Job
 from pairing.config.model_files import load_architecture
-from pairing.config.options import MAX_RANKS, Job
+from pairing.config.options import flag_of
 from pairing.config.presets import sized
 from pairing.config.questions import read_questions
 from pairing.errors import UsageError
@@ -16,19 +17,6 @@ from pairing.probe.faults import MATMULS, parse_fault
 from pairing.probe.keys import Phase, Role
 
 _BEFORE_ACCUMULATION = (Phase.INPUT, Phase.FORWARD, Phase.BACKWARD)
-_SCRIPT_OPTIONS = {
-    "preset",
-    "mode",
-    "steps",
-    "duration",
-    "seed",
-    "inject",
-    "fail_fast",
-    "max_replays",
-    "reruns",
-    "drift_every",
-    "window_mib",
-}
 
 
 def check_options(job: Job, *, paired: bool) -> None:
@@ -56,11 +44,9 @@ def check_options(job: Job, *, paired: bool) -> None:
 
 
 def check_script_options(job: Job, *, paired: bool) -> None:
-    """An option that a user's script would ignore in silence is refused."""
-    if unused := sorted(
-        job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS - ({"device"} if paired else set())
-    ):
-        raise UsageError(f"--{unused[0].replace('_', '-')} is for the built-in job; a command sets its own")
+    """An option that a user's script would ignore in silence is refused. Only a pair holds it to a device."""
+    if unused := job.built_in_options() + ["device"] * (job.device != "auto" and not paired):
+        raise UsageError(f"{flag_of(unused[0])} is for the built-in job; a command sets its own")
 
 
 def check_without_files(job: Job, *, scripted: bool = False) -> None:
@@ -70,8 +56,7 @@ def check_without_files(job: Job, *, scripted: bool = False) -> None:
         check_script_options(job, paired=True)
     elif job.model in PRESETS and job.dp:
         # Until the workers join, it is not known whether they run a script, whose sites are its own.
-        is_built_in = job.model_dump(exclude_defaults=True).keys() - _SCRIPT_OPTIONS - {"device"}
-        check_model(job if is_built_in else job.model_copy(update={"inject": ()}), PRESETS[job.model])
+        check_model(job if job.built_in_options() else job.model_copy(update={"inject": ()}), PRESETS[job.model])
 
 
 def check_job(job: Job) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from pairing.config.architecture import MAX_WIDE_LAYERS, PRESETS
-from pairing.config.options import Job, explain
+from pairing.config.job import Job
+from pairing.config.options import explain
 from pairing.errors import UsageError, file_errors
 
 _SOAK = {"mode": "param-sync", "duration": "1h"}

@@ -12,7 +12,9 @@ from pathlib import Path
 from pairing.config.corpus import is_json_lines, json_records, read_text
 from pairing.errors import UsageError
 
+_DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 20
+_LONGEST_SNIFFED = 1024
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,24 @@ def _csv_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[t
         raise UsageError(f"{path}, line {line}: {error}; check its quotation marks") from error
 
 
+def _delimiter_of(line: str) -> str:
+    try:
+        return csv.Sniffer().sniff(line[:_LONGEST_SNIFFED], _DELIMITERS).delimiter
+    except csv.Error:  # It has only one cell.
+        return ","
+
+
 def _csv_records(path: Path, columns: Columns) -> Iterator[tuple[int, Mapping[str, object]]]:
     text = read_text(path)
-    # The header is the row that names the most of the wanted columns, under whichever separator.
-    candidates = [
-        (len(columns.missing_from(names := [_plain(cell) for cell in row])), line, delimiter, names)
-        for delimiter in ",;\t|"
-        for line, row in islice(_csv_rows(path, text, delimiter, strict=False), _HEADER_SEARCH_ROWS)
-    ]
+    # Titles may stand above the header, which is the line that names the most of the wanted columns.
+    candidates = []
+    lines = (
+        (number, line) for number, line in enumerate(io.StringIO(text), start=1) if line.strip(_DELIMITERS + " \n")
+    )
+    for number, words in islice(lines, _HEADER_SEARCH_ROWS):
+        delimiter = _delimiter_of(words)
+        names = [_plain(cell) for _, row in _csv_rows(path, words, delimiter, strict=False) for cell in row]
+        candidates.append((len(columns.missing_from(names)), number, delimiter, names))
     if not candidates:
         return
     num_missing, header_line, delimiter, header = min(candidates)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
+TOKEN_VARIABLE = "PAIRING_TOKEN"
 _SECRET_NAME = r"(?:^|(?<=[-_\s]))(?:token|secret|password|passwd|api[-_]?key|access[-_]?key)"
 _SHORTEST = 8
 _HIDDEN = "REDACTED"

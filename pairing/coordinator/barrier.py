@@ -1,4 +1,4 @@
-"""Follows the ranks through a run: turns their messages into events, and answers with decisions."""
+"""The barrier that all ranks meet at in each step: turns their messages into events, and answers with decisions."""
 
 import time
 from collections import defaultdict
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from pairing.attribution.trace_vote import vote
+from pairing.compare.mismatch import Mismatch
 from pairing.compare.trace import Trace
 from pairing.coordinator.decisions import StepStatus, decide, order_inspection
 from pairing.coordinator.reports import (
@@ -19,24 +20,12 @@ from pairing.coordinator.reports import (
     step_event,
 )
 from pairing.coordinator.resuming import ResumedRun
-from pairing.coordinator.router import PeerId
-from pairing.coordinator.service import Service
+from pairing.coordinator.router import PeerId, Router
+from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_arrays, to_event
-from pairing.store.events import (
-    Alarm,
-    Checkpointed,
-    Detected,
-    Ended,
-    Failed,
-    Failure,
-    Finished,
-    Health,
-    Joined,
-    Mismatch,
-    Scores,
-)
+from pairing.store.events import Alarm, Checkpointed, Detected, Ended, Failed, Finished, Health, Joined, Scores
 from pairing.store.handshake import in_job
 from pairing.store.journal import Journal
 
@@ -45,17 +34,19 @@ _DRIFT_SPACING = 25
 
 
 class StepBarrier:
-    def __init__(self, journal: Journal, service: Service, trace: Trace | None) -> None:
-        self.scripted = False
+    def __init__(self, journal: Journal, router: Router, trace: Trace | None) -> None:
         self.has_done_the_last_step = self.has_released_ranks = False
-        self.cut_short: str | None = "its ranks ended early"
-        self._journal, self._state, self._service, self._trace = journal, journal.state, service, trace
-        self._earlier = ResumedRun(journal)
-        self._unreported_step = self._state.checkpoint.step + 1 if self._state.checkpoint else 0
-        self._everyone: set[PeerId] = set()
+        self.step = journal.state.checkpoint.step + 1 if journal.state.checkpoint else 0
+        """The one under way."""
+        self._why_stopped: str | None = "its ranks ended early"
+        self._journal, self._state, self._router, self._trace = journal, journal.state, router, trace
+        self._resumed = ResumedRun(journal)
+        self._ranks: set[PeerId] = set()
         self._ready: set[PeerId] = set()
         self._arrived: dict[str, dict[PeerId, Any]] = defaultdict(dict)
         self._computed: Reports = {}
+        self._hidden: list[Mismatch] = []
+        """Those of this step that only a checksum has shown."""
         self._decision = pb.Decision()
         self._differs = False
         """Since the last inspection could have been ordered."""
@@ -64,7 +55,7 @@ class StepBarrier:
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._everyone)
+        return bool(self._ranks)
 
     def is_waiting(self, peer_id: PeerId) -> bool:
         """Whether a rank has done its part, and only waits for a decision."""
@@ -73,44 +64,31 @@ class StepBarrier:
     @property
     def has_finished(self) -> bool:
         """Whether all that is left is for processes to exit. A script's exit status is still to come."""
-        return self.has_released_ranks and not self.scripted
+        return self.has_released_ranks and not self._state.is_script
 
     @property
     def is_replaying(self) -> bool:
         return self._decision.action == pb.Decision.REPLAY
 
-    @property
-    def step(self) -> int:
-        """The step under way."""
-        return self._unreported_step + self._is_update_late
-
-    @property
-    def _is_update_late(self) -> bool:
-        """Whether the ranks have gone on to the next step, and will report their update with it."""
-        order, state = self._decision, self._state
-        goes_on = order.action == pb.Decision.GO and not (order.last or order.HasField("checkpoint_keeping"))
-        kinds = (joined.device.kind for joined in state.ranks[Role.REFERENCE].values())
-        return bool(self._computed) and goes_on and not state.is_script and any(map(state.job.resolves_late, kinds))
-
     def has_done_its_part(self, role: Role) -> bool:
         """Whether every rank of a side has got through what is under way, and only waits for the other side."""
         if not self.has_begun:
-            ranks = self._state.ranks[role]
+            ranks = self._state.handshake.ranks[role]
             return any(
                 all(PeerId(role, rank) in self._ready for rank in range(each.num_ranks)) for each in ranks.values()
             )
-        return all(self.is_waiting(peer_id) for peer_id in self._everyone if peer_id.role is role)
+        return all(self.is_waiting(peer_id) for peer_id in self._ranks if peer_id.role is role)
 
     def on_message(self, peer_id: PeerId, message: pb.Message) -> None:
         match message.WhichOneof("body"):
             case "ready":
                 self._on_ready(peer_id, to_event(Joined, message.ready, role=peer_id.role, rank=peer_id.rank))
             case "detected":
-                if self._earlier.is_new(mismatch := to_event(Mismatch, message.detected, rank=peer_id.rank)):
+                if self._resumed.is_new(mismatch := to_event(Mismatch, message.detected)):
                     self._journal.record(Detected(mismatch=mismatch))
             case "mismatch":
-                mismatch = to_event(Mismatch, message.mismatch, rank=peer_id.rank)
-                if self._earlier.is_new(mismatch):
+                mismatch = to_event(Mismatch, message.mismatch)
+                if self._resumed.is_new(mismatch):
                     self._journal.record(mismatch, to_arrays(message.mismatch.sample) if mismatch.difference else None)
             case "report" if message.report.stage == pb.Report.COMPUTE:
                 self._gather("compute", peer_id, message.report, self._on_computed)
@@ -124,7 +102,7 @@ class StepBarrier:
                 self._journal.record(to_event(Health, message.health, role=peer_id.role, rank=peer_id.rank))
             case "alarm":
                 alarm = to_event(Alarm, message.alarm)
-                if not (self._state.interruptions and alarm in self._state.alarms):
+                if not (self._state.interruptions and alarm in self._state.training.alarms):
                     self._journal.record(alarm)
             case "scores":
                 self._journal.record(to_event(Scores, message.scores))
@@ -138,31 +116,31 @@ class StepBarrier:
             self._journal.record(failed)
             self.end(f"the {failed.role} {failed.detail}")
 
-    def end(self, cut_short: str | None) -> None:
-        self._journal.record(Ended(cut_short=cut_short))
+    def end(self, interruption: str | None = None) -> None:
+        self._journal.record(Ended(cut_short=interruption or self._why_stopped))
 
     def _gather(self, stage: str, peer_id: PeerId, body: object, then: Callable[[dict[PeerId, Any]], None]) -> None:
-        if peer_id not in self._everyone:
+        if peer_id not in self._ranks:
             raise ValueError("a report came before the handshake")
         self._arrived[stage][peer_id] = body
-        if len(self._arrived[stage]) == len(self._everyone):
+        if len(self._arrived[stage]) == len(self._ranks):
             then(self._arrived.pop(stage))
 
     def _tell_ranks(self, decision: pb.Decision) -> None:
         self._decision, self._decided = decision, time.monotonic()
-        for peer_id in self._everyone:
-            self._service.connections[peer_id].post(pb.Message(decision=decision))
+        for peer_id in self._ranks:
+            self._router.connections[peer_id].post(pb.Message(decision=decision))
 
     def _on_ready(self, peer_id: PeerId, joined: Joined) -> None:
-        if change := self._earlier.what_changed(joined):
+        if change := self._resumed.what_changed(joined):
             return self.fail(Failed(failure=Failure.USAGE, role=peer_id.role, detail=change))
         self._journal.record(joined)
         self._ready.add(peer_id)
-        everyone = {PeerId(role, rank) for role in self._state.started.roles for rank in range(joined.num_ranks)}
-        if self._state.differences(in_job):
+        expected = {PeerId(role, rank) for role in self._state.kind.roles for rank in range(joined.num_ranks)}
+        if self._state.handshake.differences(in_job):
             self.end("the sides run different jobs")
-        elif self._ready == everyone:
-            self._everyone, self._began = everyone, time.monotonic() - self._state.stepping_seconds
+        elif self._ready == expected:
+            self._ranks, self._began = expected, time.monotonic() - self._state.training.stepping_seconds
             self._tell_ranks(pb.Decision())
         return None
 
@@ -174,10 +152,14 @@ class StepBarrier:
     def _check(self, reports: Reports) -> None:
         for mismatch in check_checksums(reports):
             self._journal.record(mismatch)
-        self._differs |= any(report.mismatched for report in reports.values())
+            self._hidden.append(mismatch)
+        self._differs |= self._has_mismatches(reports)
+
+    def _has_mismatches(self, reports: Reports) -> bool:
+        return bool(self._hidden) or any(report.mismatched for report in reports.values())
 
     def _inspect(self, step: int, then: Callable[[], None]) -> None:
-        order = order_inspection(self._state, step, differs=self._differs, scripted=self.scripted)
+        order = order_inspection(self._state, step, differs=self._differs)
         self._differs = False
         if order is None:
             return then()
@@ -186,7 +168,7 @@ class StepBarrier:
 
     def _on_inspected(self, replies: dict[PeerId, pb.Inspected]) -> None:
         for event in (
-            provenance_events(replies) if self.scripted else state_checked_events(self._decision.step, replies)
+            provenance_events(replies) if self._state.is_script else state_checked_events(self._decision.step, replies)
         ):
             self._journal.record(event)
         self._after_inspection()
@@ -197,27 +179,26 @@ class StepBarrier:
         self._decide()
 
     def _let_the_trace_vote(self) -> None:
-        if self._trace and (origin := self._state.first) and not self._state.vote:
-            self._journal.record(vote(self._trace, self._state, origin.mismatch))
+        if self._trace and (first := self._state.findings.first) and not self._state.findings.vote:
+            self._journal.record(vote(self._trace, self._state, first.mismatch))
 
     def _decide(self) -> None:
         self._let_the_trace_vote()
-        now = time.monotonic()
-        finals = {report.final for report in self._computed.values()}
+        now, reports = time.monotonic(), list(self._computed.values())
+        finals = {report.final for report in reports}
         status = StepStatus(
-            step=next(iter(self._computed.values())).step,
-            reference_loss=0.0
-            if any(report.skipped for report in self._computed.values())
-            else losses_of(self._computed).get(Role.REFERENCE, 0.0),
+            step=reports[0].step,
+            reference_loss=losses_of(self._computed).get(Role.REFERENCE, 0.0),
             elapsed_seconds=now - self._began,
-            scripted=self.scripted,
-            differs=any(report.mismatched for report in self._computed.values()),
+            differs=self._has_mismatches(self._computed),
             is_uneven=len(finals) > 1,
             can_afford_drift=now >= self._drift_affordable,
+            may_defer_update=all(report.may_defer_update for report in reports),
         )
         decision, why_stop = decide(self._state, status)
         if why_stop or decision.last or finals == {True}:
-            self.cut_short = why_stop
+            self._why_stopped = why_stop
+        self.step = status.step + decision.defer_update
         self._tell_ranks(decision)
 
     def _on_updated(self, reports: Reports) -> None:
@@ -228,30 +209,32 @@ class StepBarrier:
             self._drift_affordable = now + _DRIFT_SPACING * (now - self._decided)
         self._record_step(reports)
         done = next(iter(reports.values())).step
-        self._unreported_step, self.has_done_the_last_step = done + 1, self._decision.last
+        self.step, self.has_done_the_last_step = done + 1, self._decision.last
         if all(report.HasField("checkpoint") for report in reports.values()):
             digests = {
                 role: tuple(report.checkpoint for peer_id, report in sorted(reports.items()) if peer_id.role is role)
-                for role in self._state.started.roles
+                for role in self._state.kind.roles
             }
             self._journal.record(Checkpointed(step=done, digests=digests))
 
     def _record_step(self, updated: Reports) -> None:
-        computed, self._computed = self._computed, {}
+        computed, hidden, self._computed, self._hidden = self._computed, self._hidden, {}, []
         if computed or updated:
             mode, measured = self._state.job.mode, self._decision.measure_drift
-            step = step_event(mode, computed, updated, measured, self._service.wire_bytes)
-            is_empty = not (step.complete or step.compared or step.losses)  # A script's last report may be.
-            if not is_empty and (news := self._earlier.news_in(step)):
+            step = step_event(mode, computed, updated, hidden, measured, self._router.wire_bytes)
+            is_empty = not (
+                step.complete or step.compared or step.unmatched or step.losses
+            )  # A script's last report may be.
+            if not is_empty and (news := self._resumed.news_in(step)):
                 self._journal.record(news)
 
     def _on_finished(self, finishes: dict[PeerId, pb.Finish]) -> None:
         self._record_step(updated={})
         self.has_done_the_last_step = True
-        self._inspect(self._unreported_step, then=partial(self._release, finishes))
+        self._inspect(self.step, then=partial(self._release, finishes))
 
     def _release(self, finishes: dict[PeerId, pb.Finish]) -> None:
-        for role in self._state.started.roles:
+        for role in self._state.kind.roles:
             digests = [finish.digest for peer_id, finish in sorted(finishes.items()) if peer_id.role is role]
             num_spare = self._state.job.num_ranks - self._state.job.tp * self._state.job.dp
             self._journal.record(Finished.of_ranks(role, digests[: len(digests) - num_spare]))

@@ -4,15 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pairing.config.options import Mode
+from pairing.compare.mismatch import STAGE_CHECKSUM, WHOLE_STAGE, Mismatch, first_divergence
+from pairing.compare.tallies import Tally, Unmatched
+from pairing.config.job import Mode
 from pairing.coordinator.router import PeerId
-from pairing.probe.keys import STAGE_CHECKSUM, Phase, Role
+from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import add_checksums, to_event, to_tally
-from pairing.store.events import Corrupted, Mismatch, Provenance, Replayed, StateChecked, Step
+from pairing.protocol.convert import to_event, to_tally
+from pairing.store.events import Corrupted, Provenance, Replayed, StateChecked, Step
 
 Reports = dict[PeerId, pb.Report]
-_WHOLE_STAGE = 2**31
 
 
 def losses_of(computed: Reports) -> dict[Role, float]:
@@ -24,38 +25,35 @@ def losses_of(computed: Reports) -> dict[Role, float]:
 
 
 def check_checksums(reports: Reports) -> Iterator[Mismatch]:
-    """The mismatches that a suspect failed to report, so that a pass never rests on its word alone."""
+    """The mismatches that a suspect failed to report: its own comparison runs on the hardware in question."""
     for peer_id, report in sorted(reports.items()):
-        if peer_id.role is Role.SUSPECT and not report.mismatched:
-            expected = reports[PeerId(Role.REFERENCE, peer_id.rank)].rollup
-            if report.rollup != expected:
+        if peer_id.role is Role.SUSPECT and not (report.mismatched or report.unmatched):
+            expected = reports[PeerId(Role.REFERENCE, peer_id.rank)].checksum
+            if report.checksum != expected:
                 is_update = report.stage == pb.Report.UPDATE
                 phase = Phase.FORWARD if not is_update else Phase.UPDATE if report.step else Phase.INIT
-                report.mismatched.add(phase=phase, kind="other", tensors=1)
                 yield Mismatch(
                     step=report.step,
-                    ordinal=_WHOLE_STAGE + is_update,
+                    ordinal=WHOLE_STAGE + is_update,
                     rank=peer_id.rank or 0,
                     phase=phase,
                     site=STAGE_CHECKSUM,
                     reference_digest=expected,
-                    suspect_digest=report.rollup,
+                    suspect_digest=report.checksum,
                 )
 
 
 def replayed_events(step: int, replies: dict[PeerId, pb.Replayed]) -> Iterator[Replayed]:
     for role in Role:
         own = [reply for peer_id, reply in replies.items() if peer_id.role is role]
-        ordinals = {rank: ordinal for reply in own for rank, ordinal in reply.unrepeated.items()}
-        # The ranks that went wrong later only took the error from the first.
-        first = sorted(rank for rank, ordinal in ordinals.items() if ordinal == min(ordinals.values()))
+        first = first_divergence(to_event(Mismatch, each) for reply in own for each in reply.unrepeated)
         yield Replayed(
             step=step,
             role=role,
-            unrepeated=tuple(first),
+            unrepeated=first.ranks if first else (),
             times=min(reply.times for reply in own),
-            wavered=any(reply.wavered for reply in own),
-            checksums=tuple(map(add_checksums, zip(*(reply.checksums for reply in own), strict=False))),
+            flaky=any(reply.flaky for reply in own),
+            checksums=tuple(sum(parts) % 2**64 for parts in zip(*(reply.checksums for reply in own), strict=False)),
             failure=next((reply.failure for reply in own if reply.failure), ""),
         )
 
@@ -73,30 +71,38 @@ def state_checked_events(step: int, replies: dict[PeerId, pb.Inspected]) -> Iter
         yield StateChecked(step=step, role=role, corrupted=tuple(corrupted))
 
 
-def step_event(mode: Mode, computed: Reports, updated: Reports, measured_drift: bool, wire_bytes: int) -> Step:
+def step_event(
+    mode: Mode, computed: Reports, updated: Reports, hidden: list[Mismatch], measured_drift: bool, wire_bytes: int
+) -> Step:
     reports = [*sorted(computed.items()), *sorted(updated.items())]
-    suspect = [(peer_id.rank or 0, report) for peer_id, report in reports if peer_id.role is Role.SUSPECT]
+    suspect = [report for peer_id, report in reports if peer_id.role is Role.SUSPECT]
     waits = [report.waiting_seconds for peer_id, report in updated.items() if peer_id.role is Role.SUSPECT]
 
     noise_to_signal = None
     if mode is Mode.PARAM_SYNC and suspect and computed:
-        noise = sum(report.noise_square for _, report in suspect)
+        noise = sum(report.noise_square for report in suspect)
         signal = sum(report.gradient_square for peer_id, report in computed.items() if peer_id.role is Role.REFERENCE)
         noise_to_signal = (math.sqrt(noise / signal) if signal else math.inf) if noise else 0.0
 
     squares: dict[str, float] = defaultdict(float)
-    for _, report in suspect:
+    for report in suspect:
         for layer, square in sorted(report.drift_squares.items()):
             squares[layer] += square
     # Parameters whose digests agree are at distance zero, with no need to measure.
-    agree = not any(report.mismatched for report in updated.values())
+    agree = not hidden and not any(report.mismatched for report in updated.values())
     knows_drift = mode is Mode.DRIFT and bool(suspect and updated) and (measured_drift or agree)
 
     return Step(
         step=reports[0][1].step,
         complete=bool(updated),
-        compared=tuple(to_tally(rank, tally) for rank, report in suspect for tally in report.compared),
-        mismatched=tuple(to_tally(rank, tally) for rank, report in suspect for tally in report.mismatched),
+        compared=tuple(to_tally(tally) for report in suspect for tally in report.compared),
+        mismatched=(
+            *(to_tally(tally) for report in suspect for tally in report.mismatched),
+            *(Tally(each.rank, each.phase, "other", None, 1, 0) for each in hidden),
+        ),
+        unmatched=tuple(
+            Unmatched(Role(each.role), each.site, each.tensors) for report in suspect for each in report.unmatched
+        ),
         losses=losses_of(computed),
         seconds=max((report.seconds for report in updated.values()), default=0),
         waiting_seconds=sum(waits) / len(waits) if waits else 0,

@@ -3,9 +3,13 @@
 import shutil
 from pathlib import Path
 
-from pairing.config.options import Job
-from pairing.errors import UsageError, file_errors
-from pairing.store.events import Detected, Failure, Joined, Mismatch, Started, Step
+from pairing.compare.mismatch import Mismatch
+from pairing.config.job import Job
+from pairing.config.options import flag_of
+from pairing.errors import Failure, UsageError, file_errors
+from pairing.probe.keys import Workload
+from pairing.report.result import result_json
+from pairing.store.events import Detected, Joined, RunKind, Started, Step
 from pairing.store.folder import RunFolder, check_unused
 from pairing.store.handshake import differing, identifiers, in_environment, in_job
 from pairing.store.journal import Journal
@@ -15,8 +19,8 @@ from pairing.verdict.rules import Verdict, judge
 
 def can_restart(state: RunState) -> bool:
     """After a crash or a stall of the built-in job, once it has begun."""
-    failed = state.failure
-    return bool(failed and failed.failure is not Failure.USAGE and state.num_layers and not state.final_digests)
+    failed, is_built_in = state.failure, state.handshake.workload is Workload.BUILT_IN
+    return bool(failed and failed.failure is not Failure.USAGE and is_built_in and not state.training.final_digests)
 
 
 def job_to_run(asked: Job, resume_from: Path | None) -> Job:
@@ -26,7 +30,7 @@ def job_to_run(asked: Job, resume_from: Path | None) -> Job:
     state = RunState.of(RunFolder(resume_from).events())
     for name in asked.model_fields_set - {"preset"}:
         if getattr(asked, name) not in (getattr(state.job, name), getattr(state.started.job, name)):
-            raise UsageError(f"--resume keeps the run's own job, so --{name.replace('_', '-')} cannot change")
+            raise UsageError(f"--resume keeps the run's own job, so {flag_of(name)} cannot change")
     return state.job
 
 
@@ -37,17 +41,20 @@ def resume(path: Path, wanted: Started, out: Path | None = None) -> Journal:
     if folder.is_in_use():
         raise UsageError(f"--resume {path}: that run is still going")
     # A run that was killed between its final digests and its result has a verdict still to reach.
-    if (state.final_digests and judge(state).verdict is not Verdict.INCONCLUSIVE) or state.started.kind != "live":
+    if (state.training.final_digests and judge(state).verdict is not Verdict.INCONCLUSIVE) or state.kind in (
+        RunKind.CHECK,
+        RunKind.VERIFY,
+    ):
         raise UsageError(f"--resume {path}: that run has finished; read it with `pairing status`")
-    if state.last_step and not state.num_layers:
+    if state.training.last_step and state.is_script:
         raise UsageError(f"--resume {path}: a script's run cannot be resumed; pair it again")
-    if state.started.roles != wanted.roles:
-        raise UsageError(f"--resume {path}: resume it with `pairing {'run' if state.paired else 'train'}`")
+    if state.kind.roles != wanted.roles:
+        raise UsageError(f"--resume {path}: resume it with `pairing {'run' if state.compares else 'train'}`")
     if out and out.resolve() != path.resolve():
         check_unused(out)
         with file_errors(f"--out {out}"):
             folder = RunFolder(Path(shutil.copytree(path, out, dirs_exist_ok=True)))
-    return Journal(folder, state)
+    return Journal(folder, state, result_json)
 
 
 class ResumedRun:
@@ -55,9 +62,9 @@ class ResumedRun:
 
     def __init__(self, journal: Journal) -> None:
         state = journal.state
-        self._ranks = {role: dict(ranks) for role, ranks in state.ranks.items()}
-        self._last_step = state.steps if state.last_step else -1
-        self._wire_bytes = state.last_step.wire_bytes if state.last_step else 0
+        self._ranks = {role: dict(ranks) for role, ranks in state.handshake.ranks.items()}
+        self._last_step = state.training.steps if state.training.last_step else -1
+        self._wire_bytes = state.training.last_step.wire_bytes if state.training.last_step else 0
         events = journal.folder.events() if state.interruptions else ()
         since = state.checkpoint.step if state.checkpoint else -1
         found = (event.mismatch if isinstance(event, Detected) else event for event in events)

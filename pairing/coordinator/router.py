@@ -1,13 +1,18 @@
-"""PeerId is connected: a connection for each worker and each rank, which outlives its streams."""
+"""Admits workers and ranks, relays between paired ranks, and passes the rest on. It does no I/O."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from grpc import StatusCode as Code
+
+from pairing.config.job import MAX_RANKS
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.mailbox import Mailbox
+from pairing.protocol.wire import PROTOCOL
 
 
 class PeerId(NamedTuple):
@@ -20,10 +25,12 @@ class PeerId(NamedTuple):
 
 @dataclass
 class Connection:
+    """A worker's or a rank's. It outlives the streams that carry it."""
+
     peer_id: PeerId
     hello: pb.Hello
     mailbox: Mailbox = field(default_factory=Mailbox)
-    has_mail: asyncio.Event = field(default_factory=asyncio.Event)
+    on_post: Callable[[], None] = lambda: None
     stream: "asyncio.Task[None] | None" = None
     heard: float = field(default_factory=time.monotonic)
     broken_since: float | None = None
@@ -32,4 +39,78 @@ class Connection:
 
     def post(self, message: pb.Message) -> None:
         self.mailbox.post(message)
-        self.has_mail.set()
+        self.on_post()
+
+
+class Refusal(Exception):
+    def __init__(self, code: Code, why: str) -> None:
+        self.code, self.why = code, why
+
+
+class Router:
+    def __init__(self, roles: tuple[Role, ...]) -> None:
+        self.connections: dict[PeerId, Connection] = {}
+        self.wire_bytes = 0
+        self.is_closing = False
+        self.progressed = time.monotonic()
+        self.on_connected: Callable[[Connection], None] = lambda connection: None
+        self.on_message: Callable[[PeerId, pb.Message], None] = lambda peer_id, message: None
+        self._roles = roles
+
+    def workers(self, role: Role | None = None) -> list[Connection]:
+        return [
+            connection
+            for peer_id, connection in self.connections.items()
+            if peer_id.rank is None and role in (None, peer_id.role)
+        ]
+
+    def missing_roles(self) -> list[Role]:
+        """The sides that still lack a worker."""
+        joined = {role: self.workers(role) for role in self._roles}
+        return [
+            role
+            for role, connections in joined.items()
+            if not connections or len(connections) < connections[0].hello.num_nodes
+        ]
+
+    def admit(self, hello: pb.Hello) -> Connection:
+        if self.is_closing:
+            raise Refusal(Code.UNAVAILABLE, "the run is ending")
+        if hello.protocol != PROTOCOL:
+            why = f"it speaks protocol version {hello.protocol}, not {PROTOCOL}; install the same Pairing on both"
+            raise Refusal(Code.FAILED_PRECONDITION, why)
+        if hello.role not in self._roles or hello.rank >= MAX_RANKS:
+            raise Refusal(Code.INVALID_ARGUMENT, f"this run has no such role or rank: {hello.role[:20]}")
+        role = Role(hello.role)
+        worker = next(
+            (connection.peer_id for connection in self.workers(role) if connection.hello.worker == hello.worker), None
+        )
+        if hello.HasField("rank") and not worker:
+            raise Refusal(Code.FAILED_PRECONDITION, "this rank's worker has not joined")
+        peer_id = PeerId(role, hello.rank) if hello.HasField("rank") else worker or self._free_place(role, hello)
+        if peer_id in self.connections and self.connections[peer_id].hello.worker != hello.worker:
+            raise Refusal(Code.ALREADY_EXISTS, f"rank {peer_id.rank} of the {role} is taken")
+        if peer_id not in self.connections:
+            self.connections[peer_id] = Connection(peer_id, hello)
+            self.progressed = time.monotonic()
+            self.on_connected(self.connections[peer_id])
+        return self.connections[peer_id]
+
+    def receive(self, connection: Connection, frame: pb.Frame) -> None:
+        connection.heard, connection.position = time.monotonic(), frame.position
+        if frame.messages or frame.progress != connection.progress:
+            connection.progress, self.progressed = frame.progress, connection.heard
+        for message in connection.mailbox.open(frame):
+            if not message.HasField("relay"):
+                self.on_message(connection.peer_id, message)
+            elif peer := self.connections.get(PeerId(connection.peer_id.role.peer, connection.peer_id.rank)):
+                peer.post(message)
+
+    def _free_place(self, role: Role, hello: pb.Hello) -> PeerId:
+        others = self.workers(role)
+        if others and others[0].hello.num_nodes != hello.num_nodes:
+            raise Refusal(Code.ALREADY_EXISTS, f"the role {role} is taken by a worker with another --nnodes")
+        for node in [hello.node] if hello.HasField("node") else range(min(hello.num_nodes or 1, MAX_RANKS)):
+            if PeerId(role, None, node) not in self.connections:
+                return PeerId(role, None, node)
+        raise Refusal(Code.ALREADY_EXISTS, f"the role {role} is taken by {others[0].hello.host}")

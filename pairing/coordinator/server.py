@@ -1,4 +1,4 @@
-"""Runs a coordinator from its first port to its last word."""
+"""Runs a coordinator from opening its ports to closing them."""
 
 import asyncio
 import signal
@@ -13,20 +13,21 @@ import structlog
 from prometheus_client import CollectorRegistry, write_to_textfile
 
 from pairing.attribution.trace_vote import open_voting_trace
+from pairing.config.address import Address
 from pairing.config.options import parse_duration
+from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.coordinator import web
 from pairing.coordinator.barrier import StepBarrier
 from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.resuming import can_restart, resume
-from pairing.coordinator.router import PeerId
+from pairing.coordinator.router import Router
 from pairing.coordinator.service import Service
 from pairing.coordinator.supervisor import WorkerSupervisor, shut_down_workers
 from pairing.coordinator.watchdog import Watchdog
 from pairing.errors import UsageError
-from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.security import Security
-from pairing.protocol.wire import TOKEN_VARIABLE, Address
 from pairing.report.metrics import RunCollector
+from pairing.report.result import result_json
 from pairing.store.events import Failed, Started
 from pairing.store.folder import RunFolder, check_unused
 from pairing.store.journal import Journal
@@ -98,25 +99,16 @@ class Coordinator:
         """Returns the run as it ended, and the coordinator that is to resume it, if any."""
         server = self.server
         trace = open_voting_trace(server.trace) if server.trace else None
-        service = Service(self.started.roles, self.token)
+        service = Service(router := Router(self.started.roles), self.token)
         listener, http = web.bind(Address.parse(server.http, "--http"))
         address = service.bind(self.listen, self.security)
         if server.resume:
             journal = resume(server.resume, self.started, self.out)
         else:
-            journal = Journal(RunFolder.create(self.out), self.started)
+            journal = Journal(RunFolder.create(self.out), self.started, result_json)
         state, path = journal.state, journal.folder.path
-        barrier = StepBarrier(journal, service, trace)
-        supervisor, watchdog = (
-            WorkerSupervisor(journal, service, barrier, server),
-            Watchdog(service, barrier, state, server),
-        )
-
-        def on_message(peer_id: PeerId, message: pb.Message) -> None:
-            watchdog.allow_for_own_pause()
-            supervisor.on_message(peer_id, message)
-
-        service.on_connected, service.on_message = supervisor.on_connected, on_message
+        supervisor = WorkerSupervisor(journal, router, server, trace)
+        barrier, watchdog = supervisor.barrier, supervisor.watchdog
         registry = CollectorRegistry()
         registry.register(RunCollector(state, watchdog.liveness, server.name or path.resolve().name))
         site = web.Site(state, watchdog.liveness, registry, self.token if server.http_token else "")
@@ -132,7 +124,7 @@ class Coordinator:
                 checks = [company.enter_context(companion(journal, address)) for companion in companions]
                 await _supervise(barrier, watchdog, state, signals, [supervisor.inspect, *filter(None, checks)])
                 restart = server.restarts > 0 and can_restart(state) and not signals.received
-                await shut_down_workers(service, state, restart)
+                await shut_down_workers(router, state, restart)
             if not restart:
                 await self._linger(state, site, signals)
                 return journal, None
@@ -168,7 +160,7 @@ def _stop(barrier: StepBarrier, signals: StopSignals) -> None:
     name, received = signals.received[0]
     may_finish = len(signals.received) == 1 and time.monotonic() < received + _FINISHING_SECONDS
     if not (barrier.has_done_the_last_step and may_finish):
-        barrier.end(barrier.cut_short if barrier.has_finished else f"stopped by {name}")
+        barrier.end(None if barrier.has_finished else f"stopped by {name}")
 
 
 async def _keep_writing(textfile: Path, registry: CollectorRegistry) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 
 import structlog
 
+from pairing.compare.trace import Trace
 from pairing.config.options import parse_duration
 from pairing.config.preflight import check_script_options
 from pairing.config.presets import for_script, sized
@@ -13,15 +14,15 @@ from pairing.coordinator.barrier import StepBarrier
 from pairing.coordinator.decisions import order_reruns
 from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.reports import replayed_events
-from pairing.coordinator.router import Connection, PeerId
-from pairing.coordinator.service import Service
-from pairing.errors import USAGE_EXIT_CODE, UsageError
-from pairing.probe.keys import Role
+from pairing.coordinator.router import Connection, PeerId, Router
+from pairing.coordinator.watchdog import Watchdog
+from pairing.errors import USAGE_EXIT_CODE, Failure, UsageError
+from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_event
-from pairing.protocol.wire import EVERYTHING_PASSED
+from pairing.protocol.wire import ALL_PROBES
 from pairing.report.summary import headline
-from pairing.store.events import Covered, Failed, Failure, Sized
+from pairing.store.events import Covered, Failed, Sized
 from pairing.store.journal import Journal
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
@@ -33,27 +34,30 @@ _PEER_OUTCOMES = {"passed": "passed", "failed": "also failed in", "unfinished": 
 
 
 class WorkerSupervisor:
-    def __init__(self, journal: Journal, service: Service, barrier: StepBarrier, server: ServerOptions) -> None:
-        self._journal, self._state, self._service = journal, journal.state, service
-        self._barrier, self._options = barrier, server
+    def __init__(self, journal: Journal, router: Router, options: ServerOptions, trace: Trace | None = None) -> None:
+        self._journal, self._state, self._router, self._options = journal, journal.state, router, options
+        self.barrier = StepBarrier(journal, router, trace)
+        self.watchdog = Watchdog(router, self.barrier, journal.state, options)
+        router.on_connected, router.on_message = self._on_connected, self._on_message
         self._exits: dict[PeerId, pb.Exit] = {}
         self._reruns: dict[PeerId, pb.Replayed] = {}
         self._crash: tuple[Failed, float] | None = None
 
-    def on_connected(self, connection: Connection) -> None:
+    def _on_connected(self, connection: Connection) -> None:
         if connection.peer_id.rank is None:
             log.info("worker joined", role=connection.peer_id.role.value, host=connection.hello.host)
-            if not self._service.missing_roles():
+            if not self._router.missing_roles():
                 try:
-                    self._assign(self._service.workers())
+                    self._assign(self._router.workers())
                 except UsageError as error:
-                    self._barrier.fail(Failed(failure=Failure.USAGE, role=connection.peer_id.role, detail=str(error)))
+                    self.barrier.fail(Failed(failure=Failure.USAGE, role=connection.peer_id.role, detail=str(error)))
 
-    def on_message(self, peer_id: PeerId, message: pb.Message) -> None:
+    def _on_message(self, peer_id: PeerId, message: pb.Message) -> None:
+        self.watchdog.allow_for_own_pause()
         if self._state.ended:
             return
         if peer_id.rank is not None:
-            self._barrier.on_message(peer_id, message)
+            self.barrier.on_message(peer_id, message)
         elif message.HasField("exit"):
             self._on_exit(peer_id, message.exit)
         elif message.HasField("replayed"):
@@ -69,7 +73,7 @@ class WorkerSupervisor:
         exits = [outcome for peer_id, outcome in self._exits.items() if peer_id.role is peer]
         if any(outcome.failure for outcome in exits):
             outcome = "failed"
-        elif len(exits) == len(self._service.workers(peer)) or self._barrier.has_done_its_part(peer):
+        elif len(exits) == len(self._router.workers(peer)) or self.barrier.has_done_its_part(peer):
             outcome = "passed"
         elif time.monotonic() > deadline:
             outcome = "unfinished"
@@ -79,7 +83,7 @@ class WorkerSupervisor:
         return failed.model_copy(update={"detail": detail, "peer": outcome})
 
     def _work_under_way(self) -> str:
-        barrier = self._barrier
+        barrier = self.barrier
         if not barrier.has_begun:
             return "start-up"
         if barrier.has_done_the_last_step:
@@ -87,15 +91,14 @@ class WorkerSupervisor:
         return f"{'the replay of ' * barrier.is_replaying}step {barrier.step}"
 
     def _assign(self, workers: list[Connection]) -> None:
-        state, scripted = self._state, {connection.hello.scripted for connection in workers}
-        if len(scripted) > 1:
+        state, workloads = self._state, {connection.hello.workload for connection in workers}
+        if len(workloads) > 1:
             raise UsageError("one worker has a command after --, and another has none")
-        self._barrier.scripted = scripted.pop()
-        if self._barrier.scripted:
+        if workloads == {Workload.SCRIPT}:
             job = for_script(state.job)
             check_script_options(job, paired=True)
         else:
-            tested = [connection.hello for connection in workers if connection.peer_id.role is state.started.roles[-1]]
+            tested = [connection.hello for connection in workers if connection.peer_id.role is state.kind.roles[-1]]
             on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
             num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
             sharing = max(
@@ -107,7 +110,7 @@ class WorkerSupervisor:
         for connection in workers:
             assignment = pb.Assignment(
                 job=state.job.model_dump_json(),
-                paired=state.paired,
+                paired=state.compares,
                 timeout_seconds=parse_duration(self._options.timeout),
                 reconnect_seconds=parse_duration(self._options.reconnect),
                 node=connection.peer_id.node,
@@ -118,12 +121,12 @@ class WorkerSupervisor:
             connection.post(pb.Message(assignment=assignment))
 
     def _on_exit(self, peer_id: PeerId, outcome: pb.Exit) -> None:
-        barrier = self._barrier
+        barrier = self.barrier
         self._exits[peer_id] = outcome
         if outcome.HasField("covered"):
             self._journal.record(to_event(Covered, outcome.covered))
         if outcome.was_asked_to_stop and barrier.has_finished:
-            barrier.end(barrier.cut_short)
+            barrier.end()
         elif outcome.was_asked_to_stop:
             barrier.fail(to_event(Failed, outcome, role=peer_id.role))
         elif outcome.failure:
@@ -132,23 +135,27 @@ class WorkerSupervisor:
             barrier.end(
                 f"the {peer_id.role}'s {'ranks ended early' if barrier.has_begun else 'command ran no torch code'}"
             )
-        elif len(self._exits) == len(self._service.workers()) and not self._crash:
-            if order := order_reruns(self._state) if barrier.scripted else None:
-                for connection in self._service.workers():
+        elif len(self._exits) == len(self._router.workers()) and not self._crash:
+            if order := order_reruns(self._state):
+                for connection in self._router.workers():
                     connection.post(pb.Message(decision=order))
             else:
-                barrier.end(barrier.cut_short)
+                barrier.end()
 
     def _on_failure(self, failed: Failed) -> None:
-        if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not self._state.paired:
-            self._barrier.fail(failed)
+        if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not self._state.compares:
+            self.barrier.fail(failed)
         elif not self._crash:
-            usual = self._state.last_step.seconds if self._state.steps and self._state.last_step else 0
-            wait = _GRACE_SECONDS + usual if self._barrier.has_begun else _GRACE_SECONDS_AT_START
+            usual = (
+                self._state.training.last_step.seconds
+                if self._state.training.steps and self._state.training.last_step
+                else 0
+            )
+            wait = _GRACE_SECONDS + usual if self.barrier.has_begun else _GRACE_SECONDS_AT_START
             self._crash = failed, time.monotonic() + wait
             # The reference must not stand waiting for a suspect that is gone to free its window.
-            release = pb.Message(relay=pb.PeerMessage(passed=EVERYTHING_PASSED).SerializeToString())
-            for peer_id, connection in self._service.connections.items():
+            release = pb.Message(relay=pb.PeerMessage(release={"below": ALL_PROBES}).SerializeToString())
+            for peer_id, connection in self._router.connections.items():
                 if failed.role is Role.SUSPECT and peer_id.role is Role.REFERENCE and peer_id.rank is not None:
                     connection.post(release)
         elif failed.failure is Failure.KILLED and failed.role is self._crash[0].role:
@@ -156,24 +163,24 @@ class WorkerSupervisor:
 
     def _on_rerun(self, peer_id: PeerId, reply: pb.Replayed) -> None:
         self._reruns[peer_id] = reply
-        if self._state.first and len(self._reruns) == len(self._service.workers()):
-            for replayed in replayed_events(self._state.first.mismatch.step, self._reruns):
+        if self._state.findings.first and len(self._reruns) == len(self._router.workers()):
+            for replayed in replayed_events(self._state.findings.first.mismatch.step, self._reruns):
                 self._journal.record(replayed)
-            self._barrier.end(self._barrier.cut_short)
+            self.barrier.end()
 
 
 _SHUTDOWN_SECONDS = 3
 
 
-async def shut_down_workers(service: Service, state: RunState, restart: bool) -> None:
+async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:
     """Tells every worker the verdict, or to dial again, and gives them a status to hang up."""
-    service.is_closing = True
+    router.is_closing = True
     judgement, problem = judge(state), state.usage_problem
     culprit = judgement.culprit
     # In a script, a branch on the clock can look the same as a fault that is seen once.
     if state.injected or (culprit and culprit.seen_once and state.is_script):
         culprit = None
-    for peer_id, connection in service.connections.items():
+    for peer_id, connection in router.connections.items():
         end = pb.End(
             exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
             headline=problem or f"{headline(state)}\n{judgement.reason}",
@@ -182,5 +189,5 @@ async def shut_down_workers(service: Service, state: RunState, restart: bool) ->
         )
         connection.post(pb.Message(end=end))
     deadline = time.monotonic() + _SHUTDOWN_SECONDS
-    while any(connection.stream for connection in service.connections.values()) and time.monotonic() < deadline:
+    while any(connection.stream for connection in router.connections.values()) and time.monotonic() < deadline:
         await asyncio.sleep(0.01)

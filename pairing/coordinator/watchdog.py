@@ -5,12 +5,12 @@ import time
 from pairing.config.options import parse_duration
 from pairing.coordinator.barrier import StepBarrier
 from pairing.coordinator.options import ServerOptions
-from pairing.coordinator.router import Connection
-from pairing.coordinator.service import Service
+from pairing.coordinator.router import Connection, Router
+from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.protocol.wire import HEARTBEAT_SECONDS
 from pairing.report.status import Liveness
-from pairing.store.events import Failed, Failure
+from pairing.store.events import Failed
 from pairing.store.state import RunState
 
 _SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
@@ -19,9 +19,9 @@ _LOADING_SECONDS = 1800
 
 
 class Watchdog:
-    def __init__(self, service: Service, barrier: StepBarrier, state: RunState, server: ServerOptions) -> None:
-        self._service, self._barrier, self._state = service, barrier, state
-        self._timeout, self._reconnect = parse_duration(server.timeout), parse_duration(server.reconnect)
+    def __init__(self, router: Router, barrier: StepBarrier, state: RunState, options: ServerOptions) -> None:
+        self._router, self._barrier, self._state = router, barrier, state
+        self._timeout, self._reconnect = parse_duration(options.timeout), parse_duration(options.reconnect)
         self._awake = time.monotonic()
 
     def allow_for_own_pause(self) -> None:
@@ -31,8 +31,8 @@ class Watchdog:
         if paused > max(self._timeout, _SILENT_SECONDS):  # The workers have given up, or are about to.
             self._barrier.end(f"the coordinator itself was frozen for {paused:.0f} s, longer than --timeout")
         elif paused > HEARTBEAT_SECONDS:
-            self._service.progressed = min(self._service.progressed + paused, now)
-            for connection in self._service.connections.values():
+            self._router.progressed = min(self._router.progressed + paused, now)
+            for connection in self._router.connections.values():
                 connection.heard = min(connection.heard + paused, now)
                 connection.broken_since = connection.broken_since and min(connection.broken_since + paused, now)
 
@@ -41,29 +41,29 @@ class Watchdog:
         for connection in self._needed():
             if connection.broken_since and time.monotonic() - connection.broken_since > self._reconnect:
                 return _failed(Failure.LOST, connection, "was lost: its connection broke and did not come back")
-        if time.monotonic() - self._service.progressed <= self._timeout:
+        if time.monotonic() - self._router.progressed <= self._timeout:
             return None
-        for role in self._service.missing_roles():
+        for role in self._router.missing_roles():
             return Failed(failure=Failure.STALLED, role=role, detail=f"did not join within {self._timeout:g} s")
         return self._silent() or self._stuck(self._timeout)
 
     def liveness(self) -> Liveness:
         """What the page shows, long before the run is given up."""
-        usual = self._state.last_step.seconds if self._state.last_step else 0
+        usual = self._state.training.last_step.seconds if self._state.training.last_step else 0
         trouble = None if self._state.ended else self._silent() or self._stuck(max(5 * HEARTBEAT_SECONDS, 3 * usual))
-        nodes = {role: self._doing(role) for role in self._state.started.roles}
+        nodes = {role: self._doing(role) for role in self._state.kind.roles}
         if not trouble:
             return Liveness(is_alive=True, nodes=nodes)
-        peer_id = f"The {trouble.role}" + ("" if trouble.rank is None else f"'s rank {trouble.rank}")
-        return Liveness(True, f"{peer_id} {trouble.detail}.", nodes | {trouble.role: "stalled"})
+        who = f"The {trouble.role}" + ("" if trouble.rank is None else f"'s rank {trouble.rank}")
+        return Liveness(True, f"{who} {trouble.detail}.", nodes | {trouble.role: "stalled"})
 
     def _doing(self, role: Role) -> str:
-        if role in self._service.missing_roles():
+        if role in self._router.missing_roles():
             return "not joined"
         return "finishing" if self._barrier.has_released_ranks else "running" if self._barrier.has_begun else "loading"
 
     def _needed(self) -> list[Connection]:
-        connections = self._service.connections.values()
+        connections = self._router.connections.values()
         return [
             connection
             for connection in connections
@@ -78,7 +78,7 @@ class Watchdog:
         return _failed(Failure.STALLED, connection, f"has been frozen or cut off for {now - connection.heard:.0f} s")
 
     def _stuck(self, limit: float) -> Failed | None:
-        barrier, idle = self._barrier, time.monotonic() - self._service.progressed
+        barrier, idle = self._barrier, time.monotonic() - self._router.progressed
         is_loading = not any(connection.progress for connection in self._needed()) or barrier.has_released_ranks
         if idle <= max(limit, _LOADING_SECONDS * is_loading) or not self._needed():
             return None

@@ -10,9 +10,9 @@ from aiohttp import BasicAuth, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
+from pairing.config.address import Address
 from pairing.errors import file_errors
 from pairing.probe.keys import Phase
-from pairing.protocol.wire import Address
 from pairing.report.page import live_page, plotly_script
 from pairing.report.status import Liveness, Status
 from pairing.report.view import view_of

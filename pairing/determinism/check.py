@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pairing.attach.options import AttachOptions
-from pairing.config.options import Job, parse_duration
+from pairing.config.job import Job
+from pairing.config.options import parse_duration
 from pairing.determinism.diagnosis import Diagnosis, first_guess
 from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.determinism.subjects import Subject, run_until_different
-from pairing.store.events import Ended, Started
+from pairing.report.result import result_json
+from pairing.store.events import Ended, RunKind, Started
 from pairing.store.folder import RunFolder
 from pairing.store.journal import Journal
 
@@ -19,7 +21,7 @@ from pairing.store.journal import Journal
 @contextmanager
 def study(started: Started, out: Path | None) -> Iterator[tuple[Journal, Path]]:
     """A run folder and a scratch folder. An interrupted study still ends with a result."""
-    journal = Journal(RunFolder.create(out), started)
+    journal = Journal(RunFolder.create(out), started, result_json)
     with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
         try:
             yield journal, Path(scratch)
@@ -37,19 +39,19 @@ def check_determinism(
 ) -> Journal:
     """`make_subject` takes a scratch folder and a folder for logs."""
     varied = parse_vary(options.vary)
-    started = Started(kind="check", job=Job(steps=options.steps), vary=tuple(varied), command_line=command_line)
+    started = Started(kind=RunKind.CHECK, job=Job(steps=options.steps), vary=tuple(varied), command_line=command_line)
     with study(started, out) as (journal, scratch):
         subject = make_subject(scratch, journal.folder.logs)
-        watch = AttachOptions(stop_after=options.steps, deterministic=options.deterministic)
-        runs = run_until_different(subject, options.num_runs, watch)
+        attach = AttachOptions(stop_after=options.steps, deterministic=options.deterministic)
+        runs = run_until_different(subject, options.num_runs, attach)
         for event in runs.events():
             journal.record(event)
-        if runs.other and (divergences := runs.pair().first_divergences()):
+        if runs.other and (divergences := runs.pair().first_divergence()):
             found = iter([first_guess(divergences[0], runs)])
             if not options.no_diagnose:
                 tell(f"run {runs.number} differs from run 1; rerunning to find out why")
                 deadline = time.monotonic() + parse_duration(options.diagnose_budget)
-                found = Diagnosis(subject, watch, runs.number, deadline).diagnose(runs)
+                found = Diagnosis(subject, attach, runs.number, deadline).diagnose(runs)
             for diagnosed in found:
                 journal.record(diagnosed)
     return journal

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 
 from pairing.attach.launcher import Outcome
 from pairing.attach.options import AttachOptions, Pin
+from pairing.compare.mismatch import Difference
 from pairing.compare.operators import TARGET_FILE, Blame, Value, allocates, blame, read_operators
-from pairing.compare.streams import StepEnd
 from pairing.determinism.subjects import Runs, Subject
-from pairing.probe.keys import Phase
-from pairing.store.events import Cause, Diagnosed, Difference
-from pairing.store.from_streams import StreamDivergence
+from pairing.probe.keys import Phase, Role
+from pairing.store.events import Cause, Diagnosed
+from pairing.store.from_streams import StreamMismatch
 
 MAX_RERUNS = 60
 
@@ -48,7 +48,7 @@ def cause(kind: str, confirmed: bool, evidence: str = "") -> Cause:
     return Cause(kind=kind, detail=f"{detail} ({evidence})" if evidence else detail, confirmed=confirmed, fix=fix)
 
 
-def first_guess(divergence: StreamDivergence, runs: Runs) -> Diagnosed:
+def first_guess(divergence: StreamMismatch, runs: Runs) -> Diagnosed:
     """What can be said with no rerun."""
     if divergence.recomputed:
         guess = cause("recomputation", confirmed=True)
@@ -64,14 +64,14 @@ def first_guess(divergence: StreamDivergence, runs: Runs) -> Diagnosed:
 @dataclass
 class Diagnosis:
     subject: Subject
-    watch: AttachOptions
+    attach: AttachOptions
     number: int
     """Of the run that differed from the first."""
     deadline: float
     num_reruns: int = 0
 
     def diagnose(self, runs: Runs) -> Iterator[Diagnosed]:
-        while divergences := runs.pair(self.watch.stop_after).first_divergences():
+        while divergences := runs.pair(self.attach.stop_after).first_divergence():
             divergence, self._found = divergences[0], first_guess(divergences[0], runs)
             try:
                 pins = self._explain(divergence, runs)
@@ -84,34 +84,34 @@ class Diagnosis:
             for pin in pins:
                 evidence = runs.other.leftovers[0] if pin is Pin.LEFTOVER and runs.other else ""
                 yield self._found.model_copy(update={"cause": cause(pin, True, evidence)})
-            last_step = self.watch.stop_after or _last_step(runs)
-            pinned = [*self.watch.pins, *pins]
-            self.watch = replace(self.watch, pins=pinned, stop_after=last_step, stop_from_process=divergence.process)
+            last_step = self.attach.stop_after or _last_step(runs)
+            pinned = [*self.attach.pins, *pins]
+            self.attach = replace(self.attach, pins=pinned, stop_after=last_step, stop_from_process=divergence.process)
             try:
-                runs = self._rerun(self.watch)
+                runs = self._rerun(self.attach)
             except TimeoutError:
                 return
 
-    def _explain(self, divergence: StreamDivergence, runs: Runs) -> list[Pin]:
+    def _explain(self, divergence: StreamMismatch, runs: Runs) -> list[Pin]:
         """The fewest pins that remove a divergence. It adds what else it learns to `_found`."""
         if divergence.recomputed:
             return []
-        watch = replace(self.watch, stop_after=divergence.mismatch.step, stop_from_process=divergence.process)
+        attach = replace(self.attach, stop_after=divergence.mismatch.step, stop_from_process=divergence.process)
         if self._found.cause.kind == Pin.LEFTOVER:
             # Later launches may all resume alike, so only the first run shows what a fresh start gives.
-            watch = replace(watch, pins=[*watch.pins, Pin.LEFTOVER])
-            if _is_gone(divergence, Runs(runs.first, self._launch(self.number, watch), self.number)):
+            attach = replace(attach, pins=[*attach.pins, Pin.LEFTOVER])
+            if _is_gone(divergence, Runs(runs.first, self._launch(self.number, attach), self.number)):
                 return [Pin.LEFTOVER]
 
-        recurs, blamed = self._zoom(divergence, watch)
+        recurs, blamed = self._trace_operators(divergence, attach)
         if not recurs:
             self._remark("it did not recur in a rerun")
             return []
 
         def is_removed_by(pins: list[Pin]) -> bool:
-            return _is_gone(divergence, self._rerun(replace(watch, pins=[*watch.pins, *pins])))
+            return _is_gone(divergence, self._rerun(replace(attach, pins=[*attach.pins, *pins])))
 
-        candidates: list[Pin] = [pin for pin in self.subject.pins if pin not in watch.pins and pin is not Pin.LEFTOVER]
+        candidates: list[Pin] = [pin for pin in self.subject.pins if pin not in attach.pins and pin is not Pin.LEFTOVER]
         candidates.sort(key=lambda pin: pin not in _likely(blamed))
         if pins := fewest_that_suffice(candidates, is_removed_by):
             return pins
@@ -125,13 +125,15 @@ class Diagnosis:
         self._found = self._found.model_copy(update={"cause": remarked})
         return self._found
 
-    def _zoom(self, divergence: StreamDivergence, watch: AttachOptions) -> tuple[bool, Blame | None]:
+    def _trace_operators(self, divergence: StreamMismatch, attach: AttachOptions) -> tuple[bool, Blame | None]:
         """Whether the divergence comes again with nothing more pinned, and which operator begins it."""
         mismatch = divergence.mismatch
-        if not mismatch.parted:
-            zoom = replace(watch, zoom=[divergence.process, mismatch.rank, *mismatch.position])
-            ours = self._launch(1, zoom).folder
-            theirs = self._launch(self.number, replace(zoom, zoom_against=str(ours))).folder
+        if not mismatch.desynchronized:
+            first, later = (
+                [divergence.process, mismatch.rank, mismatch.step, mismatch.ordinal_on(role)] for role in Role
+            )
+            ours = self._launch(1, replace(attach, trace_to=first)).folder
+            theirs = self._launch(self.number, replace(attach, trace_to=later, measure_against=str(ours))).folder
             if (ours / TARGET_FILE).exists() and (theirs / TARGET_FILE).exists():
                 right, wrong = (json.loads((folder / TARGET_FILE).read_text()) for folder in (ours, theirs))
                 if right["value"][1] != wrong["value"][1]:
@@ -140,24 +142,27 @@ class Diagnosis:
                     place = {"op": blamed.operator.name, "source": blamed.operator.source} if blamed else {}
                     self._found = self._found.model_copy(update={"difference": difference, **place})
                     return True, blamed
-        return not _is_gone(divergence, self._rerun(watch)), None
+        return not _is_gone(divergence, self._rerun(attach)), None
 
-    def _rerun(self, watch: AttachOptions) -> Runs:
-        return Runs(self._launch(1, watch), self._launch(self.number, watch), self.number)
+    def _rerun(self, attach: AttachOptions) -> Runs:
+        return Runs(self._launch(1, attach), self._launch(self.number, attach), self.number)
 
-    def _launch(self, number: int, watch: AttachOptions) -> Outcome:
+    def _launch(self, number: int, attach: AttachOptions) -> Outcome:
         if self.num_reruns == MAX_RERUNS or time.monotonic() > self.deadline:
             raise TimeoutError
         self.num_reruns += 1
-        return self.subject.run(number, watch, self.deadline)
+        return self.subject.run(number, attach, self.deadline)
 
 
-def _is_gone(divergence: StreamDivergence, runs: Runs) -> bool:
+def _is_gone(divergence: StreamMismatch, runs: Runs) -> bool:
     """Both reruns got as far as the divergence, and agree up to and including it."""
     if runs.first.failure or not runs.other or runs.other.failure or not runs.first.streams:
         return False
-    remaining = runs.pair(divergence.mismatch.step).first_divergences()
-    return not remaining or remaining[0].position > divergence.position
+    stream, mismatch = (divergence.process, divergence.mismatch.rank), divergence.mismatch
+    remaining = runs.pair(mismatch.step).first_mismatches()
+    return all(
+        each.mismatch.position > mismatch.position for each in remaining if (each.process, each.mismatch.rank) == stream
+    )
 
 
 def _likely(blamed: Blame | None) -> tuple[Pin, ...]:
@@ -172,8 +177,7 @@ def _likely(blamed: Blame | None) -> tuple[Pin, ...]:
 
 def _last_step(runs: Runs) -> int:
     """Reruns stop there, before the end of the script, where it saves and uploads."""
-    ends = (entry for stream in runs.first.streams.values() for entry in stream if isinstance(entry, StepEnd))
-    return max((end.step for end in ends), default=1)
+    return max((end.step for stream in runs.first.streams.values() for end in stream.step_ends()), default=1)
 
 
 def fewest_that_suffice(candidates: list[Pin], suffice: Callable[[list[Pin]], bool]) -> list[Pin]:

@@ -17,7 +17,7 @@ class Subject(Protocol):
     pins: tuple[Pin, ...]
     """What a rerun of it can hold still."""
 
-    def run(self, number: int, watch: AttachOptions, deadline: float | None = None) -> Outcome:
+    def run(self, number: int, attach: AttachOptions, deadline: float | None = None) -> Outcome:
         """A rerun of run `number` sees the same `PAIRING_RUN`, and the same varied values."""
 
 
@@ -31,17 +31,17 @@ class Command:
     def __post_init__(self) -> None:
         self.pins = tuple(pin for pin in Pin if pin is not Pin.ENVIRONMENT or self.varied)
 
-    def run(self, number: int, watch: AttachOptions, deadline: float | None = None) -> Outcome:
-        turn = 0 if Pin.ENVIRONMENT in watch.pins else number - 1
+    def run(self, number: int, attach: AttachOptions, deadline: float | None = None) -> Outcome:
+        turn = 0 if Pin.ENVIRONMENT in attach.pins else number - 1
         variables = {name: values[turn % len(values)] for name, values in self.varied.items()}
         variables["PAIRING_RUN"] = str(number)
-        if Pin.HASH in watch.pins:
+        if Pin.HASH in attach.pins:
             variables["PYTHONHASHSEED"] = "0"
-        if Pin.THREADS in watch.pins:
+        if Pin.THREADS in attach.pins:
             variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         self.num_launches += 1
         with (self.logs / f"launch-{self.num_launches}.log").open("wb") as log:
-            return self.runner.run(watch, variables, log, deadline)
+            return self.runner.run(attach, variables, log, deadline)
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ class Runs:
         return [*self.pair().events(), *self.other.failed(Role.SUSPECT)]
 
 
-def run_until_different(subject: Subject, num_runs: int, watch: AttachOptions) -> Runs:
-    runs = Runs(subject.run(1, watch), None, 1)
+def run_until_different(subject: Subject, num_runs: int, attach: AttachOptions) -> Runs:
+    runs = Runs(subject.run(1, attach), None, 1)
     for number in range(2, num_runs + 1):
-        if runs.first.failure or (runs.other and (runs.other.failure or runs.pair().first_divergences())):
+        if runs.first.failure or (runs.other and (runs.other.failure or runs.pair().first_divergence())):
             break
-        runs = Runs(runs.first, subject.run(number, watch), number)
+        runs = Runs(runs.first, subject.run(number, attach), number)
     return runs

@@ -1,13 +1,14 @@
-"""Records a run's digests, and later holds another run against them."""
+"""Records a run's digests, and later compares another run with them."""
 
 import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pairing.attach.launcher import CommandRunner, Outcome
+from pairing.attach.launcher import CommandRunner
 from pairing.attach.options import AttachOptions, Pin
+from pairing.attribution.replay import Replay
+from pairing.compare.mismatch import first_divergence
 from pairing.compare.streams import read_streams
 from pairing.compare.trace import Manifest, Trace, write_trace
 from pairing.coordinator.options import ServerOptions
@@ -17,15 +18,13 @@ from pairing.determinism.subjects import Command
 from pairing.errors import UsageError
 from pairing.fleet.local import run_locally
 from pairing.probe.keys import Role
-from pairing.store.events import Ended, Event, Replayed, Started, Step
-from pairing.store.from_streams import StreamPair, coverage, finished_events, joined_events
+from pairing.store.events import Ended, Replayed, RunKind, Started
+from pairing.store.from_streams import StreamPair, recorded_events
 from pairing.store.journal import Journal
 from pairing.verdict.rules import Verdict, judge
 
-_ALONE = (Role.REFERENCE,)
 
-
-def _watch(manifest: Manifest, steps: int | None) -> AttachOptions:
+def _attach_options(manifest: Manifest, steps: int | None) -> AttachOptions:
     job = manifest.job
     return AttachOptions(stop_after=steps, deterministic=manifest.deterministic, inject=list(job.inject), seed=job.seed)
 
@@ -36,7 +35,7 @@ def _train_recording(started: Started, out: Path | None, streams: Path, progress
 
 def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ...], progress: Companion) -> Journal:
     """Writes the trace only if the run reached its end."""
-    started = Started(job=manifest.job, roles=_ALONE, records_trace=True, command_line=line)
+    started = Started(job=manifest.job, kind=RunKind.RECORD, command_line=line)
 
     def keep(streams: Path) -> None:
         write_trace(path, manifest.model_copy(update={"num_streams": len(read_streams(streams))}), streams)
@@ -50,8 +49,8 @@ def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ..
 
     with study(started, out) as (journal, scratch):
         command = Command(CommandRunner(manifest.command, scratch), journal.folder.logs, {})
-        outcome = command.run(1, _watch(manifest, manifest.job.steps))
-        for event in _events_alone(outcome):
+        outcome = command.run(1, _attach_options(manifest, manifest.job.steps))
+        for event in [*recorded_events(outcome.streams), *outcome.failed(Role.REFERENCE)]:
             journal.record(event)
         journal.record(Ended(cut_short=None if outcome.streams else "the command ran no torch code"))
         if judge(journal.state).verdict is None:
@@ -59,21 +58,10 @@ def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ..
     return journal
 
 
-def _events_alone(outcome: Outcome) -> Iterator[Event]:
-    yield from joined_events(Role.REFERENCE, outcome.streams)
-    for step in StreamPair(outcome.streams, outcome.streams).events():
-        if isinstance(step, Step):
-            losses = {role: loss for role, loss in step.losses.items() if role in _ALONE}
-            yield step.model_copy(update={"compared": (), "losses": losses})
-    yield coverage(outcome.streams)
-    yield from finished_events(Role.REFERENCE, outcome.streams)
-    yield from outcome.failed(Role.REFERENCE)
-
-
 def verify_job(trace: Trace, started: Started, out: Path | None, progress: Companion) -> Journal:
     with study(started, out) as (journal, scratch):
         (streams := scratch / "streams").mkdir()
-        alone = _train_recording(Started(job=started.job, roles=_ALONE), scratch / "run", streams, progress)
+        alone = _train_recording(Started(job=started.job, kind=RunKind.RECORD), scratch / "run", streams, progress)
         shutil.copytree(alone.folder.logs, journal.folder.logs, dirs_exist_ok=True)
         ending = alone.state.ended or Ended(cut_short="it did not end")
         for event in StreamPair(trace.streams, read_streams(streams), is_cut_short=bool(ending.cut_short)).events():
@@ -93,17 +81,19 @@ def verify_command(trace: Trace, started: Started, out: Path | None, again: Mani
         raise UsageError(f"--step-offset {step_offset} is past the trace's {last_step} steps")
     with study(started, out) as (journal, scratch):
         command = Command(CommandRunner(again.command, scratch), journal.folder.logs, {})
-        watch = _watch(again, last_step and last_step - step_offset)
-        outcome = command.run(2, watch)
+        attach = _attach_options(again, last_step and last_step - step_offset)
+        outcome = command.run(2, attach)
         pair = StreamPair(trace.streams, outcome.streams, last_step, step_offset, bool(outcome.failure))
         for event in [*(pair.events() if outcome.streams else ()), *outcome.failed(Role.SUSPECT)]:
             journal.record(event)
-        if judge(journal.state).verdict is Verdict.NOT_COMPARABLE and (first := journal.state.first):
+        if judge(journal.state).verdict is Verdict.NOT_COMPARABLE and (first := journal.state.findings.first):
             # Another environment is an excuse only for a script that repeats itself.
-            step = first.mismatch.step
-            rerun = command.run(2, replace(watch, stop_after=step, pins=[Pin.LEFTOVER]))
-            ranks = {
-                each.mismatch.rank for each in StreamPair(outcome.streams, rerun.streams, step).first_divergences()
-            }
-            journal.record(Replayed(step=step, role=Role.SUSPECT, unrepeated=tuple(sorted(ranks))))
+            step = first.mismatch.step - step_offset
+            ordinals = {each.rank: each.ordinal for each in first.mismatches}
+            replay = Replay(outcome.by_rank(), step, ordinals)
+            replay.run(lambda: command.run(2, replace(attach, stop_after=step, pins=[Pin.LEFTOVER])).by_rank(), times=1)
+            unrepeated = first_divergence(replay.differences[0])
+            journal.record(
+                Replayed(step=first.mismatch.step, role=Role.SUSPECT, unrepeated=unrepeated.ranks if unrepeated else ())
+            )
     return journal

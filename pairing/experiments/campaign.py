@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from pairing.config.job import updated
 from pairing.config.model_files import load_architecture
-from pairing.config.options import updated
 from pairing.config.preflight import check_job, check_options
 from pairing.errors import USAGE_EXIT_CODE, UsageError, file_errors
 from pairing.experiments.findings import CAMPAIGN_FILE, ROWS_FILE, CampaignTables, read_rows
 from pairing.experiments.plan import Campaign
-from pairing.process import Child
+from pairing.process import Child, rank_environment
 from pairing.store.folder import check_unused
-from pairing.worker.work import rank_environment
 
 
 def prepare(campaign: Campaign, folder: Path) -> None:
@@ -26,7 +27,7 @@ def prepare(campaign: Campaign, folder: Path) -> None:
     check_job(updated(job, inject=specs, steps=max(campaign.fault_steps)))
     plan, rows = folder / CAMPAIGN_FILE, folder / ROWS_FILE
     with file_errors(f"--out {folder}"):
-        if not (plan.is_file() and plan.read_text() == campaign.model_dump_json(indent=2)):
+        if not (_holds(plan, campaign)):
             check_unused(folder)
             folder.mkdir(parents=True, exist_ok=True)
             plan.write_text(campaign.model_dump_json(indent=2))
@@ -34,11 +35,18 @@ def prepare(campaign: Campaign, folder: Path) -> None:
             file.truncate(rows.read_bytes().rfind(b"\n") + 1)
 
 
+def _holds(plan: Path, campaign: Campaign) -> bool:
+    try:
+        return Campaign.model_validate_json(plan.read_bytes()).model_dump() == campaign.model_dump()
+    except (OSError, ValidationError):
+        return False
+
+
 def run_campaign(campaign: Campaign, folder: Path, show: Callable[[int, int], object]) -> CampaignTables:
     """`show` is told how many rows are done, and of how many."""
     total = len(campaign.arms) * (campaign.faults + 1) + 1
     command = [sys.executable, "-P", "-m", "pairing.experiments.ranks", str(folder)]
-    with (folder / "ranks.log").open("ab") as log, Child(command, rank_environment(campaign.job), log) as ranks:
+    with (folder / "ranks.log").open("ab") as log, Child(command, rank_environment(campaign.job.threads), log) as ranks:
         while (code := ranks.poll()) is None:
             show((folder / ROWS_FILE).read_bytes().count(b"\n"), total)
             time.sleep(0.5)

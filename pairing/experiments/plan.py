@@ -6,7 +6,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, ValidationError
 
-from pairing.config.options import GUARD_NAMES, Count, GuardName, Job, Options, explain
+from pairing.config.job import GUARD_NAMES, GuardName, Job
+from pairing.config.options import Count, Options, explain
 from pairing.config.presets import read_toml
 from pairing.errors import UsageError
 

@@ -1,24 +1,25 @@
-"""One arm of a campaign: a training run that can go back to a status, and be held against itself."""
+"""The training run of a campaign's trials. It can go back to a step, and be compared with its fault-free self."""
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pairing.config.options import Mode
-from pairing.guards.steps import GuardedSteps
-from pairing.probe.keys import Probe, ProbeKey
+from pairing.compare.alignment import align
+from pairing.compare.mismatch import Mismatch
+from pairing.guards.steps import GuardedStepper, first_among
+from pairing.probe.keys import Phase, Probe, ProbeKey
+from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap
 from pairing.probe.tensors import as_integers
 from pairing.store.events import Alarm
-from pairing.worker.policies import Policy
+from pairing.workload.loop import train
 from pairing.workload.trainer import Trainer
-
-_NEVER = 2**31 - 1, 0
 
 
 class GroundTruth(Tap):
@@ -51,25 +52,16 @@ class TrialSteps:
 
 class TrialRunner:
     def __init__(self, trainer: Trainer, guards: list[str]) -> None:
-        self.trainer, self._guarded = trainer, GuardedSteps(guards) if guards else None
+        self.trainer, self._guarded = trainer, GuardedStepper(guards) if guards else None
 
     def run(
         self, steps: range, hardware: Tap, *, lockstep: bool = False, truth: GroundTruth | None = None
     ) -> TrialSteps:
-        trainer, taken = self.trainer, TrialSteps(truth)
-        hardware = Chain(hardware, truth) if truth else hardware
-        for step in steps:
-            if self._guarded:
-                one = self._guarded.take(trainer, step, hardware)
-                loss = one.loss
-                taken.alarms += one.alarms
-            else:
-                policy = Policy(Mode.LOCKSTEP)
-                tap = Chain(hardware, policy) if lockstep else hardware
-                trainer.apply(step, gradients := trainer.compute(step, tap), tap)
-                loss = gradients.loss.item()
-                taken.probes += policy.probes
-            taken.losses.append(trainer.mesh.world.sum(torch.tensor(loss, device=trainer.device)).item())
+        taken = TrialSteps(truth)
+        prober = Prober(taken.probes.append, immediate=frozenset(Phase)) if lockstep and not self._guarded else None
+        for _, loss in train(self.trainer, steps, Chain(hardware, *filter(None, (truth, prober))), self._guarded):
+            taken.alarms += self._guarded.alarms if self._guarded else []
+            taken.losses.append(self.trainer.mesh.world.sum(loss).item())
         return taken
 
     def masters(self) -> list[Tensor]:
@@ -95,19 +87,15 @@ class TrialRunner:
         return {"changed": bool(changed), "drift": math.sqrt(square)}
 
     def findings(self, clean: TrialSteps, faulty: TrialSteps) -> dict[str, Any]:
-        differing = (seen.key for right, seen in zip(clean.probes, faulty.probes, strict=True) if right != seen)
+        def first_of_all_ranks(mine: Iterator[Mismatch]) -> list[object] | None:
+            first = first_among(self.trainer.mesh.world, self.trainer.device, list(islice(mine, 1)), clean.probes)
+            return [first.mismatch.step, first.mismatch.phase, first.mismatch.site] if first else None
+
+        pairs, changed = list(align(clean.probes, faulty.probes)), faulty.truth and faulty.truth.first_changed
         return {
             "clean_losses": clean.losses,
             "losses": faulty.losses,
             "alarms": [alarm.model_dump() for alarm in faulty.alarms],
-            "first_probe": self._earliest(next(differing, None), clean.probes),
-            "first_changed": self._earliest(faulty.truth.first_changed if faulty.truth else None, clean.probes),
+            "first_probe": first_of_all_ranks(pair.mismatch() for pair in pairs if pair.differs),
+            "first_changed": first_of_all_ranks(pair.mismatch() for pair in pairs if pair.probe.key == changed),
         }
-
-    def _earliest(self, mine: ProbeKey | None, probes: list[Probe]) -> list[object] | None:
-        """The step, phase and site of whichever rank's key comes first among the probes."""
-        places = {(probe.key.step, probe.ordinal): probe.key for probe in probes}
-        place = next((place for place, key in places.items() if key == mine), _NEVER)
-        everyones = self.trainer.mesh.world.all_gather(torch.tensor([place], device=self.trainer.device))
-        key = places.get(min((step, ordinal) for step, ordinal in everyones.tolist()))
-        return [key.step, key.phase, key.site] if key else None

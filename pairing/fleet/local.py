@@ -10,15 +10,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from pairing.config.options import Job
+from pairing.config.address import Address
+from pairing.config.job import Job
+from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.server import Check, Companion, Coordinator
+from pairing.errors import Failure
 from pairing.hardware.inventory import usable_cores, visible_gpus
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit
 from pairing.protocol.security import Security
-from pairing.protocol.wire import TOKEN_VARIABLE, Address
-from pairing.store.events import Failed, Failure, Started
+from pairing.store.events import Failed, Started
 from pairing.store.journal import Journal
 
 
@@ -39,7 +41,7 @@ def run_locally(
 def _workers(token: str, arguments: Sequence[str], journal: Journal, address: Address) -> Iterator[Check]:
     with ExitStack() as stack:
         workers = {}
-        for role in journal.state.started.roles:
+        for role in journal.state.kind.roles:
             command = [
                 sys.executable,
                 "-P",
@@ -52,7 +54,7 @@ def _workers(token: str, arguments: Sequence[str], journal: Journal, address: Ad
                 str(address),
             ]
             log = stack.enter_context((journal.folder.logs / f"{role}.log").open("ab"))
-            placement = placement_of(role, journal.state.job) if journal.state.paired else Placement()
+            placement = placement_of(role, journal.state.job) if journal.state.compares else Placement()
             environment = {**os.environ, **placement.environment, TOKEN_VARIABLE: token}
             workers[role] = stack.enter_context(Child([*command, "--wait", "20s", *arguments], environment, log))
             if placement.cores:  # Its threads and ranks start later, and inherit them.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pairing.config.options import Job, Mode, updated
+from pairing.config.job import Job, Mode, updated
 from pairing.config.preflight import check_job
 from pairing.config.presets import sized
 from pairing.coordinator.options import ServerOptions
@@ -17,7 +17,7 @@ from pairing.probe.keys import Role
 from pairing.store.events import Started
 from pairing.store.folder import check_unused
 from pairing.store.state import RunState
-from pairing.verdict.rules import Verdict, describe, judge
+from pairing.verdict.rules import Verdict, judge
 
 # The name, the mode, the fault at step 2 on the last rank, and the verdict that it must get.
 _CASES = (
@@ -66,6 +66,6 @@ def _expected(job: Job, verdict: Verdict) -> str:
 
 def _found(state: RunState) -> str:
     judgement = judge(state)
-    place = f" at {describe(state.first)}" if state.first else ""
+    place = f" at {state.findings.first}" if state.findings.first else ""
     blame = f", blames the {culprit.role}'s rank {culprit.rank}" if (culprit := judgement.culprit) else ""
     return f"{judgement.verdict}{place}{blame}"

@@ -13,10 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pairing.config.options import Job, as_flags
+from pairing.config.address import Address
+from pairing.config.job import Job
+from pairing.config.options import as_flags
+from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
 from pairing.probe.keys import Role
-from pairing.protocol.wire import TOKEN_VARIABLE, Address
 
 # Not NOT_RESPONDING: a node is that for a status after it has been resumed.
 _UNAVAILABLE = re.compile(r"DRAIN|DOWN|FAIL|INVAL|FUTURE")

@@ -8,9 +8,10 @@ A bound without that last term raises false alarms in bfloat16.
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard, Trainable
+from pairing.guards.guard import Guard
 from pairing.probe.keys import ProbeKey
 from pairing.probe.tap import Compute
+from pairing.workload.loop import Trainable
 from pairing.workload.trainer import Gradients
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -32,7 +33,7 @@ class Abft(Guard):
     name = "abft"
     is_proof = True
 
-    def begin(self, trainable: Trainable, step: int) -> None:
+    def begin(self, trainer: Trainable, step: int) -> None:
         self._failures: list[Tensor] = []
 
     def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
@@ -43,5 +44,5 @@ class Abft(Guard):
 
         return checked
 
-    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
         return bool(torch.stack(self._failures).any())

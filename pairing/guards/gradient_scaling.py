@@ -7,7 +7,8 @@ so a forward fault that clipping would have absorbed can overflow. An overflow t
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard, Trainable
+from pairing.guards.guard import Guard
+from pairing.workload.loop import Trainable
 from pairing.workload.trainer import Gradients
 
 _STEPS_BETWEEN_CHOICES = 100
@@ -35,14 +36,14 @@ class GradientScaling(Guard):
         """By the step after which each holds, so that a replay scales as the first attempt did."""
         self._proposal: dict[int, int] = {}
 
-    def begin(self, trainable: Trainable, step: int) -> None:
-        trainable.loss_scale = 2.0 ** self._powers[max(since for since in self._powers if since < step)]
+    def begin(self, trainer: Trainable, step: int) -> None:
+        trainer.loss_scale = 2.0 ** self._powers[max(since for since in self._powers if since < step)]
 
-    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
         self._proposal = {}
         if step % _STEPS_BETWEEN_CHOICES == 1:
             mine = torch.tensor([best_power(list(gradients.shards.values()))], device=gradients.square.device)
-            self._proposal = {step: int(trainable.mesh.all_ranks.all_gather(mine)[: trainable.mesh.num_training].min())}
+            self._proposal = {step: int(trainer.mesh.all_ranks.all_gather(mine)[: trainer.mesh.num_training].min())}
         return not gradients.square.isfinite()
 
     def accept(self) -> None:

@@ -2,8 +2,9 @@
 
 import math
 
-from pairing.guards.guard import Guard, Trainable
+from pairing.guards.guard import Guard
 from pairing.store.training import HISTORY, is_spike
+from pairing.workload.loop import Trainable
 from pairing.workload.trainer import Gradients
 
 
@@ -14,8 +15,8 @@ class LossSpike(Guard):
     def __init__(self) -> None:
         self._losses: list[float] = []
 
-    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
-        self._loss = trainable.mesh.world.sum(gradients.loss).item()
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+        self._loss = trainer.mesh.world.sum(gradients.loss).item()
         return is_spike(self._loss, self._losses)
 
     def accept(self) -> None:

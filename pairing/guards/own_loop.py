@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pairing.guards.steps import GuardedSteps
+from pairing.guards.steps import GuardedStepper
 from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap
 from pairing.store.events import Alarm
 from pairing.workload.flow import Flow
+from pairing.workload.loop import train
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Gradients, sum_of_squares
 
@@ -39,7 +40,7 @@ class Guarded:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             raise ValueError("Guarded is for one process: several ranks would not replay together")
         self.alarms: list[Alarm] = []
-        self._loop, self._steps, self._step = _Loop(model, optimizer, clip), GuardedSteps(guards), 0
+        self._loop, self._stepper, self._step = _Loop(model, optimizer, clip), GuardedStepper(guards), 0
 
     def step(self, loss_of: Callable[..., Tensor], *batch: Any) -> float:
         """Computes `loss_of(*batch)`, its gradients and the update, and returns the loss.
@@ -48,9 +49,9 @@ class Guarded:
         """
         self._step += 1
         self._loop.remember(self._step, lambda: loss_of(*batch))
-        taken = self._steps.take(self._loop, self._step, Tap())
-        self.alarms += taken.alarms
-        return taken.loss
+        ((_, loss),) = train(self._loop, [self._step], Tap(), self._stepper)
+        self.alarms += self._stepper.alarms
+        return loss.item()
 
 
 def _has_float16(loss: Tensor) -> bool:

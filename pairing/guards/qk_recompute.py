@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard, Trainable
+from pairing.guards.guard import Guard
 from pairing.probe.digest import Digests, digests_on
 from pairing.probe.keys import ProbeKey
 from pairing.probe.tap import Compute
+from pairing.workload.loop import Trainable
 from pairing.workload.trainer import Gradients
 
 
@@ -14,7 +15,7 @@ class QkRecompute(Guard):
     name = "qk-recompute"
     is_proof = True
 
-    def begin(self, trainable: Trainable, step: int) -> None:
+    def begin(self, trainer: Trainable, step: int) -> None:
         self._digests: Digests | None = None
 
     def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
@@ -28,6 +29,6 @@ class QkRecompute(Guard):
 
         return twice
 
-    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
         values = self._digests.read() if self._digests else []
         return values[::2] != values[1::2]

@@ -5,8 +5,9 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard, Trainable
+from pairing.guards.guard import Guard
 from pairing.probe.keys import Phase, ProbeKey, kind_of
+from pairing.workload.loop import Trainable
 from pairing.workload.trainer import Gradients
 
 _HISTORY, _SHORTEST_HISTORY = 64, 16
@@ -20,7 +21,7 @@ class ResidualGain(Guard):
         self._history: deque[Tensor] = deque(maxlen=_HISTORY)
         self._clean_scores: deque[float] = deque(maxlen=_HISTORY)
 
-    def begin(self, trainable: Trainable, step: int) -> None:
+    def begin(self, trainer: Trainable, step: int) -> None:
         self._gains: list[Tensor] = []
         self._score: float | None = None
 
@@ -32,8 +33,8 @@ class ResidualGain(Guard):
             self._previous: Tensor = size
         return tensor
 
-    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
-        dp, gains = trainable.mesh.dp, torch.stack(self._gains)
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+        dp, gains = trainer.mesh.dp, torch.stack(self._gains)
         gathered = dp.all_gather(gains[None]).cpu()
         self._excess = gathered.clone()
         if dp.size >= 3:  # Two replicas are each as far from the other.

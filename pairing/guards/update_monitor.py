@@ -4,7 +4,8 @@ import math
 
 import torch
 
-from pairing.guards.guard import Guard, Trainable
+from pairing.guards.guard import Guard
+from pairing.workload.loop import Trainable
 from pairing.workload.trainer import Gradients
 
 _WARM_UP_STEPS = 10
@@ -19,15 +20,15 @@ class UpdateMonitor(Guard):
         self._before: tuple[float, float] | None = None
         self._warm_up: list[float] = []
 
-    def after_compute(self, trainable: Trainable, step: int, gradients: Gradients) -> bool:
-        self._norm = trainable.mesh.world.sum(gradients.square).sqrt().item()
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+        self._norm = trainer.mesh.world.sum(gradients.square).sqrt().item()
         return not math.isfinite(self._norm)
 
-    def after_apply(self, trainable: Trainable, step: int) -> bool:
-        updates = [first / (second.sqrt() + 1e-8) for first, second in trainable.moments()]
+    def after_apply(self, trainer: Trainable, step: int) -> bool:
+        updates = [first / (second.sqrt() + 1e-8) for first, second in trainer.moments()]
         mine = [torch.stack([each.float().square().sum(), each.new_full((), each.numel()).float()]) for each in updates]
-        squares, sizes = trainable.mesh.world.sum(torch.stack(mine)).unbind(1)
-        self._size = trainable.learning_rate(step) * (squares / sizes).max().sqrt().item()
+        squares, sizes = trainer.mesh.world.sum(torch.stack(mine)).unbind(1)
+        self._size = trainer.learning_rate(step) * (squares / sizes).max().sqrt().item()
         if not math.isfinite(self._size):
             return True
         if self._before is None or len(self._warm_up) < _WARM_UP_STEPS - 2:

@@ -1,16 +1,12 @@
-"""The names of a probe: who took it, when, and where."""
+"""A probe, and its names: who took it, when, and where."""
 
 import re
-from array import array
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
-
-STAGE_CHECKSUM = "(roll-up digest)"
-"""The site of a mismatch that only the checksum of a whole stage has shown."""
 
 
 class Role(StrEnum):
@@ -20,6 +16,11 @@ class Role(StrEnum):
     @property
     def peer(self) -> "Role":
         return Role.SUSPECT if self is Role.REFERENCE else Role.REFERENCE
+
+
+class Workload(StrEnum):
+    BUILT_IN = "built-in"
+    SCRIPT = "script"
 
 
 class Phase(StrEnum):
@@ -70,20 +71,40 @@ def layer_of(site: str) -> int | None:
     return next((int(part) for part in site.split(".") if part.isdecimal()), None)
 
 
+class Call(StrEnum):
+    """The kind of module call that a probe belongs to. Two sides number each kind apart."""
+
+    TRAINING = "training"
+    NO_GRAD = "no-grad"
+    RECOMPUTATION = "recomputation"
+
+
+class Context(NamedTuple):
+    """What is known of how a script came by a tensor."""
+
+    call: Call = Call.TRAINING
+    is_received: bool = False
+    """It may have come from another rank: a pipeline's activation or gradient, or a sum over ranks."""
+    inputs: int = 0
+    """A digest of what it was computed from, or 0."""
+
+
+NO_CONTEXT = Context()
+
+
 class Probe(NamedTuple):
     """One tensor at one place, once it has been digested."""
 
     key: ProbeKey
     ordinal: int
-    """Its place in the order of its step."""
+    """Its place in the order of its rank's step."""
     elements: int
-    place: int
-    """A checksum of the key, shape and type. Where it differs, two runs are no longer in step."""
+    signature: int
+    """A checksum of its shape and type, or 0 where that is not known."""
     digest: int
-    inputs: int = 0
-    """A digest of what it was computed from, where that is known."""
+    context: Context = NO_CONTEXT
 
 
 def checksum_of(probes: Iterable[Probe]) -> int:
-    """One checksum of some probes' keys, shapes, types and digests, in their order."""
-    return xxh3_64_intdigest(array("Q", (probe.place ^ probe.digest for probe in probes)))
+    """Of some probes' sites and digests, in any order. The checksums of parts add up, modulo 2⁶⁴."""
+    return sum(xxh3_64_intdigest(probe.key.site.encode(), probe.digest) for probe in probes) % 2**64

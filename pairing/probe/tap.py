@@ -26,7 +26,7 @@ class Tap:
         return {}
 
     def discard(self, step: int) -> None:
-        """The attempt at a step that is not yet settled began from wrong weights, and counts for nothing."""
+        """The attempt at a step that is not yet resolved began from wrong weights, and counts for nothing."""
 
     def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
         """Wraps a linear layer's forward matmul. It lies between probes, so no digest is taken there."""

@@ -1,15 +1,16 @@
-"""Turns messages into the events of the same name. Their fields are named alike."""
+"""Turns messages into the events of the same name, and back. Their fields are named alike."""
 
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from pairing.probe.keys import Phase
+from pairing.attribution.replay import Replay
+from pairing.compare.mismatch import Record
+from pairing.compare.tallies import Tally
+from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.store.events import Record, Tally
 
 R = TypeVar("R", bound=Record)
 
@@ -19,15 +20,25 @@ def to_event(kind: type[R], message: Message, **more: object) -> R:
     return kind.model_validate(fields | more)
 
 
-def add_checksums(checksums: Iterable[int]) -> int:
-    """A side's checksum, which does not depend on how its ranks are spread over hosts."""
-    return sum(checksums) % 2**64
+def to_fields(event: Record) -> dict[str, Any]:
+    return event.model_dump(exclude={"event"}, by_alias=False)
 
 
-def to_tally(rank: int, tally: pb.Tally) -> Tally:
+def to_tally(tally: pb.Tally) -> Tally:
     layer = tally.layer if tally.HasField("layer") else None
     severity = tally.severity if tally.HasField("severity") else None
-    return Tally(rank, Phase(tally.phase), tally.kind, layer, tally.tensors, tally.elements, severity)
+    return Tally(tally.rank, Phase(tally.phase), tally.kind, layer, tally.tensors, tally.elements, severity)
+
+
+def to_message(replay: Replay) -> pb.Replayed:
+    unrepeated = [to_fields(mismatch) for differences in replay.differences for mismatch in differences]
+    return pb.Replayed(
+        unrepeated=unrepeated, times=len(replay.differences), flaky=replay.is_flaky, checksums=replay.checksums
+    )
+
+
+def ordinals_on(role: Role, order: pb.Decision) -> dict[int, int]:
+    return dict(order.reference_ordinals if role is Role.REFERENCE else order.suspect_ordinals)
 
 
 def to_arrays(sample: pb.Sample) -> dict[str, "np.ndarray[Any, Any]"]:

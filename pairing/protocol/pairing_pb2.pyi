@@ -23,13 +23,13 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., first: _Optional[int] = ..., messages: _Optional[_Iterable[bytes]] = ..., received: _Optional[int] = ..., progress: _Optional[int] = ..., position: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "role", "worker", "rank", "host", "scripted", "num_nodes", "node", "cores", "gpus", "gpu_bytes")
+    __slots__ = ("protocol", "role", "worker", "rank", "host", "workload", "num_nodes", "node", "cores", "gpus", "gpu_bytes")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
-    SCRIPTED_FIELD_NUMBER: _ClassVar[int]
+    WORKLOAD_FIELD_NUMBER: _ClassVar[int]
     NUM_NODES_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
@@ -40,13 +40,13 @@ class Hello(_message.Message):
     worker: str
     rank: int
     host: str
-    scripted: bool
+    workload: str
     num_nodes: int
     node: int
     cores: int
     gpus: int
     gpu_bytes: int
-    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., scripted: bool = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "alarm", "detected", "inspected", "assignment", "decision", "end", "relay")
@@ -125,7 +125,7 @@ class System(_message.Message):
     def __init__(self, name: _Optional[str] = ..., boot_id: _Optional[str] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment", "num_layers", "system", "software")
+    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment", "num_layers", "system", "software", "workload")
     class IdentityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +156,7 @@ class Ready(_message.Message):
     NUM_LAYERS_FIELD_NUMBER: _ClassVar[int]
     SYSTEM_FIELD_NUMBER: _ClassVar[int]
     SOFTWARE_FIELD_NUMBER: _ClassVar[int]
+    WORKLOAD_FIELD_NUMBER: _ClassVar[int]
     num_ranks: int
     host: str
     device: Device
@@ -165,7 +166,8 @@ class Ready(_message.Message):
     num_layers: int
     system: System
     software: _containers.ScalarMap[str, str]
-    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ..., num_layers: _Optional[int] = ..., system: _Optional[_Union[System, _Mapping]] = ..., software: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    workload: str
+    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ..., num_layers: _Optional[int] = ..., system: _Optional[_Union[System, _Mapping]] = ..., software: _Optional[_Mapping[str, str]] = ..., workload: _Optional[str] = ...) -> None: ...
 
 class Health(_message.Message):
     __slots__ = ("counters",)
@@ -181,7 +183,7 @@ class Health(_message.Message):
     def __init__(self, counters: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Mismatch(_message.Message):
-    __slots__ = ("step", "ordinal", "micro_batch", "phase", "site", "occurrence", "reference_digest", "suspect_digest", "parted", "difference", "sample", "fetch_failed")
+    __slots__ = ("step", "ordinal", "micro_batch", "phase", "site", "occurrence", "reference_digest", "suspect_digest", "desynchronized", "difference", "sample", "fetch_failed", "rank", "only_on", "reference_ordinal", "is_received", "inputs_equal")
     STEP_FIELD_NUMBER: _ClassVar[int]
     ORDINAL_FIELD_NUMBER: _ClassVar[int]
     MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -190,10 +192,15 @@ class Mismatch(_message.Message):
     OCCURRENCE_FIELD_NUMBER: _ClassVar[int]
     REFERENCE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_DIGEST_FIELD_NUMBER: _ClassVar[int]
-    PARTED_FIELD_NUMBER: _ClassVar[int]
+    DESYNCHRONIZED_FIELD_NUMBER: _ClassVar[int]
     DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     FETCH_FAILED_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ONLY_ON_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_ORDINAL_FIELD_NUMBER: _ClassVar[int]
+    IS_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_EQUAL_FIELD_NUMBER: _ClassVar[int]
     step: int
     ordinal: int
     micro_batch: int
@@ -202,11 +209,16 @@ class Mismatch(_message.Message):
     occurrence: int
     reference_digest: int
     suspect_digest: int
-    parted: bool
+    desynchronized: bool
     difference: Difference
     sample: Sample
     fetch_failed: bool
-    def __init__(self, step: _Optional[int] = ..., ordinal: _Optional[int] = ..., micro_batch: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ..., occurrence: _Optional[int] = ..., reference_digest: _Optional[int] = ..., suspect_digest: _Optional[int] = ..., parted: bool = ..., difference: _Optional[_Union[Difference, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., fetch_failed: bool = ...) -> None: ...
+    rank: int
+    only_on: str
+    reference_ordinal: int
+    is_received: bool
+    inputs_equal: bool
+    def __init__(self, step: _Optional[int] = ..., ordinal: _Optional[int] = ..., micro_batch: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ..., occurrence: _Optional[int] = ..., reference_digest: _Optional[int] = ..., suspect_digest: _Optional[int] = ..., desynchronized: bool = ..., difference: _Optional[_Union[Difference, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., fetch_failed: bool = ..., rank: _Optional[int] = ..., only_on: _Optional[str] = ..., reference_ordinal: _Optional[int] = ..., is_received: bool = ..., inputs_equal: bool = ...) -> None: ...
 
 class Difference(_message.Message):
     __slots__ = ("dtype", "size", "elements", "severity", "largest", "from_zero", "non_finite", "zeroed", "bits_set", "bits_cleared", "period")
@@ -249,23 +261,35 @@ class Sample(_message.Message):
     def __init__(self, positions: _Optional[_Iterable[int]] = ..., reference: _Optional[_Iterable[float]] = ..., suspect: _Optional[_Iterable[float]] = ..., reference_bits: _Optional[_Iterable[int]] = ..., suspect_bits: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Tally(_message.Message):
-    __slots__ = ("phase", "kind", "layer", "tensors", "elements", "severity")
+    __slots__ = ("phase", "kind", "layer", "tensors", "elements", "severity", "rank")
     PHASE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     SEVERITY_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     phase: str
     kind: str
     layer: int
     tensors: int
     elements: int
     severity: float
-    def __init__(self, phase: _Optional[str] = ..., kind: _Optional[str] = ..., layer: _Optional[int] = ..., tensors: _Optional[int] = ..., elements: _Optional[int] = ..., severity: _Optional[float] = ...) -> None: ...
+    rank: int
+    def __init__(self, phase: _Optional[str] = ..., kind: _Optional[str] = ..., layer: _Optional[int] = ..., tensors: _Optional[int] = ..., elements: _Optional[int] = ..., severity: _Optional[float] = ..., rank: _Optional[int] = ...) -> None: ...
+
+class Unmatched(_message.Message):
+    __slots__ = ("role", "site", "tensors")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    site: str
+    tensors: int
+    def __init__(self, role: _Optional[str] = ..., site: _Optional[str] = ..., tensors: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("step", "stage", "rollup", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final", "checkpoint", "skipped")
+    __slots__ = ("step", "stage", "checksum", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final", "checkpoint", "may_defer_update", "unmatched")
     class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTE: _ClassVar[Report.Stage]
@@ -281,7 +305,7 @@ class Report(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     STEP_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
-    ROLLUP_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     COMPARED_FIELD_NUMBER: _ClassVar[int]
     MISMATCHED_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
@@ -292,10 +316,11 @@ class Report(_message.Message):
     WAITING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
-    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    MAY_DEFER_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    UNMATCHED_FIELD_NUMBER: _ClassVar[int]
     step: int
     stage: Report.Stage
-    rollup: int
+    checksum: int
     compared: _containers.RepeatedCompositeFieldContainer[Tally]
     mismatched: _containers.RepeatedCompositeFieldContainer[Tally]
     loss: float
@@ -306,11 +331,12 @@ class Report(_message.Message):
     waiting_seconds: float
     final: bool
     checkpoint: int
-    skipped: bool
-    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., rollup: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ..., skipped: bool = ...) -> None: ...
+    may_defer_update: bool
+    unmatched: _containers.RepeatedCompositeFieldContainer[Unmatched]
+    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., checksum: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ..., may_defer_update: bool = ..., unmatched: _Optional[_Iterable[_Union[Unmatched, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("action", "last", "measure_drift", "quiet", "step", "ordinal", "times", "ranks", "checkpoint_keeping")
+    __slots__ = ("action", "last", "measure_drift", "quiet", "defer_update", "step", "reference_ordinals", "suspect_ordinals", "times", "checkpoint_keeping")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         GO: _ClassVar[Decision.Action]
@@ -321,46 +347,55 @@ class Decision(_message.Message):
     REPLAY: Decision.Action
     STOP: Decision.Action
     INSPECT: Decision.Action
-    ACTION_FIELD_NUMBER: _ClassVar[int]
-    LAST_FIELD_NUMBER: _ClassVar[int]
-    MEASURE_DRIFT_FIELD_NUMBER: _ClassVar[int]
-    QUIET_FIELD_NUMBER: _ClassVar[int]
-    STEP_FIELD_NUMBER: _ClassVar[int]
-    ORDINAL_FIELD_NUMBER: _ClassVar[int]
-    TIMES_FIELD_NUMBER: _ClassVar[int]
-    RANKS_FIELD_NUMBER: _ClassVar[int]
-    CHECKPOINT_KEEPING_FIELD_NUMBER: _ClassVar[int]
-    action: Decision.Action
-    last: bool
-    measure_drift: bool
-    quiet: bool
-    step: int
-    ordinal: int
-    times: int
-    ranks: _containers.RepeatedScalarFieldContainer[int]
-    checkpoint_keeping: int
-    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., step: _Optional[int] = ..., ordinal: _Optional[int] = ..., times: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
-
-class Replayed(_message.Message):
-    __slots__ = ("unrepeated", "times", "wavered", "checksums", "failure")
-    class UnrepeatedEntry(_message.Message):
+    class ReferenceOrdinalsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class SuspectOrdinalsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_DRIFT_FIELD_NUMBER: _ClassVar[int]
+    QUIET_FIELD_NUMBER: _ClassVar[int]
+    DEFER_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_ORDINALS_FIELD_NUMBER: _ClassVar[int]
+    SUSPECT_ORDINALS_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_KEEPING_FIELD_NUMBER: _ClassVar[int]
+    action: Decision.Action
+    last: bool
+    measure_drift: bool
+    quiet: bool
+    defer_update: bool
+    step: int
+    reference_ordinals: _containers.ScalarMap[int, int]
+    suspect_ordinals: _containers.ScalarMap[int, int]
+    times: int
+    checkpoint_keeping: int
+    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., defer_update: bool = ..., step: _Optional[int] = ..., reference_ordinals: _Optional[_Mapping[int, int]] = ..., suspect_ordinals: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
+
+class Replayed(_message.Message):
+    __slots__ = ("unrepeated", "times", "flaky", "checksums", "failure")
     UNREPEATED_FIELD_NUMBER: _ClassVar[int]
     TIMES_FIELD_NUMBER: _ClassVar[int]
-    WAVERED_FIELD_NUMBER: _ClassVar[int]
+    FLAKY_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
-    unrepeated: _containers.ScalarMap[int, int]
+    unrepeated: _containers.RepeatedCompositeFieldContainer[Mismatch]
     times: int
-    wavered: bool
+    flaky: bool
     checksums: _containers.RepeatedScalarFieldContainer[int]
     failure: str
-    def __init__(self, unrepeated: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., wavered: bool = ..., checksums: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
+    def __init__(self, unrepeated: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., times: _Optional[int] = ..., flaky: bool = ..., checksums: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Inspected(_message.Message):
     __slots__ = ("corrupted", "provenance")
@@ -491,16 +526,52 @@ class End(_message.Message):
     def __init__(self, exit_code: _Optional[int] = ..., headline: _Optional[str] = ..., restart: bool = ..., is_culprit: bool = ...) -> None: ...
 
 class PeerMessage(_message.Message):
-    __slots__ = ("digests", "passed", "fetch", "chunk")
+    __slots__ = ("digests", "release", "fetch", "chunk")
+    class Descriptor(_message.Message):
+        __slots__ = ("id", "micro_batch", "phase", "site", "occurrence", "elements", "signature", "call", "is_received", "window_bytes")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+        PHASE_FIELD_NUMBER: _ClassVar[int]
+        SITE_FIELD_NUMBER: _ClassVar[int]
+        OCCURRENCE_FIELD_NUMBER: _ClassVar[int]
+        ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+        SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        IS_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+        WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
+        id: int
+        micro_batch: int
+        phase: str
+        site: str
+        occurrence: int
+        elements: int
+        signature: int
+        call: str
+        is_received: bool
+        window_bytes: int
+        def __init__(self, id: _Optional[int] = ..., micro_batch: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ..., occurrence: _Optional[int] = ..., elements: _Optional[int] = ..., signature: _Optional[int] = ..., call: _Optional[str] = ..., is_received: bool = ..., window_bytes: _Optional[int] = ...) -> None: ...
     class Digests(_message.Message):
-        __slots__ = ("places", "values", "ends_stage")
-        PLACES_FIELD_NUMBER: _ClassVar[int]
+        __slots__ = ("descriptors", "ids", "values", "inputs", "first_ordinal", "ends_stage")
+        DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
+        IDS_FIELD_NUMBER: _ClassVar[int]
         VALUES_FIELD_NUMBER: _ClassVar[int]
+        INPUTS_FIELD_NUMBER: _ClassVar[int]
+        FIRST_ORDINAL_FIELD_NUMBER: _ClassVar[int]
         ENDS_STAGE_FIELD_NUMBER: _ClassVar[int]
-        places: _containers.RepeatedScalarFieldContainer[int]
+        descriptors: _containers.RepeatedCompositeFieldContainer[PeerMessage.Descriptor]
+        ids: _containers.RepeatedScalarFieldContainer[int]
         values: _containers.RepeatedScalarFieldContainer[int]
+        inputs: _containers.RepeatedScalarFieldContainer[int]
+        first_ordinal: int
         ends_stage: bool
-        def __init__(self, places: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[int]] = ..., ends_stage: bool = ...) -> None: ...
+        def __init__(self, descriptors: _Optional[_Iterable[_Union[PeerMessage.Descriptor, _Mapping]]] = ..., ids: _Optional[_Iterable[int]] = ..., values: _Optional[_Iterable[int]] = ..., inputs: _Optional[_Iterable[int]] = ..., first_ordinal: _Optional[int] = ..., ends_stage: bool = ...) -> None: ...
+    class Release(_message.Message):
+        __slots__ = ("below", "numbers")
+        BELOW_FIELD_NUMBER: _ClassVar[int]
+        NUMBERS_FIELD_NUMBER: _ClassVar[int]
+        below: int
+        numbers: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, below: _Optional[int] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
     class Fetch(_message.Message):
         __slots__ = ("index", "offset")
         INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -509,11 +580,11 @@ class PeerMessage(_message.Message):
         offset: int
         def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
-    PASSED_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     digests: PeerMessage.Digests
-    passed: int
+    release: PeerMessage.Release
     fetch: PeerMessage.Fetch
     chunk: bytes
-    def __init__(self, digests: _Optional[_Union[PeerMessage.Digests, _Mapping]] = ..., passed: _Optional[int] = ..., fetch: _Optional[_Union[PeerMessage.Fetch, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, digests: _Optional[_Union[PeerMessage.Digests, _Mapping]] = ..., release: _Optional[_Union[PeerMessage.Release, _Mapping]] = ..., fetch: _Optional[_Union[PeerMessage.Fetch, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...

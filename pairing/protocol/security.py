@@ -5,8 +5,8 @@ import ssl
 from pathlib import Path
 
 from pairing.config.options import Options
+from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
-from pairing.protocol.wire import TOKEN_VARIABLE
 
 _LONGEST_TOKEN = 1024
 

@@ -53,7 +53,8 @@ def write_junit(path: Path, cases: Sequence[Case]) -> None:
 def report_to_github(state: RunState, commands: TextIO, summary_file: str | None) -> None:
     judgement = judge(state)
     annotations = [
-        (found.source, f"{found.cause.kind}: {found.cause.detail}. Fix: {found.cause.fix}") for found in state.diagnoses
+        (found.source, f"{found.cause.kind}: {found.cause.detail}. Fix: {found.cause.fix}")
+        for found in state.findings.diagnoses
     ]
     for source, message in (annotations or [(None, headline(state))]) if judgement.exit_code else []:
         properties = {"title": f"Pairing: {judgement.verdict}"}

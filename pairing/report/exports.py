@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from pairing.compare.tallies import total_of
+from pairing.compare.mismatch import Mismatch
+from pairing.compare.tallies import Tally, total_of
 from pairing.config.options import as_flags
 from pairing.probe.keys import Role
 from pairing.report.page import report_page
 from pairing.report.result import result_of
 from pairing.report.status import Liveness
-from pairing.store.events import Alarm, Detected, Event, Health, Joined, Mismatch, Step, Tally
+from pairing.store.events import Alarm, Detected, Event, Health, Joined, Step
 from pairing.store.folder import RunFolder
 from pairing.store.series import frequency_of
 from pairing.store.state import RunState
@@ -60,9 +61,9 @@ def _with_unmeasured_mismatches(events: Iterable[Event]) -> Iterator[Event]:
     detected = {}
     for event in events:
         if isinstance(event, Detected):
-            detected[event.mismatch.position, event.mismatch.rank] = event.mismatch
+            detected[event.mismatch.order, event.mismatch.rank] = event.mismatch
         elif isinstance(event, Mismatch):
-            detected.pop((event.position, event.rank), None)
+            detected.pop((event.order, event.rank), None)
         yield event
     yield from detected.values()
 
@@ -90,10 +91,10 @@ def write_csv(folder: RunFolder) -> Path:
 def reproduction(state: RunState) -> str:
     """The commands that run the same again."""
     line = list(state.started.command_line)
-    if not state.is_live_pair:
+    if not state.is_pair:
         return f"{shlex.join(['pairing', *line])}\n"
     # The workers know a script's command, and the handshake carries it here.
-    scripts = [joined.environment.get("command") for joined in state.ranks[Role.SUSPECT].values()]
+    scripts = [joined.environment.get("command") for joined in state.handshake.ranks[Role.SUSPECT].values()]
     command = f" -- {scripts[0]}" if scripts and scripts[0] else ""
     flags = shlex.join(as_flags(state.job))
     workers = (

@@ -8,10 +8,10 @@ from typing import Any, get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from pairing.compare.tallies import Total
+from pairing.compare.tallies import Tally, Total
 from pairing.probe.keys import Phase
 from pairing.report.status import Liveness
-from pairing.store.events import Alarm, Tally
+from pairing.store.events import Alarm
 from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
 from pairing.verdict.rules import Verdict, judge
@@ -36,22 +36,24 @@ class RunCollector(Collector):
             yield from group(self._state)
 
     def _life(self, state: RunState) -> Iterator[Metric]:
-        step = state.last_step
-        run = {(state.job.mode if state.paired else "train", str(bool(state.injected)).lower()): 1}
+        step = state.training.last_step
+        run = {(state.job.mode if state.compares else "train", str(bool(state.injected)).lower()): 1}
         yield self._many("run_info", "The run. With injected faults it is a drill.", ("mode", "injected"), run)
         yield self._one("running", "1 until the run has ended.", not state.ended)
         yield self._one(
             "stalled", "1 while a worker is silent, or no rank makes progress.", bool(self._liveness().stalled)
         )
-        yield self._one("steps_total", "Optimizer steps that all ranks have completed.", state.steps)
-        yield self._one("step_seconds_total", "Time spent in those steps.", state.stepping_seconds)
-        yield self._one("waiting_seconds_total", "The part of it that the suspect idled.", state.waiting_seconds)
+        yield self._one("steps_total", "Optimizer steps that all ranks have completed.", state.training.steps)
+        yield self._one("step_seconds_total", "Time spent in those steps.", state.training.stepping_seconds)
+        yield self._one(
+            "waiting_seconds_total", "The part of it that the suspect idled.", state.training.waiting_seconds
+        )
         yield self._one("wire_bytes_total", "Bytes through the coordinator, both ways.", step.wire_bytes if step else 0)
-        latest = step.time if step and state.paired else 0
+        latest = step.time if step and state.compares else 0
         yield self._one("last_comparison_timestamp_seconds", "When the latest step was compared, or 0.", latest)
         devices = {
             (role, rank, joined.host, joined.device.id): 1
-            for role, ranks in state.ranks.items()
+            for role, ranks in state.handshake.ranks.items()
             for rank, joined in ranks.items()
         }
         yield self._many("device_info", "The device of each rank.", _DEVICE, devices)
@@ -65,35 +67,39 @@ class RunCollector(Collector):
         if culprit := judgement.culprit:
             who = culprit.role, culprit.rank, culprit.host, culprit.device and culprit.device.id
             yield self._many("culprit_info", "The node, and if known the device, that is at fault.", _DEVICE, {who: 1})
-        if first := state.first:
+        if first := state.findings.first:
             place = {(first.rank, first.mismatch.phase, first.mismatch.site): first.mismatch.step}
             yield self._many("first_divergence_step", "Where the sides first differ.", ("rank", "phase", "site"), place)
 
     def _training(self, state: RunState) -> Iterator[Metric]:
-        losses = {(role,): series[-1] for role, series in state.losses.items() if series}
+        losses = {(role,): series[-1] for role, series in state.training.losses.items() if series}
         yield self._many("loss", "The latest step's loss.", ("role",), losses)
-        spikes = {(role,): len(steps) for role, steps in state.spikes.items()}
+        spikes = {(role,): len(steps) for role, steps in state.training.spikes.items()}
         yield self._many("loss_spikes_total", "Losses far above their recent median, or not finite.", ("role",), spikes)
         if state.job.guard:
             alarms = Counter(dict.fromkeys(product(state.job.guard, _OUTCOMES), 0))
-            alarms.update((alarm.guard, alarm.outcome) for alarm in state.alarms)
+            alarms.update((alarm.guard, alarm.outcome) for alarm in state.training.alarms)
             yield self._many(
                 "alarms_total", "Guards' alarms, by what their replay showed.", ("guard", "outcome"), alarms
             )
-        if state.wcnts is not None and state.last_step:
-            latest = state.last_step.noise_to_signal or 0
+        if state.training.wcnts is not None and state.training.last_step:
+            latest = state.training.last_step.noise_to_signal or 0
             yield self._one("noise_to_signal_ratio", "The latest step's gradient noise-to-signal.", latest)
-            yield self._one("worst_noise_to_signal_ratio", "The run's worst noise-to-signal (WCNTS).", state.wcnts)
-        if state.last_drift:
-            yield self._one("drift", "The latest distance between the sides' parameters.", state.last_drift.drift or 0)
+            yield self._one(
+                "worst_noise_to_signal_ratio", "The run's worst noise-to-signal (WCNTS).", state.training.wcnts
+            )
+        if state.training.last_drift:
+            yield self._one(
+                "drift", "The latest distance between the sides' parameters.", state.training.last_drift.drift or 0
+            )
 
     def _comparisons(self, state: RunState) -> Iterator[Metric]:
         labels, zeros = (
             ("rank", "phase", "kind"),
             dict.fromkeys(product(range(state.num_ranks), Phase, _KINDS), Total()),
         )
-        mismatched = zeros | state.mismatched.by(_group)
-        for outcome, totals in (("compared", zeros | state.compared.by(_group)), ("mismatched", mismatched)):
+        mismatched = zeros | state.findings.mismatched.by(_group)
+        for outcome, totals in (("compared", zeros | state.findings.compared.by(_group)), ("mismatched", mismatched)):
             for unit in ("tensors", "elements"):
                 counts = {group: getattr(total, unit) for group, total in totals.items()}
                 yield self._many(f"{unit}_{outcome}_total", f"{unit.title()} {outcome}.", labels, counts)
@@ -102,13 +108,13 @@ class RunCollector(Collector):
 
     def _origins(self, state: RunState) -> Iterator[Metric]:
         rows = ["other", *range(MAX_LAYERS)]
-        layers = Counter(dict.fromkeys(product(range(state.num_ranks), rows[: state.num_layers + 1]), 0))
+        layers = Counter(dict.fromkeys(product(range(state.num_ranks), rows[: state.handshake.num_layers + 1]), 0))
         for (rank, _), counts in state.series.heat.items():
             layers.update({(rank, rows[row]): count for row, count in enumerate(counts.sum(1).tolist()) if count})
         text = "Mismatches that began in a layer: all of them in lock-step, else each step's first."
         yield self._many("layer_mismatches_total", text, ("rank", "layer"), layers)
         flips = Counter(dict.fromkeys(product(range(32), _DIRECTIONS.values()), 0))
-        for (_, bit, _, direction), count in state.evidence.flips.items():
+        for (_, bit, _, direction), count in state.findings.bit_errors.flips.items():
             flips[bit, _DIRECTIONS[direction]] += count
         yield self._many("bit_flips_total", "Flips in the mismatches that were stored.", ("bit", "direction"), flips)
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pairing.compare.mismatch import Record
 from pairing.probe.keys import Role
 from pairing.report.result import result_of
 from pairing.report.summary import summary
-from pairing.store.events import Record
 from pairing.store.state import RunState
-from pairing.verdict.rules import Verdict, describe, host_of, judge
+from pairing.verdict.rules import Verdict, host_of, judge
 
 ROW_HEADER = ("node", "verdict", "state", "steps", "mismatches", "first divergence")
 
@@ -29,14 +29,17 @@ def status_of(state: RunState, liveness: Liveness) -> tuple[str, str]:
     if state.ended or judgement.verdict is not Verdict.INCONCLUSIVE:
         return judgement.verdict or "finished", judgement.reason
     if not liveness.is_alive:
-        return "killed", f"The coordinator is gone after {state.steps:,} steps. This clears nothing."
+        return "killed", f"The coordinator is gone after {state.training.steps:,} steps. This clears nothing."
     if liveness.stalled:
         return "stalled", f"{liveness.stalled} Nothing new is being compared."
-    if not state.steps:
+    if not state.training.steps:
         return "waiting", "No step has been compared yet, so nothing is known about this node."
-    if not state.paired:
-        return "training", f"Unpaired, at step {state.steps:,}. Nothing is being compared."
-    return "running", f"No mismatch in {state.steps:,} steps so far. The run is not over, so this is not yet a match."
+    if not state.compares:
+        return "training", f"Unpaired, at step {state.training.steps:,}. Nothing is being compared."
+    return (
+        "running",
+        f"No mismatch in {state.training.steps:,} steps so far. The run is not over, so this is not yet a match.",
+    )
 
 
 class Status(Record):
@@ -55,9 +58,9 @@ class Status(Record):
             host_of(state, judgement),
             f"{judgement.verdict or 'finished'}{' (injected)' * bool(state.injected)}",
             life,
-            f"{state.steps:,}",
-            f"{state.mismatched_overall().tensors:,}",
-            describe(state.first) if state.first else "–",
+            f"{state.training.steps:,}",
+            f"{state.findings.mismatched_overall().tensors:,}",
+            str(state.findings.first) if state.findings.first else "–",
         )
         footer = "" if state.ended else f"\n\n{life.capitalize()}: {status_of(state, liveness)[1]}"
         return cls(exit_code=judgement.exit_code, text=summary(state) + footer, row=row, result=result_of(state))

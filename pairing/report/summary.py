@@ -1,10 +1,14 @@
 """The verdict in words, short enough to paste into a ticket."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from pairing.probe.keys import Role
-from pairing.report.result import by_site_kind, tested_devices, waiting_share
+from pairing.report.result import by_site_kind, waiting_share
 from pairing.store.events import Device, Diagnosed
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
@@ -34,11 +38,6 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"
     return f"{value:.3g}" if math.isfinite(value) else "not finite"
-
-
-def side_name(state: RunState, role: Role) -> str:
-    names = {"check": ("first run", "later run"), "verify": ("trace", "this run")}.get(state.started.kind, tuple(Role))
-    return names[role is Role.SUSPECT]
 
 
 def count(how_many: int, noun: str) -> str:
@@ -73,26 +72,26 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
     if culprit := judgement.culprit:
         where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
         yield "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}"
-    if state.first and (equal := state.first.mismatch.inputs_equal) is not None:
+    if state.findings.first and (equal := state.findings.first.mismatch.inputs_equal) is not None:
         yield "its inputs", "equal" if equal else "already differ"
-    for index, found in enumerate(state.diagnoses):
+    for index, found in enumerate(state.findings.diagnoses):
         yield from _diagnosis(found, is_first=not index)
-    if (mismatched := state.mismatched_overall()).tensors:
+    if (mismatched := state.findings.mismatched_overall()).tensors:
         measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
         yield "mismatched", count(mismatched.tensors, "tensor") + measured
-    if state.evidence.elements:
-        yield "values", state.evidence.describe()
+    if state.findings.bit_errors.elements:
+        yield "values", state.findings.bit_errors.describe()
     if state.job.guard:
-        yield "guards", f"{', '.join(state.job.guard)}: {count(len(state.alarms), 'alarm')}"
-    for alarm in state.alarms[-_ALARMS_SHOWN:]:
+        yield "guards", f"{', '.join(state.job.guard)}: {count(len(state.training.alarms), 'alarm')}"
+    for alarm in state.training.alarms[-_ALARMS_SHOWN:]:
         rank = "" if alarm.rank is None else f", rank {alarm.rank}"
         place = f" at step {alarm.fault_step}{rank}, {alarm.phase} {alarm.site}" if alarm.site else ""
         yield "alarm", f"step {alarm.step}, {alarm.guard}: {_OUTCOMES[alarm.outcome]}{place}"
-    if state.wcnts is not None:
-        yield "wcnts", number(state.wcnts)
-    if state.last_drift:
-        yield "drift", f"{number(state.last_drift.drift)} at step {state.last_drift.step}"
-    if scores := state.scores:
+    if state.training.wcnts is not None:
+        yield "wcnts", number(state.training.wcnts)
+    if state.training.last_drift:
+        yield "drift", f"{number(state.training.last_drift.drift)} at step {state.training.last_drift.step}"
+    if scores := state.training.scores:
         accuracy = ", ".join(f"{name} {share:.1%}" for name, share in sorted(scores.accuracy.items()))
         yield "accuracy", f"{accuracy} on {scores.questions:,} questions"
         shares = ", ".join(f"{name} {share:.1%}" for name, share in sorted(scores.disagreement.items()))
@@ -100,32 +99,32 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
 
 
 def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
-    if (compared := state.compared.overall()).tensors:
+    if (compared := state.findings.compared.overall()).tensors:
         yield (
             "compared",
-            f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.steps_compared:,} steps",
+            f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.findings.steps_compared:,} steps",
         )
     for failed in state.interruptions:
         yield "resumed", f"after the {failed.role} {failed.detail}" if failed else "after a stop"
     if covered := state.covered:
-        ranks = count(len(state.ranks[state.started.roles[-1]]), "rank")
+        ranks = count(len(state.handshake.ranks[state.kind.roles[-1]]), "rank")
         sites = f"{count(covered.modules, 'module')}, {count(covered.parameters, 'parameter')}"
         yield "covered", f"{ranks}, {sites}; phases: {', '.join(covered.phases) or 'none'}"
         yield from (("note", note) for note in covered.notes)
     if judge(state).verdict == "match":
-        for name, (ours, theirs) in state.differences(in_environment).items():
+        for name, (ours, theirs) in state.handshake.differences(in_environment).items():
             yield "note", f"the bits agree though {name} differs: {ours} against {theirs}"
     if (share := waiting_share(state)) is not None:
         yield "waiting", f"the suspect idled for {share:.1%} of its time in {state.job.mode} mode"
-    for role in state.started.roles:
-        if losses := state.losses[role]:
-            spikes = state.spikes[role]
+    for role in state.kind.roles:
+        if losses := state.training.losses[role]:
+            spikes = state.training.spikes[role]
             note = f", {count(len(spikes), 'spike')} from step {spikes[0]}" if spikes else ""
-            yield f"{side_name(state, role)} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
-    if not state.paired and (digest := state.final_digests.get(Role.REFERENCE)):
+            yield f"{state.kind.name_of(role)} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
+    if not state.compares and (digest := state.training.final_digests.get(Role.REFERENCE)):
         yield "final digest", digest
     if compared.tensors:
-        tested, untested = tested_devices(state, state.started.roles[-1])
+        tested, untested = state.handshake.devices(state.kind.roles[-1])
         yield "tested", "; ".join(map(describe_device, tested))
         yield "not tested", "; ".join(map(describe_device, untested)) or "no other device found"
     for spec in state.injected:
@@ -140,23 +139,28 @@ def site_table(state: RunState) -> list[tuple[str, ...]]:
     """The phases and kinds of site that had mismatches, under a header."""
     rows = [
         (
-            row["phase"],
-            row["kind"],
-            f"{row['mismatched']['tensors']:,} of {row['compared']['tensors']:,}",
-            number(row["frequency"]),
-            number(row["severity"]),
+            row.phase,
+            row.kind,
+            f"{row.mismatched.tensors:,} of {row.compared.tensors:,}",
+            number(row.frequency),
+            number(row.severity),
         )
-        for row in by_site_kind(state)
-        if row["mismatched"]["tensors"]
+        for row in by_site_kind(state.findings)
+        if row.mismatched.tensors
     ]
-    if state.drifted_apart or not state.is_live_pair or not rows:  # Once the sides have parted, everything differs.
+    if (
+        state.findings.drifted_apart or not state.is_pair or not rows
+    ):  # Once the sides have drifted apart, everything differs.
         return []
     return [("phase", "site kind", "tensors", "frequency", "severity"), *rows]
 
 
-def align(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def as_table(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Plain lines that are never wrapped, so that they can be pasted and searched."""
+    table, console = Table.grid(padding=(0, 2)), Console(width=1 << 16)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return ["".join(part.text for part in line).rstrip() for line in console.render_lines(table, pad=False)]
 
 
 def warning_lines(state: RunState) -> list[str]:
@@ -166,8 +170,8 @@ def warning_lines(state: RunState) -> list[str]:
 def summary(state: RunState) -> str:
     blocks = [
         [headline(state), judge(state).reason, *warning_lines(state)],
-        align([*facts(state)]),
-        align(site_table(state)),
+        as_table(facts(state)),
+        as_table(site_table(state)),
     ]
     if state.failure and state.failure.output:
         blocks.append(["The end of its output:", *(f"| {line}" for line in state.failure.output.splitlines())])

@@ -3,21 +3,38 @@
 import time
 from array import array
 from enum import StrEnum
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field, computed_field, model_validator
 from xxhash import xxh3_64_hexdigest
 
-from pairing.config.options import Job
+from pairing.compare.mismatch import Difference, Mismatch, Record
+from pairing.compare.streams import SCRIPT
+from pairing.compare.tallies import Tally, Unmatched
+from pairing.config.job import Job
 from pairing.config.secrets import redact
-from pairing.probe.keys import Phase, Role
+from pairing.errors import Failure
+from pairing.probe.keys import Phase, Role, Workload
 
 FORMAT = 1
 
 
-class Record(BaseModel):
-    # JSON has no NaN, and a NaN loss is a finding.
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+class RunKind(StrEnum):
+    PAIR = "pair"
+    TRAIN = "train"
+    RECORD = "record"
+    CHECK = "check"
+    """The reference is the first run."""
+    VERIFY = "verify"
+    """The reference is the trace."""
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return (Role.REFERENCE,) if self in (RunKind.TRAIN, RunKind.RECORD) else tuple(Role)
+
+    def name_of(self, role: Role) -> str:
+        names = {RunKind.CHECK: ("first run", "later run"), RunKind.VERIFY: ("trace", "new run")}.get(self, tuple(Role))
+        return names[role is Role.SUSPECT]
 
 
 class Started(Record):
@@ -25,15 +42,26 @@ class Started(Record):
     format: int = FORMAT
     time: float = Field(default_factory=time.time)
     job: Job
-    roles: tuple[Role, ...] = tuple(Role)
-    kind: Literal["live", "check", "verify"] = "live"
-    """In a check, the reference is the first run. In a verify, it is the trace."""
+    kind: RunKind = RunKind.PAIR
     vary: tuple[str, ...] = ()
     """Environment variables that differ on purpose."""
     trace_injected: tuple[str, ...] = ()
     """The faults that were planted when the trace was recorded."""
-    records_trace: bool = False
     command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return self.kind.roles
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Older folders have the one kind `live` for a pair, a training run and a recording."""
+        if fields.get("kind", "live") != "live":
+            return fields
+        alone = RunKind.RECORD if "record" in fields.get("command_line", ())[:1] else RunKind.TRAIN
+        return fields | {"kind": alone if fields.get("roles") == [Role.REFERENCE] else RunKind.PAIR}
 
 
 class Sized(Record):
@@ -87,6 +115,13 @@ class Joined(Record):
     system: System | None = None
     software: dict[str, str] = {}
     """The versions of what it has loaded. A name that is missing here is unknown, and so no difference."""
+    workload: Workload
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Older files do not name the workload, but only a script's have a digest of its main file."""
+        return {"workload": Workload.SCRIPT if SCRIPT in fields.get("environment", ()) else Workload.BUILT_IN} | fields
 
 
 class Health(Record):
@@ -97,64 +132,11 @@ class Health(Record):
     counters: dict[str, float]
 
 
-class Difference(Record):
-    """How two tensors differ, element by element."""
-
-    dtype: str
-    size: int
-    elements: int
-    severity: float | None = None
-    """Mean relative error, over the elements that are neither `from_zero` nor `non_finite`."""
-    largest: float = 0
-    from_zero: int = 0
-    non_finite: int = 0
-    zeroed: int = 0
-    bits_set: tuple[int, ...] = ()
-    bits_cleared: tuple[int, ...] = ()
-    period: int | None = None
-
-
-class Mismatch(Record):
-    """One probe that differs. Only a bounded few are stored; `Step` counts them all."""
-
-    event: Literal["mismatch"] = "mismatch"
-    step: int
-    ordinal: int
-    rank: int
-    phase: Phase
-    site: str
-    micro_batch: int = 0
-    occurrence: int = 0
-    reference_digest: int = 0
-    suspect_digest: int = 0
-    parted: bool = False
-    inputs_equal: bool | None = None
-    difference: Difference | None = None
-    fetch_failed: bool = False
-    """The reference's tensor never arrived with its digest, so nothing was measured or overwritten."""
-
-    @property
-    def position(self) -> tuple[int, int]:
-        return self.step, self.ordinal
-
-
 class Detected(Record):
     """A mismatch, stored before its tensor is fetched. The `Mismatch` that follows it takes its place."""
 
     event: Literal["detected"] = "detected"
     mismatch: Mismatch
-
-
-class Tally(NamedTuple):
-    """Probes of one kind, counted. `layer` is given for the mismatches of lock-step only."""
-
-    rank: int
-    phase: Phase
-    kind: str
-    layer: int | None
-    tensors: int
-    elements: int
-    severity: float | None = None
 
 
 class Step(Record):
@@ -167,6 +149,7 @@ class Step(Record):
     """False where the run stopped before the update, or where a step that is done again finds more."""
     compared: tuple[Tally, ...] = ()
     mismatched: tuple[Tally, ...] = ()
+    unmatched: tuple[Unmatched, ...] = ()
     losses: dict[Role, float] = {}
     seconds: float = 0
     waiting_seconds: float = 0
@@ -185,10 +168,10 @@ class Replayed(Record):
     unrepeated: tuple[int, ...] = ()
     times: int = 1
     """0 if it could not be run again."""
-    wavered: bool = False
+    flaky: bool = Field(default=False, alias="wavered")
     """It gave its first result again too, or took another path. Software does that; a passing fault does not."""
     checksums: tuple[int, ...] = ()
-    """Over every probe up to the mismatch: of the first attempt, then of each replay. Empty where unknown."""
+    """Of the value that the first attempt gave, then of each replay's. Empty where unknown."""
     failure: str = ""
     """How a script's rerun failed."""
 
@@ -225,7 +208,7 @@ class Provenance(Record):
 
 
 class Voted(Record):
-    """What a trace, as the third witness, made of the first divergence."""
+    """What a trace from a third machine made of the first divergence."""
 
     event: Literal["voted"] = "voted"
     against: Role | None = None
@@ -289,14 +272,6 @@ class Finished(Record):
     @classmethod
     def of_ranks(cls, role: Role, digests: list[int]) -> "Finished":
         return cls(role=role, final_digest=xxh3_64_hexdigest(array("Q", digests)))
-
-
-class Failure(StrEnum):
-    USAGE = "usage"
-    WORKLOAD = "workload"
-    KILLED = "killed"
-    LOST = "lost"
-    STALLED = "stalled"
 
 
 class Failed(Record):

@@ -12,8 +12,9 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from safetensors.numpy import save
 
+from pairing.compare.mismatch import Mismatch
 from pairing.errors import UsageError, file_errors
-from pairing.store.events import FORMAT, Ended, Event, Mismatch, Resumed, Started, Step
+from pairing.store.events import FORMAT, Ended, Event, Resumed, Started, Step
 
 MAX_SAMPLES = 32
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)

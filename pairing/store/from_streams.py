@@ -1,46 +1,31 @@
-"""Compares two stored runs, probe by probe, into the same events that a live pair gives."""
+"""Turns stored streams of probes into the same events that a live run gives."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from heapq import merge
-from itertools import chain, groupby, islice, takewhile, zip_longest
+from itertools import chain, groupby, islice, takewhile, tee
+from operator import itemgetter
+from typing import Any
 
+from pairing.compare.alignment import align
+from pairing.compare.mismatch import Mismatch, first_divergence
 from pairing.compare.streams import StepEnd, Stream, StreamId
-from pairing.compare.tallies import Total
-from pairing.probe.keys import Phase, Probe, ProbeKey, Role, kind_of
-from pairing.store.events import Covered, Event, Finished, Joined, Mismatch, Step, Tally
+from pairing.compare.tallies import Tallies
+from pairing.probe.keys import Call, Phase, Probe, Role
+from pairing.store.events import Covered, Event, Finished, Joined, Step
 
 Streams = Mapping[StreamId, Stream]
-Entry = Probe | StepEnd
 
 
 @dataclass(frozen=True)
-class StreamDivergence:
+class StreamMismatch:
+    """The first of one stream."""
+
     process: int
     mismatch: Mismatch
     recomputed: bool = False
     """The run differs from itself: a checkpointed block was recomputed differently."""
-
-    @property
-    def position(self) -> tuple[int, int, int]:
-        return self.process, *self.mismatch.position
-
-
-@dataclass
-class _Part:
-    """One stream's share of one step."""
-
-    step: int
-    rank: int
-    compared: dict[tuple[Phase, str], Total] = field(default_factory=lambda: defaultdict(Total))
-    mismatched: dict[tuple[Phase, str], Total] = field(default_factory=lambda: defaultdict(Total))
-    first: Mismatch | None = None
-    ends: dict[Role, StepEnd] = field(default_factory=dict)
-
-
-def _step_of(entry: Entry) -> int:
-    return entry.key.step if isinstance(entry, Probe) else entry.step
 
 
 @dataclass(frozen=True)
@@ -52,141 +37,117 @@ class StreamPair:
     step_offset: int = 0
     """The suspect resumed from the reference's state after this step."""
     is_cut_short: bool = False
-    """A run failed, so it is no mismatch that it has fewer probes."""
+    """The suspect failed, so it is no mismatch that it did not finish a step."""
 
-    def first_divergences(self) -> list[StreamDivergence]:
-        """Each stream's first, earliest first."""
+    def first_mismatches(self) -> list[StreamMismatch]:
         found = []
         for identity in self._identities():
-            if first := next((part.first for part in self._parts(identity) if part.first), None):
-                found.append(StreamDivergence(identity.process, first))
-            for stream in (self.reference.get(identity), self.suspect.get(identity)):
-                if stream and stream.ending and stream.ending.unrepeated_block:
-                    step, ordinal, site = stream.ending.unrepeated_block
-                    mismatch = Mismatch(step=step, ordinal=ordinal, rank=identity.rank, phase=Phase.BACKWARD, site=site)
-                    if self.last_step is None or step <= self.last_step:
-                        found.append(StreamDivergence(identity.process, mismatch, recomputed=True))
-                    break
-        return sorted(found, key=lambda each: (each.position, not each.recomputed, each.mismatch.rank))
+            endings = (streams[identity].ending for streams in (self.reference, self.suspect) if identity in streams)
+            if block := next((each.unrepeated_block for each in endings if each and each.unrepeated_block), None):
+                step, ordinal, site = block
+                mismatch = Mismatch(step=step, ordinal=ordinal, rank=identity.rank, phase=Phase.BACKWARD, site=site)
+                found += [StreamMismatch(identity.process, mismatch, recomputed=True)] * self._is_wanted(step)
+            if first := next((tallies.first for _, tallies in self._tallies(identity) if tallies.first), None):
+                found.append(StreamMismatch(identity.process, first))
+        return found
+
+    def first_divergence(self) -> list[StreamMismatch]:
+        """One for each of its ranks. A rank's processes run one after another, so the first process decides."""
+        found = self.first_mismatches()
+        found = [each for each in found if each.process == found[0].process]
+        first = first_divergence(each.mismatch for each in found)
+        return [each for each in found if first and each.mismatch in first.mismatches]
 
     def events(self) -> Iterator[Event]:
         sides = {Role.REFERENCE: self.reference, Role.SUSPECT: self.suspect}
         for role, streams in sides.items():
             yield from joined_events(role, streams)
-        firsts = self.first_divergences()
-        yield from {
-            each.mismatch.rank: each.mismatch for each in firsts if each.position == firsts[0].position
-        }.values()
-        parts = merge(*map(self._parts, self._identities()), key=lambda part: part.step)
-        for step, of_step in groupby(parts, key=lambda part: part.step):
-            yield _step_event(step, list(of_step))
+        yield from (each.mismatch for each in self.first_divergence())
+        ends = [_step_ends(Role.REFERENCE, self.reference), _step_ends(Role.SUSPECT, self.suspect, self.step_offset)]
+        parts: Iterator[tuple[int, Any]] = merge(*map(self._tallies, self._identities()), *ends, key=itemgetter(0))
+        yield from _step_events(
+            (part for part in parts if self.step_offset <= part[0] and self._is_wanted(part[0])), sides
+        )
         yield coverage(self.suspect)
-        last = self.last_step
-        if not self.is_cut_short and (last is None or all(_ends_by(streams, last) for streams in sides.values())):
+        steps = (end.step for streams in sides.values() for stream in streams.values() for end in stream.step_ends())
+        if not self.is_cut_short and all(map(self._is_wanted, steps)):
             for role, streams in sides.items():
                 yield from finished_events(role, streams)
 
     def _identities(self) -> list[StreamId]:
         return sorted(self.reference.keys() | self.suspect.keys())
 
-    def _parts(self, identity: StreamId) -> Iterator[_Part]:
-        sides = self._entries(identity)
-        steps = (groupby(entries, key=_step_of) for entries in sides)
-        parted = False
-        for ours, theirs in zip_longest(*steps, fillvalue=(None, ())):
-            part = _Part(min(step for step, _ in (ours, theirs) if step is not None), identity.rank)
-            probes = _probes(ours[1], part, Role.REFERENCE), _probes(theirs[1], part, Role.SUSPECT)
-            for right, seen in zip_longest(*probes):
-                if not parted and ((right and seen) or not self.is_cut_short):
-                    parted = _compare(right, seen, part)
-            yield part
+    def _is_wanted(self, step: int) -> bool:
+        return self.last_step is None or step <= self.last_step
 
-    def _entries(self, identity: StreamId) -> tuple[Iterator[Entry], Iterator[Entry]]:
-        reference: Iterator[Entry] = iter(self.reference.get(identity, ()))
-        suspect: Iterator[Entry] = iter(self.suspect.get(identity, ()))
+    def _tallies(self, identity: StreamId) -> Iterator[tuple[int, Tallies]]:
+        streams = self.reference.get(identity), self.suspect.get(identity)
+        reference, suspect = (iter(stream or ()) for stream in streams)
+        if not all(stream.knows_calls for stream in streams if stream):
+            reference, suspect = map(_without_calls, reference), map(_without_calls, suspect)
         if self.step_offset:
             reference, suspect = _resumed(reference, suspect, self.step_offset)
+        ends = streams[1].step_ends() if streams[1] and self.is_cut_short else ()
+        last_whole = max((end.step + self.step_offset for end in ends if end.complete), default=-1)
+        for step, pairs in groupby(align(reference, suspect), key=lambda pair: pair.probe.key.step):
+            if not self._is_wanted(step):
+                return
+            tallies = Tallies(identity.rank)
+            for pair in pairs:
+                if pair.suspect or not self.is_cut_short or step <= last_whole:
+                    tallies.count(pair)
+            yield step, tallies
 
-        def is_wanted(entry: Entry) -> bool:
-            return self.last_step is None or _step_of(entry) <= self.last_step
 
-        return takewhile(is_wanted, reference), takewhile(is_wanted, suspect)
+def _without_calls(probe: Probe) -> Probe:
+    return probe._replace(context=probe.context._replace(call=Call.TRAINING))
 
 
-def _resumed(reference: Iterator[Entry], suspect: Iterator[Entry], offset: int) -> tuple[Iterator[Entry], ...]:
-    """Holds the resumed run's initial weights against the unbroken run's after step `offset`."""
+def _resumed(reference: Iterator[Probe], suspect: Iterator[Probe], offset: int) -> tuple[Iterator[Probe], ...]:
+    """The resumed run's initial weights are compared with the unbroken run's after step `offset`."""
     weights: dict[str, int] = {}
-    for entry in reference:
-        if isinstance(entry, StepEnd):
-            if entry.step == offset:
-                break
-        elif entry.key.phase in (Phase.INIT, Phase.UPDATE) and not entry.key.occurrence:
-            weights[entry.key.site] = entry.digest
-
-    def shifted(entry: Entry) -> Entry:
-        if isinstance(entry, StepEnd):
-            return replace(entry, step=entry.step + offset)
-        return entry._replace(key=entry.key._replace(step=entry.key.step + offset))
-
-    initial = [shifted(entry) for entry in takewhile(lambda entry: isinstance(entry, Probe), suspect)]
-    expected = [each._replace(digest=weights.get(each.key.site, 0)) for each in initial if isinstance(each, Probe)]
-    return chain(expected, reference), chain(initial, map(shifted, suspect))
+    for probe in reference:
+        if probe.key.step > offset:
+            reference = chain([probe], reference)
+            break
+        if probe.key.phase in (Phase.INIT, Phase.UPDATE) and not probe.key.occurrence:
+            weights[probe.key.site] = probe.digest
+    initial, shifted = tee(probe._replace(key=probe.key._replace(step=probe.key.step + offset)) for probe in suspect)
+    loaded = list(takewhile(lambda probe: probe.key.step == offset, initial))
+    return chain([probe._replace(digest=weights.get(probe.key.site, 0)) for probe in loaded], reference), shifted
 
 
-def _probes(entries: Iterable[Entry], part: _Part, role: Role) -> Iterator[Probe]:
-    for entry in entries:
-        if isinstance(entry, Probe):
-            yield entry
-        else:
-            part.ends[role] = entry
+def _step_ends(role: Role, streams: Streams, offset: int = 0) -> Iterator[tuple[int, tuple[Role, StepEnd]]]:
+    ends = merge(*(stream.step_ends() for stream in streams.values()), key=lambda end: end.step)
+    return ((end.step + offset, (role, end)) for end in ends)
 
 
-def _compare(right: Probe | None, seen: Probe | None, part: _Part) -> bool:
-    """Counts one pair of probes, and says whether the streams have parted there."""
-    probe = seen or right
-    assert probe
-    key: ProbeKey = probe.key
-    part.compared[key.phase, kind_of(key.site)].add(1, probe.elements)
-    parted = not (right and seen and (right.place, right.key.step) == (seen.place, seen.key.step))
-    if not parted and right and seen and right.digest == seen.digest:
-        return False
-    part.mismatched[key.phase, kind_of(key.site)].add(1, 0)
-    part.first = part.first or Mismatch(
-        **key._asdict(),
-        ordinal=probe.ordinal,
-        reference_digest=right.digest if right else 0,
-        suspect_digest=seen.digest if seen else 0,
-        parted=parted,
-        inputs_equal=right.inputs == seen.inputs if right and seen and right.inputs and seen.inputs else None,
-    )
-    return parted
-
-
-def _step_event(step: int, parts: list[_Part]) -> Step:
-    def tallies(name: str) -> tuple[Tally, ...]:
-        return tuple(
-            Tally(part.rank, phase, kind, None, total.tensors, total.elements)
-            for part in parts
-            for (phase, kind), total in getattr(part, name).items()
+def _step_events(parts: Iterable[tuple[int, Tallies | tuple[Role, StepEnd]]], roles: Iterable[Role]) -> Iterator[Step]:
+    for step, of_step in groupby(parts, key=itemgetter(0)):
+        listed = [part for _, part in of_step]
+        ranks = [part for part in listed if isinstance(part, Tallies)]
+        ends = [part for part in listed if not isinstance(part, Tallies)]
+        losses: dict[Role, float] = defaultdict(float)
+        for role, end in ends:
+            if end.loss is not None:
+                losses[role] += end.loss
+        yield Step(
+            step=step,
+            complete={role for role, end in ends if end.complete} == set(roles),
+            compared=tuple(tally for each in ranks for tally in each.compared),
+            mismatched=tuple(tally for each in ranks for tally in each.mismatched),
+            unmatched=tuple(tally for each in ranks for tally in each.unmatched.values()),
+            losses=losses,
+            seconds=max((end.seconds for _, end in ends), default=0),
         )
 
-    losses: dict[Role, float] = defaultdict(float)
-    ends = [(role, end) for part in parts for role, end in part.ends.items()]
-    for role, end in ends:
-        if end.loss is not None:
-            losses[role] += end.loss
-    return Step(
-        step=step,
-        complete={role for role, end in ends if end.complete} == set(Role),
-        compared=tallies("compared"),
-        mismatched=tallies("mismatched"),
-        losses=losses,
-        seconds=max((end.seconds for _, end in ends), default=0),
-    )
 
-
-def _ends_by(streams: Streams, last_step: int) -> bool:
-    return all(_step_of(entry) <= last_step for stream in streams.values() for entry in stream)
+def recorded_events(streams: Streams) -> Iterator[Event]:
+    """Of a run that is compared with no other."""
+    yield from joined_events(Role.REFERENCE, streams)
+    yield from _step_events(_step_ends(Role.REFERENCE, streams), [Role.REFERENCE])
+    yield coverage(streams)
+    yield from finished_events(Role.REFERENCE, streams)
 
 
 def joined_events(role: Role, streams: Streams) -> Iterator[Joined]:
@@ -204,7 +165,7 @@ def finished_events(role: Role, streams: Streams) -> Iterator[Finished]:
 def coverage(streams: Streams, most_probes: int | None = None) -> Covered:
     sites: dict[Phase, set[str]] = defaultdict(set)
     for stream in streams.values():
-        for probe in islice(stream.probes(), most_probes):
+        for probe in islice(stream, most_probes):
             sites[probe.key.phase].add(probe.key.site)
     return Covered(
         phases=tuple(phase for phase in Phase if phase in sites),

@@ -1,10 +1,39 @@
-"""What two handshakes have in common: the job, the environment, the machine and the device."""
+"""Who ran a job, and what two ranks have in common: the job, the environment, the machine and the device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from pairing.store.events import Joined
+from pairing.probe.keys import Role, Workload
+from pairing.store.events import Device, Joined
 
 Differences = dict[str, tuple[str, str]]
+
+
+class Handshake:
+    def __init__(self, roles: Iterable[Role]) -> None:
+        self.ranks: dict[Role, dict[int, Joined]] = {role: {} for role in roles}
+        self.workload: Workload | None = None
+        """Known once a rank has joined."""
+        self.num_layers = 0
+
+    def add(self, joined: Joined) -> None:
+        self.ranks[joined.role][joined.rank] = joined
+        self.workload, self.num_layers = joined.workload, max(self.num_layers, joined.num_layers)
+
+    def rank_pairs(self) -> list[tuple[Joined, Joined]]:
+        """The reference's and the suspect's, for each rank that has both."""
+        references, suspects = (self.ranks.get(role, {}) for role in Role)
+        return [(references[rank], suspects[rank]) for rank in sorted(references.keys() & suspects.keys())]
+
+    def differences(self, between: Callable[[Joined, Joined], Differences]) -> Differences:
+        """The facts that some pair of ranks does not share: the reference's value, then the suspect's."""
+        return {name: values for pair in reversed(self.rank_pairs()) for name, values in between(*pair).items()}
+
+    def devices(self, role: Role) -> tuple[list[Device], list[Device]]:
+        """Those of a side's hosts that did, and did not, run a rank."""
+        ranks = self.ranks[role].values()
+        tested = {(joined.host, joined.device.id): joined.device for joined in ranks}
+        present = {(joined.host, device.id): device for joined in ranks for device in joined.host_devices}
+        return list(tested.values()), [device for key, device in present.items() if key not in tested]
 
 
 def differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> Differences:

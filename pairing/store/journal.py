@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pairing.compare.mismatch import Mismatch
 from pairing.errors import file_errors
-from pairing.report.result import result_json
-from pairing.store.events import Ended, Event, Mismatch, Resumed, Started
+from pairing.store.events import Ended, Event, Resumed, Started
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 
@@ -16,9 +16,9 @@ Watcher = Callable[[Event], None]
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, start: Started | RunState) -> None:
+    def __init__(self, folder: RunFolder, start: Started | RunState, result_of: Callable[[RunState], str]) -> None:
         """Begins a new run, or resumes the one whose state was read from the folder."""
-        self.folder = folder
+        self.folder, self._result_of = folder, result_of
         self.state = RunState(start) if isinstance(start, Started) else start
         self.watchers: list[Watcher] = []
         self._alive = ExitStack()
@@ -53,6 +53,6 @@ class Journal:
 
     def _write_result(self) -> None:
         try:
-            self.folder.write("result.json", result_json(self.state).encode())
+            self.folder.write("result.json", self._result_of(self.state).encode())
         except OSError as error:
             self.state.apply(Ended(cut_short=f"cannot write to {self.folder.path} ({error.strerror})"))

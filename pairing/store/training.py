@@ -1,8 +1,12 @@
-"""What counts as a loss spike."""
+"""How the training went: its steps, their times, its losses and their spikes."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from statistics import median
+
+from pairing.probe.keys import Role
+from pairing.store.events import Alarm, Event, Finished, Resumed, Scores, Step
 
 HISTORY = 20
 _SHORTEST_HISTORY = 4
@@ -21,3 +25,55 @@ def is_spike(loss: float, earlier: Sequence[float]) -> bool:
     if loss <= centre + 0.25 * abs(centre):
         return False
     return loss > centre + 6 * 1.4826 * median(abs(value - centre) for value in recent)
+
+
+class Training:
+    def __init__(self, roles: tuple[Role, ...]) -> None:
+        self.steps = 0
+        self.last_step: Step | None = None
+        self.losses = {role: array("d") for role in roles}
+        self.spikes: dict[Role, list[int]] = {role: [] for role in roles}
+        self.step_seconds = array("d")
+        self.stepping_seconds = self.waiting_seconds = 0.0
+        self.seconds = 0.0
+        """With the time before the first step, which counts towards `--duration`."""
+        self.wcnts: float | None = None
+        self.last_drift: Step | None = None
+        self.alarms: list[Alarm] = []
+        self.scores: Scores | None = None
+        self.final_digests: dict[Role, str] = {}
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Step():
+                self._add_step(event)
+            case Alarm():
+                self.alarms.append(event)
+            case Scores():
+                self.scores = event
+            case Finished():
+                self.final_digests[event.role] = event.final_digest
+            case Resumed():
+                self.final_digests = {}
+
+    def was_skipped(self, step: int) -> bool:
+        """Whether a guard dropped that batch, so that its loss did no harm."""
+        return any((alarm.step, alarm.outcome) == (step, "skipped") for alarm in self.alarms)
+
+    def _add_step(self, step: Step) -> None:
+        self.last_step = step
+        self.seconds += step.seconds
+        for role, loss in step.losses.items():
+            if is_spike(loss, self.losses[role]):
+                self.spikes[role].append(step.step)
+            self.losses[role].append(loss)
+        if step.complete and step.step:
+            self.steps = step.step
+            self.step_seconds.append(step.seconds)
+            self.stepping_seconds += step.seconds
+            self.waiting_seconds += step.waiting_seconds
+        if step.noise_to_signal is not None:
+            noise = math.inf if math.isnan(step.noise_to_signal) else step.noise_to_signal
+            self.wcnts = max(self.wcnts or 0.0, noise)
+        if step.drift is not None:
+            self.last_drift = step

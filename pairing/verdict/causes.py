@@ -2,42 +2,44 @@
 
 from collections.abc import Iterator
 
-from pairing.attach.options import MODULE, SCRIPT
+from pairing.compare.mismatch import Divergence
+from pairing.compare.streams import MODULE, SCRIPT
 from pairing.probe.keys import Phase, Role
+from pairing.store.events import RunKind
 from pairing.store.handshake import Differences, differing_where_known, in_environment
-from pairing.store.state import Divergence, RunState
+from pairing.store.state import RunState
 
 _FOLLOWS_FROM = {"OMP_NUM_THREADS": "threads", "MKL_NUM_THREADS": "threads", "ATEN_CPU_CAPABILITY": "CPU capability"}
 
 
 def environment_differences(state: RunState) -> Differences:
     """Those that `--vary` does not excuse."""
-    found = state.differences(in_environment)
+    found = state.handshake.differences(in_environment)
     excused = {*state.started.vary, *(_FOLLOWS_FROM.get(name) for name in state.started.vary)}
-    if state.started.kind == "verify":  # Trying new code against an old trace is what it is for.
+    if state.kind is RunKind.VERIFY:  # Trying new code against an old trace is what it is for.
         excused |= {name for name in found if name == SCRIPT or name.startswith(MODULE)}
     return {name: values for name, values in found.items() if name not in excused}
 
 
-def have_equal_causes(state: RunState, origin: Divergence) -> bool:
-    return not unequal_causes(state, origin) and not environment_differences(state).keys() - {"command"}
+def have_equal_causes(state: RunState, divergence: Divergence) -> bool:
+    return not unequal_causes(state, divergence) and not environment_differences(state).keys() - {"command"}
 
 
-def unequal_causes(state: RunState, origin: Divergence) -> list[str]:
+def unequal_causes(state: RunState, divergence: Divergence) -> list[str]:
     """In words, and apart from the environment."""
-    return list(dict.fromkeys([*_by_phase(state, origin), *_by_provenance(state, origin)]))
+    return list(dict.fromkeys([*_by_phase(state, divergence), *_by_provenance(state, divergence)]))
 
 
-def _by_phase(state: RunState, origin: Divergence) -> Iterator[str]:
-    if origin.mismatch.phase is Phase.INPUT:
+def _by_phase(state: RunState, divergence: Divergence) -> Iterator[str]:
+    if divergence.mismatch.phase is Phase.INPUT:
         yield "that is an input, so their data differ"
-    elif origin.mismatch.phase is Phase.INIT and state.is_script:
+    elif divergence.mismatch.phase is Phase.INIT and state.is_script:
         yield "the script starts from other weights"
 
 
-def _by_provenance(state: RunState, origin: Divergence) -> Iterator[str]:
-    for rank in origin.ranks:
-        ours, theirs = (state.provenance.get((role, rank)) for role in Role)
+def _by_provenance(state: RunState, divergence: Divergence) -> Iterator[str]:
+    for rank in divergence.ranks:
+        ours, theirs = (state.findings.provenance.get((role, rank)) for role in Role)
         if not (ours and theirs):
             continue
         for name, states in differing_where_known(ours.generators, theirs.generators).items():

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from pairing.probe.keys import STAGE_CHECKSUM, Phase, Role, kind_of
-from pairing.store.events import Corrupted, Mismatch
+from pairing.compare.mismatch import STAGE_CHECKSUM, Mismatch
+from pairing.probe.keys import Phase, Role, kind_of
+from pairing.store.events import Corrupted
 from pairing.store.state import RunState
 
 # With sequence parallelism these are a rank's share of a reduce-scatter. The other sites follow an all-gather,
@@ -15,7 +16,7 @@ def sources_of_mismatch(state: RunState, role: Role, mismatch: Mismatch, ranks: 
     """The ranks whose error could first show at this probe, on just these ranks."""
     rank, tp = min(ranks), state.job.tp
     if state.is_script:
-        provenance = state.provenance.get((role, rank))
+        provenance = state.findings.provenance.get((role, rank))
         is_local = mismatch.phase is not Phase.REDUCED and not (provenance and provenance.follows_collective)
         return {rank} if is_local and len(ranks) == 1 else set(range(state.num_ranks))
 

@@ -14,12 +14,14 @@ from pairing.store.state import RunState
 from pairing.verdict.causes import have_equal_causes
 from pairing.verdict.collectives import sources_of_corruption, sources_of_mismatch
 
+EvidenceKind = Literal["memory", "replay", "trace"]
+
 
 @dataclass(frozen=True)
-class Finding:
+class Evidence:
     """One test that singles out a side."""
 
-    kind: Literal["memory", "replay", "trace"]
+    kind: EvidenceKind
     role: Role
     sources: set[int]
     """The ranks of which one, at least, erred."""
@@ -33,7 +35,7 @@ class Culprit:
     """Empty where the error may have come from any of several."""
     rank: int | None
     device: Device | None
-    findings: tuple[Finding, ...]
+    evidence: tuple[Evidence, ...]
     seen_once: bool
 
     @property
@@ -41,36 +43,36 @@ class Culprit:
         return ", ".join(self.hosts) or None
 
 
-def findings_of(state: RunState) -> list[Finding]:
+def evidence_of(state: RunState) -> list[Evidence]:
     """Those that decide. Arithmetic outranks a vote, since a majority can share a defect."""
     arithmetic, votes = [*_from_memory(state), *_from_replays(state)], list(_from_trace(state))
-    sides = {finding.role for finding in arithmetic}
+    sides = {each.role for each in arithmetic}
     return arithmetic + [vote for vote in votes if not sides or vote.role in sides]
 
 
 def culprit_of(state: RunState) -> Culprit | None:
-    findings = findings_of(state)
-    if len({finding.role for finding in findings}) != 1:
+    evidence = evidence_of(state)
+    if len({each.role for each in evidence}) != 1:
         return None
-    role = findings[0].role
-    hosts = {host for finding in findings if (host := _host_of(state, role, finding.sources))}
-    sources = {rank for finding in findings for rank in finding.sources}
-    if len(pinpointed := {min(each.sources) for each in findings if len(each.sources) == 1}) == 1:
-        # A finding that reaches a whole group says nothing against one that names a rank of it.
-        sources = pinpointed if all(pinpointed <= finding.sources for finding in findings) else sources
-    lone = state.ranks[role].get(min(sources)) if len(sources) == 1 else None
+    role = evidence[0].role
+    hosts = {host for each in evidence if (host := _host_of(state, role, each.sources))}
+    sources = {rank for each in evidence for rank in each.sources}
+    if len(pinpointed := {min(each.sources) for each in evidence if len(each.sources) == 1}) == 1:
+        # Evidence that reaches a whole group says nothing against one that names a rank of it.
+        sources = pinpointed if all(pinpointed <= each.sources for each in evidence) else sources
+    lone = state.handshake.ranks[role].get(min(sources)) if len(sources) == 1 else None
     rank, device = (lone.rank, lone.device) if lone else (None, None)
-    return Culprit(role, tuple(sorted(hosts)), rank, device, tuple(findings), _was_seen_once(state, findings))
+    return Culprit(role, tuple(sorted(hosts)), rank, device, tuple(evidence), _was_seen_once(state, evidence))
 
 
 def sides_that_varied(state: RunState) -> set[Role]:
     """Those that failed to repeat themselves in some replay."""
-    return {replay.role for replay in state.replays if replay.unrepeated or replay.wavered}
+    return {replay.role for replay in state.findings.replays if replay.unrepeated or replay.flaky}
 
 
 def peer_of(state: RunState, replay: Replayed) -> Replayed | None:
     """The other side's replay of the same step, if it ran."""
-    others = (other for other in state.replays if other.step == replay.step and other.role is not replay.role)
+    others = (other for other in state.findings.replays if other.step == replay.step and other.role is not replay.role)
     return next((other for other in others if other.times), None)
 
 
@@ -79,9 +81,11 @@ def gave_the_peers_value(replay: Replayed, peer: Replayed) -> bool:
     return not (replay.checksums and peer.checksums) or set(replay.checksums[1:]) == {peer.checksums[0]}
 
 
-def _from_memory(state: RunState) -> Iterator[Finding]:
-    for check in state.state_checks:
-        peer = next((each for each in state.state_checks if each.step == check.step and each.role != check.role), None)
+def _from_memory(state: RunState) -> Iterator[Evidence]:
+    for check in state.findings.state_checks:
+        peer = next(
+            (each for each in state.findings.state_checks if each.step == check.step and each.role != check.role), None
+        )
         if peer is None:
             continue
         for found in check.corrupted:
@@ -91,15 +95,15 @@ def _from_memory(state: RunState) -> Iterator[Finding]:
                     f"on the {check.role}'s rank {found.rank}, the {found.part} of {found.site} "
                     f"no longer has {was}, while the {peer.role}'s has"
                 )
-                yield Finding("memory", check.role, sources_of_corruption(state, found), statement)
+                yield Evidence("memory", check.role, sources_of_corruption(state, found), statement)
 
 
-def _from_replays(state: RunState) -> Iterator[Finding]:
-    for replay in state.replays:
-        peer, origin = peer_of(state, replay), state.replayed_origins.get(replay.step)
-        if not (replay.unrepeated and replay.times and peer and origin and _is_reliable(state, peer.role)):
+def _from_replays(state: RunState) -> Iterator[Evidence]:
+    for replay in state.findings.replays:
+        peer, divergence = peer_of(state, replay), state.findings.replayed_divergences.get(replay.step)
+        if not (replay.unrepeated and replay.times and peer and divergence and _is_reliable(state, peer.role)):
             continue
-        if gave_the_peers_value(replay, peer) and have_equal_causes(state, origin):
+        if gave_the_peers_value(replay, peer) and have_equal_causes(state, divergence):
             times = f" {replay.times} times" if replay.times > 1 else ""
             statement = (
                 f"the {replay.role} failed to repeat its own step {replay.step} "
@@ -107,36 +111,38 @@ def _from_replays(state: RunState) -> Iterator[Finding]:
             )
             if replay.checksums:
                 statement += f", and {'each' if times else 'its'} replay gave the {peer.role}'s value"
-            sources = sources_of_mismatch(state, replay.role, origin.mismatch, replay.unrepeated)
-            yield Finding("replay", replay.role, sources, statement)
+            sources = sources_of_mismatch(state, replay.role, divergence.mismatch, replay.unrepeated)
+            yield Evidence("replay", replay.role, sources, statement)
 
 
-def _from_trace(state: RunState) -> Iterator[Finding]:
-    role, origin = state.vote and state.vote.against, state.first
-    if role and origin and _is_reliable(state, role.peer) and have_equal_causes(state, origin):
+def _from_trace(state: RunState) -> Iterator[Evidence]:
+    role, divergence = state.findings.vote and state.findings.vote.against, state.findings.first
+    if role and divergence and _is_reliable(state, role.peer) and have_equal_causes(state, divergence):
         statement = f"a stored trace agrees with the {role.peer} there, and outvotes the {role}"
-        yield Finding("trace", role, sources_of_mismatch(state, role, origin.mismatch, origin.ranks), statement)
+        yield Evidence(
+            "trace", role, sources_of_mismatch(state, role, divergence.mismatch, divergence.ranks), statement
+        )
 
 
 def _is_reliable(state: RunState, role: Role) -> bool:
     """Whether a side's value can stand as the right one. A script that gives now one result, now another, has none."""
-    return role not in sides_that_varied(state) and not any(replay.wavered for replay in state.replays)
+    return role not in sides_that_varied(state) and not any(replay.flaky for replay in state.findings.replays)
 
 
 def _host_of(state: RunState, role: Role, ranks: set[int]) -> str | None:
     """The one host that all of these ranks are on."""
-    first, *others = (state.ranks[role].get(rank) for rank in ranks)
+    first, *others = (state.handshake.ranks[role].get(rank) for rank in ranks)
     if first and all(each and each.host == first.host and share_a_machine(each, first) is not False for each in others):
         return first.host
     return None
 
 
-def _was_seen_once(state: RunState, findings: list[Finding]) -> bool:
-    kinds = [finding.kind for finding in findings]
-    if "trace" in kinds and any(replay.times for replay in state.replays) and "replay" not in kinds:
+def _was_seen_once(state: RunState, evidence: list[Evidence]) -> bool:
+    kinds = [each.kind for each in evidence]
+    if "trace" in kinds and any(replay.times for replay in state.findings.replays) and "replay" not in kinds:
         return False  # Its replay was wrong too.
     if state.is_script:  # However many mismatches followed, one launch had them all.
         return True
-    if state.steps_mismatched > 1 or kinds.count("replay") > 1:
+    if state.findings.steps_mismatched > 1 or kinds.count("replay") > 1:
         return False
-    return "memory" in kinds or not state.isolates_errors or state.mismatched_overall().tensors == 1
+    return "memory" in kinds or not state.findings.isolates_errors or state.findings.mismatched_overall().tensors == 1

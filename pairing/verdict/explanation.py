@@ -1,52 +1,53 @@
 """Why a divergence accuses nobody, and what to do next. Each clause states only what was observed."""
 
+from pairing.compare.mismatch import Divergence
 from pairing.probe.keys import Role
-from pairing.store.state import Divergence, RunState
+from pairing.store.state import RunState
 from pairing.verdict.causes import have_equal_causes, unequal_causes
-from pairing.verdict.evidence import findings_of, gave_the_peers_value, peer_of, sides_that_varied
+from pairing.verdict.evidence import evidence_of, gave_the_peers_value, peer_of, sides_that_varied
 
 _CHECK = "find the cause with `pairing check`, then pair again"
 _TRACE = "record this job on a third node, and pair again with --trace to learn which is wrong"
 
 
-def explain(state: RunState) -> tuple[str, str]:
-    if state.diagnoses:
-        cause = state.diagnoses[0].cause
+def explain_divergence(state: RunState) -> tuple[str, str]:
+    if state.findings.diagnoses:
+        cause = state.findings.diagnoses[0].cause
         return cause.detail if cause.confirmed or cause.kind == "unknown" else f"perhaps {cause.detail}", cause.fix
-    if state.started.kind != "live":
+    if not state.is_pair:
         if sides_that_varied(state):
             return "this run does not repeat itself, so it is not deterministic", "find the cause with `pairing check`"
         action = "if the code is unchanged and passes `pairing check`, pair this node with a healthy one"
         return "the code, its inputs or the hardware has changed", action
-    if findings := findings_of(state):
-        statements = "; but ".join({finding.role: finding.statement for finding in findings}.values())
+    if evidence := evidence_of(state):
+        statements = "; but ".join({each.role: each.statement for each in evidence}.values())
         return f"{statements}; the evidence conflicts, so nobody is accused", "pair each node with a third"
-    if not (origin := state.first):
+    if not (divergence := state.findings.first):
         return "no probe that differed is on record, so nobody is accused", "pair them again"
 
-    why = "; ".join([*unequal_causes(state, origin), _repeatability(state, origin), "nobody is accused"])
-    if state.vote and state.vote.abstained:
-        why += f" (the trace did not vote: {state.vote.abstained})"
-    action = _next_step(state, origin)
+    why = "; ".join([*unequal_causes(state, divergence), _repeatability(state, divergence), "nobody is accused"])
+    if state.findings.vote and state.findings.vote.abstained:
+        why += f" (the trace did not vote: {state.findings.vote.abstained})"
+    action = _next_step(state, divergence)
     return f"{why}: {action}" if action == _TRACE else why, action
 
 
-def _repeatability(state: RunState, origin: Divergence) -> str:
+def _repeatability(state: RunState, divergence: Divergence) -> str:
     if len(varied := sides_that_varied(state)) == 2:
         return "neither repeats itself, as when the job or its software is not deterministic"
     if varied:
-        replay = next(each for each in state.replays if each.unrepeated or each.wavered)
+        replay = next(each for each in state.findings.replays if each.unrepeated or each.flaky)
         observed = f"the {replay.role} did not repeat its step {replay.step}"
         if not (peer := peer_of(state, replay)):
             return f"{observed}, and the {replay.role.peer} was not replayed"
         observed += f" while the {peer.role} repeated its own {peer.times} of {peer.times} times"
-        if replay.wavered or not gave_the_peers_value(replay, peer):
+        if replay.flaky or not gave_the_peers_value(replay, peer):
             return f"{observed}, but its replays did not all give the {peer.role}'s value"
         return observed
 
-    replays = {replay.role: replay for replay in state.replays if replay.step == origin.mismatch.step}
+    replays = {replay.role: replay for replay in state.findings.replays if replay.step == divergence.mismatch.step}
     match [role for role, replay in replays.items() if replay.times]:
-        case [_, _] if have_equal_causes(state, origin):
+        case [_, _] if have_equal_causes(state, divergence):
             return f"both repeat themselves, so the {'difference' if state.is_script else 'fault'} is repeatable"
         case [_, _]:
             return "both repeat themselves"
@@ -56,19 +57,19 @@ def _repeatability(state: RunState, origin: Divergence) -> str:
 
 
 def _lack_of_a_replay(state: RunState, role: Role | None) -> str:
-    if failed := [replay for replay in state.replays if replay.failure and role in (None, replay.role)]:
+    if failed := [replay for replay in state.findings.replays if replay.failure and role in (None, replay.role)]:
         return " and ".join(f"the {replay.role}'s rerun {replay.failure}" for replay in failed)
     if state.failure or not state.ended:
         return "no replay of it has finished"
     return f"{f'the {role}' if role else 'it'} was not replayed"
 
 
-def _next_step(state: RunState, origin: Divergence) -> str:
+def _next_step(state: RunState, divergence: Divergence) -> str:
     varied = sides_that_varied(state)
-    if not have_equal_causes(state, origin):
+    if not have_equal_causes(state, divergence):
         return "give both nodes the same seeds, data and software, then pair again"
     if not state.is_script:
-        return "pair each node with a third" if len(varied) == 2 or state.vote else _TRACE
+        return "pair each node with a third" if len(varied) == 2 or state.findings.vote else _TRACE
     if len(varied) == 1:
         return f"run `pairing check` on the {min(varied)}'s node, and pair the built-in job to test its hardware"
     return _CHECK if varied else "look for a setting or file that differs between the nodes, or pair each with a third"

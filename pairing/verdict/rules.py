@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
+from pairing.compare.mismatch import Mismatch
+from pairing.errors import Failure
 from pairing.probe.keys import Role
-from pairing.store.events import Failure
+from pairing.store.events import RunKind
 from pairing.store.handshake import in_job, listed
-from pairing.store.state import Divergence, RunState
+from pairing.store.state import RunState
 from pairing.verdict.causes import environment_differences
-from pairing.verdict.evidence import Culprit, culprit_of, findings_of, sides_that_varied
-from pairing.verdict.explanation import explain
+from pairing.verdict.evidence import Culprit, culprit_of, evidence_of, sides_that_varied
+from pairing.verdict.explanation import explain_divergence
 from pairing.verdict.warnings import advice_on_a_lone_crash, describe_failure, sides_share_a_device
 
 # The ranks' own clocks and the coordinator's can disagree by this much on how long a run took.
@@ -68,39 +70,33 @@ def host_of(state: RunState, judgement: Judgement) -> str:
     """The hosts that a verdict is about."""
     if culprit := judgement.culprit:
         return culprit.host or state.hosts(culprit.role)
-    if judgement.verdict is Verdict.DIVERGED and state.is_live_pair:  # Either may be wrong.
+    if judgement.verdict is Verdict.DIVERGED and state.is_pair:  # Either may be wrong.
         return " and ".join(dict.fromkeys(map(state.hosts, reversed(Role))))
-    if state.failure and state.is_live_pair and advice_on_a_lone_crash(state.failure):
+    if state.failure and state.is_pair and advice_on_a_lone_crash(state.failure):
         return state.hosts(state.failure.role)
-    return state.hosts(state.started.roles[-1])
-
-
-def describe(origin: Divergence) -> str:
-    first = origin.mismatch
-    ranks = f"rank {origin.rank}" if origin.rank is not None else f"{len(origin.ranks)} ranks together"
-    return f"step {first.step}, {ranks}, {first.phase} {first.site}"
+    return state.hosts(state.kind.roles[-1])
 
 
 def _sides(state: RunState) -> str:
-    return {"live": "the sides", "check": "the runs", "verify": "the trace and this run"}[state.started.kind]
+    return {RunKind.CHECK: "the runs", RunKind.VERIFY: "the trace and this run"}.get(state.kind, "the sides")
 
 
 def _another_job(state: RunState) -> Judgement | None:
-    if not (differences := state.differences(in_job)):
+    if not (differences := state.handshake.differences(in_job)):
         return None
     reason = f"{_sides(state).capitalize()} differ in {listed(differences)}."
     return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
 
 
 def _accusation(state: RunState) -> Judgement | None:
-    if not (state.first and (culprit := culprit_of(state))):
+    if not (state.findings.first and (culprit := culprit_of(state))):
         return None
-    reason = f"The sides first differ at {describe(state.first)}; {culprit.findings[0].statement}"
+    reason = f"The sides first differ at {state.findings.first}; {culprit.evidence[0].statement}"
     reason += ", which does not accuse the suspect." if culprit.role is Role.REFERENCE else "."
-    if not culprit.device and len(state.ranks[culprit.role]) > 1:
+    if not culprit.device and len(state.handshake.ranks[culprit.role]) > 1:
         reason += f" More than one {'rank' if culprit.hosts else 'host'} may have erred, or sent the wrong value."
     # Without checksums, a run folder does not show that the replay was right.
-    if culprit.seen_once and all(replay.checksums for replay in state.replays):
+    if culprit.seen_once and all(replay.checksums for replay in state.findings.replays):
         reason += " It was seen once."
     return Judgement(Verdict.FAULTY, reason + _later_failure(state), _action_against(state, culprit), culprit)
 
@@ -117,31 +113,40 @@ def _action_against(state: RunState, culprit: Culprit) -> str:
 
 def _another_environment(state: RunState) -> Judgement | None:
     differences = environment_differences(state)
-    if not (state.first and state.first.mismatch.step <= 1 and differences) or state.started.kind == "check":
+    if (
+        not (state.findings.first and state.findings.first.mismatch.step <= 1 and differences)
+        or state.kind is RunKind.CHECK
+    ):
         return None
-    if sides_that_varied(state) or findings_of(state):
+    if sides_that_varied(state) or evidence_of(state):
         return None
-    reason = f"Bits differ from {describe(state.first)}, and {_sides(state)} differ in {listed(differences)}."
+    reason = f"Bits differ from {state.findings.first}, and {_sides(state)} differ in {listed(differences)}."
     return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
 
 
 def _divergence(state: RunState) -> Judgement | None:
-    if state.first:
-        where = f"{_sides(state).capitalize()} first differ at {describe(state.first)}"
-        where += ", where their probes or shapes part" if state.first.mismatch.parted else ""
-        where += ", where the reference's tensor did not arrive with its digest" * state.first.mismatch.fetch_failed
-    elif counted := state.mismatched.overall().tensors:
+    if first := state.findings.first:
+        where = f"{_sides(state).capitalize()} first differ at {first}{_how_it_differs(state, first.mismatch)}"
+    elif counted := state.findings.mismatched.overall().tensors:
         where = f"The totals of {_sides(state)} count {counted:,} mismatched"
-    elif state.replays or state.state_checks or state.vote:
+    elif state.findings.replays or state.findings.state_checks or state.findings.vote:
         where = "A mismatch was investigated"
-    elif len(set(state.final_digests.values())) > 1:
+    elif len(set(state.training.final_digests.values())) > 1:
         where = f"The final parameters of {_sides(state)} differ"
     else:
         return None
-    why, action = explain(state)
+    why, action = explain_divergence(state)
     differences = environment_differences(state)
     aside = f" (they also differ in {listed(differences)})" if differences else ""
     return Judgement(Verdict.DIVERGED, f"{where}; {why}{aside}.{_later_failure(state)}", action)
+
+
+def _how_it_differs(state: RunState, mismatch: Mismatch) -> str:
+    if mismatch.only_on:
+        return f", which only the {state.kind.name_of(mismatch.only_on)} has"
+    if mismatch.desynchronized:
+        return ", where their probes or shapes differ"
+    return ", where the reference's tensor did not arrive with its digest" * mismatch.fetch_failed
 
 
 def _later_failure(state: RunState) -> str:
@@ -149,9 +154,8 @@ def _later_failure(state: RunState) -> str:
 
 
 def _workload_failure(state: RunState) -> Judgement | None:
-    losses = state.losses[Role.REFERENCE]
-    was_skipped = any(alarm.outcome == "skipped" and alarm.step == len(losses) for alarm in state.alarms)
-    if losses and not math.isfinite(losses[-1]) and not was_skipped:
+    losses = state.training.losses[Role.REFERENCE]
+    if losses and not math.isfinite(losses[-1]) and not state.training.was_skipped(len(losses)):
         reason = f"The reference's loss is not finite at step {len(losses)}."
         return Judgement(Verdict.WORKLOAD_FAILED, reason, "check the data, or lower the learning rate")
     if (failed := state.failure) and failed.failure is Failure.WORKLOAD:
@@ -170,10 +174,10 @@ def _cut_short(state: RunState) -> Judgement | None:
         reason = _sentence(describe_failure(state, state.failure))
         action = advice_on_a_lone_crash(state.failure) or action
     elif state.ended is None:
-        reason = f"The run has not ended, or its coordinator was killed; {state.steps:,} steps are done."
+        reason = f"The run has not ended, or its coordinator was killed; {state.training.steps:,} steps are done."
     elif state.ended.cut_short:
-        reason = f"The run was cut short after {state.steps:,} steps: {state.ended.cut_short}."
-    elif state.paired and not state.compared.overall().tensors:
+        reason = f"The run was cut short after {state.training.steps:,} steps: {state.ended.cut_short}."
+    elif state.compares and not state.findings.compared.overall().tensors:
         reason = "Nothing was compared: no torch module or optimizer ran in a Python process that could be watched."
     else:
         return None
@@ -181,24 +185,26 @@ def _cut_short(state: RunState) -> Judgement | None:
 
 
 def _agreement(state: RunState) -> Judgement:
-    if caught := {alarm.step for alarm in state.alarms if alarm.outcome in ("corruption", "unresolved")}:
-        reason = f"Ran {state.steps:,} steps under guard; in {len(caught):,} of them a computation went wrong."
+    if caught := {alarm.step for alarm in state.training.alarms if alarm.outcome in ("corruption", "unresolved")}:
+        reason = f"Ran {state.training.steps:,} steps under guard; in {len(caught):,} of them a computation went wrong."
         return Judgement(None, reason, "pair this node with a healthy one")
-    if state.started.records_trace:
+    if state.kind is RunKind.RECORD:
         action = "recorded a trace; compare a later run with it by `pairing verify`"
-        return Judgement(None, f"Recorded the digests of {state.steps:,} steps.", action)
-    if not state.paired:
-        return Judgement(None, f"Ran {state.steps:,} steps unpaired.", "nothing was compared")
+        return Judgement(None, f"Recorded the digests of {state.training.steps:,} steps.", action)
+    if not state.compares:
+        return Judgement(None, f"Ran {state.training.steps:,} steps unpaired.", "nothing was compared")
 
-    steps, is_one_device = state.steps_compared, sides_share_a_device(state)
-    reason = f"No fault seen: all {state.compared.overall().tensors:,} tensors of {steps:,} steps agree bit for bit"
-    if steps > 3 and state.started.kind != "check":  # The rule of three.
+    steps, is_one_device = state.findings.steps_compared, sides_share_a_device(state)
+    reason = (
+        f"No fault seen: all {state.findings.compared.overall().tensors:,} tensors of {steps:,} steps agree bit for bit"
+    )
+    if steps > 3 and state.kind is not RunKind.CHECK:  # The rule of three.
         rate = "rate of faults that strike one side alone" if is_one_device else "fault rate"
         reason += f", which bounds the {rate} at {3 / steps:.2g} a step with 95% confidence"
     limits = [shortfall] if (shortfall := _shortfall(state)) else []
     reason += f", but {shortfall}" if shortfall else ""
     limits += ["both ran on the same device, so a fault that repeats there cannot show"] * is_one_device
-    if not state.is_live_pair:
+    if not state.is_pair:
         action = "nothing to fix"
     else:
         action = "pair it with another node" if is_one_device else "soak it for longer to catch rarer faults"
@@ -208,7 +214,7 @@ def _agreement(state: RunState) -> Judgement:
 
 def _shortfall(state: RunState) -> str | None:
     """How far a script fell short of `--steps` and `--duration`, if it ended before either."""
-    job, steps, seconds = state.job, state.steps_compared, state.training_seconds
+    job, steps, seconds = state.job, state.findings.steps_compared, state.training.seconds
     if not state.is_script or (job.steps and steps >= job.steps):
         return None
     if job.duration_seconds and seconds >= job.duration_seconds - _CLOCK_SLACK_SECONDS:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from pairing.store.events import Failed, Failure
+from pairing.errors import Failure
+from pairing.store.events import Failed, RunKind
 from pairing.store.handshake import share_a_device, share_a_machine
 from pairing.store.state import RunState
 
@@ -13,24 +14,24 @@ HARDWARE_LOGS = "its hardware logs (dmesg, Xid and ECC errors)"
 
 @dataclass(frozen=True)
 class RunWarning:
-    kind: Literal["same-device", "side-failed"]
+    kind: Literal["same-device", "side-failed", "unmatched-probes"]
     detail: str
     source: str | None = None
     """A line of the user's script."""
 
 
 def warnings_of(state: RunState) -> list[RunWarning]:
-    return [*_shared_hardware(state), *_failures(state)]
+    return [*_shared_hardware(state), *_failures(state), *_unmatched_probes(state)]
 
 
 def sides_share_a_device(state: RunState) -> bool:
     """A check is of software, and runs on one device by design."""
-    return state.started.kind != "check" and any(share_a_device(*pair) for pair in state.rank_pairs())
+    return state.kind is not RunKind.CHECK and any(share_a_device(*pair) for pair in state.handshake.rank_pairs())
 
 
 def describe_failure(state: RunState, failed: Failed) -> str:
-    ranks = state.ranks[failed.role]
-    if state.started.kind != "live" or (state.covered and not state.paired):
+    ranks = state.handshake.ranks[failed.role]
+    if state.kind is not RunKind.TRAIN and not state.is_pair:
         who = "the command"
     elif failed.rank is not None and (joined := ranks.get(failed.rank)):
         who = f"the {failed.role} (rank {joined.rank} on {joined.host}, {joined.device.id})"
@@ -51,24 +52,35 @@ def advice_on_a_lone_crash(failed: Failed) -> str | None:
 
 
 def _shared_hardware(state: RunState) -> Iterator[RunWarning]:
-    both = "both sides" if state.is_live_pair else "the trace and this run"
+    both = "both sides" if state.is_pair else "the trace and this run"
     if sides_share_a_device(state):
-        devices = dict.fromkeys(ours.device.id for ours, theirs in state.rank_pairs() if share_a_device(ours, theirs))
+        devices = dict.fromkeys(
+            ours.device.id for ours, theirs in state.handshake.rank_pairs() if share_a_device(ours, theirs)
+        )
         detail = f"{both} ran on the same device, {'; '.join(devices)}, so a fault that strikes both alike cannot show"
         yield RunWarning("same-device", detail)
-    elif state.started.kind != "check" and any(share_a_machine(*pair) for pair in state.rank_pairs()):
+    elif state.kind is not RunKind.CHECK and any(share_a_machine(*pair) for pair in state.handshake.rank_pairs()):
         detail = f"{both} ran on separate devices of one machine, so a fault in what those share may not show"
         yield RunWarning("same-device", detail)
 
 
 def _failures(state: RunState) -> Iterator[RunWarning]:
-    for failed in filter(None, [*state.interruptions, state.failure] if state.is_live_pair else []):
+    for failed in filter(None, [*state.interruptions, state.failure] if state.is_pair else []):
         if failed.failure is not Failure.USAGE and failed.peer != "failed":
             when = "" if failed is state.failure else "before the run resumed, "
             advice = advice_on_a_lone_crash(failed)
             yield RunWarning(
                 "side-failed", when + describe_failure(state, failed) + (f". So {advice}" if advice else "")
             )
-    for replay in state.replays:
+    for replay in state.findings.replays:
         if replay.failure:
             yield RunWarning("side-failed", f"the {replay.role}'s rerun {replay.failure}")
+
+
+def _unmatched_probes(state: RunState) -> Iterator[RunWarning]:
+    for step, (role, site, tensors) in state.findings.unmatched.values():
+        detail = (
+            f"only the {state.kind.name_of(role)} has {tensors:,} of its tensors, from calls without gradients or "
+            f"from recomputations, so those were not compared; the first is at step {step}, {site}"
+        )
+        yield RunWarning("unmatched-probes", detail)

@@ -1,94 +1,102 @@
-"""Drives the built-in job's steps, as the coordinator decides."""
+"""A step of the built-in job, as the coordinator decides: compute, compare, perhaps replay, then update."""
 
 import time
-from itertools import count
 
 import torch
 
-from pairing.guards.steps import GuardedSteps
-from pairing.probe.keys import checksum_of
+from pairing.attribution.replay import Attempt, Replay
+from pairing.compare.streams import StepEnd, StreamWriter
+from pairing.config.job import Job, Mode
+from pairing.guards.steps import GuardedStepper
+from pairing.probe.keys import Probe, Workload
+from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
-from pairing.worker.policies import Policy
+from pairing.protocol.convert import ordinals_on, to_fields, to_message
+from pairing.worker.policies import policy_for
 from pairing.worker.session import Session
 from pairing.workload.checkpoint import Checkpoints
+from pairing.workload.loop import Stepper
 from pairing.workload.trainer import Gradients, Trainer
 
 
-def drive(trainer: Trainer, session: Session, hardware: Tap, checkpoints: Checkpoints) -> int | None:
-    """Trains, and returns the last step, or None if told to stop. `hardware` comes before other taps."""
-    policy, watched = session.policy, Chain(hardware, session.policy)
-    unresolved_since: float | None = None
-    for step in count(session.plan.resume_step + 1):
-        gradients, figures = _compute(trainer, step, hardware, policy)
-        if unresolved_since:  # The last update's digests have only now been read.
-            had_wrong_weights = _resolve_update(trainer, policy, step - 1)
-            session.end_update(step - 1, ended_at=unresolved_since)
-            if had_wrong_weights:
-                del gradients
-                watched.discard(step)
-                gradients, figures = _compute(trainer, step, hardware, policy)
+class Driver(Stepper[Trainer]):
+    """The tap that it is given stands for the hardware, so it comes before the prober."""
 
-        gradients = trainer.resolve(step, gradients, watched)
-        decision = session.end_compute(step, *figures)
+    def __init__(
+        self, session: Session, trainer: Trainer, checkpoints: Checkpoints, stream: StreamWriter | None
+    ) -> None:
+        job, kind = trainer.job, trainer.device.type
+        self._session, self._checkpoints, self._stream = session, checkpoints, stream
+        # With no other side to wait for, guarded ranks decide on replays among themselves.
+        self._guarded = GuardedStepper(job.guard) if job.guard else None
+        self._may_defer_update = may_defer_update(job, kind)
+        self._deferred_at: float | None = None
+        self._loss = 0.0
+
+    def compute(self, trainer: Trainer, step: int, tap: Tap) -> Gradients | None:
+        session = self._session
+        gradients, (loss, square) = self._attempt(trainer, step, tap, session.prober)
+        # A deferred update's digests have only now been read. If it was wrong, this attempt had wrong weights.
+        if self._deferred_at and self._end_update(trainer, step - 1):
+            del gradients
+            Chain(tap, session.prober).discard(step)
+            gradients, (loss, square) = self._attempt(trainer, step, tap, session.prober)
+        gradients = trainer.resolve(step, gradients, session.prober)
+        for alarm in self._guarded.alarms if self._guarded and session.rank == 0 else ():
+            session.send(pb.Message(alarm=to_fields(alarm)))
+        self._loss = loss
+        report = pb.Report(step=step, loss=loss, gradient_square=square, may_defer_update=self._may_defer_update)
+        decision = session.end_compute(report)
         if decision.action == pb.Decision.REPLAY:
-            decision = _replay(trainer, session, hardware, decision)
-        if decision.action == pb.Decision.STOP:
-            return None
-        trainer.apply(step, gradients, watched)
-        del gradients
+            decision = self._replay(trainer, tap, decision)
+        return None if decision.action == pb.Decision.STOP else gradients
 
+    def apply(self, trainer: Trainer, step: int, gradients: Gradients, tap: Tap) -> None:
+        (self._guarded or Stepper[Trainer]()).apply(trainer, step, gradients, Chain(tap, self._session.prober))
+        self._deferred_at = time.perf_counter() if self._session.decision.defer_update else None
+        if not self._deferred_at:
+            self._end_update(trainer, step)
+
+    def _attempt(self, trainer: Trainer, step: int, tap: Tap, prober: Prober) -> tuple[Gradients, list[float]]:
+        gradients = (
+            self._guarded.compute(trainer, step, tap) if self._guarded else trainer.compute(step, Chain(tap, prober))
+        )
+        return gradients, prober.wait(torch.stack([gradients.loss, gradients.square]))
+
+    def _end_update(self, trainer: Trainer, step: int) -> bool:
+        """Returns whether any rank of this side was overwritten after its weights had been gathered."""
+        session, decision = self._session, self._session.decision
+        trainer.overwrite_state(overwrites := session.prober.resolve(step))
+        if was_wrong := bool(trainer.mesh.cpu_group.gather_integers([bool(overwrites)], torch.device("cpu")).any()):
+            trainer.gather_weights()
+        if self._stream:
+            self._stream.end_step(StepEnd(step, True, self._loss))
         saves = decision.HasField("checkpoint_keeping")
-        is_late = trainer.job.resolves_late(trainer.device.type) and not (saves or decision.last)
-        unresolved_since = time.perf_counter() if is_late else None
-        if not is_late:
-            _resolve_update(trainer, policy, step)
-            session.end_update(step, checkpoints.save(step, decision.checkpoint_keeping) if saves else None)
-        if decision.last:
-            break
-    return step
+        session.end_update(
+            step, self._checkpoints.save(step, decision.checkpoint_keeping) if saves else None, self._deferred_at
+        )
+        return was_wrong
+
+    def _replay(self, trainer: Trainer, tap: Tap, order: pb.Decision) -> pb.Decision:
+        """Computes the step again with no overwrites, and throws the result away."""
+        session = self._session
+        session.send_health()
+
+        def compute_again() -> Attempt:
+            probes: list[Probe] = []
+            prober = Prober(probes.append, policy_for(trainer.job, Workload.BUILT_IN).immediate)
+            self._attempt(trainer, order.step, tap, prober)
+            prober.resolve(order.step)
+            return {session.rank: probes}
+
+        replay = Replay({session.rank: session.probes}, order.step, ordinals_on(session.plan.role, order))
+        return session.ask(pb.Message(replayed=to_message(replay.run(compute_again, times=1))))
 
 
-def drive_guarded(trainer: Trainer, session: Session, hardware: Tap) -> int | None:
-    """The same under guards. With no other side to wait for, the ranks decide on replays among themselves."""
-    guarded = GuardedSteps(trainer.job.guard)
-    for step in count(1):
-        taken = guarded.take(trainer, step, hardware)
-        for alarm in taken.alarms if session.rank == 0 else ():
-            session.send(pb.Message(alarm=alarm.model_dump(exclude={"event"})))
-        decision = session.end_compute(step, taken.loss, 0, skipped=taken.skipped)
-        if decision.action == pb.Decision.STOP:
-            return None
-        session.end_update(step)
-        if decision.last:
-            break
-    return step
+def may_defer_update(job: Job, device_kind: str) -> bool:
+    """Whether an update's digests can be read with the next step's, so that the device is waited for once a step.
 
-
-def _compute(trainer: Trainer, step: int, hardware: Tap, policy: Policy) -> tuple[Gradients, tuple[float, float]]:
-    gradients = trainer.compute(step, Chain(hardware, policy))
-    loss, square = policy.wait(torch.stack([gradients.loss, gradients.square]))
-    return gradients, (loss, square)
-
-
-def _resolve_update(trainer: Trainer, policy: Policy, step: int) -> bool:
-    """Returns whether any rank of this side was overwritten after its weights had been gathered."""
-    trainer.overwrite_state(overwrites := policy.resolve(step))
-    if was_wrong := trainer.mesh.cpu_group.any(bool(overwrites)):
-        trainer.gather_weights()
-    return was_wrong
-
-
-def _replay(trainer: Trainer, session: Session, hardware: Tap, order: pb.Decision) -> pb.Decision:
-    """Computes the step again with no overwrites, and throws the result away.
-
-    Only probes up to the first mismatch count: past it, the first attempt held the reference's values.
+    The state that they describe lasts until the next decision, so it can still be fetched and overwritten.
     """
-    session.send_health()
-    first_attempt, again = session.policy.probes[: order.ordinal + 1], Policy(trainer.job.mode)
-    _compute(trainer, order.step, hardware, again)
-    again.resolve(order.step)
-    differing = [then.ordinal for then, now in zip(first_attempt, again.probes, strict=False) if then != now]
-    unrepeated = {session.rank: differing[0]} if differing else {}
-    checksums = [checksum_of(first_attempt), checksum_of(again.probes[: order.ordinal + 1])]
-    return session.ask(pb.Message(replayed=pb.Replayed(unrepeated=unrepeated, times=1, checksums=checksums)))
+    return device_kind != "cpu" and job.mode is not Mode.LOCKSTEP and not (job.sam_rho or job.guard)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import grpc
 
@@ -56,10 +57,24 @@ class Timeouts:
     broken: float
 
 
+Deliver = Callable[[pb.Message], None]
+
+
+class Transport(Protocol):
+    """What a rank needs of its link to the coordinator."""
+
+    progress: int
+    position: object
+
+    def start(self) -> None: ...
+
+    def send(self, message: pb.Message) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Link:
-    def __init__(
-        self, endpoint: Endpoint, hello: pb.Hello, timeouts: Timeouts, deliver: Callable[[pb.Message], None]
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, hello: pb.Hello, timeouts: Timeouts, deliver: Deliver) -> None:
         """`deliver` runs on the link's thread. The last message is always an End, even from a lost link."""
         self.timeouts = timeouts
         self.progress = 0

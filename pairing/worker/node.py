@@ -18,18 +18,18 @@ from typing import Any
 import structlog
 
 from pairing.attach.launcher import trackers_turned_off
-from pairing.config.options import Job
+from pairing.config.job import Job
+from pairing.config.rendezvous import Rendezvous
 from pairing.config.secrets import redact
+from pairing.errors import Failure
 from pairing.hardware.inventory import capacity, host_name
-from pairing.probe.keys import Role
+from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL
-from pairing.store.events import Failure
 from pairing.verdict.rules import EXIT_CODES, Verdict
 from pairing.worker.link import Endpoint, Link, Timeouts
 from pairing.worker.plan import Plan
 from pairing.worker.work import BuiltInJob, Script, Work
-from pairing.workload.rendezvous import Rendezvous
 
 log = structlog.get_logger()
 
@@ -46,6 +46,10 @@ class WorkerOptions:
     command: tuple[str, ...] = ()
     record: Path | None = None
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
+
+    @property
+    def workload(self) -> Workload:
+        return Workload.SCRIPT if self.command else Workload.BUILT_IN
 
 
 def run_worker(local: WorkerOptions) -> pb.End:
@@ -66,7 +70,7 @@ class Node:
             role=local.role,
             worker=self._id,
             host=host_name(),
-            scripted=bool(local.command),
+            workload=local.workload,
             num_nodes=local.rendezvous.nnodes,
             node=local.rendezvous.node_rank,
             cores=capacity("cpu")[0],
@@ -78,7 +82,7 @@ class Node:
     def run(self) -> pb.End:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
-        log.info("dialling the coordinator", role=self._local.role.value, address=self._local.endpoint.address)
+        log.info("connecting to the coordinator", role=self._local.role.value, address=self._local.endpoint.address)
         self._link.start()
         with ExitStack() as running:
             work: Work | None = None
@@ -106,6 +110,7 @@ class Node:
             job=Job.model_validate_json(assignment.job).model_copy(update=local.overrides),
             role=local.role,
             paired=assignment.paired,
+            workload=local.workload,
             worker=self._id,
             endpoint=local.endpoint,
             timeouts=timeouts,
@@ -132,10 +137,8 @@ class Node:
         self._inbox.put(pb.Message(exit=pb.Exit(failure=Failure.KILLED, detail=detail, was_asked_to_stop=True)))
 
 
-log = structlog.get_logger()
-
-
 def mark_faulty(headline: str) -> None:
+    """The fleet hooks under deploy/ read this mark. Only an operator removes it."""
     folder = Path(os.environ.get("PAIRING_STATE_DIR", "/var/lib/pairing"))
     if not folder.is_dir():  # The hooks are not installed on this node.
         return

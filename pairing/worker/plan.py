@@ -4,10 +4,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from pairing.config.options import Job
-from pairing.probe.keys import Role
-from pairing.worker.link import Endpoint, Timeouts
-from pairing.workload.rendezvous import Rendezvous
+from pairing.config.job import Job
+from pairing.config.rendezvous import Rendezvous
+from pairing.probe.keys import Role, Workload
+from pairing.protocol import pairing_pb2 as pb
+from pairing.worker.link import Deliver, Endpoint, Link, Timeouts, Transport
 
 PLAN_FILE = "plan.json"
 EXIT_FILE = "exit"
@@ -19,6 +20,7 @@ class Plan(BaseModel):
     job: Job
     role: Role
     paired: bool
+    workload: Workload
     worker: str
     endpoint: Endpoint
     timeouts: Timeouts
@@ -31,3 +33,6 @@ class Plan(BaseModel):
     """A script's command, for the handshake."""
     record: Path | None = None
     """A folder for each rank of the built-in job to write its stream to."""
+
+    def connect(self, hello: pb.Hello, deliver: Deliver) -> Transport:
+        return Link(self.endpoint, hello, self.timeouts, deliver)

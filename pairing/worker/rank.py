@@ -1,51 +1,120 @@
-"""One rank of the built-in job, from its handshake to its final digest."""
+"""One rank of the built-in job, from its handshake to its final digest. As a program, it launches a worker's ranks."""
+
+import os
+import sys
+from dataclasses import asdict
+from functools import partial
+from itertools import count
+from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from pairing.attribution.state_check import StateCheck
-from pairing.config.options import Mode
+from pairing.compare.streams import Ending, StepEnd, StreamWriter
+from pairing.config.job import Mode
+from pairing.config.preflight import check_save_models
+from pairing.errors import Failure, UsageError
 from pairing.experiments.scores import save_and_score
 from pairing.hardware.environment import describe_machine
-from pairing.probe.digest import digest_of_all
+from pairing.probe.digest import algorithm, digest, digest_of_all
 from pairing.probe.injector import Injector
-from pairing.probe.keys import Role
+from pairing.probe.keys import Phase, Probe, ProbeKey, Role
+from pairing.probe.prober import NoProber
 from pairing.probe.tap import Chain
-from pairing.worker.driver import drive, drive_guarded
-from pairing.worker.plan import Plan
+from pairing.probe.tensors import keep
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import to_fields
+from pairing.worker.driver import Driver
+from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.session import Session
 from pairing.workload.checkpoint import Checkpoints
 from pairing.workload.inputs import JobInputs
+from pairing.workload.launcher import Launcher, RankFailure
+from pairing.workload.loop import train
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
 
 
-def run_rank(plan: Plan, inputs: JobInputs, device: torch.device) -> None:
-    job, mesh = plan.job, Mesh.of_process_group(plan.job.tp, plan.job.dp)
+def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) -> None:
+    job, rank, machine = plan.job, mesh.all_ranks.rank, describe_machine(device)
     if job.mode is Mode.PARAM_SYNC and plan.role is Role.SUSPECT:
         mesh = mesh.with_cpu_group()
-    session = Session(plan, dist.get_rank())
-    mesh.world.check_a_known_sum(device)
-    machine = describe_machine(device)
     if device.type == "xla":
         where = "every probe" if job.mode is Mode.LOCKSTEP else "each stage"
         machine.environment["graph cuts"] = f"at {where}, and around the update"
-    session.handshake(job.num_ranks, machine, inputs.identity, inputs.architecture.num_layers)
+    identity = inputs.identity | {"digest algorithm": algorithm(machine.device.kind), "ranks": str(job.num_ranks)}
+    header = asdict(machine) | {"identity": identity, "workload": plan.workload}
+    stream = StreamWriter(plan.record, rank, header) if plan.record else None
+    session = Session(plan, rank, stream)
+    if not (plan.paired or stream or device.type == "xla"):  # Only on XLA do bits depend on what is read.
+        session.prober = NoProber()
+    mesh.world.check_a_known_sum(device)
+    session.handshake(job.num_ranks, machine, identity, inputs.architecture.num_layers)
 
     faults = job.faults_for(plan.role, paired=plan.paired)
     hardware = Chain(session.progress, Injector(faults, job.seed)) if faults else session.progress
-    at_init = session.progress if plan.resume_step else Chain(hardware, session.policy)
-    trainer = Trainer(job, inputs, mesh, device, at_init)
-    checkpoints = Checkpoints(plan.checkpoints, f"{plan.role}-rank{session.rank}", trainer)
+    trainer = Trainer(
+        job, inputs, mesh, device, session.progress if plan.resume_step else Chain(hardware, session.prober)
+    )
+    checkpoints = Checkpoints(plan.checkpoints, f"{plan.role}-rank{rank}", trainer)
     if plan.resume_step:
-        checkpoints.restore(plan.resume_step, plan.resume_digests[session.rank])
-    if plan.paired:
-        session.inspect = StateCheck(trainer, session.policy.state_digests)
+        checkpoints.restore(plan.resume_step, plan.resume_digests[rank])
+    if session.side:
+        check = StateCheck(trainer, session.side.state_digests)
+        session.inspect = lambda _: pb.Inspected(corrupted=[{"site": site, "part": part} for site, part in check()])
+    if stream:
+        stream.end_step(StepEnd(0, complete=True))
     if not plan.resume_step:
         session.end_update(step=0)
-    num_steps = (
-        drive_guarded(trainer, session, hardware) if job.guard else drive(trainer, session, hardware, checkpoints)
+
+    for step, _ in train(trainer, count(plan.resume_step + 1), hardware, Driver(session, trainer, checkpoints, stream)):
+        if session.decision.last:
+            _hand_over_final_models(trainer, session, step)
+            break
+    final_digest = digest_of_all([*trainer.model.weights.values(), *trainer.optimizer.masters.values()])
+    if stream:
+        stream.close(Ending(final_digest))
+    session.finish(final_digest)
+
+
+def _hand_over_final_models(trainer: Trainer, session: Session, num_steps: int) -> None:
+    """Both are scored and saved on the reference, out of reach of the suspect's faults."""
+    if not (trainer.job.save_models or trainer.inputs.test_questions):
+        return
+    ours, publisher, subscriber = trainer.optimizer.masters, session.exchange.publisher, session.exchange.subscriber
+    if session.plan.role is Role.SUSPECT:
+        for ordinal, (name, shard) in enumerate(ours.items()):
+            key = ProbeKey(num_steps, 0, Phase.UPDATE, name, 0, session.rank)
+            publisher.publish(Probe(key, ordinal, shard.numel(), 0, digest(shard)), keep(shard, copy=False))
+        publisher.end_stage()
+        return
+    theirs = {}
+    while session.plan.paired and (probe := subscriber.next(num_steps)):
+        like = ours[probe.key.site]
+        theirs[probe.key.site] = like if probe.digest == digest(like) else subscriber.fetch(probe, like).to(like.device)
+        subscriber.release(probe.ordinal)
+    if (scores := save_and_score(trainer, theirs, num_steps, session.progress)) and session.rank == 0:
+        session.send(pb.Message(scores=to_fields(scores)))
+
+
+def _launch(plan: Plan, scratch: Path) -> RankFailure | None:
+    try:
+        if plan.role is Role.REFERENCE:
+            check_save_models(plan.job)
+        local_ranks = plan.rendezvous.local_ranks(plan.node, plan.job.num_ranks)
+    except UsageError as error:
+        return RankFailure(failure=Failure.USAGE, detail=str(error))
+    return Launcher(plan.job, scratch, plan.rendezvous, plan.role, plan.timeouts.silent).run(
+        partial(run_rank, plan), local_ranks
     )
-    if num_steps:
-        save_and_score(trainer, session, num_steps)
-    session.finish(digest_of_all([*trainer.model.weights.values(), *trainer.optimizer.masters.values()]))
+
+
+def main(scratch: Path) -> None:
+    """The worker leaves the plan in a scratch folder, and reads the outcome from there."""
+    failed = _launch(Plan.model_validate_json((scratch / PLAN_FILE).read_bytes()), scratch)
+    (scratch / EXIT_FILE).write_bytes(pb.Exit(**to_fields(failed) if failed else {}).SerializeToString())
+    os._exit(0)  # The worker ends the ranks that are left; multiprocessing would wait for them.
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,113 +1,78 @@
 """One rank of a user's script in a paired run: its probes go through the same session and policies."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pairing.attach.leftovers import Leftovers
-from pairing.attach.options import AttachOptions
-from pairing.attach.process import leave_process, watch_process
-from pairing.attach.signals import Signals
-from pairing.attach.sink import Recorder
+from pairing.attach.sink import Peer, Sink
 from pairing.attach.software import loaded_software
-from pairing.attach.source import Source
-from pairing.bootstrap import refuse
-from pairing.compare.streams import Ending, StepEnd
-from pairing.config.options import Mode
-from pairing.probe.keys import Phase, ProbeKey
+from pairing.config.job import Mode
+from pairing.probe.keys import Context, Phase, ProbeKey
 from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import ordinals_on
 from pairing.worker.plan import PLAN_FILE, Plan
 from pairing.worker.session import Session
 
 _SITES_LISTED = 40
 
 
-class PairedSink:
-    def __init__(self, options: AttachOptions, source: Source, device: torch.device, leftovers: Leftovers) -> None:
-        self._options, self._source = options, source
-        self._plan = Plan.model_validate_json(Path(options.folder, PLAN_FILE).read_bytes())
-        # It keeps this side's own digests, for a rerun to be held against.
-        self._recorder = Recorder(options, source, device, None, lambda: leave_process(options))
-        self._recorder.leftovers = leftovers.read
-        self.rank = self._recorder.rank
-        if self._recorder.writer.id.process:
-            refuse(options, f"two processes of the command are both rank {self.rank}; pair one training job at a time")
-        self._session = Session(self._plan, self.rank, tensors_change=True)
+class ScriptSession:
+    def __init__(self, plan: Plan, sink: Sink) -> None:
+        self._plan, self._sink, self._refuse = plan, sink, sink.options.refuse
+        if sink.stream.id.process:
+            self._refuse(f"two processes of the command are both rank {sink.rank}; pair one training job at a time")
+        self._session = Session(plan, sink.rank, sink.stream)
         self._session.inspect = self._provenance
-        machine = self._recorder.machine
-        environment = machine.environment | {"command": self._plan.command_line}
-        self._session.handshake(self._recorder.world, replace(machine, environment=environment), {})
-        self._step = 0
-        self._gradient_square = 0.0
+        machine = replace(sink.machine, environment=sink.machine.environment | {"command": plan.command_line})
+        self._session.handshake(sink.world, machine, sink.identity | {"ranks": str(sink.world)})
+        self._step, self._gradient_square = 0, 0.0
         self._sites: dict[str, None] = {}
         self._device_kinds: set[str] = set()
-        self._is_over = self._was_stopped = False
+        self._is_over = False
 
-    def __call__(self, key: ProbeKey, tensor: Tensor, inputs: int) -> Tensor:
+    def __call__(self, key: ProbeKey, tensor: Tensor, context: Context) -> Tensor:
         self._sites[key.site] = None
         self._device_kinds.add(tensor.device.type)
-        self._session.progress(key, tensor)
-        tensor = self._session.policy(key, self._recorder.injector(key, tensor))
-        self._recorder.add(self._session.policy.probes[-1])
+        tensor = self._session.prober(key, self._session.progress(key, tensor), context)
         if key.phase is Phase.REDUCED and self._plan.job.mode is Mode.PARAM_SYNC and tensor.is_floating_point():
             self._gradient_square += torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2
         return tensor
 
-    def end_compute(self, step: int, loss: float | None, final: bool = False) -> None:
+    def end_compute(self, step: int, loss: float | None, *, final: bool = False) -> bool:
         if (wanted := self._plan.job.device) not in ("auto", *self._device_kinds):
             used = " and ".join(sorted(self._device_kinds))
-            refuse(
-                self._options, f"the command computes on {used}, not on {wanted}; to test that, pass --device {used}"
-            )
+            self._refuse(f"the command computes on {used}, not on {wanted}; to test that, pass --device {used}")
         square, self._gradient_square = self._gradient_square, 0.0
-        share = None if loss is None else loss / self._recorder.world
-        decision = self._session.end_compute(step, share, square, final)
-        self._was_stopped = decision.action == pb.Decision.STOP
-        self._is_over = final or self._was_stopped
-        if self._is_over and not final:
-            self._stop()
+        decision = self._session.end_compute(pb.Report(step=step, loss=loss, gradient_square=square, final=final))
+        self._is_over = final or decision.action == pb.Decision.STOP
+        return self._is_over
 
-    def end_step(self, end: StepEnd) -> None:
-        self._recorder.writer.end_step(end)
-        if not end.complete:
-            if not self._is_over and not self._source.has_failed:
-                self.end_compute(end.step, end.loss, final=True)
-            return
-        self._step = end.step
-        self._session.end_update(end.step)
-        if self._session.policy.decision.last:
-            self._is_over = True
-            self._stop()
+    def end_update(self, step: int) -> bool:
+        self._step = step
+        self._session.end_update(step)
+        self._is_over = self._session.decision.last
+        return self._is_over
 
-    def close(self, ending: Ending) -> None:
-        self._recorder.close(ending)
-        if ending.error or ending.signal:  # The worker reports it.
-            return
+    def close(self, final_digest: int, unfinished_loss: float | None) -> None:
         if not self._is_over:
-            self.end_compute(self._step + 1, None, final=True)
-        self._session.finish(self._recorder.final_digest)
-        if not self._was_stopped and (idle := self._recorder.idle_faults()):
+            self.end_compute(self._step + 1, unfinished_loss, final=True)
+        was_stopped = self._session.decision.action == pb.Decision.STOP
+        self._session.finish(final_digest)
+        if not was_stopped and (idle := self._sink.idle_faults()):
             sites = ", ".join(list(self._sites)[-_SITES_LISTED:])
-            ranks = f"the ranks are 0 to {self._recorder.world - 1}"
-            refuse(
-                self._options, f"--inject {idle[0]} met no probe in {self._step} steps; {ranks}; sites include {sites}"
-            )
+            ranks = f"the ranks are 0 to {self._sink.world - 1}"
+            self._refuse(f"--inject {idle[0]} met no probe in {self._step} steps; {ranks}; sites include {sites}")
 
     def _provenance(self, order: pb.Decision) -> pb.Inspected:
-        log = self._source.provenance
-        if self.rank not in order.ranks or not (log and (found := log.at(order.step, order.ordinal))):
+        log, ordinal = self._sink.provenance, ordinals_on(self._plan.role, order).get(self._sink.rank)
+        if ordinal is None or not (log and (found := log.at(order.step, ordinal))):
             return pb.Inspected()
         operands = {kind: f"{digest:x}" for kind, digest in found.operands.items()}
-        imported_since = dict(loaded_software().items() - self._recorder.machine.software.items())
+        imported_since = dict(loaded_software().items() - self._sink.machine.software.items())
         return pb.Inspected(provenance=found._asdict() | {"operands": imported_since | operands})
 
-    def _stop(self) -> None:
-        self._source.close()
-        leave_process(self._options)
 
-
-def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Signals) -> None:
-    watch_process(options, signals, lambda source, device: PairedSink(options, source, device, leftovers), ExitStack())
+def join_the_pair(sink: Sink) -> Peer:
+    return ScriptSession(Plan.model_validate_json(Path(sink.options.folder, PLAN_FILE).read_bytes()), sink)

@@ -4,18 +4,20 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Protocol
 
 from pairing.attach.launcher import CommandRunner, Outcome, finish
-from pairing.attach.options import AttachOptions
-from pairing.attribution.replay import rerun
-from pairing.config.options import Job
+from pairing.attach.options import AttachOptions, Pin
+from pairing.attribution.replay import Attempt, Replay
+from pairing.errors import Failure
 from pairing.probe.keys import Role
-from pairing.process import Child, describe_exit
+from pairing.process import Child, describe_exit, rank_environment
 from pairing.protocol import pairing_pb2 as pb
-from pairing.store.events import Failure
+from pairing.protocol.convert import ordinals_on, to_message
 from pairing.store.from_streams import coverage
 from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 
@@ -33,9 +35,9 @@ class BuiltInJob:
     def __init__(self, plan: Plan, scratch: Path, running: ExitStack) -> None:
         self._scratch = scratch
         (scratch / PLAN_FILE).write_text(plan.model_dump_json())
-        command = [sys.executable, "-P", "-m", "pairing.worker.launcher", str(scratch)]
+        command = [sys.executable, "-P", "-m", "pairing.worker.rank", str(scratch)]
         self._child = running.enter_context(
-            Child(command, rank_environment(plan.job, plan.rendezvous.nnodes), sys.stderr.buffer)
+            Child(command, rank_environment(plan.job.threads, plan.rendezvous.nnodes), sys.stderr.buffer)
         )
 
     def wait(self) -> pb.Exit:
@@ -53,14 +55,14 @@ class Script:
         self._role = plan.role
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
         faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
-        self._watch = self._runner.prepare(
+        self._options = self._runner.prepare(
             AttachOptions(paired=True, has_limit=has_limit, inject=faults, seed=plan.job.seed)
         )
-        Path(self._watch.folder, PLAN_FILE).write_text(plan.model_dump_json())
-        self._child = self._start(self._watch)
+        Path(self._options.folder, PLAN_FILE).write_text(plan.model_dump_json())
+        self._child = self._start(self._options)
 
     def wait(self) -> pb.Exit:
-        self._outcome = outcome = finish(self._child, self._watch)
+        self._outcome = outcome = finish(self._child, self._options)
         if outcome.failure:
             return pb.Exit(
                 failure=outcome.failure,
@@ -73,25 +75,35 @@ class Script:
         return pb.Exit()
 
     def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:
-        def launch(watch: AttachOptions) -> Outcome:
-            watch = self._runner.prepare(watch)
-            streams = partial(Path(watch.folder).glob, "*.jsonl")
-            return finish(self._start(watch), watch, tick=lambda: show_progress(sum(map(os.path.getsize, streams()))))
+        def launch(options: AttachOptions) -> Outcome:
+            options = self._runner.prepare(options)
+            streams = partial(Path(options.folder).glob, "*.jsonl")
+            return finish(
+                self._start(options), options, tick=lambda: show_progress(sum(map(os.path.getsize, streams())))
+            )
 
-        return rerun(self._outcome, self._watch, order, launch)
+        return rerun(self._outcome, self._options, order, self._role, launch)
 
-    def _start(self, watch: AttachOptions) -> Child:
-        return self._running.enter_context(self._runner.start(watch, self._variables, sys.stderr.buffer))
+    def _start(self, options: AttachOptions) -> Child:
+        return self._running.enter_context(self._runner.start(options, self._variables, sys.stderr.buffer))
 
 
-def rank_environment(job: Job, num_hosts: int = 1) -> dict[str, str]:
-    defaults = {
-        "TOKENIZERS_PARALLELISM": "false",
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-        # Left alone, glibc hands large tensors back to the kernel, and every step faults them in again.
-        "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    }
-    if num_hosts == 1:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    return defaults | dict(os.environ) | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(job.threads))
+def rerun(
+    first: Outcome, options: AttachOptions, order: pb.Decision, role: Role, launch: Callable[[AttachOptions], Outcome]
+) -> pb.Replayed:
+    """A script cannot replay a step, so it is launched again up to the first mismatch."""
+    attempts, failures = count(1), []
+
+    def launch_again() -> Attempt | None:
+        # What the first launch wrote is hidden, so that a script that resumes starts where it did then.
+        again = launch(
+            replace(options, paired=False, attempt=next(attempts), stop_after=order.step, pins=[Pin.LEFTOVER])
+        )
+        if again.failure or again.streams.keys() != first.streams.keys():
+            failures.append(again.detail or "ran other processes than its first launch")
+        return None if failures else again.by_rank()
+
+    if first.leftovers:  # It read files that have changed since, so no rerun can start as it did.
+        return pb.Replayed()
+    replay = Replay(first.by_rank(), order.step, ordinals_on(role, order)).run(launch_again, order.times)
+    return pb.Replayed(failure=failures[0]) if failures else to_message(replay)

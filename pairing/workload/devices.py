@@ -7,7 +7,7 @@ import os
 import torch
 import torch.utils.deterministic
 
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.errors import UsageError
 from pairing.hardware.inventory import gpus, signs_of_accelerators
 

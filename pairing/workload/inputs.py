@@ -9,31 +9,14 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from pairing.config.architecture import Architecture
 from pairing.config.corpus import made_up_corpus, read_corpus
+from pairing.config.job import Job
 from pairing.config.model_files import find, is_pretrained, load_architecture, weight_files
-from pairing.config.options import Job
 from pairing.config.preflight import check_model
 from pairing.config.questions import read_questions
 from pairing.errors import UsageError
 from pairing.workload.choices import Choices, Encode
 from pairing.workload.data import Dataset, Text
 from pairing.workload.weights import locate
-
-# The options that decide what is computed. Paths are left out: the files' contents are compared.
-_TRAINING_OPTIONS = {
-    *("task", "tp", "dp", "seq_len", "batch_size", "micro_batches", "dtype", "seed"),
-    *(
-        "lr",
-        "warmup_steps",
-        "schedule",
-        "weight_decay",
-        "beta1",
-        "beta2",
-        "clip",
-        "sam_rho",
-        "z_loss",
-        "seq_len_warmup",
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -63,8 +46,7 @@ def load_inputs(job: Job) -> JobInputs:
     else:
         dataset = Text(encode(read_corpus(job.data) if job.data else made_up_corpus(job.seed)), job.seq_len)
 
-    options = job.model_dump(include=_TRAINING_OPTIONS) | {"steps": job.planned_steps}
-    identity = {f"--{name.replace('_', '-')}": str(value) for name, value in options.items()} | {
+    identity = job.identity() | {
         "architecture": xxh3_64_hexdigest(repr(architecture).encode()),
         "weights": "+".join(map(_file_digest, files)) or "random",
         "data": xxh3_64_hexdigest(dataset.contents()),

@@ -1,6 +1,6 @@
 """The ranks of one side, their groups, and the collectives among them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -64,9 +64,9 @@ class Group:
         """Adds up in rank order, so every rank gets the same bits."""
         return self.all_gather(value[None]).sum(0)
 
-    def any(self, flag: bool) -> bool:
-        """For a group on the hosts."""
-        return bool(self.all_gather(torch.tensor([int(flag)])).any())
+    def gather_integers(self, values: Sequence[int], device: torch.device) -> Tensor:
+        """[ranks, values], on the CPU."""
+        return self.all_gather(torch.tensor([values], dtype=torch.int32, device=device)).cpu()
 
 
 @dataclass(frozen=True)
@@ -92,28 +92,46 @@ class Mesh:
         return replace(self, all_ranks=self.world, dp_with_spare=self.dp)
 
     def with_cpu_group(self) -> "Mesh":
-        needs_group = self.all_ranks.size > 1 and dist.get_backend() != "gloo"
-        processes = dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo") if needs_group else None
-        return replace(self, cpu_group=replace(self.all_ranks, processes=processes))
+        if not dist.is_initialized() or dist.get_backend() == "gloo" or self.all_ranks.size == 1:
+            return replace(self, cpu_group=self.all_ranks)
+        return replace(
+            self, cpu_group=replace(self.all_ranks, processes=dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo"))
+        )
 
     @classmethod
     def of_process_group(cls, tp: int, dp: int) -> "Mesh":
-        size, rank, training = dist.get_world_size(), dist.get_rank(), tp * dp
+        """`DeviceMesh` cannot give its groups our timeout on every backend, so torch's subgroups are used instead."""
+
+        def subgroup(members: list[range]) -> dist.ProcessGroup | None:
+            if len(members[0]) in (1, dist.get_world_size()):
+                return None
+            mine: dist.ProcessGroup | None
+            mine, _ = dist.new_subgroups_by_enumeration([list(each) for each in members if each], _COLLECTIVE_TIMEOUT)
+            return mine
+
+        return cls.of_rank(
+            dist.get_rank(),
+            dist.get_world_size(),
+            tp,
+            dp,
+            lambda members, size, place: Group(size, place, subgroup(members)),
+        )
+
+    @classmethod
+    def of_rank(cls, rank: int, size: int, tp: int, dp: int, join: Callable[[list[range], int, int], Group]) -> "Mesh":
+        """`join` takes all groups of one kind, and the size of this rank's and its place there."""
 
         def mine(members: list[range]) -> Group:
-            """Every rank must make every group, its own or not."""
-            group = Group()
-            for ranks in (each for each in members if len(each) > 1):
-                processes = dist.new_group(list(ranks), _COLLECTIVE_TIMEOUT) if len(ranks) < size else None
-                group = Group(len(ranks), ranks.index(rank), processes) if rank in ranks else group
-            return group
+            own = next((ranks for ranks in members if rank in ranks), range(rank, rank + 1))
+            return join(members, len(own), own.index(rank))
 
+        training = tp * dp
         data = mine([range(first, training, tp) for first in range(tp)])
         return cls(
             world=mine([range(training), range(training, size)]),
             tp=mine([range(first, first + tp) for first in range(0, size, tp)]),
             dp=data,
-            all_ranks=Group(size, rank),
+            all_ranks=mine([range(size)]),
             dp_with_spare=mine([range(first, size, tp) for first in range(tp)]) if size > training else data,
             num_training=training,
         )

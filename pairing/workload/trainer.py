@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap, Tensors
 from pairing.probe.tensors import is_lazy, start_work, to_device

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from pairing.config.architecture import Architecture
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.probe.tensors import is_lazy
 from pairing.workload.mesh import Group, Mesh
 

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.probe.tap import Tap
 from pairing.probe.tensors import to_host
 from pairing.workload.devices import open_device
 from pairing.workload.inputs import load_inputs
+from pairing.workload.loop import train
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
 
@@ -21,9 +22,6 @@ job, tap, out = Job(model="small", seq_len=256, duration="1h"), Tap(), Path(sys.
 trainer = Trainer(job, load_inputs(job), Mesh(), open_device("xla", 0, 1)[0], tap)
 out.mkdir()
 with (out / "events.jsonl").open("w") as events:
-    for step in count(1):
-        gradients = trainer.compute(step, tap)
-        to_host(gradients.loss)
+    for step, loss in train(trainer, count(1), tap):
+        to_host(loss)
         print(json.dumps({"event": "step", "step": step, "time": time.time()}), file=events, flush=True)
-        trainer.apply(step, gradients, tap)
-        del gradients

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from pairing.config.options import Job
+from pairing.compare.tallies import Tally
+from pairing.config.job import Job
 from pairing.probe.keys import Phase, Role
 from pairing.report.status import Liveness
 from pairing.report.view import view_of
-from pairing.store.events import Started, Step, Tally
+from pairing.store.events import Started, Step
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from scripts.benchmarks.runs import Ratio, Settings

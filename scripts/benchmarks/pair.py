@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from pairing.config.options import Job, Mode
-from pairing.worker.work import rank_environment
+from pairing.config.job import Job, Mode
+from pairing.process import rank_environment
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, Contender, in_turns
 from tests.support.commands import free_address
@@ -25,7 +25,7 @@ def _bytes_a_step(contender: Contender) -> float:
 
 
 def _bare_loop() -> tuple[str, ...]:
-    as_for_a_rank = (f"{name}={value}" for name, value in rank_environment(Job()).items() - os.environ.items())
+    as_for_a_rank = (f"{name}={value}" for name, value in rank_environment(Job().threads).items() - os.environ.items())
     return "env", *as_for_a_rank, sys.executable, str(Path(__file__).with_name("bare_loop.py")), "{out}"
 
 

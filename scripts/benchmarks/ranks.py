@@ -44,9 +44,13 @@ def _rank(address: str, role: Role, rank: int) -> None:
     """Sends what a healthy rank sends, as fast as the coordinator answers."""
     link, inbox = _join(address, role, rank)
     size = NUM_PROBES // NUM_BATCHES
-    digests = pb.PeerMessage(digests={"places": range(size), "values": range(size)}).SerializeToString()
+    digests = pb.PeerMessage(digests={"ids": range(size), "values": range(size)}).SerializeToString()
     tallies = [{"phase": phase, "kind": "mlp", "tensors": 72} for phase in Phase] if role is Role.SUSPECT else []
-    link.send(pb.Message(ready={"num_ranks": NUM_RANKS, "device": {"kind": "synthetic", "id": str(rank)}}))
+    link.send(
+        pb.Message(
+            ready={"num_ranks": NUM_RANKS, "workload": "built-in", "device": {"kind": "synthetic", "id": str(rank)}}
+        )
+    )
     inbox.get()
     for step in count(1):
         for _ in range(NUM_BATCHES):

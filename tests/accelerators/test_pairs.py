@@ -13,7 +13,7 @@ def job(request, model):
 
 
 def assert_placed_and_blamed(run):
-    assert (run.code, run.place, run.result["culprit"]["role"]) == (11, (3, 0, "forward", "layers.0.mlp"), "suspect")
+    assert (run.code, run.first, run.result["culprit"]["role"]) == (11, (3, 0, "forward", "layers.0.mlp"), "suspect")
 
 
 def test_a_healthy_pair_matches(job, tmp_path):

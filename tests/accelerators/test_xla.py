@@ -1,17 +1,18 @@
 import pytest
 import torch
 
-from pairing.config.options import Job, Mode
+from pairing.config.job import Job, Mode
 from pairing.probe.digest import digest
-from pairing.probe.keys import Phase
-from pairing.probe.tap import Tap
+from pairing.probe.keys import Phase, Workload
+from pairing.probe.prober import Prober
 from pairing.probe.tensors import in_place_of
-from pairing.worker.policies import Policy
+from pairing.store.events import RunKind
+from pairing.worker.policies import policy_for
+from pairing.worker.session import Session
 from pairing.workload.devices import open_device
-from pairing.workload.inputs import load_inputs
-from pairing.workload.mesh import Mesh
-from pairing.workload.trainer import Trainer
 from tests.support.devices import needs_xla
+from tests.support.memory import run_job
+from tests.support.training import NO_TAP, trainer_for
 
 pytestmark = needs_xla
 
@@ -29,46 +30,32 @@ def test_the_digest_in_the_graph_is_that_of_the_plain_form(device, dtype):
     assert digest(tensor.to(device)) == digest(tensor, as_on=device) != digest(tensor.flip(0).to(device))
 
 
-class Overwriting(Policy):
-    """Replaces tensors with their own values from the host, as a suspect does after a mismatch."""
-
-    phases = ()
-
-    def _treat(self, probe, tensor, how):
-        return in_place_of(tensor, tensor.cpu()) if probe.key.phase in self.phases else None
-
-
-def take_step(trainer, policy, step):
-    """In the driver's order, with the update before this one settled late."""
-
-    def compute():
-        gradients = trainer.compute(step, policy)
-        return gradients, policy.wait(torch.stack([gradients.loss, gradients.square]))
-
-    gradients, figures = compute()
-    if overwrites := policy.resolve(step - 1):
-        trainer.overwrite_state(overwrites), trainer.gather_weights(), policy.discard(step)
-        gradients, figures = compute()
-    gradients = trainer.resolve(step, gradients, policy)
-    trainer.apply(step, gradients, policy)
-    return figures
-
-
 @pytest.mark.parametrize("mode", [Mode.LOCKSTEP, Mode.PARAM_SYNC])
-def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode):
+def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode, tmp_path, monkeypatch):
     from torch_xla.debug import metrics
 
-    job, policy = Job(model=model, init="random", seq_len=8, steps=12, mode=mode), Overwriting(mode)
-    ours, on_cpu = (
-        Trainer(job, load_inputs(job), Mesh(), *each) for each in ((device, policy), (torch.device("cpu"), Tap()))
-    )
-    compilations = []
-    for step in range(1, 12):
-        policy.phases = list(Phase)[step - 4 : step - 3] if step > 3 else ()
-        expected = on_cpu.compute(step, Tap())
-        assert take_step(ours, policy, step) == pytest.approx([expected.loss.item(), expected.square.item()], rel=1e-3)
-        on_cpu.apply(step, expected, Tap())
+    def overwrite(prober, probe, tensor):
+        """Replaces one phase's tensors a step with their own values from the host, as a suspect does."""
+        is_due = probe.key.step > 3 and probe.key.phase in list(Phase)[probe.key.step - 4 : probe.key.step - 3]
+        return in_place_of(tensor, tensor.cpu()) if is_due and tensor is not None else None
+
+    def end_compute(session, report, end_compute=Session.end_compute):
+        figures.extend([report.loss, report.gradient_square])
         compilations.append(metrics.metric_data("CompileTime")[0])
+        return end_compute(session, report)
+
+    job, figures, compilations = Job(model=model, init="random", seq_len=8, batch_size=2, steps=12, mode=mode), [], []
+    monkeypatch.setattr(Prober, "_keeps", lambda _, key: key.phase in policy_for(job, Workload.BUILT_IN).overwritten)
+    monkeypatch.setattr(Prober, "_compare", overwrite)
+    monkeypatch.setattr(Session, "end_compute", end_compute)
+    assert run_job(tmp_path, kind=RunKind.TRAIN, **job.model_dump() | {"device": "xla"}).result["steps"] == 12
+
+    on_cpu, expected = trainer_for(job), []
+    for step in range(1, 13):
+        gradients = on_cpu.compute(step, NO_TAP)
+        expected += [gradients.loss.item(), gradients.square.item()]
+        on_cpu.apply(step, gradients, NO_TAP)
+    assert figures == pytest.approx(expected, rel=1e-3)
     assert len(set(compilations[2:])) == 1, compilations
     assert not [name for name in metrics.counter_names() if name.startswith("aten::")], (
         "an operator fell back to the CPU"

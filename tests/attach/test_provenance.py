@@ -14,6 +14,7 @@ from torch import nn
 
 from pairing.attach.generators import generator_states
 from pairing.attach.hooks import hooked
+from pairing.attach.options import AttachOptions
 from pairing.attach.signals import Signals
 from pairing.attach.software import loaded_software
 from pairing.attach.source import Source
@@ -44,7 +45,7 @@ class Sink:
     def __init__(self):
         self.probes = []
 
-    def __call__(self, key, tensor, inputs):
+    def __call__(self, key, ordinal, tensor, context):
         self.probes.append(key)
         return tensor
 
@@ -66,7 +67,7 @@ def provenance_at(phase, site, change=lambda model, optimizer: {}, between=nn.Id
     torch.manual_seed(0)
     sink, model = Sink(), Model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    source = Source(lambda *_: sink, is_paired=True)
+    source = Source(AttachOptions(paired=True), None, lambda *_, **__: sink)
     with hooked(lambda: source):
         for step in (1, 2):
             model(torch.ones(4), **(change(model, optimizer) or {} if step == 2 else {})).sum().backward()

@@ -10,13 +10,12 @@ import yaml
 
 from pairing.cli.main import build_app
 from pairing.config.architecture import PRESETS
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.config.presets import sized, with_config
-from pairing.coordinator.router import Connection, PeerId
-from pairing.coordinator.service import Service
+from pairing.coordinator.router import Connection, PeerId, Router
 from pairing.coordinator.supervisor import shut_down_workers
 from pairing.fleet.slurm import SlurmPair
-from pairing.probe.keys import Role
+from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.store.state import RunState
 from pairing.worker.node import mark_faulty
@@ -88,23 +87,23 @@ def test_a_users_words_stay_words_in_the_batch_script(tmp_path):
         (handshake(Job()), ([1], []), ["good"]),
         (handshake(Job()), ([], []), []),
         (handshake(Job(inject=["site=x"])), ([], [1]), []),
-        (changed(handshake(Job()), environment={"script": "f00"}), ([], [1]), []),
+        (changed(handshake(Job()), workload=Workload.SCRIPT), ([], [1]), []),
         (changed(handshake(), Role.SUSPECT, 0, host="other"), ([], [0, 1]), []),
     ],
 )
 def test_only_the_known_host_of_a_real_fault_is_told_to_mark_itself(start, unrepeated, marked):
     async def told():
-        service = Service(tuple(Role), "")
-        for who, host in (
+        router = Router(tuple(Role))
+        for peer_id, host in (
             (PeerId(Role.REFERENCE), "good"),
             (PeerId(Role.SUSPECT), "flagged"),
             (PeerId(Role.SUSPECT, None, 1), "other"),
         ):
-            service.connections[who] = Connection(who, pb.Hello(host=host))
-        await shut_down_workers(service, RunState.of([*start, mismatch(1), *replay(1, *unrepeated)]), restart=False)
+            router.connections[peer_id] = Connection(peer_id, pb.Hello(host=host))
+        await shut_down_workers(router, RunState.of([*start, mismatch(1), *replay(1, *unrepeated)]), restart=False)
         ends = {
             connection.hello.host: pb.Message.FromString(*connection.mailbox.next_frame().messages)
-            for connection in service.connections.values()
+            for connection in router.connections.values()
         }
         return [host for host, message in ends.items() if message.end.is_culprit]
 
@@ -119,7 +118,7 @@ def test_a_hook_reports_the_mark_until_it_is_cleared_and_drains_nothing_unasked(
         return subprocess.run([ROOT / "deploy/hooks" / hook], capture_output=True, text=True)
 
     assert run().returncode == 0
-    mark_faulty("FAULTY node-17: take it out of service\n" + "why " * 200)
+    mark_faulty("FAULTY node-17: take it out of router\n" + "why " * 200)
     marked = run()
     assert (marked.returncode, marked.stderr) == (1, "") and "FAULTY node-17" in marked.stdout
     assert len(marked.stdout) <= (80 if hook == "node-problem-detector" else 256)

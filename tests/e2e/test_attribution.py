@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from tests.support.commands import QUICK, inject, pairing
+from tests.support.commands import QUICK, pairing
 
 JOB = (*QUICK, "--steps", "4")
 
@@ -15,27 +15,6 @@ def test_the_selftest_places_and_blames_each_planted_fault(tmp_path):
     assert run.code == 0 and trials["healthy"] == "match"
     assert [case.get("name") for case in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")] == list(trials)
     assert trials["bad-reference"].endswith("blames the reference's rank 1") and "blames" not in trials["repeatable"]
-
-
-@pytest.mark.parametrize("mode", ["param-sync", "drift"])
-def test_a_faulty_reference_is_stopped_before_its_update(tmp_path, mode):
-    run = pairing("run", *JOB, "--mode", mode, *inject("site=head,step=2,role=reference,bit=30"), out=tmp_path)
-    assert (run.code, run.result["culprit"]["role"], run.result["steps"]) == (11, "reference", 1)
-    assert "does not accuse the suspect" in run.result["reason"] and len(run.digests) == 1
-
-
-@pytest.mark.parametrize("mode", ["lockstep", "param-sync", "drift"])
-def test_a_persistent_fault_on_the_reference_never_accuses_the_suspect(tmp_path, mode):
-    faults = inject(*(f"site=layers.{n}.mlp,rank={n},role=reference,persistent=true,bit=21" for n in (0, 1)))
-    run = pairing("run", *JOB, "--tp", "2", "--mode", mode, "--max-replays", "2", *faults, out=tmp_path)
-    assert (run.code, run.result["culprit"]) == (10, None) and "both repeat" in run.result["reason"]
-    assert len(run.events("replayed")) == (2 if mode == "drift" else 4)
-
-
-def test_nobody_is_accused_when_neither_side_repeats_and_fail_fast_stops_there(tmp_path):
-    faults = inject(*(f"site=head,step=2..4,probability=1,role={role}" for role in ("reference", "suspect")))
-    run = pairing("run", *JOB, "--fail-fast", *faults, out=tmp_path)
-    assert (run.code, run.result["steps"]) == (10, 1) and "not deterministic" in run.result["reason"]
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="this CPU has no other capability")

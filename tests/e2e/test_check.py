@@ -2,56 +2,34 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
 from tests.support.commands import pairing
-from tests.support.programs import ROOT, program
+from tests.support.programs import ROOT, SCRIPTS, program
 
-SCRIPTS = Path(__file__).parent / "scripts"
 SECOND_RUN_CRASHES = """import os, torch
 torch.nn.ReLU()(torch.ones(1))
 1 / (os.environ["PAIRING_RUN"] == "1")
 torch.nn.Linear(1, 1)(torch.ones(1))"""
-FLAWED = (sys.executable, SCRIPTS / "flawed.py")
 
 
 def check(folder, *arguments, env=None):
     return pairing("check", *arguments, out=folder / "run", cwd=folder, env=env)
 
 
+@pytest.mark.smoke
+def test_a_cause_is_confirmed_by_real_launches(tmp_path):
+    run = check(tmp_path, "--", sys.executable, SCRIPTS / "flawed.py", "leftover")
+    assert (run.code, run.result["cause"]["kind"], run.result["cause"]["confirmed"]) == (10, "leftover-state", True)
+
+
 @pytest.mark.parametrize(
-    ("flaws", "options", "kinds", "line"),
-    [
-        ("python numpy", (), {"unseeded-python", "unseeded-numpy"}, None),
-        ("hash", (), {"hash-order"}, "set(map"),
-        ("data", (), {"data"}, "default_rng"),
-        ("memory", (), {"uninitialized-memory"}, "torch.empty"),
-        ("threads", ("--vary", "OMP_NUM_THREADS=1,2"), {"threads"}, ".sum()"),
-        ("operator", (), {"nondeterministic-op"}, "getpid"),
-        ("leftover", (), {"leftover-state"}, None),
-        ("clock", (), {"unknown"}, "time.time"),
-    ],
+    ("slip", "first"), [("0 forward", (2, 0, "forward", "5")), ("1 backward", (2, 1, "backward", "0"))]
 )
-def test_each_cause_is_named_and_confirmed_by_a_rerun(tmp_path, flaws, options, kinds, line):
-    run = check(tmp_path, *options, "--", *FLAWED, *flaws.split())
-    found = {(cause["kind"], cause["confirmed"]) for cause in run.result["causes"]}
-    assert (run.code, found) == (10, {(kind, kind != "unknown") for kind in kinds})
-    if line:
-        file, _, number = run.result["first_divergence"]["source"].rpartition(":")
-        assert line in Path(file).read_text().splitlines()[int(number) - 1]
-
-
-def test_one_cause_after_another_reaches_junit_and_github(tmp_path):
-    github = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(tmp_path / "summary.md")}
-    command = ("--", sys.executable, ROOT / "examples/two_mistakes.py")
-    run = check(tmp_path, "--junit", "junit.xml", *command, env=github)
-    assert [cause["kind"] for cause in run.result["causes"]] == ["unseeded-torch", "unseeded-python"]
-    assert run.result["cause"]["confirmed"] and run.place == (0, 0, "init", "0.weight")
-    assert "two_mistakes.py,line=8::" in run.stdout and "unseeded-python" in (tmp_path / "summary.md").read_text()
-    assert ElementTree.parse(tmp_path / "junit.xml").find(".//failure").get("type") == "diverged"
-    assert "launched up to" in run.stderr and "WANDB_MODE=disabled" in run.stderr
+def test_a_pipeline_blames_the_stage_that_erred(tmp_path, slip, first):
+    run = check(tmp_path, "--no-diagnose", "--", sys.executable, SCRIPTS / "two_stages.py", "{run_dir}", *slip.split())
+    assert (run.code, run.first) == (10, first)
 
 
 def test_the_distributed_example_repeats_under_torchrun_in_a_shell_wrapper(tmp_path):
@@ -65,7 +43,7 @@ def test_the_distributed_example_repeats_under_torchrun_in_a_shell_wrapper(tmp_p
 
 def test_one_rank_of_fsdp_is_singled_out(tmp_path):
     run = check(tmp_path, "--no-diagnose", "--steps", "3", "--", sys.executable, SCRIPTS / "sharded.py", "{run_dir}")
-    assert (run.code, run.place, run.result["covered"]["ranks"]) == (10, (2, 1, "forward", "1"), 2)
+    assert (run.code, run.first, run.result["covered"]["ranks"]) == (10, (2, 1, "forward", "1"), 2)
 
 
 @pytest.mark.parametrize(

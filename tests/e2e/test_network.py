@@ -67,7 +67,8 @@ def test_a_short_partition_is_outlasted_and_a_long_one_is_named(cluster, far_hos
     cluster.assert_all_end()
 
 
-def test_a_side_spans_two_hosts_over_ipv6_and_the_culprit_names_the_right_one(cluster):
+@pytest.mark.parametrize("backend", ["c10d", "static"])
+def test_a_side_spans_two_hosts_over_ipv6_and_the_culprit_names_the_right_one(cluster, backend):
     try:
         with socket.create_server(("::1", 0), family=socket.AF_INET6) as listener:
             cluster.address = f"[::1]:{listener.getsockname()[1]}"
@@ -75,7 +76,7 @@ def test_a_side_spans_two_hosts_over_ipv6_and_the_culprit_names_the_right_one(cl
         pytest.skip("this machine has no IPv6 loopback")
     cluster.coordinator(*QUICK, "--tp", "2", "--steps", "2", *inject("site=head,step=2,rank=1"))
     cluster.worker("reference")
-    meeting = ("--nnodes", "2", "--rdzv-endpoint", free_address())
+    meeting = ("--nnodes", "2", "--rdzv-endpoint", free_address(), "--rdzv-backend", backend)
     for host, place in (("second", ("--node-rank", "1")), ("first", ("--node-rank", "0"))):
         cluster.worker("suspect", *meeting, *place, "--host", host, name=host, env={"GLOO_SOCKET_IFNAME": "lo"})
     run = cluster.finish()

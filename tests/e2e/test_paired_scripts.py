@@ -1,13 +1,11 @@
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.commands import inject, pairing
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, SCRIPTS
 
-SCRIPTS = Path(__file__).parent / "scripts"
 SCRIPT = ("--", sys.executable, SCRIPTS / "resumable.py")
 
 
@@ -15,17 +13,10 @@ def pair(folder, *arguments):
     return pairing("run", "--reruns", "2", *arguments, out=folder / "run", cwd=folder)
 
 
-def test_an_overwrite_reaches_what_autograd_saved_and_the_optimizer_holds(tmp_path):
-    places = ["2,step=2", "1,step=3", "0,phase=backward,step=3", "Sequential,phase=input,step=4"]
-    places += [
-        "0.bias,phase=gradient,step=4",
-        "0.bias,phase=reduced,step=5",
-        "0.weight,phase=update,step=5,occurrence=1",
-    ]
-    run = pair(tmp_path, *inject(*(f"site={place},kind=nan" for place in places)), *SCRIPT)
-    assert run.result["mismatched"] == {"tensors": 7, "elements": 7} and len(run.digests) == 1
-    assert (run.code, run.place, run.result["culprit"]["role"]) == (11, (2, 0, "forward", "2"), "suspect")
-    assert "2 times" in run.result["reason"]
+@pytest.mark.smoke
+def test_a_passing_fault_is_convicted_by_real_reruns(tmp_path):
+    run = pair(tmp_path, *inject("site=Linear,kind=nan"), "--", sys.executable, SCRIPTS / "flawed.py")
+    assert (run.code, run.result["culprit"]["role"]) == (11, "suspect") and "2 times" in run.result["reason"]
 
 
 def test_ddp_in_param_sync(tmp_path):
@@ -38,12 +29,10 @@ def test_ddp_in_param_sync(tmp_path):
     assert run.result["wcnts"] == pytest.approx(0.05, rel=1e-4)
 
 
-def test_a_healthy_script_matches_and_an_unseeded_one_accuses_nobody(tmp_path):
+def test_a_healthy_script_matches(tmp_path):
     healthy = pairing("run", "--mode", "drift", "--steps", "2", *SCRIPT, out=tmp_path / "healthy", cwd=tmp_path)
     assert (healthy.code, healthy.result["steps"], healthy.result["drift"]) == (0, 2, 0)
     assert healthy.result["covered"]["parameters"] == 2
-    unseeded = pair(tmp_path, "--", sys.executable, SCRIPTS / "flawed.py", "python")
-    assert unseeded.code == 10 and "not deterministic" in unseeded.result["reason"]
 
 
 def test_a_stale_checkpoint_on_one_side_accuses_nobody(cluster, tmp_path):
@@ -55,12 +44,6 @@ def test_a_stale_checkpoint_on_one_side_accuses_nobody(cluster, tmp_path):
         cluster.worker(role, "--", sys.executable, SCRIPTS / "flawed.py", "leftover", cwd=tmp_path / role)
     run = cluster.finish()
     assert run.code == 10 and "nobody is accused" in run.result["reason"]
-
-
-def test_scripts_that_part_ways_stop_without_a_hang(tmp_path):
-    code = "import os, torch\nfor _ in range(int(os.environ['PAIRING_RUN'])): torch.nn.ReLU()(torch.ones(2))"
-    run = pair(tmp_path, "--", sys.executable, "-c", code)
-    assert run.code == 10 and "part" in run.result["reason"]
 
 
 def test_a_fault_that_meets_no_probe_lists_the_sites(tmp_path):

@@ -3,13 +3,15 @@ import shutil
 import pytest
 
 from tests.support.commands import QUICK, inject, pairing
+from tests.support.memory import run_job
 
-JOB = (*QUICK, "--dp", "2", "--steps", "24", "--checkpoint-every", "5", *inject("site=head,rank=1,step=2..20"))
+FAULT = "site=head,rank=1,step=2..20"
+JOB = (*QUICK, "--dp", "2", "--steps", "24", "--checkpoint-every", "5", *inject(FAULT))
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    return pairing("run", *JOB, out=tmp_path_factory.mktemp("unbroken"))
+    return run_job(tmp_path_factory.mktemp("unbroken"), FAULT, dp=2, steps=24, checkpoint_every=5)
 
 
 def assert_same_outcome(run, unbroken):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from pairing.fleet.slurm import accelerators_in
 from tests.support.commands import QUICK, free_address, inject, pairing, wait_until
 from tests.support.programs import ROOT, program
 
@@ -108,18 +107,3 @@ torch.nn.ReLU()(torch.ones(2))"""
         assert refused.code == 2 and "--device cpu" in refused.stderr
     smaller = launch("smaller", suspect="good", reference="flagged")
     assert smaller.code == 2 and "has the GRES gpu:2, which cannot test all of the suspect's gpu:3" in smaller.stderr
-
-
-@pytest.mark.parametrize(
-    ("gres", "accelerators"),
-    [
-        ("(null)", {}),
-        ("gpu:8", {"gpu": 8}),
-        ("gpu", {"gpu": 1}),
-        ("gpu:h100:4(S:0-1),gpu:1g.10gb:7(S:0,2),mps:400", {"gpu": 11}),
-        ("shard:gpu:16,gpumem:no_consume:80G,gpu:2080:2", {"gpu": 2}),
-        ("bandwidth:lustre:no_consume:4G,neuron:16,gpu:0", {"neuron": 16}),
-    ],
-)
-def test_a_nodes_accelerators_are_read_from_its_gres(gres, accelerators):
-    assert accelerators_in(gres) == accelerators

@@ -3,9 +3,10 @@
 import json
 import random
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support.programs import SCRIPTS
 
 GENERATORS = {"torch": "torch's generator", "python": "Python's generator", "numpy": "NumPy's generator"}
 # For each kind of difference: where it can lie, and what the reason must then say.
@@ -36,7 +37,7 @@ def test_a_software_difference_is_named_and_accuses_nobody(cluster, kind, where,
         (home / "library.py").write_text(f"__version__ = '1.{version}'\nGAIN = {1 + is_other}\n")
         difference = {"kind": kind, "where": where, "when": when} if each == role else {}
         env = {"DIFFERENCE": json.dumps(difference), "PYTHONPATH": str(home), "PAIRING_STATE_DIR": str(home)}
-        cluster.worker(each, "--", sys.executable, Path(__file__).parent / "scripts/healthy.py", env=env, cwd=home)
+        cluster.worker(each, "--", sys.executable, SCRIPTS / "healthy.py", env=env, cwd=home)
     run = cluster.finish()
     assert (run.code, run.result["culprit"]) == (12 if kind == "library" else 10, None), run.stdout
     assert KINDS[kind][where] in run.result["reason"]

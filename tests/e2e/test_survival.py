@@ -9,7 +9,7 @@ from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 from tests.support.commands import QUICK, pairing, steps_stored, wait_until
-from tests.support.programs import as_root
+from tests.support.programs import SCRIPTS, as_root
 
 ENDLESS = (*QUICK, "--duration", "10m", "--reconnect", "2s")
 
@@ -38,14 +38,16 @@ def test_a_signal_is_a_clean_stop_with_a_result(cluster, number):
 
 
 def test_memory_stays_flat_while_one_side_lags(cluster):
-    cluster.pair(*ENDLESS, "--seed", "1")
-    cluster.ranks("suspect")[0].nice(19)
+    cluster.coordinator(*ENDLESS), cluster.worker("reference")
+    cluster.worker("suspect", env={"PYTHONPATH": str(SCRIPTS / "broken"), "BROKEN": "lag"})
+    cluster.wait_for_step(2)
     watched = [cluster.processes["coordinator"], *cluster.ranks("reference"), *cluster.ranks("suspect")]
     cluster.wait_for_step(30)
     before = [process.memory_info().rss for process in watched]
     cluster.wait_for_step(130)
     # A step's probes hold 17 MB, so keeping even a fiftieth of them would show.
     assert all(process.memory_info().rss - rss < 30e6 for process, rss in zip(watched, before, strict=True))
+    assert (cluster.folder / "suspect.err").read_text().count("after the reference had computed it") >= 130
 
 
 def test_a_frozen_rank_is_named_at_the_timeout_and_a_slow_one_is_not_cut_off(cluster):
@@ -79,7 +81,7 @@ def test_a_full_disk_is_a_clear_error_and_never_a_match(tmp_path):
         run = pairing("run", *QUICK, "--steps", "1000", out=tmp_path / "run")
         assert run.code == 13 and "No space left on device" in run.stdout
         stored = RunState.of(RunFolder(tmp_path / "run").events())
-        assert stored.steps > 0 and judge(stored).verdict == "inconclusive"
+        assert stored.training.steps > 0 and judge(stored).verdict == "inconclusive"
     finally:
         subprocess.run(["umount", tmp_path], check=True)
 
@@ -101,16 +103,6 @@ def test_a_script_that_a_signal_ends_with_status_0_is_inconclusive(cluster, role
         cluster.processes[role].children()[0].terminate()
     run = cluster.finish()
     assert run.code == 13 and "ended early, after SIGTERM" in run.result["reason"] and "hardware" not in run.stdout
-
-
-def test_an_interrupted_script_is_not_recorded(tmp_path):
-    code = """import signal, torch
-try:
-    torch.nn.ReLU()(torch.ones(2)); signal.raise_signal(signal.SIGINT)
-except KeyboardInterrupt:
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler"""
-    run = pairing("record", "--trace", tmp_path / "t", "--", sys.executable, "-c", code, out=tmp_path / "run")
-    assert run.code == 13 and "after SIGINT" in run.result["reason"] and not (tmp_path / "t").exists()
 
 
 def test_a_signal_after_the_last_step_loses_no_result(cluster):

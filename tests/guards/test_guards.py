@@ -6,28 +6,36 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.guarded import Guarded
 from pairing.guards.abft import fails_checksum
 from pairing.guards.gradient_scaling import best_power
-from pairing.guards.steps import MAX_ATTEMPTS, GuardedSteps
+from pairing.guards.steps import MAX_ATTEMPTS, GuardedStepper
 from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector
+from pairing.store.events import RunKind
+from pairing.workload.loop import train
+from tests.support.memory import run_job
 from tests.support.programs import ROOT
-from tests.support.training import train, trainer_for
+from tests.support.training import NO_TAP, train_job, trainer_for
 
 JOB = Job(steps=22, seq_len=16, batch_size=2)
 
 
 def guarded(guards, *specs):
-    trainer, steps, injector = trainer_for(JOB), GuardedSteps(guards), Injector(specs, seed=0)
-    alarms = [alarm for step in range(1, JOB.steps + 1) for alarm in steps.take(trainer, step, injector).alarms]
+    trainer = trainer_for(JOB)
+    alarms = alarms_of(guards, Injector(specs, seed=0), trainer, JOB.steps)
     return digest_of_all(trainer.state().values()), alarms
+
+
+def alarms_of(guards, tap, trainer, num_steps=1):
+    stepper = GuardedStepper(guards)
+    return [alarm for _ in train(trainer, range(1, num_steps + 1), tap, stepper) for alarm in stepper.alarms]
 
 
 @pytest.fixture(scope="module")
 def fault_free():
-    return digest_of_all(train(JOB)[0].state().values())
+    return digest_of_all(train_job(JOB)[0].state().values())
 
 
 def test_with_no_fault_the_guards_change_no_bit_and_accuse_nobody(fault_free):
@@ -60,14 +68,13 @@ def test_a_spike_that_repeats_is_skipped_and_accuses_nobody():
     digest, (alarm,) = guarded(["loss-spike"], "site=head,kind=nan,step=22,persistent=true")
     assert (alarm.outcome, alarm.rank) == ("skipped", None)
     trainer = trainer_for(JOB)
-    for step in range(1, 22):
-        trainer.apply(step, trainer.compute(step, Injector([], 0)), Injector([], 0))
+    list(train(trainer, range(1, 22), NO_TAP))
     assert digest == digest_of_all(trainer.state().values())
 
 
 def test_a_checksum_that_fails_every_time_is_not_put_down_to_the_data():
     injector = Injector(["site=layers.0.mlp.up,bit=30,persistent=true"], seed=0)
-    (alarm,) = GuardedSteps(["abft"]).take(trainer_for(JOB), 1, injector).alarms
+    (alarm,) = alarms_of(["abft"], injector, trainer_for(JOB))
     assert (alarm.outcome, alarm.rank) == ("unresolved", None)
 
 
@@ -82,7 +89,7 @@ def test_scaling_refuses_float16_before_it_does_harm():
 
 def test_retries_are_bounded():
     injector = Injector(["site=layers.0.mlp.up,bit=30,probability=1"], seed=0)
-    (alarm,) = GuardedSteps(["abft"]).take(trainer_for(JOB), 1, injector).alarms
+    (alarm,) = alarms_of(["abft"], injector, trainer_for(JOB))
     assert alarm.outcome == "unresolved" and set(injector._attempts[1].values()) == {MAX_ATTEMPTS}
 
 
@@ -139,3 +146,21 @@ def test_a_replay_with_no_snapshot_counts_its_batch_once():
     steps = Guarded(model, torch.optim.SGD(model.parameters()), ["gradient-scaling"])
     steps.step(lambda inputs: model(inputs).square().mean() * (glitches.pop() if glitches else 1), torch.randn(8, 4))
     assert [alarm.outcome for alarm in steps.alarms] == ["corruption"] and model[1].num_batches_tracked == 1
+
+
+def test_a_shadow_replica_finds_a_fault_on_either_of_the_two_and_changes_no_bit(tmp_path):
+    job = {"kind": RunKind.TRAIN, "tp": 2, "dp": 2, "steps": 3}
+    faults = "site=layers.1.mlp,step=1,rank=3,bit=20", "site=layers.2.mlp,phase=backward,step=3,rank=4,bit=20"
+    run = run_job(tmp_path / "a", *faults, guard=["shadow-replica", "loss-spike", "residual-gain"], **job)
+    plain = run_job(tmp_path / "b", **job)
+    alarms = [(each["step"], each["outcome"], each["rank"], each["site"]) for each in run.result["alarms"]]
+    assert alarms == [(1, "corruption", 3, "layers.1.mlp"), (3, "corruption", 4, "layers.2.mlp")]
+    assert (run.code, run.digests) == (0, plain.digests) and "pair this node" in run.stdout.splitlines()[0]
+    assert run.result["workers"]["reference"]["losses"] == plain.result["workers"]["reference"]["losses"]
+
+
+def test_a_skipped_batch_whose_loss_is_not_finite_does_not_end_the_run(tmp_path):
+    run = run_job(
+        tmp_path, "site=head,kind=nan,step=2,persistent=true", kind=RunKind.TRAIN, guard=["loss-spike"], steps=3
+    )
+    assert (run.code, run.result["steps"], run.result["alarms"][0]["outcome"]) == (0, 3, "skipped")

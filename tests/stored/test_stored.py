@@ -3,17 +3,25 @@
 import json
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
+import jsonschema
 import pytest
 from safetensors.torch import load_file
 
+from pairing.compare.alignment import align
+from pairing.compare.streams import read_streams
+from pairing.compare.trace import open_trace
 from pairing.report.result import result_json
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.workload.checkpoint import Checkpoints
 from tests.support.commands import pairing
+from tests.support.programs import ROOT
 from tests.support.training import trainer_for
+
+SCHEMA = json.loads((ROOT / "pairing/report/result.schema.json").read_text())
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name, autouse=True)
@@ -35,11 +43,37 @@ def test_a_checkpoint_is_restored():
     assert all(tensor.equal(on_disk[name]) for name, tensor in trainer.state().items())
 
 
+def assert_verifies_on_any_cpu(run, trace):
+    """Another processor or torch may round otherwise, but every probe must find its partner, and the data agree."""
+    recorded, here = (side["environment"] for side in run.result["workers"].values())
+    others = [name for name in recorded if here[name] != recorded[name]]
+    (stream,) = open_trace(Path(trace)).streams.values()
+    assert (run.result["steps"], run.result["compared"]["tensors"]) == (3, len(list(stream)))
+    assert not any(each.desynchronized for each in run.events("mismatch"))
+    if run.code:
+        assert others and run.code in (10, 12) and all(name in run.result["reason"] for name in others)
+
+
+@pytest.mark.slow
 def test_a_trace_is_verified_to_its_end():
     run = pairing("verify", "--trace", "job.trace", out=Path("verified"))
-    recorded, here = (side["environment"] for side in run.result["workers"].values())
-    # Other processors and other versions of torch may give other bits.
-    assert run.result["steps"] == 3 and (run.code == 0 or recorded != here)
+    assert_verifies_on_any_cpu(run, "job.trace")
+    assert [row["mismatched"]["tensors"] for row in run.result["sites"] if row["phase"] in ("init", "input")] == [0] * 6
+
+
+def test_a_trace_gives_back_every_digest_on_any_cpu():
+    """Read without Pairing, the first digest of each line is changed, and just those probes then differ."""
+    Path("changed").mkdir()
+    lines = [json.loads(line) for line in zipfile.ZipFile("job.trace").read("0-0.jsonl").splitlines()]
+    runs = [line for line in lines if "digests" in line]
+    digests = [int(each, 16) for line in runs for each in line["digests"]]
+    for line in runs:
+        line["digests"][0] = "0"
+    Path("changed/0-0.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (stream,), (changed,) = open_trace(Path("job.trace")).streams.values(), read_streams(Path("changed")).values()
+    assert [probe.digest for probe in stream] == digests
+    differing = [(pair.probe.key.step, pair.ordinal) for pair in align(stream, changed) if pair.differs]
+    assert differing == [(line["step"], line["ordinal"]) for line in runs] != []
 
 
 # What each folder's own events show to be wrong.
@@ -55,11 +89,13 @@ def test_every_kind_of_run_keeps_its_result_and_gains_no_warning():
     for folder in folders:
         then = json.loads((folder / "result.json").read_text()) | CORRECTED.get(folder.name, {})
         now = json.loads(result_json(RunState.of(RunFolder(folder).events())))
+        jsonschema.validate(now, SCHEMA)
         assert now.items() >= (then | {"reason": now["reason"], "warnings": []}).items(), folder
 
 
+@pytest.mark.slow
 def test_a_scripts_trace_matches_though_it_names_no_packages_and_no_machine():
     run = pairing("verify", "--trace", "script.trace", "--", sys.executable, "train.py", out=Path("verified"))
     recorded, here = (side["environment"] for side in run.result["workers"].values())
     assert "numpy" in here.keys() - recorded.keys() and "numpy" not in run.stdout and not run.result["warnings"]
-    assert run.result["steps"] == 3 and (run.code == 0 or any(here[name] != recorded[name] for name in recorded))
+    assert_verifies_on_any_cpu(run, "script.trace")

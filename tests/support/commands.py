@@ -30,7 +30,7 @@ class Run:
         return json.loads((self.folder / "result.json").read_text())
 
     @property
-    def place(self):
+    def first(self):
         first = self.result["first_divergence"]
         return first["step"], first["rank"], first["phase"], first["site"]
 

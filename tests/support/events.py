@@ -1,8 +1,10 @@
 """Builds a run's events by hand."""
 
-from pairing.config.options import Job
+from pairing.compare.mismatch import Mismatch
+from pairing.compare.tallies import Tally
+from pairing.config.job import Job
 from pairing.probe.keys import Phase, Role
-from pairing.store.events import Device, Joined, Mismatch, Replayed, Started, Step, Tally
+from pairing.store.events import Device, Joined, Replayed, Started, Step
 
 REFERENCE, SUSPECT = Role
 COMPARED = (Tally(0, Phase.FORWARD, "mlp", None, 10, 1000),)
@@ -43,7 +45,7 @@ def attempts(number, reference, suspect, ranks=(1,)):
             role=role,
             unrepeated=ranks if len(set(results)) > 1 else (),
             times=len(results) - 1,
-            wavered=len(set(results)) > 1 and results[0] in results[1:],
+            flaky=len(set(results)) > 1 and results[0] in results[1:],
             checksums=tuple(map(ord, results)),
         )
         for role, results in ((REFERENCE, reference), (SUSPECT, suspect))

@@ -1,6 +1,9 @@
 import pytest
 
-from tests.support.commands import Cluster
+from pairing.attach.launcher import CommandRunner
+from pairing.cli.main import dispatch
+from tests.support.commands import Cluster, Run
+from tests.support.preloaded import Preloaded
 
 
 @pytest.fixture
@@ -34,3 +37,22 @@ def llama_folder(tmp_path_factory):
         return str(folder)
 
     return {tied: make(tied) for tied in (False, True)}
+
+
+@pytest.fixture(scope="session")
+def preloaded():
+    yield (servers := Preloaded())
+    servers.close()
+
+
+@pytest.fixture
+def command_here(preloaded, tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process and in `tmp_path`. A script's launches are preloaded."""
+    monkeypatch.setattr(CommandRunner, "run", lambda *arguments: preloaded.run(*arguments))
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, *arguments, out="run"):
+        code = dispatch([command, "--out", str(tmp_path / out), *map(str, arguments)])
+        return Run(code, *capsys.readouterr(), tmp_path / out)
+
+    return run

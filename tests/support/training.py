@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from pairing.probe.tap import Tap
 from pairing.workload.inputs import load_inputs
+from pairing.workload.loop import train
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
 
@@ -27,13 +28,9 @@ def trainer_for(job, mesh=None, tap=NO_TAP):
     return Trainer(job, load_inputs(job), mesh or Mesh(), torch.device("cpu"), tap)
 
 
-def train(job, mesh=None, tap=NO_TAP):
-    trainer, losses = trainer_for(job, mesh, tap), []
-    for step in range(1, job.planned_steps + 1):
-        gradients = trainer.compute(step, tap)
-        losses.append(gradients.loss.item())
-        trainer.apply(step, gradients, tap)
-    return trainer, losses
+def train_job(job, mesh=None, tap=NO_TAP):
+    trainer = trainer_for(job, mesh, tap)
+    return trainer, [loss.item() for _, loss in train(trainer, range(1, job.planned_steps + 1), tap)]
 
 
 def _as_rank(function, job, rank, folder):
@@ -58,7 +55,7 @@ def on_ranks(function, job):
 def train_and_measure(job, mesh):
     from pairing.workload.weights import gather_whole
 
-    trainer, losses = train(job, mesh, spy := Spy())
+    trainer, losses = train_job(job, mesh, spy := Spy())
     return {
         "losses": losses,
         "weights": gather_whole(trainer.inputs.architecture, trainer.model.weights, mesh.tp),

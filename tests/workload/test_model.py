@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.config.questions import Question
 from pairing.workload.choices import Choices
 from pairing.workload.data import Text
 from pairing.workload.flow import Flow
 from pairing.workload.mesh import Mesh
 from tests.support.programs import hub_model
-from tests.support.training import NO_TAP, train, trainer_for
+from tests.support.training import NO_TAP, train_job, trainer_for
 
 FLOW = Flow(Mesh(), NO_TAP, step=1)
 
@@ -43,7 +43,7 @@ def test_logits_and_gradients_agree_with_transformers(llama_folder, tied):
 @pytest.mark.parametrize(("schedule", "third"), [("cosine", 0.775), ("linear", 0.7)])
 def test_training_follows_transformers_with_torchs_adamw(llama_folder, schedule, third):
     job = Job(model=llama_folder[False], steps=5, warmup_steps=2, lr=0.01, clip=0.5, seq_len=16, schedule=schedule)
-    ours, losses = train(job)
+    ours, losses = train_job(job)
     theirs = AutoModelForCausalLM.from_pretrained(job.model)
     groups = [
         {"params": [each for each in theirs.parameters() if each.ndim == ndim], "weight_decay": decay}

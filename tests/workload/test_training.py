@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from pairing.config.options import Job
+from pairing.config.job import Job
 from pairing.workload.mesh import Mesh
-from tests.support.training import on_ranks, train, train_and_measure
+from tests.support.training import on_ranks, train_and_measure, train_job
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_the_stability_options_train_alike_in_every_layout_and_repeat(llama_fold
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_seed_fixes_every_bit_and_the_loss_falls(dtype):
     (first, losses), (again, _), (other, _) = (
-        train(Job(steps=12, seq_len=16, dtype=dtype, seed=seed)) for seed in (0, 0, 1)
+        train_job(Job(steps=12, seq_len=16, dtype=dtype, seed=seed)) for seed in (0, 0, 1)
     )
     for name, master in first.optimizer.masters.items():
         assert master.dtype == torch.float32 and first.model.weights[name].dtype == getattr(torch, dtype)

@@ -1,0 +1,120 @@
+"""A mismatch as it is stored, and the one rule for which of several came first."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pairing.probe.keys import Phase, Role
+
+
+class Record(BaseModel):
+    # JSON has no NaN, and a NaN loss is a finding.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", validate_by_name=True, serialize_by_alias=True)
+
+
+class Difference(Record):
+    """How two tensors differ, element by element."""
+
+    dtype: str
+    size: int
+    elements: int
+    severity: float | None = None
+    """Mean relative error, over the elements that are neither `from_zero` nor `non_finite`."""
+    largest: float = 0
+    from_zero: int = 0
+    non_finite: int = 0
+    zeroed: int = 0
+    bits_set: tuple[int, ...] = ()
+    bits_cleared: tuple[int, ...] = ()
+    period: int | None = None
+
+
+class Mismatch(Record):
+    """One probe that differs. Only a bounded few are stored; `Step` counts them all."""
+
+    event: Literal["mismatch"] = "mismatch"
+    step: int
+    ordinal: int
+    """Its place in the suspect's step. For a probe that the suspect lacks, that of the next one that both have."""
+    rank: int
+    phase: Phase
+    site: str
+    micro_batch: int = 0
+    occurrence: int = 0
+    reference_digest: int = 0
+    suspect_digest: int = 0
+    desynchronized: bool = Field(default=False, alias="parted")
+    """Only one side has this probe, or its shape or type differs."""
+    only_on: Role | None = None
+    reference_ordinal: int | None = None
+    is_received: bool = False
+    inputs_equal: bool | None = None
+    difference: Difference | None = None
+    fetch_failed: bool = False
+    """The reference's tensor never arrived with its digest, so nothing was measured or overwritten."""
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.step, self.ordinal
+
+    @property
+    def order(self) -> tuple[int, int, bool, int]:
+        """Within one rank."""
+        return self.step, self.ordinal, self.only_on is not Role.REFERENCE, self.ordinal_on(Role.REFERENCE)
+
+    def ordinal_on(self, role: Role) -> int:
+        return self.ordinal if role is Role.SUSPECT or self.reference_ordinal is None else self.reference_ordinal
+
+
+STAGE_CHECKSUM, WHOLE_STAGE = "(roll-up digest)", 2**31
+"""The site and ordinal of a mismatch that only the checksum of a whole stage has shown."""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Where two runs first differ: the same probe, on one rank or on several together."""
+
+    mismatches: tuple[Mismatch, ...]
+
+    @property
+    def mismatch(self) -> Mismatch:
+        return self.mismatches[0]
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(mismatch.rank for mismatch in self.mismatches)
+
+    @property
+    def rank(self) -> int | None:
+        """Where several ranks first differ together, none is blamed."""
+        return self.ranks[0] if len(self.ranks) == 1 else None
+
+    def __str__(self) -> str:
+        ranks = f"rank {self.rank}" if self.rank is not None else f"{len(self.ranks)} ranks together"
+        return f"step {self.mismatch.step}, {ranks}, {self.mismatch.phase} {self.mismatch.site}"
+
+
+def first_divergence(mismatches: Iterable[Mismatch]) -> Divergence | None:
+    """By cause. Within a rank that is the earliest mismatch.
+
+    Between ranks, order says little: a pipeline's second stage meets the first stage's error at its very first
+    probe. So a tensor that was received, or whose inputs already differed, comes after any that a rank got wrong
+    by itself. Of the rest, ranks that run the same probes pass errors on only to later ones.
+    """
+    firsts: dict[int, Mismatch] = {}
+    for mismatch in mismatches:
+        firsts[mismatch.rank] = min(firsts.get(mismatch.rank, mismatch), mismatch, key=lambda each: each.order)
+    ordered = [firsts[rank] for rank in sorted(firsts)]
+    if not (first := min(ordered, key=_order_by_cause, default=None)):
+        return None
+    return Divergence(
+        tuple(each for each in ordered if (_order_by_cause(each), each.site) == (_order_by_cause(first), first.site))
+    )
+
+
+def _order_by_cause(mismatch: Mismatch) -> tuple[int, int, int]:
+    is_victim = mismatch.is_received or mismatch.inputs_equal is False
+    # Among victims, an activation was sent before the gradient that came back for it.
+    return mismatch.step, is_victim * (1 + list(Phase).index(mismatch.phase)), mismatch.ordinal

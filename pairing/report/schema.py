@@ -1,0 +1,175 @@
+"""The result object's fields. A field with a default is left out of a result that it does not apply to.
+
+After a change: python -m pairing.report.schema > pairing/report/result.schema.json
+"""
+
+import json
+import math
+import sys
+from typing import Annotated
+
+from pydantic import Field, PlainSerializer
+
+from pairing.compare.mismatch import Record
+from pairing.config.job import Mode
+from pairing.errors import Failure
+from pairing.probe.keys import Phase, Role
+from pairing.store.events import Alarm, Cause, Device, Scores
+from pairing.verdict.evidence import EvidenceKind
+from pairing.verdict.rules import Verdict
+from pairing.verdict.warnings import RunWarning
+
+# JSON has no NaN or infinity. The largest float keeps a reader's `value > limit` true.
+Figure = Annotated[
+    float, PlainSerializer(lambda value: value if math.isfinite(value) else sys.float_info.max, return_type=float)
+]
+
+
+class Counts(Record):
+    tensors: int
+    elements: int
+
+
+class DifferenceSize(Record):
+    elements: int
+    size: int
+    largest: Figure
+    severity: Figure | None
+
+
+class Location(Record):
+    step: int
+    rank: int | None
+    phase: Phase
+    site: str
+    op: str | None
+    source: str | None
+    difference: DifferenceSize | None
+
+
+class FirstDivergence(Location):
+    """`rank` is null where several `ranks` first differ together."""
+
+    ranks: tuple[int, ...]
+    micro_batch: int
+    occurrence: int
+    inputs_equal: bool | None
+
+
+class LocatedCause(Location, Cause):
+    pass
+
+
+class CulpritNode(Record):
+    """All but `role` are null where the evidence does not reach that far."""
+
+    role: Role
+    host: str | None
+    rank: int | None
+    device: str | None
+    identity: Device | None
+
+
+class Attribution(Record):
+    evidence: list[EvidenceKind]
+
+
+class WorkerResult(Record):
+    """A loss that is not finite is null."""
+
+    host: str | None
+    losses: list[float | None]
+    loss_spikes: list[int]
+    final_digest: str | None
+    devices_tested: list[str]
+    devices_not_tested: list[str]
+    environment: dict[str, str]
+
+
+class ReplayResult(Record):
+    step: int
+    role: Role
+    unrepeated: tuple[int, ...]
+    times: int
+    flaky: bool = Field(alias="wavered")
+
+
+class BitFlips(Record):
+    dtype: str
+    bit: int
+    field: str
+    direction: str
+    count: int
+
+
+class WrongValues(Record):
+    elements: int
+    zeroed: int
+    non_finite: int
+    from_zero: int
+    flips: list[BitFlips]
+    periods: list[int]
+
+
+class SiteResult(Record):
+    """One phase and kind of site. `frequency` is null where no wrong tensor was measured."""
+
+    phase: Phase
+    kind: str
+    compared: Counts
+    mismatched: Counts
+    frequency: float | None
+    severity: Figure | None
+
+
+class Coverage(Record):
+    phases: tuple[Phase, ...]
+    modules: int
+    parameters: int
+    notes: tuple[str, ...]
+    ranks: int
+
+
+class Interruption(Record):
+    """Empty where it is not known what stopped the run."""
+
+    failure: Failure | None = None
+    role: Role | None = None
+    rank: int | None = None
+    detail: str = ""
+
+
+class Result(Record):
+    format: int
+    verdict: Verdict | None
+    reason: str
+    mode: Mode | None
+    steps: int
+    injected: bool
+    compared: Counts
+    mismatched: Counts
+    first_divergence: FirstDivergence | None
+    culprit: CulpritNode | None
+    attribution: Attribution | None
+    warnings: list[RunWarning]
+    wire_bytes: int
+    step_seconds: float | None
+    waiting_share: float | None
+    workers: dict[Role, WorkerResult]
+    replays: list[ReplayResult]
+    evidence: WrongValues | None
+    sites: list[SiteResult]
+    wcnts: Figure = 0
+    drift: Figure = 0
+    drift_by_layer: dict[str, Figure] = {}
+    cause: Cause | None = None
+    causes: list[LocatedCause] = []
+    covered: Coverage | None = None
+    output: str = ""
+    alarms: list[Alarm] = []
+    interruptions: list[Interruption] = []
+    scores: Scores | None = None
+
+
+if __name__ == "__main__":
+    print(json.dumps(Result.model_json_schema(mode="serialization"), indent=2))

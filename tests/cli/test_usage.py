@@ -1,0 +1,80 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from pairing.cli.main import dispatch
+from pairing.errors import UsageError
+from tests.support.commands import QUICK, pairing
+from tests.support.programs import ROOT, program
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("run --steps 0", "--steps 0"),
+        ("run --lr nan", "--lr nan"),
+        ("run --colour red", "--colour"),
+        ("run --tp 3", "--tp 3 does not divide this model's 4 key-value heads; use 1, 2 or 4"),
+        ("run --tp 2 --seq-len 7", "use --seq-len 8"),
+        ("run --data missing.txt", "missing.txt: No such file"),
+        ("run --data empty.txt", "empty.txt is empty"),
+        ("run --model .", "no config.json"),
+        ("run --task multiple-choice", "needs --data and --eval-data"),
+        ("run --http nowhere", "write HOST:PORT"),
+        ("run --out .", "never overwritten"),
+        ("train --inject site=head,role=suspect", "no suspect"),
+        ("coordinator --listen 0.0.0.0:0", "PAIRING_TOKEN"),
+        ("worker", "--role"),
+        ("worker --role suspect --nnodes 2", "needs --master-addr"),
+        ("worker --role suspect --tls-ca empty.txt", "--tls-ca empty.txt"),
+        ("worker --role suspect --token-file empty.txt", "is empty"),
+        ("run --resume .", "not a run folder"),
+        ("run --tp 2 -- python", "--tp is for the built-in job"),
+        ("check --vary A=1 -- python", "two or more"),
+        ("check -- no-such-program", "no such program"),
+        ("launch slurm --suspect a;b --reference c", "not the name of one node"),
+    ],
+)
+def test_a_usage_error_comes_before_anything_is_started_or_written(tmp_path, monkeypatch, line, said):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    with pytest.raises(UsageError, match=said):
+        dispatch(line.split())
+    assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
+
+
+@pytest.mark.parametrize("flag", ["--listen", "--http"])
+def test_a_port_in_use_is_one_line_and_exit_2(tmp_path, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        run = pairing("coordinator", flag, f"127.0.0.1:{taken.getsockname()[1]}", out=tmp_path / "run")
+    assert (run.code, run.stdout, len(run.stderr.splitlines())) == (2, "", 1) and "in use" in run.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_what_only_a_worker_can_know_is_a_usage_error_too(tmp_path):
+    (tmp_path / "short.txt").write_text("too short")
+    run = pairing("run", *QUICK, "--data", tmp_path / "short.txt", out=tmp_path / "run")
+    assert run.code == 2 and "only 9 tokens" in run.stderr.splitlines()[-1]
+
+
+def test_help_answers_without_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "pairing", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "coordinator" in done.stdout and "cyclopts" in imported and not imported & {"torch", "grpc", "numpy"}
+
+
+def test_the_shell_scripts_pass_shellcheck():
+    files = [path for folder in ("scripts", ".ci", "deploy") for path in (ROOT / folder).rglob("*") if path.is_file()]
+    scripts = [path for path in files if path.read_bytes().startswith((b"#!/usr/bin/env bash", b"#!/bin/sh"))]
+    assert len(scripts) > 4 and subprocess.run([program("shellcheck"), *scripts]).returncode == 0
+
+
+def test_help_is_grouped_by_subject_with_the_common_options_first(capsys):
+    dispatch(["run", "--help"])
+    text = capsys.readouterr().out
+    places = [text.index(words) for words in ("─ Run ─", "--duration", "─ Model and data ─", "─ Training ─", "--beta2")]
+    assert places == sorted(places)

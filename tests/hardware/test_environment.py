@@ -1,0 +1,97 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from pairing.config.job import Job
+from pairing.errors import UsageError
+from pairing.hardware.environment import describe_machine
+from pairing.hardware.inventory import DeviceIdentity, signs_of_accelerators
+from pairing.workload.devices import choose_device_kind
+from tests.support.programs import program
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """NVML on a host whose second GPU has fallen off the bus."""
+
+    def handle(index):
+        if index:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return index
+
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlSystemGetDriverVersion": lambda: "580.1",
+        "nvmlDeviceGetHandleByIndex": handle,
+        "nvmlDeviceGetUUID": lambda _: "GPU-8f6e",
+        "nvmlDeviceGetName": lambda _: "H100",
+        "nvmlDeviceGetSerial": lambda _: "1654",
+        "nvmlDeviceGetPciInfo": lambda _: SimpleNamespace(busId="0000:17:00.0"),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, answer)
+
+
+def test_a_gpu_is_identified_by_uuid_whatever_its_index(two_gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="8f6e", name="H100"))
+    machine = describe_machine(torch.device("cuda", 5))
+    assert machine.device == DeviceIdentity("cuda", "GPU-8f6e", "H100", "1654", "0000:17:00.0")
+    assert machine.environment["driver"] == "580.1" and machine.host_devices[-1].id == "GPU 1 (unreadable)"
+
+
+def test_auto_never_falls_back_to_the_cpu_on_a_host_with_gpus(two_gpus, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UsageError, match="none of this host's 2 GPUs"):
+        choose_device_kind(Job(), 1)
+
+
+@pytest.mark.parametrize(
+    ("files", "sign"),
+    [
+        ({"dev/nvidia0": ""}, "/dev/nvidia0"),
+        ({"dev/neuron3": ""}, "/dev/neuron3"),
+        (
+            {"sys/bus/pci/devices/17/vendor": "0x10de\n", "sys/bus/pci/devices/17/class": "0x030200\n"},
+            "the PCI device 17",
+        ),
+        ({"sys/bus/pci/devices/17/vendor": "0x1a03\n", "sys/bus/pci/devices/17/class": "0x030000\n"}, None),
+    ],
+)
+def test_accelerators_are_noticed_without_their_driver(tmp_path, monkeypatch, files, sign):
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert signs_of_accelerators(tmp_path) == ([sign] if sign else [])
+
+
+def test_auto_never_falls_back_to_the_cpu_where_nvml_fails(monkeypatch):
+    def fail():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UsageError, match="pass --device cpu"):
+        choose_device_kind(Job(), 1)
+    assert choose_device_kind(Job(device="cpu"), 1) == "cpu"
+
+
+def test_the_loaded_cublas_and_nccl_give_their_own_versions(tmp_path):
+    """Two stand-ins with the real libraries' names and calls, in a process of their own."""
+    source = """int cublasGetProperty(int part, int *value) { *value = (int[]){13, 1, 4}[part]; return 0; }
+    int ncclGetVersion(int *version) { *version = 22809; return 0; }"""
+    for name in ("libcublas.so.13", "libnccl.so.2"):
+        line = [program("gcc"), "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", tmp_path / name, "-xc", "-"]
+        subprocess.run(line, input=source, text=True, check=True)
+    code = """import ctypes, glob, torch
+from pairing.probe.machine import cuda_libraries
+torch.version.cuda = "13.0"
+list(map(ctypes.CDLL, glob.glob("./lib*")))
+print(cuda_libraries())"""
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed.strip() == str({"cuBLAS": "13.1.4", "NCCL": "2.28.9"})

@@ -1,0 +1,245 @@
+"""A whole run in this process. The coordinator and the ranks are the real ones, with threads for processes,
+queues for gRPC, and shared lists for collectives."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from pathlib import Path
+from queue import SimpleQueue
+
+import torch
+
+from pairing.attach.hooks import hooked
+from pairing.attach.launcher import CommandRunner, Outcome
+from pairing.attach.options import AttachOptions
+from pairing.attach.sink import Sink
+from pairing.attach.source import Source
+from pairing.config.job import Job
+from pairing.coordinator.options import ServerOptions
+from pairing.coordinator.router import Router
+from pairing.coordinator.supervisor import WorkerSupervisor
+from pairing.probe.keys import Workload
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.mailbox import Mailbox
+from pairing.protocol.wire import PROTOCOL
+from pairing.report.result import result_json
+from pairing.report.summary import summary
+from pairing.store.events import RunKind, Started
+from pairing.store.folder import RunFolder
+from pairing.store.journal import Journal
+from pairing.verdict.rules import judge
+from pairing.worker.link import Endpoint, Timeouts
+from pairing.worker.plan import Plan
+from pairing.worker.rank import run_rank
+from pairing.worker.script_rank import ScriptSession
+from pairing.worker.work import rerun
+from pairing.workload.devices import open_device
+from pairing.workload.inputs import load_inputs
+from pairing.workload.mesh import Group, Mesh
+from tests.support.commands import Run
+
+DEADLINE_SECONDS = 240
+this_rank = threading.local()
+"""Its `role` and `number`, for a test that breaks one rank."""
+
+
+class MemoryLink:
+    def __init__(self, network, hello, deliver):
+        self.progress, self.position = 0, ""
+        self._network, self._hello, self._deliver = network, hello, deliver
+        self._mailbox, self._inbox = Mailbox(), SimpleQueue()
+
+    def start(self):
+        self._network.spawn(lambda: [self._deliver(message) for message in iter(self._inbox.get, None)])
+        with self._network.lock:
+            self._connection = self._network.router.admit(self._hello)
+            self._connection.on_post = self._collect
+            self._collect()
+
+    def send(self, message):
+        with self._network.lock:
+            self._mailbox.post(message)
+            self._network.router.receive(self._connection, self._count(self._mailbox.next_frame()))
+
+    def close(self):
+        self._inbox.put(None)
+
+    def _collect(self):
+        while self._connection.mailbox.has_unsent:
+            for message in self._mailbox.open(self._count(self._connection.mailbox.next_frame())):
+                self._inbox.put(message)
+
+    def _count(self, frame):
+        self._network.router.wire_bytes += frame.ByteSize()
+        return frame
+
+
+@dataclass(frozen=True)
+class ThreadGroup(Group):
+    slots: list = field(default_factory=list)
+    barrier: threading.Barrier | None = None
+
+    def _gathered(self, tensor):
+        self.slots[self.rank] = tensor.detach().clone()
+        self.barrier.wait()
+        gathered = list(self.slots)
+        self.barrier.wait()
+        return gathered
+
+    def _collect(self, collective, source, length):
+        gathered = self._gathered(source)
+        if length > len(source):
+            return torch.cat(gathered)
+        return sum(gathered[1:], gathered[0])[self.rank * length :][:length].contiguous()
+
+    def send_to_last(self, tensor, source):
+        gathered = self._gathered(tensor)
+        if self.rank == self.size - 1:
+            tensor.copy_(gathered[source])
+
+
+def thread_meshes(job):
+    shared = {}
+
+    def mesh_of(rank):
+        kinds = count()
+
+        def join(members, size, place):
+            own = next((ranks for ranks in members if rank in ranks), rank)
+            return ThreadGroup(
+                size, place, None, *shared.setdefault((next(kinds), own), ([None] * size, threading.Barrier(size)))
+            )
+
+        return Mesh.of_rank(rank, job.num_ranks, job.tp, job.dp, join)
+
+    return [mesh_of(rank) for rank in range(job.num_ranks)]
+
+
+class MemoryPlan(Plan):
+    link: Callable
+
+    def connect(self, hello, deliver):
+        return self.link(hello, deliver)
+
+
+class Network:
+    def __init__(self, folder, started, trace=None):
+        self.journal = Journal(RunFolder.create(folder), started, result_json)
+        self.lock, self.router, self._outcome = threading.RLock(), Router(started.roles), Future()
+        self._supervisor = WorkerSupervisor(self.journal, self.router, ServerOptions(), trace)
+
+    def spawn(self, work, *arguments):
+        def run():
+            try:
+                work(*arguments)
+            except BaseException as error:
+                with suppress(Exception):
+                    self._outcome.set_exception(error)
+
+        (thread := threading.Thread(target=run, daemon=True)).start()
+        return thread
+
+    def run(self, workload, work):
+        """`work(plan)` is a worker's whole life. It may yield messages, and is sent the answer to each."""
+        for role in self.journal.state.kind.roles:
+            self.spawn(self._be_a_worker, role, workload, work)
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while not self.journal.state.ended:
+            assert time.monotonic() < deadline, "the run hangs"
+            with suppress(TimeoutError):
+                self._outcome.result(0.01)
+            with self.lock:
+                if failed := self._supervisor.inspect():
+                    self._supervisor.barrier.fail(failed)
+        with self.lock:
+            state = self.journal.state
+            return Run(judge(state).exit_code, summary(state), "", self.journal.folder.path)
+
+    def _be_a_worker(self, role, workload, work):
+        inbox = SimpleQueue()
+        link = MemoryLink(
+            self, pb.Hello(protocol=PROTOCOL, role=role, worker=role, workload=workload, cores=1), inbox.put
+        )
+        link.start()
+        order = inbox.get().assignment
+        plan = MemoryPlan(
+            job=Job.model_validate_json(order.job),
+            role=role,
+            paired=order.paired,
+            workload=workload,
+            worker=role,
+            endpoint=Endpoint(""),
+            timeouts=Timeouts(0, 0),
+            checkpoints=order.checkpoints,
+            resume_step=order.resume_step,
+            resume_digests=order.resume_digests,
+            link=partial(MemoryLink, self),
+        )
+        life = work(plan)
+        link.send(next(life))
+        link.send(life.send(inbox.get().decision))
+
+
+def run_job(folder, *faults, kind=RunKind.PAIR, trace=None, record=None, **options):
+    """The built-in job, small unless `options` say otherwise."""
+    started = Started(
+        job=Job(**{"seq_len": 16, "batch_size": 2, "device": "cpu", "inject": faults} | options), kind=kind
+    )
+    network = Network(folder, started, trace)
+
+    def work(plan):
+        inputs, outcome = load_inputs(plan.job), pb.Exit()
+
+        def rank(mesh):
+            this_rank.role, this_rank.number = plan.role, mesh.all_ranks.rank
+            try:
+                run_rank(
+                    plan.model_copy(update={"record": record}), inputs, mesh, open_device(plan.job.device, 0, 1)[0]
+                )
+            except MemoryError:
+                outcome.failure, outcome.detail = "workload", "ran out of memory"
+
+        for thread in [network.spawn(rank, mesh) for mesh in thread_meshes(plan.job)]:
+            thread.join()
+        yield pb.Message(exit=outcome)
+
+    return network.run(Workload.BUILT_IN, work)
+
+
+class _Stop(BaseException):
+    pass
+
+
+def _stop():
+    raise _Stop
+
+
+def run_script(folder, script, *faults, **options):
+    """`script(role)` runs on each side. The two share this process's random generators, so it must not draw."""
+    network, threads = (
+        Network(folder / "run", Started(job=Job(**{"inject": faults, "reruns": 1} | options))),
+        threading.local(),
+    )
+
+    def work(plan):
+        def launch(options):
+            options = CommandRunner((), folder).prepare(options)
+            join = partial(ScriptSession, plan) if options.paired else None
+            threads.source = Source(options, _stop, partial(Sink, join=join))
+            with suppress(_Stop):
+                script(plan.role)
+                threads.source.close()
+            return Outcome.of(Path(options.folder))
+
+        options = AttachOptions(paired=True, inject=plan.job.faults_for(plan.role, paired=True))
+        first = launch(options)
+        order = yield pb.Message(exit=pb.Exit())
+        yield pb.Message(replayed=rerun(first, options, order, plan.role, launch))
+
+    with hooked(lambda: threads.source):
+        return network.run(Workload.SCRIPT, work)

@@ -1,0 +1,64 @@
+"""Launches of a script that skip the import of torch, which is most of what a short one costs.
+
+Each is a real process, forked from one that has imported torch under the same environment variables.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from pairing.attach.launcher import Outcome
+
+
+class Preloaded:
+    def __init__(self):
+        self._servers = {}
+
+    def run(self, runner, options, variables, log, deadline=None):
+        """In place of `CommandRunner.run`, for `python SCRIPT ARGUMENTS`."""
+        options, variables = runner.prepare(options), dict(variables)
+        late = {"PAIRING_RUN": variables.pop("PAIRING_RUN"), "PAIRING_WATCH": options.save(), "RANK": "0"}
+        # Runs differ in their hash seeds, unless those are pinned.
+        key = str(variables), "PYTHONHASHSEED" in variables or late["PAIRING_RUN"]
+        if key not in self._servers:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self._servers[key] = subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | variables, **pipes)
+        server = self._servers[key]
+        print(
+            json.dumps([runner.command[1:], late, os.getcwd(), os.path.abspath(log.name)]),
+            file=server.stdin,
+            flush=True,
+        )
+        return Outcome.of(Path(options.folder), int(server.stdout.readline()), Path(log.name).read_text())
+
+    def close(self):
+        for server in self._servers.values():
+            server.communicate()
+
+
+def _launch(arguments, variables, folder, log):
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.chdir(folder)
+    os.environ.update(variables)
+    sys.argv = arguments
+    sys.modules["torch"].seed()
+    sys.modules["numpy.random"].seed()
+    bootstrap.start()
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    import numpy.random  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    from pairing import bootstrap
+
+    for line in iter(sys.stdin.readline, ""):
+        (process := multiprocessing.get_context("fork").Process(target=_launch, args=json.loads(line))).start()
+        process.join()
+        print(process.exitcode, flush=True)

@@ -1,0 +1,97 @@
+"""A user's script as a pair."""
+
+from itertools import count
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from pairing.config.job import Mode
+from pairing.probe.keys import Role
+from tests.support.memory import run_script
+from tests.support.scripts import HARMLESS, train_net
+
+CHANGES = st.fixed_dictionaries({role: st.sets(st.sampled_from(HARMLESS), max_size=3) for role in Role})
+MODES = st.sampled_from(list(Mode))
+
+
+def warnings_of(run):
+    return {warning["kind"] for warning in run.result["warnings"]} - {"same-device"}
+
+
+def test_an_overwrite_reaches_what_autograd_saved_and_the_optimizer_holds(tmp_path):
+    places = ["first.2,step=2", "first.1,step=3", "first.0,phase=backward,step=3", "Net,phase=input,step=4"]
+    places += ["first.0.bias,phase=gradient,step=4", "first.0.bias,phase=reduced,step=5"]
+    places += ["first.0.weight,phase=update,step=5,occurrence=1"]
+    run = run_script(tmp_path, lambda _: train_net(steps=6), *(f"site={place},kind=nan" for place in places), reruns=2)
+    assert run.result["mismatched"] == {"tensors": 7, "elements": 7} and len(run.digests) == 1
+    assert (run.code, run.first, run.result["culprit"]["role"]) == (11, (2, 0, "forward", "first.2"), "suspect")
+    assert "2 times" in run.result["reason"]
+
+
+def test_a_script_that_never_repeats_itself_accuses_nobody(tmp_path):
+    numbers = count()
+    run = run_script(tmp_path, lambda _: nn.ReLU()(torch.tensor(next(numbers))), reruns=2)
+    assert run.code == 10 and "not deterministic" in run.result["reason"]
+
+
+@settings(max_examples=25)
+@given(CHANGES, MODES)
+def test_harmless_changes_raise_no_false_alarm(tmp_path_factory, changes, mode):
+    run = run_script(tmp_path_factory.mktemp("pair"), lambda role: train_net(*changes[role]), mode=mode)
+    assert (run.code, run.result["steps"], len(run.digests)) == (0, 4, 1), run.stdout
+    one_sided = set.symmetric_difference(*changes.values())
+    assert warnings_of(run) <= {"unmatched-probes"} if one_sided - {"parameter order"} else not warnings_of(run)
+    assert warnings_of(run) or not {"evaluation", "evaluation inside", "last evaluation"} & one_sided
+
+
+@pytest.mark.parametrize("mode", Mode)
+@pytest.mark.parametrize("role", Role)
+@pytest.mark.parametrize("change", HARMLESS)
+def test_a_harmless_change_hides_no_fault(tmp_path, change, role, mode):
+    fault = "site=first.0,phase=backward,step=3,bit=22,elements=32"
+    run = run_script(tmp_path, lambda each: train_net(*[change] * (each is role)), fault, mode=mode)
+    assert (run.code, run.first, run.result["culprit"]["role"]) == (11, (3, 0, "backward", "first.0"), "suspect")
+    assert mode != "lockstep" or (run.result["mismatched"], len(run.digests)) == ({"tensors": 1, "elements": 32}, 1)
+
+
+@pytest.mark.parametrize("role", Role)
+@pytest.mark.parametrize("change", ["evaluation", "extra call"])
+def test_probes_on_one_side_that_overflow_the_window_hang_nothing(tmp_path, change, role):
+    fault = "site=first.0.bias,phase=update,step=2"
+    run = run_script(
+        tmp_path, lambda each: train_net(*[change] * (each is role), steps=2, rows=4096), fault, window_mib=1
+    )
+    assert (run.result["steps"], len(run.digests)) == (2, 1) and run.events("mismatch")[-1].difference.elements == 1
+
+
+@pytest.mark.parametrize("role", Role)
+@pytest.mark.parametrize(
+    ("change", "first"), [("extra call", (1, 0, "forward", "second.0")), ("short batch", (2, 0, "input", "Net"))]
+)
+def test_any_other_probe_on_one_side_or_of_another_shape_is_a_mismatch_and_comparison_goes_on(
+    tmp_path, change, first, role
+):
+    run = run_script(
+        tmp_path, lambda each: train_net(*[change] * (each is role)), "site=first.0.bias,phase=reduced,step=4"
+    )
+    assert (run.code, run.first, run.result["steps"], len(run.digests), warnings_of(run)) == (10, first, 4, 1, set())
+    assert (4, "reduced", "first.0.bias") in [(each.step, each.phase, each.site) for each in run.events("mismatch")]
+
+
+@pytest.mark.parametrize("role", Role)
+def test_a_script_that_does_not_train_has_no_excuse(tmp_path, role):
+    @torch.no_grad()
+    def infer(each):
+        return [nn.ReLU()(torch.ones(2)) for _ in range(1 + (each is role))]
+
+    run = run_script(tmp_path, infer)
+    assert run.code == 10 and f"input ReLU, which only the {role} has" in run.result["reason"]
+
+
+@pytest.mark.parametrize("role", Role)
+def test_a_script_that_ends_sooner_on_one_side_diverges_without_a_hang(tmp_path, role):
+    run = run_script(tmp_path, lambda each: train_net(steps=2 + (each is role)))
+    assert (run.code, run.first) == (10, (3, 0, "input", "Net"))
