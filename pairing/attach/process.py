@@ -9,19 +9,20 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
+import torch.utils.deterministic
 
 from pairing.attach.hooks import hooked
 from pairing.attach.leftovers import Leftovers
-from pairing.attach.operator_trace import OperatorTrace
-from pairing.attach.options import AttachOptions
+from pairing.attach.operator_trace import OperatorMode, OperatorTrace
+from pairing.attach.options import AttachOptions, Pin
 from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.signals import Signals
 from pairing.attach.sink import Peer, Sink, rank_and_world
 from pairing.attach.source import Source
-from pairing.attach.torch_pins import pin_torch
+from pairing.compare.operators import allocates
 from pairing.compare.streams import OPEN_SUFFIX
 from pairing.probe.keys import NO_CONTEXT
 
@@ -94,3 +95,25 @@ def attach_to_call(function: Callable[[], object], options: AttachOptions) -> No
         stack.enter_context(hooked(lambda: source))
         stack.enter_context(trace or nullcontext())
         source.leave_module("return", NO_CONTEXT, function())
+
+
+class _ZeroNewMemory(OperatorMode):
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        return result.zero_() if allocates(str(operator)) else result
+
+
+def pin_torch(options: AttachOptions) -> None:
+    """The pins that need torch, and `--deterministic`."""
+    if options.deterministic or Pin.OPERATOR in options.pins:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=not options.deterministic)
+        # That would also fill new memory, which is a cause of its own.
+        torch.utils.deterministic.fill_uninitialized_memory = options.deterministic  # type: ignore[attr-defined]
+    if Pin.TORCH in options.pins:
+        torch.manual_seed(0)
+    if Pin.THREADS in options.pins:
+        torch.set_num_threads(1)
+        vars(torch)["set_num_threads"] = lambda _count: None
+    if Pin.MEMORY in options.pins:
+        _ZeroNewMemory().__enter__()

@@ -67,14 +67,14 @@ class Source:
                     self._start_watching(parameter)
             site = self.names.of(module) or ""
             inputs = list(tensors_in(arguments))
-            if self.calls.site is None and call is not Call.RECOMPUTATION:
+            if is_outermost := self.calls.site is None and call is not Call.RECOMPUTATION:
                 for tensor in inputs:
                     if not _is_computed(tensor):  # Otherwise it is no input to the job, but computed by it.
                         # Data needs no gradient. An activation that a pipeline stage has received does.
                         self._probe(Phase.INPUT, site, tensor, Context(call, is_received=tensor.requires_grad))
             context = Context(call, inputs=digest_in(inputs))
             if self.provenance:
-                self.provenance.enter_module(module, site, arguments, context, is_outermost=self.calls.site is None)
+                self.provenance.enter_module(module, site, arguments, context, is_outermost)
             return site, context
 
     def leave_module(self, site: str, context: Context, outputs: object) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pairing.probe.digest import digest, digests_on
 from pairing.probe.tensors import to_host
+from pairing.store.events import Corrupted
 from pairing.workload.trainer import Trainer
 
 _PARTS = ("master weight", "first status", "second status")
@@ -22,11 +23,11 @@ class StateCheck:
         self._initial.launch()
         self._initial_digests: dict[tuple[str, int], int] = {}
 
-    def __call__(self) -> list[tuple[str, str]]:
-        """The site and part of each. Every rank of a side must call this together."""
+    def __call__(self) -> list[Corrupted]:
+        """Every rank of a side must call this together."""
         trainer, found = self._trainer, list(self._optimizer_state())
         # A master that has changed would make every rank's copy of that weight look wrong.
-        masters_changed = torch.tensor(float(any(part == _PARTS[0] for _, part in found)), device=trainer.device)
+        masters_changed = torch.tensor(float(any(each.part == _PARTS[0] for each in found)), device=trainer.device)
         if not trainer.mesh.world.sum(masters_changed).item():
             found += self._working_weights()
         return found
@@ -35,18 +36,18 @@ class StateCheck:
         optimizer = self._trainer.optimizer
         return {(name, part): each for name in optimizer.masters for part, each in enumerate(optimizer.state_of(name))}
 
-    def _optimizer_state(self) -> Iterator[tuple[str, str]]:
+    def _optimizer_state(self) -> Iterator[Corrupted]:
         state = self._state()
         self._initial_digests = self._initial_digests or dict(zip(state, self._initial.read(), strict=True))
         for (name, part), tensor in state.items():
             if _has_changed(tensor, (self._last_digests or self._initial_digests)[name, part]):
-                yield name, _PARTS[part]
+                yield Corrupted(rank=self._trainer.mesh.all_ranks.rank, site=name, part=_PARTS[part])
 
-    def _working_weights(self) -> Iterator[tuple[str, str]]:
+    def _working_weights(self) -> Iterator[Corrupted]:
         working = self._trainer.model.weights
         for name, gathered in self._trainer.optimizer.gather_afresh(like=working):
             if _has_changed(working[name].detach(), digest(gathered)):
-                yield name, "working weight"
+                yield Corrupted(rank=self._trainer.mesh.all_ranks.rank, site=name, part="working weight")
 
 
 def _has_changed(tensor: Tensor, expected: int) -> bool:

@@ -12,7 +12,6 @@ from pairing.config.job import updated
 from pairing.config.presets import for_trace, with_config
 from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.errors import UsageError
-from pairing.store.events import RunKind
 
 _DEFAULTS = CheckOptions()
 
@@ -27,16 +26,15 @@ def check(
 
     In the command, {run_dir} becomes a fresh folder for each launch, and {port} a free port.
     """
-    from pairing.attach.launcher import CommandRunner, check_command
+    from pairing.attach.launcher import CommandRunner
     from pairing.cli import terminal
     from pairing.determinism.check import check_determinism
     from pairing.determinism.diagnosis import MAX_RERUNS
     from pairing.determinism.subjects import Command
 
     terminal.configure_logs()
-    check_command(command)
     varied = parse_vary(options.vary)
-    terminal.announce_launches(options.num_runs + (0 if options.no_diagnose else MAX_RERUNS))
+    terminal.announce_launches(command, options.num_runs + (0 if options.no_diagnose else MAX_RERUNS))
     with terminal.spinner("running the command"):
         journal = check_determinism(
             lambda scratch, logs: Command(CommandRunner(command, scratch), logs, varied),
@@ -67,13 +65,12 @@ def record(
         Turn on torch's deterministic algorithms in the command, now and at each verify.
     """
     from pairing.cli import terminal
-    from pairing.cli.run import preflight
     from pairing.compare.trace import Manifest, check_traceable, check_writable
     from pairing.determinism import traces
 
     job = for_trace(with_config(flags.given(), config, scripted=bool(command)))
     check_traceable(job)
-    preflight(job, command, paired=False, most_launches=1)
+    terminal.preflight(job, command, paired=False, most_launches=1)
     check_writable(trace)
     if deterministic and not command:
         terminal.log.warning("--deterministic has no effect without a command: the built-in job is deterministic")
@@ -105,10 +102,9 @@ def verify(
         A difference in environment that must not matter, such as OMP_NUM_THREADS or torch. Repeatable.
     """
     from pairing.cli import terminal
-    from pairing.cli.run import preflight
     from pairing.compare.trace import check_traceable, open_trace
     from pairing.determinism.traces import verify_command, verify_job
-    from pairing.store.events import Started
+    from pairing.store.events import RunKind, Started
 
     stored = open_trace(trace)
     recorded = stored.manifest
@@ -123,7 +119,7 @@ def verify(
         not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
         job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True))
     check_traceable(job)
-    preflight(job, command, paired=False, most_launches=2)
+    terminal.preflight(job, command, paired=False, most_launches=2)
     if preset:
         terminal.log.warning("--preset has no effect on verify: the trace decides the job and its length")
     names = tuple(item.partition("=")[0] for item in vary)

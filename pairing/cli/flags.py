@@ -15,9 +15,8 @@ from pairing.config.job import (
     StepOptions,
     TrainingOptions,
 )
+from pairing.config.network import Security, ServerOptions
 from pairing.config.options import Options
-from pairing.coordinator.options import ServerOptions
-from pairing.protocol.security import Security
 
 
 class Output(Options):

@@ -2,8 +2,6 @@
 
 import sys
 
-from pairing.attach.launcher import check_command
-from pairing.cli import terminal
 from pairing.cli.flags import (
     JOB,
     OUTPUT,
@@ -17,34 +15,23 @@ from pairing.cli.flags import (
     ServerFlags,
     UserCommand,
 )
-from pairing.config.address import Address
 from pairing.config.job import Job
-from pairing.config.preflight import check_job, check_options, check_script_options, check_without_files
+from pairing.config.network import DEFAULT_ADDRESS, Address, ServerOptions
+from pairing.config.preflight import check_without_files
 from pairing.config.presets import with_config
 from pairing.config.secrets import TOKEN_VARIABLE
-from pairing.coordinator.options import ServerOptions
-from pairing.coordinator.resuming import job_to_run
 from pairing.errors import UsageError
-from pairing.fleet.local import run_locally
-from pairing.protocol.wire import DEFAULT_ADDRESS
-from pairing.store.events import RunKind, Started
 
 
-def preflight(job: Job, command: tuple[str, ...], *, paired: bool, most_launches: int) -> None:
-    terminal.configure_logs()
-    check_options(job, paired=paired)
-    if command:
-        check_script_options(job, paired=paired)
-        check_command(command)
-        terminal.announce_launches(most_launches)
-    else:
-        check_job(job)
+def run_here(job: Job, server: ServerOptions, output: Output, command: tuple[str, ...], *, is_pair: bool) -> int:
+    from pairing.cli import terminal
+    from pairing.coordinator.resuming import job_to_run
+    from pairing.fleet.local import run_locally
+    from pairing.store.events import RunKind, Started
 
-
-def run_here(job: Job, kind: RunKind, server: ServerOptions, output: Output, command: tuple[str, ...] = ()) -> int:
     job = job_to_run(job, server.resume)
-    preflight(job, command, paired=kind is RunKind.PAIR, most_launches=2 * (1 + job.reruns))
-    started = Started(job=job, kind=kind, command_line=tuple(sys.argv[1:]))
+    terminal.preflight(job, command, paired=is_pair, most_launches=2 * (1 + job.reruns))
+    started = Started(job=job, kind=RunKind.PAIR if is_pair else RunKind.TRAIN, command_line=tuple(sys.argv[1:]))
     journal = run_locally(started, server, output.out, terminal.progress, worker_arguments=("--", *command))
     return terminal.conclude(journal, output)
 
@@ -58,20 +45,14 @@ def run(
     command: UserCommand = (),
 ) -> int:
     """Run a coordinator and both workers on this machine. With `-- COMMAND`, pair that training script."""
-
-    return run_here(with_config(flags.given(), config, scripted=bool(command)), RunKind.PAIR, server, output, command)
+    return run_here(with_config(flags.given(), config, scripted=bool(command)), server, output, command, is_pair=True)
 
 
 def train(
-    *,
-    flags: JobFlags = JOB,
-    config: ConfigFlag = None,
-    server: ServerFlags = SERVER,
-    output: OutputFlags = OUTPUT,
+    *, flags: JobFlags = JOB, config: ConfigFlag = None, server: ServerFlags = SERVER, output: OutputFlags = OUTPUT
 ) -> int:
     """Run the same job unpaired: the baseline, with the same losses and final digest."""
-
-    return run_here(with_config(flags.given(), config), RunKind.TRAIN, server, output)
+    return run_here(with_config(flags.given(), config), server, output, (), is_pair=False)
 
 
 def coordinator(

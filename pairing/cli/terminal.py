@@ -11,14 +11,17 @@ import structlog
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from pairing.attach.launcher import check_command, trackers_turned_off
 from pairing.cli.flags import Output
 from pairing.compare.mismatch import Mismatch
+from pairing.config.job import Job
+from pairing.config.preflight import check_job, check_options, check_script_options
 from pairing.errors import UsageError
 from pairing.report.ci import Case, report_to_github, write_junit
 from pairing.report.result import result_json
 from pairing.report.summary import summary
 from pairing.store.events import Event, Step
-from pairing.store.journal import Journal
+from pairing.store.folder import Journal
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 
@@ -41,9 +44,8 @@ def configure_logs(*, quiet: bool = False) -> None:
     )
 
 
-def announce_launches(most: int) -> None:
-    from pairing.attach.launcher import trackers_turned_off
-
+def announce_launches(command: tuple[str, ...], most: int) -> None:
+    check_command(command)
     log.info(f"the command will be launched up to {most} times", trackers_turned_off=" ".join(trackers_turned_off()))
 
 
@@ -99,3 +101,14 @@ def conclude_stored(state: RunState, folder: Path, output: Output) -> int:
     if os.environ.get("GITHUB_ACTIONS") == "true":
         report_to_github(state, sys.stderr if output.as_json else sys.stdout, os.environ.get("GITHUB_STEP_SUMMARY"))
     return judge(state).exit_code
+
+
+def preflight(job: Job, command: tuple[str, ...], *, paired: bool, most_launches: int) -> None:
+    """Refuses what can be known to be wrong before anything starts."""
+    configure_logs()
+    check_options(job, paired=paired)
+    if command:
+        check_script_options(job, paired=paired)
+        announce_launches(command, most_launches)
+    else:
+        check_job(job)

@@ -7,13 +7,11 @@ from typing import Annotated
 from cyclopts import Group, Parameter, validators
 
 from pairing.cli.flags import GROUPS, SECURITY, SecurityFlags, UserCommand
-from pairing.config.address import Address
+from pairing.config.network import DEFAULT_ADDRESS, Address, Rendezvous
 from pairing.config.options import parse_duration
-from pairing.config.rendezvous import Rendezvous
 from pairing.errors import USAGE_EXIT_CODE, UsageError
 from pairing.hardware.inventory import HOST_VARIABLE
 from pairing.probe.keys import Role
-from pairing.protocol.wire import DEFAULT_ADDRESS
 
 _ONE_HOST = Rendezvous()
 

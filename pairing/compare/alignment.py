@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import groupby, repeat, starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pairing.compare.mismatch import Mismatch
 from pairing.probe.keys import Call, Phase, Probe, Role
@@ -48,7 +48,7 @@ class Pair(NamedTuple):
         signatures = {self.reference.signature, self.suspect.signature} - {0}
         return self.reference.elements != self.suspect.elements or len(signatures) > 1
 
-    def mismatch(self) -> Mismatch:
+    def mismatch(self, **measured: Any) -> Mismatch:
         right, seen = self.reference, self.suspect
         knows_inputs = right and seen and right.context.inputs and seen.context.inputs
         return Mismatch(
@@ -61,6 +61,7 @@ class Pair(NamedTuple):
             only_on=self.only_on,
             is_received=self.probe.context.is_received,
             inputs_equal=right.context.inputs == seen.context.inputs if right and seen and knows_inputs else None,
+            **measured,
         )
 
 

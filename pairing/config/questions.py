@@ -56,12 +56,7 @@ class Columns:
 
     def missing_from(self, names: Collection[str]) -> list[str]:
         answers = self.answers_among(names)
-        wanted = [
-            self.context,
-            self.question,
-            *(answers if answers[1:] else ("answer0", "answer1")),
-            self.label,
-        ]
+        wanted = [self.context, self.question, *(answers if answers[1:] else ("answer0", "answer1")), self.label]
         return [name for name in wanted if name and name not in names]
 
 

@@ -10,24 +10,31 @@ from pairing.attribution.trace_vote import vote
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.trace import Trace
 from pairing.coordinator.decisions import StepStatus, decide, order_inspection
-from pairing.coordinator.reports import (
-    Reports,
-    check_checksums,
-    losses_of,
-    provenance_events,
-    replayed_events,
-    state_checked_events,
-    step_event,
-)
+from pairing.coordinator.reports import Reports, check_checksums, losses_of, replayed_events, step_event
 from pairing.coordinator.resuming import ResumedRun
 from pairing.coordinator.router import PeerId, Router
 from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_arrays, to_event
-from pairing.store.events import Alarm, Checkpointed, Detected, Ended, Failed, Finished, Health, Joined, Scores
+from pairing.protocol.convert import to_arrays
+from pairing.store.events import (
+    Alarm,
+    Checkpointed,
+    Corrupted,
+    Detected,
+    Ended,
+    Event,
+    Failed,
+    Finished,
+    Health,
+    Joined,
+    Provenance,
+    Scores,
+    StateChecked,
+    parse_event,
+)
+from pairing.store.folder import Journal
 from pairing.store.handshake import in_job
-from pairing.store.journal import Journal
 
 # Measuring the drift may take a twenty-fifth of the time.
 _DRIFT_SPACING = 25
@@ -81,15 +88,8 @@ class StepBarrier:
 
     def on_message(self, peer_id: PeerId, message: pb.Message) -> None:
         match message.WhichOneof("body"):
-            case "ready":
-                self._on_ready(peer_id, to_event(Joined, message.ready, role=peer_id.role, rank=peer_id.rank))
-            case "detected":
-                if self._resumed.is_new(mismatch := to_event(Mismatch, message.detected)):
-                    self._journal.record(Detected(mismatch=mismatch))
-            case "mismatch":
-                mismatch = to_event(Mismatch, message.mismatch)
-                if self._resumed.is_new(mismatch):
-                    self._journal.record(mismatch, to_arrays(message.mismatch.sample) if mismatch.difference else None)
+            case "event":
+                self._on_event(peer_id, parse_event(message.event), message.sample)
             case "report" if message.report.stage == pb.Report.COMPUTE:
                 self._gather("compute", peer_id, message.report, self._on_computed)
             case "report":
@@ -98,18 +98,24 @@ class StepBarrier:
                 self._gather("replay", peer_id, message.replayed, self._on_replayed)
             case "inspected":
                 self._gather("inspect", peer_id, message.inspected, self._on_inspected)
-            case "health":
-                self._journal.record(to_event(Health, message.health, role=peer_id.role, rank=peer_id.rank))
-            case "alarm":
-                alarm = to_event(Alarm, message.alarm)
-                if not (self._state.interruptions and alarm in self._state.training.alarms):
-                    self._journal.record(alarm)
-            case "scores":
-                self._journal.record(to_event(Scores, message.scores))
             case "finish":
                 self._gather("finish", peer_id, message.finish, self._on_finished)
             case body:
                 raise ValueError(f"a rank sends no {body}")
+
+    def _on_event(self, peer_id: PeerId, event: Event, sample: pb.Sample) -> None:
+        match event:
+            case Joined() if (event.role, event.rank) == (peer_id.role, peer_id.rank):
+                self._on_ready(peer_id, event)
+            case Detected(mismatch=mismatch) | (Mismatch() as mismatch):
+                if self._resumed.is_new(mismatch):
+                    self._journal.record(event, to_arrays(sample) if mismatch.difference else None)
+            case Alarm() if self._state.interruptions and event in self._state.training.alarms:
+                pass  # Raised again in a step that a resumed run repeats.
+            case Alarm() | Health() | Provenance() | Scores():
+                self._journal.record(event)
+            case _:
+                raise ValueError(f"this rank sends no such {event.event} event")
 
     def fail(self, failed: Failed) -> None:
         if not self._state.ended:
@@ -167,10 +173,13 @@ class StepBarrier:
         return self._tell_ranks(order)
 
     def _on_inspected(self, replies: dict[PeerId, pb.Inspected]) -> None:
-        for event in (
-            provenance_events(replies) if self._state.is_script else state_checked_events(self._decision.step, replies)
-        ):
-            self._journal.record(event)
+        for role in () if self._state.is_script else Role:
+            own = (
+                each for peer_id, reply in sorted(replies.items()) if peer_id.role is role for each in reply.corrupted
+            )
+            self._journal.record(
+                StateChecked(step=self._decision.step, role=role, corrupted=map(Corrupted.model_validate_json, own))
+            )
         self._after_inspection()
 
     def _on_replayed(self, replies: dict[PeerId, pb.Replayed]) -> None:
@@ -228,14 +237,14 @@ class StepBarrier:
             if not is_empty and (news := self._resumed.news_in(step)):
                 self._journal.record(news)
 
-    def _on_finished(self, finishes: dict[PeerId, pb.Finish]) -> None:
+    def _on_finished(self, finishes: dict[PeerId, int]) -> None:
         self._record_step(updated={})
         self.has_done_the_last_step = True
         self._inspect(self.step, then=partial(self._release, finishes))
 
-    def _release(self, finishes: dict[PeerId, pb.Finish]) -> None:
+    def _release(self, finishes: dict[PeerId, int]) -> None:
         for role in self._state.kind.roles:
-            digests = [finish.digest for peer_id, finish in sorted(finishes.items()) if peer_id.role is role]
+            digests = [digest for peer_id, digest in sorted(finishes.items()) if peer_id.role is role]
             num_spare = self._state.job.num_ranks - self._state.job.tp * self._state.job.dp
             self._journal.record(Finished.of_ranks(role, digests[: len(digests) - num_spare]))
         self.has_released_ranks = True

@@ -10,8 +10,8 @@ from pairing.config.job import Mode
 from pairing.coordinator.router import PeerId
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_event, to_tally
-from pairing.store.events import Corrupted, Provenance, Replayed, StateChecked, Step
+from pairing.protocol.convert import to_tally
+from pairing.store.events import Replayed, Step
 
 Reports = dict[PeerId, pb.Report]
 
@@ -46,7 +46,7 @@ def check_checksums(reports: Reports) -> Iterator[Mismatch]:
 def replayed_events(step: int, replies: dict[PeerId, pb.Replayed]) -> Iterator[Replayed]:
     for role in Role:
         own = [reply for peer_id, reply in replies.items() if peer_id.role is role]
-        first = first_divergence(to_event(Mismatch, each) for reply in own for each in reply.unrepeated)
+        first = first_divergence(Mismatch.model_validate_json(each) for reply in own for each in reply.unrepeated)
         yield Replayed(
             step=step,
             role=role,
@@ -56,19 +56,6 @@ def replayed_events(step: int, replies: dict[PeerId, pb.Replayed]) -> Iterator[R
             checksums=tuple(sum(parts) % 2**64 for parts in zip(*(reply.checksums for reply in own), strict=False)),
             failure=next((reply.failure for reply in own if reply.failure), ""),
         )
-
-
-def provenance_events(replies: dict[PeerId, pb.Inspected]) -> Iterator[Provenance]:
-    for peer_id, reply in sorted(replies.items()):
-        if reply.HasField("provenance"):
-            yield to_event(Provenance, reply.provenance, role=peer_id.role, rank=peer_id.rank)
-
-
-def state_checked_events(step: int, replies: dict[PeerId, pb.Inspected]) -> Iterator[StateChecked]:
-    for role in Role:
-        own = [(peer_id.rank, reply) for peer_id, reply in sorted(replies.items()) if peer_id.role is role]
-        corrupted = (to_event(Corrupted, each, rank=rank) for rank, reply in own for each in reply.corrupted)
-        yield StateChecked(step=step, role=role, corrupted=tuple(corrupted))
 
 
 def step_event(

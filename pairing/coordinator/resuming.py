@@ -10,9 +10,8 @@ from pairing.errors import Failure, UsageError, file_errors
 from pairing.probe.keys import Workload
 from pairing.report.result import result_json
 from pairing.store.events import Detected, Joined, RunKind, Started, Step
-from pairing.store.folder import RunFolder, check_unused
+from pairing.store.folder import Journal, RunFolder, check_unused
 from pairing.store.handshake import differing, identifiers, in_environment, in_job
-from pairing.store.journal import Journal
 from pairing.store.state import RunState
 from pairing.verdict.rules import Verdict, judge
 

@@ -11,8 +11,7 @@ from grpc import StatusCode as Code
 from pairing.config.job import MAX_RANKS
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.mailbox import Mailbox
-from pairing.protocol.wire import PROTOCOL
+from pairing.protocol.wire import PROTOCOL, Mailbox
 
 
 class PeerId(NamedTuple):

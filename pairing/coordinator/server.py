@@ -13,24 +13,21 @@ import structlog
 from prometheus_client import CollectorRegistry, write_to_textfile
 
 from pairing.attribution.trace_vote import open_voting_trace
-from pairing.config.address import Address
+from pairing.config.network import Address, Security, ServerOptions
 from pairing.config.options import parse_duration
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.coordinator import web
 from pairing.coordinator.barrier import StepBarrier
-from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.resuming import can_restart, resume
 from pairing.coordinator.router import Router
 from pairing.coordinator.service import Service
 from pairing.coordinator.supervisor import WorkerSupervisor, shut_down_workers
 from pairing.coordinator.watchdog import Watchdog
 from pairing.errors import UsageError
-from pairing.protocol.security import Security
 from pairing.report.metrics import RunCollector
 from pairing.report.result import result_json
 from pairing.store.events import Failed, Started
-from pairing.store.folder import RunFolder, check_unused
-from pairing.store.journal import Journal
+from pairing.store.folder import Journal, RunFolder, check_unused
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 

@@ -10,12 +10,11 @@ import grpc
 import structlog
 from google.protobuf.message import DecodeError
 
-from pairing.config.address import Address
+from pairing.config.network import Address, Security
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.coordinator.router import Connection, Refusal, Router
 from pairing.errors import UsageError
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.security import Security
 from pairing.protocol.wire import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, METHOD, SERVICE, TOKEN_HEADER
 
 log = structlog.get_logger()

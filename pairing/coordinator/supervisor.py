@@ -7,23 +7,22 @@ from collections import Counter
 import structlog
 
 from pairing.compare.trace import Trace
+from pairing.config.network import ServerOptions
 from pairing.config.options import parse_duration
 from pairing.config.preflight import check_script_options
 from pairing.config.presets import for_script, sized
 from pairing.coordinator.barrier import StepBarrier
 from pairing.coordinator.decisions import order_reruns
-from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.reports import replayed_events
 from pairing.coordinator.router import Connection, PeerId, Router
 from pairing.coordinator.watchdog import Watchdog
 from pairing.errors import USAGE_EXIT_CODE, Failure, UsageError
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_event
 from pairing.protocol.wire import ALL_PROBES
 from pairing.report.summary import headline
 from pairing.store.events import Covered, Failed, Sized
-from pairing.store.journal import Journal
+from pairing.store.folder import Journal
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 
@@ -60,6 +59,8 @@ class WorkerSupervisor:
             self.barrier.on_message(peer_id, message)
         elif message.HasField("exit"):
             self._on_exit(peer_id, message.exit)
+        elif message.HasField("event"):
+            self._journal.record(Covered.model_validate_json(message.event))
         elif message.HasField("replayed"):
             self._on_rerun(peer_id, message.replayed)
         else:
@@ -123,14 +124,12 @@ class WorkerSupervisor:
     def _on_exit(self, peer_id: PeerId, outcome: pb.Exit) -> None:
         barrier = self.barrier
         self._exits[peer_id] = outcome
-        if outcome.HasField("covered"):
-            self._journal.record(to_event(Covered, outcome.covered))
         if outcome.was_asked_to_stop and barrier.has_finished:
             barrier.end()
         elif outcome.was_asked_to_stop:
-            barrier.fail(to_event(Failed, outcome, role=peer_id.role))
+            barrier.fail(_failure_of(peer_id.role, outcome))
         elif outcome.failure:
-            self._on_failure(to_event(Failed, outcome, role=peer_id.role))
+            self._on_failure(_failure_of(peer_id.role, outcome))
         elif not barrier.has_released_ranks and not self._crash:
             barrier.end(
                 f"the {peer_id.role}'s {'ranks ended early' if barrier.has_begun else 'command ran no torch code'}"
@@ -170,6 +169,11 @@ class WorkerSupervisor:
 
 
 _SHUTDOWN_SECONDS = 3
+
+
+def _failure_of(role: Role, outcome: pb.Exit) -> Failed:
+    rank = outcome.rank if outcome.HasField("rank") else None
+    return Failed(failure=outcome.failure, role=role, rank=rank, detail=outcome.detail, output=outcome.output)
 
 
 async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:

@@ -2,9 +2,9 @@
 
 import time
 
+from pairing.config.network import ServerOptions
 from pairing.config.options import parse_duration
 from pairing.coordinator.barrier import StepBarrier
-from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.router import Connection, Router
 from pairing.errors import Failure
 from pairing.probe.keys import Role

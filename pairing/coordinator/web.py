@@ -10,7 +10,7 @@ from aiohttp import BasicAuth, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
-from pairing.config.address import Address
+from pairing.config.network import Address
 from pairing.errors import file_errors
 from pairing.probe.keys import Phase
 from pairing.report.page import live_page, plotly_script

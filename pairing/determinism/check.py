@@ -14,8 +14,7 @@ from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.determinism.subjects import Subject, run_until_different
 from pairing.report.result import result_json
 from pairing.store.events import Ended, RunKind, Started
-from pairing.store.folder import RunFolder
-from pairing.store.journal import Journal
+from pairing.store.folder import Journal, RunFolder
 
 
 @contextmanager

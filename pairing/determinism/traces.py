@@ -11,7 +11,7 @@ from pairing.attribution.replay import Replay
 from pairing.compare.mismatch import first_divergence
 from pairing.compare.streams import read_streams
 from pairing.compare.trace import Manifest, Trace, write_trace
-from pairing.coordinator.options import ServerOptions
+from pairing.config.network import ServerOptions
 from pairing.coordinator.server import Companion
 from pairing.determinism.check import study
 from pairing.determinism.subjects import Command
@@ -19,8 +19,8 @@ from pairing.errors import UsageError
 from pairing.fleet.local import run_locally
 from pairing.probe.keys import Role
 from pairing.store.events import Ended, Replayed, RunKind, Started
+from pairing.store.folder import Journal
 from pairing.store.from_streams import StreamPair, recorded_events
-from pairing.store.journal import Journal
 from pairing.verdict.rules import Verdict, judge
 
 

@@ -48,12 +48,7 @@ def _plot(traces: list[Any], axis: str, with_library: bool = False) -> str:
 
 def write_report(folder: Path, tables: CampaignTables) -> None:
     detectors, vulnerability, stability = tables.detectors(), tables.vulnerability(), tables.stability()
-    files = {
-        "trials": tables.trials(),
-        "detectors": detectors,
-        "vulnerability": vulnerability,
-        "stability": stability,
-    }
+    files = {"trials": tables.trials(), "detectors": detectors, "vulnerability": vulnerability, "stability": stability}
     for name, table in files.items():
         with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([table[0], *(map(inert, row.values()) for row in table)])

@@ -10,18 +10,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from pairing.config.address import Address
 from pairing.config.job import Job
+from pairing.config.network import Address, Security, ServerOptions
 from pairing.config.secrets import TOKEN_VARIABLE
-from pairing.coordinator.options import ServerOptions
 from pairing.coordinator.server import Check, Companion, Coordinator
 from pairing.errors import Failure
 from pairing.hardware.inventory import usable_cores, visible_gpus
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit
-from pairing.protocol.security import Security
 from pairing.store.events import Failed, Started
-from pairing.store.journal import Journal
+from pairing.store.folder import Journal
 
 
 def run_locally(
@@ -42,17 +40,7 @@ def _workers(token: str, arguments: Sequence[str], journal: Journal, address: Ad
     with ExitStack() as stack:
         workers = {}
         for role in journal.state.kind.roles:
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "pairing",
-                "worker",
-                "--role",
-                role,
-                "--coordinator",
-                str(address),
-            ]
+            command = [sys.executable, "-P", "-m", "pairing", "worker", "--role", role, "--coordinator", str(address)]
             log = stack.enter_context((journal.folder.logs / f"{role}.log").open("ab"))
             placement = placement_of(role, journal.state.job) if journal.state.compares else Placement()
             environment = {**os.environ, **placement.environment, TOKEN_VARIABLE: token}

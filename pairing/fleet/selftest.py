@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pairing.config.job import Job, Mode, updated
+from pairing.config.network import ServerOptions
 from pairing.config.preflight import check_job
 from pairing.config.presets import sized
-from pairing.coordinator.options import ServerOptions
 from pairing.errors import UsageError
 from pairing.fleet.local import run_locally
 from pairing.hardware.inventory import capacity

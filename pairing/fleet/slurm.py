@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pairing.config.address import Address
 from pairing.config.job import Job
+from pairing.config.network import Address
 from pairing.config.options import as_flags
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors

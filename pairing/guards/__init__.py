@@ -1,1 +1,1 @@
-"""Protection for a run that has no partner: one guard a file, and the replay that they share."""
+"""Protection for a run that has no partner: the guards, and the steps that they share."""

@@ -9,14 +9,9 @@ import torch
 
 from pairing.attribution.replay import Attempt, Replay
 from pairing.compare.mismatch import Divergence, Mismatch, first_divergence
-from pairing.guards.abft import Abft
-from pairing.guards.gradient_scaling import GradientScaling
+from pairing.guards.anomalies import GradientScaling, LossSpike, ResidualGain, UpdateMonitor
 from pairing.guards.guard import Guard
-from pairing.guards.loss_spike import LossSpike
-from pairing.guards.qk_recompute import QkRecompute
-from pairing.guards.residual_gain import ResidualGain
-from pairing.guards.shadow_replica import ShadowReplica
-from pairing.guards.update_monitor import UpdateMonitor
+from pairing.guards.redundancy import Abft, QkRecompute, ShadowReplica
 from pairing.probe.keys import Probe
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap

@@ -1,10 +1,8 @@
-"""Turns messages into the events of the same name, and back. Their fields are named alike."""
+"""Turns events and replays into messages, and back."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import Message
 
 from pairing.attribution.replay import Replay
 from pairing.compare.mismatch import Record
@@ -12,16 +10,9 @@ from pairing.compare.tallies import Tally
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 
-R = TypeVar("R", bound=Record)
 
-
-def to_event(kind: type[R], message: Message, **more: object) -> R:
-    fields = MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
-    return kind.model_validate(fields | more)
-
-
-def to_fields(event: Record) -> dict[str, Any]:
-    return event.model_dump(exclude={"event"}, by_alias=False)
+def announce(event: Record) -> pb.Message:
+    return pb.Message(event=event.model_dump_json(exclude_none=True))
 
 
 def to_tally(tally: pb.Tally) -> Tally:
@@ -31,7 +22,7 @@ def to_tally(tally: pb.Tally) -> Tally:
 
 
 def to_message(replay: Replay) -> pb.Replayed:
-    unrepeated = [to_fields(mismatch) for differences in replay.differences for mismatch in differences]
+    unrepeated = [mismatch.model_dump_json() for differences in replay.differences for mismatch in differences]
     return pb.Replayed(
         unrepeated=unrepeated, times=len(replay.differences), flaky=replay.is_flaky, checksums=replay.checksums
     )

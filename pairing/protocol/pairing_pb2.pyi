@@ -49,38 +49,30 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("ready", "mismatch", "report", "replayed", "scores", "finish", "exit", "health", "alarm", "detected", "inspected", "assignment", "decision", "end", "relay")
-    READY_FIELD_NUMBER: _ClassVar[int]
-    MISMATCH_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "assignment", "decision", "end", "relay", "sample")
+    EVENT_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_FIELD_NUMBER: _ClassVar[int]
-    SCORES_FIELD_NUMBER: _ClassVar[int]
+    INSPECTED_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
-    HEALTH_FIELD_NUMBER: _ClassVar[int]
-    ALARM_FIELD_NUMBER: _ClassVar[int]
-    DETECTED_FIELD_NUMBER: _ClassVar[int]
-    INSPECTED_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     RELAY_FIELD_NUMBER: _ClassVar[int]
-    ready: Ready
-    mismatch: Mismatch
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    event: str
     report: Report
     replayed: Replayed
-    scores: Scores
-    finish: Finish
-    exit: Exit
-    health: Health
-    alarm: Alarm
-    detected: Mismatch
     inspected: Inspected
+    finish: int
+    exit: Exit
     assignment: Assignment
     decision: Decision
     end: End
     relay: bytes
-    def __init__(self, ready: _Optional[_Union[Ready, _Mapping]] = ..., mismatch: _Optional[_Union[Mismatch, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., scores: _Optional[_Union[Scores, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., health: _Optional[_Union[Health, _Mapping]] = ..., alarm: _Optional[_Union[Alarm, _Mapping]] = ..., detected: _Optional[_Union[Mismatch, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ...) -> None: ...
+    sample: Sample
+    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests")
@@ -101,150 +93,6 @@ class Assignment(_message.Message):
     resume_step: int
     resume_digests: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ..., node: _Optional[int] = ..., checkpoints: _Optional[str] = ..., resume_step: _Optional[int] = ..., resume_digests: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Device(_message.Message):
-    __slots__ = ("kind", "id", "name", "serial", "pci_address")
-    KIND_FIELD_NUMBER: _ClassVar[int]
-    ID_FIELD_NUMBER: _ClassVar[int]
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    SERIAL_FIELD_NUMBER: _ClassVar[int]
-    PCI_ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    kind: str
-    id: str
-    name: str
-    serial: str
-    pci_address: str
-    def __init__(self, kind: _Optional[str] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., serial: _Optional[str] = ..., pci_address: _Optional[str] = ...) -> None: ...
-
-class System(_message.Message):
-    __slots__ = ("name", "boot_id")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    boot_id: str
-    def __init__(self, name: _Optional[str] = ..., boot_id: _Optional[str] = ...) -> None: ...
-
-class Ready(_message.Message):
-    __slots__ = ("num_ranks", "host", "device", "host_devices", "identity", "environment", "num_layers", "system", "software", "workload")
-    class IdentityEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    class EnvironmentEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    class SoftwareEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
-    HOST_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_FIELD_NUMBER: _ClassVar[int]
-    HOST_DEVICES_FIELD_NUMBER: _ClassVar[int]
-    IDENTITY_FIELD_NUMBER: _ClassVar[int]
-    ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
-    NUM_LAYERS_FIELD_NUMBER: _ClassVar[int]
-    SYSTEM_FIELD_NUMBER: _ClassVar[int]
-    SOFTWARE_FIELD_NUMBER: _ClassVar[int]
-    WORKLOAD_FIELD_NUMBER: _ClassVar[int]
-    num_ranks: int
-    host: str
-    device: Device
-    host_devices: _containers.RepeatedCompositeFieldContainer[Device]
-    identity: _containers.ScalarMap[str, str]
-    environment: _containers.ScalarMap[str, str]
-    num_layers: int
-    system: System
-    software: _containers.ScalarMap[str, str]
-    workload: str
-    def __init__(self, num_ranks: _Optional[int] = ..., host: _Optional[str] = ..., device: _Optional[_Union[Device, _Mapping]] = ..., host_devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., identity: _Optional[_Mapping[str, str]] = ..., environment: _Optional[_Mapping[str, str]] = ..., num_layers: _Optional[int] = ..., system: _Optional[_Union[System, _Mapping]] = ..., software: _Optional[_Mapping[str, str]] = ..., workload: _Optional[str] = ...) -> None: ...
-
-class Health(_message.Message):
-    __slots__ = ("counters",)
-    class CountersEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: float
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
-    COUNTERS_FIELD_NUMBER: _ClassVar[int]
-    counters: _containers.ScalarMap[str, float]
-    def __init__(self, counters: _Optional[_Mapping[str, float]] = ...) -> None: ...
-
-class Mismatch(_message.Message):
-    __slots__ = ("step", "ordinal", "micro_batch", "phase", "site", "occurrence", "reference_digest", "suspect_digest", "desynchronized", "difference", "sample", "fetch_failed", "rank", "only_on", "reference_ordinal", "is_received", "inputs_equal")
-    STEP_FIELD_NUMBER: _ClassVar[int]
-    ORDINAL_FIELD_NUMBER: _ClassVar[int]
-    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
-    PHASE_FIELD_NUMBER: _ClassVar[int]
-    SITE_FIELD_NUMBER: _ClassVar[int]
-    OCCURRENCE_FIELD_NUMBER: _ClassVar[int]
-    REFERENCE_DIGEST_FIELD_NUMBER: _ClassVar[int]
-    SUSPECT_DIGEST_FIELD_NUMBER: _ClassVar[int]
-    DESYNCHRONIZED_FIELD_NUMBER: _ClassVar[int]
-    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
-    SAMPLE_FIELD_NUMBER: _ClassVar[int]
-    FETCH_FAILED_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    ONLY_ON_FIELD_NUMBER: _ClassVar[int]
-    REFERENCE_ORDINAL_FIELD_NUMBER: _ClassVar[int]
-    IS_RECEIVED_FIELD_NUMBER: _ClassVar[int]
-    INPUTS_EQUAL_FIELD_NUMBER: _ClassVar[int]
-    step: int
-    ordinal: int
-    micro_batch: int
-    phase: str
-    site: str
-    occurrence: int
-    reference_digest: int
-    suspect_digest: int
-    desynchronized: bool
-    difference: Difference
-    sample: Sample
-    fetch_failed: bool
-    rank: int
-    only_on: str
-    reference_ordinal: int
-    is_received: bool
-    inputs_equal: bool
-    def __init__(self, step: _Optional[int] = ..., ordinal: _Optional[int] = ..., micro_batch: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ..., occurrence: _Optional[int] = ..., reference_digest: _Optional[int] = ..., suspect_digest: _Optional[int] = ..., desynchronized: bool = ..., difference: _Optional[_Union[Difference, _Mapping]] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ..., fetch_failed: bool = ..., rank: _Optional[int] = ..., only_on: _Optional[str] = ..., reference_ordinal: _Optional[int] = ..., is_received: bool = ..., inputs_equal: bool = ...) -> None: ...
-
-class Difference(_message.Message):
-    __slots__ = ("dtype", "size", "elements", "severity", "largest", "from_zero", "non_finite", "zeroed", "bits_set", "bits_cleared", "period")
-    DTYPE_FIELD_NUMBER: _ClassVar[int]
-    SIZE_FIELD_NUMBER: _ClassVar[int]
-    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
-    SEVERITY_FIELD_NUMBER: _ClassVar[int]
-    LARGEST_FIELD_NUMBER: _ClassVar[int]
-    FROM_ZERO_FIELD_NUMBER: _ClassVar[int]
-    NON_FINITE_FIELD_NUMBER: _ClassVar[int]
-    ZEROED_FIELD_NUMBER: _ClassVar[int]
-    BITS_SET_FIELD_NUMBER: _ClassVar[int]
-    BITS_CLEARED_FIELD_NUMBER: _ClassVar[int]
-    PERIOD_FIELD_NUMBER: _ClassVar[int]
-    dtype: str
-    size: int
-    elements: int
-    severity: float
-    largest: float
-    from_zero: int
-    non_finite: int
-    zeroed: int
-    bits_set: _containers.RepeatedScalarFieldContainer[int]
-    bits_cleared: _containers.RepeatedScalarFieldContainer[int]
-    period: int
-    def __init__(self, dtype: _Optional[str] = ..., size: _Optional[int] = ..., elements: _Optional[int] = ..., severity: _Optional[float] = ..., largest: _Optional[float] = ..., from_zero: _Optional[int] = ..., non_finite: _Optional[int] = ..., zeroed: _Optional[int] = ..., bits_set: _Optional[_Iterable[int]] = ..., bits_cleared: _Optional[_Iterable[int]] = ..., period: _Optional[int] = ...) -> None: ...
 
 class Sample(_message.Message):
     __slots__ = ("positions", "reference", "suspect", "reference_bits", "suspect_bits")
@@ -390,128 +238,32 @@ class Replayed(_message.Message):
     FLAKY_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
-    unrepeated: _containers.RepeatedCompositeFieldContainer[Mismatch]
+    unrepeated: _containers.RepeatedScalarFieldContainer[str]
     times: int
     flaky: bool
     checksums: _containers.RepeatedScalarFieldContainer[int]
     failure: str
-    def __init__(self, unrepeated: _Optional[_Iterable[_Union[Mismatch, _Mapping]]] = ..., times: _Optional[int] = ..., flaky: bool = ..., checksums: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
+    def __init__(self, unrepeated: _Optional[_Iterable[str]] = ..., times: _Optional[int] = ..., flaky: bool = ..., checksums: _Optional[_Iterable[int]] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Inspected(_message.Message):
-    __slots__ = ("corrupted", "provenance")
-    class Corrupted(_message.Message):
-        __slots__ = ("site", "part")
-        SITE_FIELD_NUMBER: _ClassVar[int]
-        PART_FIELD_NUMBER: _ClassVar[int]
-        site: str
-        part: str
-        def __init__(self, site: _Optional[str] = ..., part: _Optional[str] = ...) -> None: ...
-    class Provenance(_message.Message):
-        __slots__ = ("generators", "operands", "has_unseen_operands", "follows_collective")
-        class GeneratorsEntry(_message.Message):
-            __slots__ = ("key", "value")
-            KEY_FIELD_NUMBER: _ClassVar[int]
-            VALUE_FIELD_NUMBER: _ClassVar[int]
-            key: str
-            value: str
-            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-        class OperandsEntry(_message.Message):
-            __slots__ = ("key", "value")
-            KEY_FIELD_NUMBER: _ClassVar[int]
-            VALUE_FIELD_NUMBER: _ClassVar[int]
-            key: str
-            value: str
-            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-        GENERATORS_FIELD_NUMBER: _ClassVar[int]
-        OPERANDS_FIELD_NUMBER: _ClassVar[int]
-        HAS_UNSEEN_OPERANDS_FIELD_NUMBER: _ClassVar[int]
-        FOLLOWS_COLLECTIVE_FIELD_NUMBER: _ClassVar[int]
-        generators: _containers.ScalarMap[str, str]
-        operands: _containers.ScalarMap[str, str]
-        has_unseen_operands: bool
-        follows_collective: bool
-        def __init__(self, generators: _Optional[_Mapping[str, str]] = ..., operands: _Optional[_Mapping[str, str]] = ..., has_unseen_operands: bool = ..., follows_collective: bool = ...) -> None: ...
+    __slots__ = ("corrupted",)
     CORRUPTED_FIELD_NUMBER: _ClassVar[int]
-    PROVENANCE_FIELD_NUMBER: _ClassVar[int]
-    corrupted: _containers.RepeatedCompositeFieldContainer[Inspected.Corrupted]
-    provenance: Inspected.Provenance
-    def __init__(self, corrupted: _Optional[_Iterable[_Union[Inspected.Corrupted, _Mapping]]] = ..., provenance: _Optional[_Union[Inspected.Provenance, _Mapping]] = ...) -> None: ...
-
-class Alarm(_message.Message):
-    __slots__ = ("step", "guard", "outcome", "fault_step", "rank", "phase", "site")
-    STEP_FIELD_NUMBER: _ClassVar[int]
-    GUARD_FIELD_NUMBER: _ClassVar[int]
-    OUTCOME_FIELD_NUMBER: _ClassVar[int]
-    FAULT_STEP_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    PHASE_FIELD_NUMBER: _ClassVar[int]
-    SITE_FIELD_NUMBER: _ClassVar[int]
-    step: int
-    guard: str
-    outcome: str
-    fault_step: int
-    rank: int
-    phase: str
-    site: str
-    def __init__(self, step: _Optional[int] = ..., guard: _Optional[str] = ..., outcome: _Optional[str] = ..., fault_step: _Optional[int] = ..., rank: _Optional[int] = ..., phase: _Optional[str] = ..., site: _Optional[str] = ...) -> None: ...
-
-class Scores(_message.Message):
-    __slots__ = ("questions", "accuracy", "disagreement")
-    class AccuracyEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: float
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
-    class DisagreementEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: float
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
-    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
-    ACCURACY_FIELD_NUMBER: _ClassVar[int]
-    DISAGREEMENT_FIELD_NUMBER: _ClassVar[int]
-    questions: int
-    accuracy: _containers.ScalarMap[str, float]
-    disagreement: _containers.ScalarMap[str, float]
-    def __init__(self, questions: _Optional[int] = ..., accuracy: _Optional[_Mapping[str, float]] = ..., disagreement: _Optional[_Mapping[str, float]] = ...) -> None: ...
-
-class Finish(_message.Message):
-    __slots__ = ("digest",)
-    DIGEST_FIELD_NUMBER: _ClassVar[int]
-    digest: int
-    def __init__(self, digest: _Optional[int] = ...) -> None: ...
+    corrupted: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, corrupted: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Exit(_message.Message):
-    __slots__ = ("failure", "rank", "detail", "output", "covered", "was_asked_to_stop")
+    __slots__ = ("failure", "rank", "detail", "output", "was_asked_to_stop")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
-    COVERED_FIELD_NUMBER: _ClassVar[int]
     WAS_ASKED_TO_STOP_FIELD_NUMBER: _ClassVar[int]
     failure: str
     rank: int
     detail: str
     output: str
-    covered: Covered
     was_asked_to_stop: bool
-    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ..., covered: _Optional[_Union[Covered, _Mapping]] = ..., was_asked_to_stop: bool = ...) -> None: ...
-
-class Covered(_message.Message):
-    __slots__ = ("phases", "modules", "parameters", "notes")
-    PHASES_FIELD_NUMBER: _ClassVar[int]
-    MODULES_FIELD_NUMBER: _ClassVar[int]
-    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
-    NOTES_FIELD_NUMBER: _ClassVar[int]
-    phases: _containers.RepeatedScalarFieldContainer[str]
-    modules: int
-    parameters: int
-    notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, phases: _Optional[_Iterable[str]] = ..., modules: _Optional[int] = ..., parameters: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, failure: _Optional[str] = ..., rank: _Optional[int] = ..., detail: _Optional[str] = ..., output: _Optional[str] = ..., was_asked_to_stop: bool = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("exit_code", "headline", "restart", "is_culprit")

@@ -19,9 +19,8 @@ from pairing.report.schema import (
     WorkerResult,
     WrongValues,
 )
-from pairing.store.bit_errors import BitErrors
 from pairing.store.events import FORMAT, Diagnosed, RunKind
-from pairing.store.findings import Findings
+from pairing.store.findings import BitErrors, Findings
 from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
 from pairing.verdict.rules import judge

@@ -160,7 +160,7 @@ def as_table(rows: Iterable[Sequence[str]]) -> list[str]:
     table, console = Table.grid(padding=(0, 2)), Console(width=1 << 16)
     for row in rows:
         table.add_row(*map(Text, row))
-    return ["".join(part.text for part in line).rstrip() for line in console.render_lines(table, pad=False)]
+    return ["".join(part.text for part in line).rstrip() for line in console.render_lines(table, pad=False) if line]
 
 
 def warning_lines(state: RunState) -> list[str]:

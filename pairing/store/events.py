@@ -2,10 +2,11 @@
 
 import time
 from array import array
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, computed_field, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, computed_field, model_validator
 from xxhash import xxh3_64_hexdigest
 
 from pairing.compare.mismatch import Difference, Mismatch, Record
@@ -316,3 +317,4 @@ Event = Annotated[
     | Ended,
     Field(discriminator="event"),
 ]
+parse_event: Callable[[str | bytes], Event] = TypeAdapter(Event).validate_json

@@ -63,11 +63,10 @@ class StreamPair:
         for role, streams in sides.items():
             yield from joined_events(role, streams)
         yield from (each.mismatch for each in self.first_divergence())
-        ends = [_step_ends(Role.REFERENCE, self.reference), _step_ends(Role.SUSPECT, self.suspect, self.step_offset)]
-        parts: Iterator[tuple[int, Any]] = merge(*map(self._tallies, self._identities()), *ends, key=itemgetter(0))
-        yield from _step_events(
-            (part for part in parts if self.step_offset <= part[0] and self._is_wanted(part[0])), sides
-        )
+        ends = _step_ends(Role.REFERENCE, self.reference), _step_ends(Role.SUSPECT, self.suspect, self.step_offset)
+        after_resume = ((part for part in each if part[0] > self.step_offset or not self.step_offset) for each in ends)
+        parts: Iterator[Any] = merge(*map(self._tallies, self._identities()), *after_resume, key=itemgetter(0))
+        yield from _step_events(takewhile(lambda part: self._is_wanted(part[0]), parts), sides)
         yield coverage(self.suspect)
         steps = (end.step for streams in sides.values() for stream in streams.values() for end in stream.step_ends())
         if not self.is_cut_short and all(map(self._is_wanted, steps)):

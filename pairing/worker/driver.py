@@ -12,7 +12,7 @@ from pairing.probe.keys import Probe, Workload
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import ordinals_on, to_fields, to_message
+from pairing.protocol.convert import announce, ordinals_on, to_message
 from pairing.worker.policies import policy_for
 from pairing.worker.session import Session
 from pairing.workload.checkpoint import Checkpoints
@@ -44,7 +44,7 @@ class Driver(Stepper[Trainer]):
             gradients, (loss, square) = self._attempt(trainer, step, tap, session.prober)
         gradients = trainer.resolve(step, gradients, session.prober)
         for alarm in self._guarded.alarms if self._guarded and session.rank == 0 else ():
-            session.send(pb.Message(alarm=to_fields(alarm)))
+            session.send(announce(alarm))
         self._loss = loss
         report = pb.Report(step=step, loss=loss, gradient_square=square, may_defer_update=self._may_defer_update)
         decision = session.end_compute(report)

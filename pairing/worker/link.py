@@ -8,17 +8,10 @@ from typing import Protocol
 
 import grpc
 
+from pairing.config.network import Security
 from pairing.errors import USAGE_EXIT_CODE
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.mailbox import Mailbox
-from pairing.protocol.security import Security
-from pairing.protocol.wire import (
-    HEARTBEAT_SECONDS,
-    MAX_FRAME_BYTES,
-    METHOD,
-    SERVICE,
-    TOKEN_HEADER,
-)
+from pairing.protocol.wire import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, METHOD, SERVICE, TOKEN_HEADER, Mailbox
 from pairing.verdict.rules import EXIT_CODES, Verdict
 
 _CHANNEL_OPTIONS = (

@@ -19,7 +19,7 @@ import structlog
 
 from pairing.attach.launcher import trackers_turned_off
 from pairing.config.job import Job
-from pairing.config.rendezvous import Rendezvous
+from pairing.config.network import Rendezvous
 from pairing.config.secrets import redact
 from pairing.errors import Failure
 from pairing.hardware.inventory import capacity, host_name
@@ -29,7 +29,7 @@ from pairing.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL
 from pairing.verdict.rules import EXIT_CODES, Verdict
 from pairing.worker.link import Endpoint, Link, Timeouts
 from pairing.worker.plan import Plan
-from pairing.worker.work import BuiltInJob, Script, Work
+from pairing.worker.work import BuiltInJob, Script
 
 log = structlog.get_logger()
 
@@ -85,7 +85,7 @@ class Node:
         log.info("connecting to the coordinator", role=self._local.role.value, address=self._local.endpoint.address)
         self._link.start()
         with ExitStack() as running:
-            work: Work | None = None
+            work: BuiltInJob | Script | None = None
             while not (message := self._inbox.get()).HasField("end"):
                 if message.HasField("assignment"):
                     work = self._start(message.assignment, running)
@@ -101,7 +101,7 @@ class Node:
                     return pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline="INCONCLUSIVE: never joined")
         return message.end
 
-    def _start(self, assignment: pb.Assignment, running: ExitStack) -> Work:
+    def _start(self, assignment: pb.Assignment, running: ExitStack) -> BuiltInJob | Script:
         local = self._local
         # The coordinator's own deadline should fall first, since it can say who stalled.
         timeouts = Timeouts(assignment.timeout_seconds + 5 * HEARTBEAT_SECONDS, assignment.reconnect_seconds)
@@ -125,7 +125,7 @@ class Node:
         scratch = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="pairing-")))
         if local.command:
             log.info("starting the command", mode=plan.job.mode.value, trackers=trackers_turned_off())
-            return Script(plan, local.command, scratch, running)
+            return Script(plan, local.command, scratch, running, self._link.send)
         log.info("starting ranks", mode=plan.job.mode.value, ranks=plan.job.num_ranks)
         return BuiltInJob(plan, scratch, running)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from pairing.config.job import Job
-from pairing.config.rendezvous import Rendezvous
+from pairing.config.network import Rendezvous
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.worker.link import Deliver, Endpoint, Link, Timeouts, Transport

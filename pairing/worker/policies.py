@@ -14,7 +14,8 @@ from pairing.probe.keys import Call, Phase, Probe, ProbeKey, Role, Workload, lay
 from pairing.probe.prober import Prober
 from pairing.probe.tensors import in_place_of, is_lazy, keep
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_fields
+from pairing.protocol.convert import announce
+from pairing.store.events import Detected
 from pairing.worker.exchange import DamagedTensor, Publisher, Subscriber
 
 # Past this many, a rank describes only the first mismatch of each stage. All are still counted.
@@ -124,7 +125,7 @@ class Suspect(Side):
 
     def _fetch_and_measure(self, pair: Pair, theirs: Probe, tensor: Tensor) -> Tensor | None:
         if not self._tallies.first and not self.decision.quiet:  # On record before the fetch, which may never end.
-            self._send(pb.Message(detected=to_fields(pair.mismatch())))
+            self._send(announce(Detected(mismatch=pair.mismatch())))
         try:
             right = self._subscriber.fetch(theirs, like=tensor)
         except DamagedTensor as damaged:
@@ -186,5 +187,5 @@ class Suspect(Side):
         is_described = is_first or (pair.differs and self._isolates_errors and self._num_described < MAX_DESCRIBED)
         if fetch_failed or (is_described and not self.decision.quiet):
             self._num_described += 1
-            measured = {"difference": diff.describe(), "sample": asdict(diff.sample())} if diff else {}
-            self._send(pb.Message(mismatch=to_fields(pair.mismatch()) | measured | {"fetch_failed": fetch_failed}))
+            message = announce(pair.mismatch(difference=diff and diff.describe(), fetch_failed=fetch_failed))
+            self._send(pb.Message(event=message.event, sample=asdict(diff.sample()) if diff else None))

@@ -23,7 +23,7 @@ from pairing.probe.prober import NoProber
 from pairing.probe.tap import Chain
 from pairing.probe.tensors import keep
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_fields
+from pairing.protocol.convert import announce
 from pairing.worker.driver import Driver
 from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.session import Session
@@ -61,7 +61,7 @@ def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) ->
         checkpoints.restore(plan.resume_step, plan.resume_digests[rank])
     if session.side:
         check = StateCheck(trainer, session.side.state_digests)
-        session.inspect = lambda _: pb.Inspected(corrupted=[{"site": site, "part": part} for site, part in check()])
+        session.inspect = lambda _: pb.Inspected(corrupted=[each.model_dump_json() for each in check()])
     if stream:
         stream.end_step(StepEnd(0, complete=True))
     if not plan.resume_step:
@@ -94,7 +94,7 @@ def _hand_over_final_models(trainer: Trainer, session: Session, num_steps: int) 
         theirs[probe.key.site] = like if probe.digest == digest(like) else subscriber.fetch(probe, like).to(like.device)
         subscriber.release(probe.ordinal)
     if (scores := save_and_score(trainer, theirs, num_steps, session.progress)) and session.rank == 0:
-        session.send(pb.Message(scores=to_fields(scores)))
+        session.send(announce(scores))
 
 
 def _launch(plan: Plan, scratch: Path) -> RankFailure | None:
@@ -112,7 +112,7 @@ def _launch(plan: Plan, scratch: Path) -> RankFailure | None:
 def main(scratch: Path) -> None:
     """The worker leaves the plan in a scratch folder, and reads the outcome from there."""
     failed = _launch(Plan.model_validate_json((scratch / PLAN_FILE).read_bytes()), scratch)
-    (scratch / EXIT_FILE).write_bytes(pb.Exit(**to_fields(failed) if failed else {}).SerializeToString())
+    (scratch / EXIT_FILE).write_bytes(pb.Exit(**vars(failed) if failed else {}).SerializeToString())
     os._exit(0)  # The worker ends the ranks that are left; multiprocessing would wait for them.
 
 

@@ -11,7 +11,8 @@ from pairing.attach.software import loaded_software
 from pairing.config.job import Mode
 from pairing.probe.keys import Context, Phase, ProbeKey
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import ordinals_on
+from pairing.protocol.convert import announce, ordinals_on
+from pairing.store.events import Provenance
 from pairing.worker.plan import PLAN_FILE, Plan
 from pairing.worker.session import Session
 
@@ -67,11 +68,13 @@ class ScriptSession:
 
     def _provenance(self, order: pb.Decision) -> pb.Inspected:
         log, ordinal = self._sink.provenance, ordinals_on(self._plan.role, order).get(self._sink.rank)
-        if ordinal is None or not (log and (found := log.at(order.step, ordinal))):
-            return pb.Inspected()
-        operands = {kind: f"{digest:x}" for kind, digest in found.operands.items()}
-        imported_since = dict(loaded_software().items() - self._sink.machine.software.items())
-        return pb.Inspected(provenance=found._asdict() | {"operands": imported_since | operands})
+        if ordinal is not None and log and (found := log.at(order.step, ordinal)):
+            imported_since = dict(loaded_software().items() - self._sink.machine.software.items())
+            facts = found._asdict() | {
+                "operands": imported_since | {kind: f"{each:x}" for kind, each in found.operands.items()}
+            }
+            self._session.send(announce(Provenance(role=self._plan.role, rank=self._sink.rank, **facts)))
+        return pb.Inspected()
 
 
 def join_the_pair(sink: Sink) -> Peer:

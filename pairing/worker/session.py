@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from queue import SimpleQueue
-from typing import Any
 
 from torch import Tensor
 
@@ -16,7 +15,9 @@ from pairing.probe.keys import Probe, ProbeKey, Role, checksum_of
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Tap
 from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import announce
 from pairing.protocol.wire import PROTOCOL
+from pairing.store.events import Health, Joined
 from pairing.worker.exchange import Exchange
 from pairing.worker.link import Transport
 from pairing.worker.plan import Plan
@@ -68,13 +69,13 @@ class Session:
     def handshake(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
         self._device = machine.device
         self.send_health()
-        facts: dict[str, Any] = asdict(machine) | {"identity": identity, "workload": self.plan.workload}
-        self.ask(pb.Message(ready=pb.Ready(num_ranks=num_ranks, num_layers=num_layers, **facts)))
+        facts = asdict(machine) | {"identity": identity, "num_ranks": num_ranks, "num_layers": num_layers}
+        self.ask(announce(Joined(role=self.plan.role, rank=self.rank, workload=self.plan.workload, **facts)))
         self._step_started = time.perf_counter()
 
     def send_health(self) -> None:
         if counters := read_health(self._device):
-            self.send(pb.Message(health=pb.Health(counters=counters)))
+            self.send(announce(Health(role=self.plan.role, rank=self.rank, counters=counters)))
 
     def end_compute(self, report: pb.Report) -> pb.Decision:
         self._end_stage(report)
@@ -92,7 +93,7 @@ class Session:
     def finish(self, digest: int) -> None:
         """Returns once every rank of both sides is done, so nothing more will be fetched from this one."""
         self.send_health()
-        self.ask(pb.Message(finish=pb.Finish(digest=digest)))
+        self.ask(pb.Message(finish=digest))
         self._link.close()
 
     def ask(self, message: pb.Message) -> pb.Decision:

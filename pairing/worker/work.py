@@ -1,4 +1,7 @@
-"""The two kinds of work that a node does: the built-in job, and a user's command."""
+"""The two kinds of work that a node does: the built-in job, and a user's command.
+
+The processes of each start at once, and end when the `running` stack closes.
+"""
 
 import os
 import sys
@@ -8,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Protocol
 
 from pairing.attach.launcher import CommandRunner, Outcome, finish
 from pairing.attach.options import AttachOptions, Pin
@@ -17,18 +19,13 @@ from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit, rank_environment
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import ordinals_on, to_message
+from pairing.protocol.convert import announce, ordinals_on, to_message
 from pairing.store.from_streams import coverage
+from pairing.worker.link import Deliver
 from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
 
 # Of each rank. Reading all of a long soak would take minutes.
 _PROBES_FOR_COVERAGE = 200_000
-
-
-class Work(Protocol):
-    """Its processes start at once, and end when the `running` stack closes."""
-
-    def wait(self) -> pb.Exit: ...
 
 
 class BuiltInJob:
@@ -50,9 +47,9 @@ class BuiltInJob:
 
 
 class Script:
-    def __init__(self, plan: Plan, command: tuple[str, ...], scratch: Path, running: ExitStack) -> None:
+    def __init__(self, plan: Plan, command: tuple[str, ...], scratch: Path, running: ExitStack, send: Deliver) -> None:
         self._runner, self._running = CommandRunner(command, scratch), running
-        self._role = plan.role
+        self._role, self._send = plan.role, send
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
         faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
         self._options = self._runner.prepare(
@@ -71,7 +68,7 @@ class Script:
                 was_asked_to_stop=outcome.was_asked_to_stop,
             )
         if self._role is Role.SUSPECT and outcome.streams:
-            return pb.Exit(covered=coverage(outcome.streams, _PROBES_FOR_COVERAGE).model_dump(exclude={"event"}))
+            self._send(announce(coverage(outcome.streams, _PROBES_FOR_COVERAGE)))
         return pb.Exit()
 
     def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:

@@ -25,9 +25,8 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import create_
 from torch.multiprocessing.spawn import start_processes
 
 from pairing.compare.mismatch import Record
-from pairing.config.address import Address
 from pairing.config.job import Job
-from pairing.config.rendezvous import Rendezvous
+from pairing.config.network import Address, Rendezvous
 from pairing.errors import Failure, UsageError
 from pairing.process import describe_exit
 from pairing.workload.devices import choose_device_kind, open_device

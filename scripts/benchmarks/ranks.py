@@ -13,7 +13,9 @@ import psutil
 
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.convert import announce
 from pairing.protocol.wire import PROTOCOL
+from pairing.store.events import Device, Joined
 from pairing.worker.link import Endpoint, Link, Timeouts
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING
@@ -45,12 +47,13 @@ def _rank(address: str, role: Role, rank: int) -> None:
     link, inbox = _join(address, role, rank)
     size = NUM_PROBES // NUM_BATCHES
     digests = pb.PeerMessage(digests={"ids": range(size), "values": range(size)}).SerializeToString()
-    tallies = [{"phase": phase, "kind": "mlp", "tensors": 72} for phase in Phase] if role is Role.SUSPECT else []
-    link.send(
-        pb.Message(
-            ready={"num_ranks": NUM_RANKS, "workload": "built-in", "device": {"kind": "synthetic", "id": str(rank)}}
-        )
+    tallies = (
+        [{"phase": phase, "kind": "mlp", "tensors": 72, "rank": rank} for phase in Phase]
+        if role is Role.SUSPECT
+        else []
     )
+    device = Device(kind="synthetic", id=str(rank))
+    link.send(announce(Joined(role=role, rank=rank, num_ranks=NUM_RANKS, host=role, device=device)))
     inbox.get()
     for step in count(1):
         for _ in range(NUM_BATCHES):

@@ -8,8 +8,8 @@ from torch import nn
 
 from pairing.config.job import Job
 from pairing.guarded import Guarded
-from pairing.guards.abft import fails_checksum
-from pairing.guards.gradient_scaling import best_power
+from pairing.guards.anomalies import best_power
+from pairing.guards.redundancy import fails_checksum
 from pairing.guards.steps import MAX_ATTEMPTS, GuardedStepper
 from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector

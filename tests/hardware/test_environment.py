@@ -89,7 +89,7 @@ def test_the_loaded_cublas_and_nccl_give_their_own_versions(tmp_path):
         line = [program("gcc"), "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", tmp_path / name, "-xc", "-"]
         subprocess.run(line, input=source, text=True, check=True)
     code = """import ctypes, glob, torch
-from pairing.probe.machine import cuda_libraries
+from pairing.hardware.environment import cuda_libraries
 torch.version.cuda = "13.0"
 list(map(ctypes.CDLL, glob.glob("./lib*")))
 print(cuda_libraries())"""

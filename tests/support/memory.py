@@ -20,18 +20,16 @@ from pairing.attach.options import AttachOptions
 from pairing.attach.sink import Sink
 from pairing.attach.source import Source
 from pairing.config.job import Job
-from pairing.coordinator.options import ServerOptions
+from pairing.config.network import ServerOptions
 from pairing.coordinator.router import Router
 from pairing.coordinator.supervisor import WorkerSupervisor
 from pairing.probe.keys import Workload
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.mailbox import Mailbox
-from pairing.protocol.wire import PROTOCOL
+from pairing.protocol.wire import PROTOCOL, Mailbox
 from pairing.report.result import result_json
 from pairing.report.summary import summary
 from pairing.store.events import RunKind, Started
-from pairing.store.folder import RunFolder
-from pairing.store.journal import Journal
+from pairing.store.folder import Journal, RunFolder
 from pairing.verdict.rules import judge
 from pairing.worker.link import Endpoint, Timeouts
 from pairing.worker.plan import Plan

@@ -24,16 +24,16 @@ for _weight in (weight for block in _BLOCKS for weight in block.parameters()):
 class Net(nn.Module):
     def __init__(self, changes):
         super().__init__()
-        self._changes = changes
+        self._changes, self.monitor = changes, nn.Sigmoid()
         named = list(zip(("first", "second"), copy.deepcopy(_BLOCKS), strict=True))
         for name, block in reversed(named) if "parameter order" in changes else named:
             self.add_module(name, block)
 
     def forward(self, x):
         x = self.first(x)
-        if "evaluation inside" in self._changes:
+        if "evaluation inside" in self._changes and torch.is_grad_enabled():
             with torch.no_grad():
-                self.second(x * 2)
+                self.monitor(x * 2)
         if "extra call" in self._changes:
             self.second(x * 2)
         if torch.is_grad_enabled() and any("recomputation" in change for change in self._changes):

@@ -4,6 +4,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from pairing.compare.alignment import Pair
+from pairing.config.architecture import PRESETS
 from pairing.config.preflight import sites
 from pairing.store.events import RunKind
 from tests.support.memory import run_job, this_rank

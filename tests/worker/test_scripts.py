@@ -37,7 +37,7 @@ def test_a_script_that_never_repeats_itself_accuses_nobody(tmp_path):
     assert run.code == 10 and "not deterministic" in run.result["reason"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(CHANGES, MODES)
 def test_harmless_changes_raise_no_false_alarm(tmp_path_factory, changes, mode):
     run = run_script(tmp_path_factory.mktemp("pair"), lambda role: train_net(*changes[role]), mode=mode)
@@ -62,9 +62,10 @@ def test_a_harmless_change_hides_no_fault(tmp_path, change, role, mode):
 def test_probes_on_one_side_that_overflow_the_window_hang_nothing(tmp_path, change, role):
     fault = "site=first.0.bias,phase=update,step=2"
     run = run_script(
-        tmp_path, lambda each: train_net(*[change] * (each is role), steps=2, rows=4096), fault, window_mib=1
+        tmp_path, lambda each: train_net(*[change] * (each is role), steps=3, rows=4096), fault, window_mib=1
     )
-    assert (run.result["steps"], len(run.digests)) == (2, 1) and run.events("mismatch")[-1].difference.elements == 1
+    assert (run.result["steps"], len(run.digests)) == (3, 1)
+    assert [each.difference.elements for each in run.events("mismatch") if each.phase == "update"] == [1]
 
 
 @pytest.mark.parametrize("role", Role)

@@ -2,8 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.mailbox import Mailbox
-from pairing.protocol.wire import CHUNK_BYTES, MAX_FRAME_BYTES
+from pairing.protocol.wire import CHUNK_BYTES, MAX_FRAME_BYTES, Mailbox
 
 
 @given(st.lists(st.sampled_from(["post", "send", "arrive", "acknowledge", "break"]), min_size=20, max_size=200))

@@ -1,0 +1,107 @@
+"""The guards that compute something twice. No data can raise their alarms."""
+
+import torch
+from torch import Tensor
+
+from pairing.guards.guard import Guard
+from pairing.probe.digest import Digests, digests_on
+from pairing.probe.keys import Phase, ProbeKey
+from pairing.probe.tap import Compute, Tensors
+from pairing.workload.loop import Trainable
+from pairing.workload.trainer import Gradients, Trainer
+
+
+class QkRecompute(Guard):
+    """Computes the query and key path twice. The softmax after it can hide an error there from every other guard."""
+
+    name = "qk-recompute"
+    is_proof = True
+
+    def begin(self, trainer: Trainable, step: int) -> None:
+        self._digests: Digests | None = None
+
+    def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
+        def twice() -> Tensor:
+            first = compute()
+            self._digests = self._digests or digests_on(first.device)
+            with torch.no_grad():
+                self._digests.add(first.detach())
+                self._digests.add(compute())
+            return first
+
+        return twice
+
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+        values = self._digests.read() if self._digests else []
+        return values[::2] != values[1::2]
+
+
+class ShadowReplica(Guard):
+    """A spare replica repeats each of the others' work in turn, and their gradients' digests are compared."""
+
+    name = "shadow-replica"
+    is_proof = True
+
+    def begin(self, trainer: Trainable, step: int) -> None:
+        assert isinstance(trainer, Trainer)
+        replicas = trainer.mesh.dp_with_spare
+        self._digests = digests_on(trainer.device)
+        self._target = step % (replicas.size - 1)
+        if trainer.mesh.is_spare:
+            trainer.replica = self._target
+        # The spare owns no part of the optimizer, so the others train exactly as they would without it.
+        for weight in trainer.model.weights.values():
+            replicas.send_to_last(weight.detach(), source=self._target)
+
+    def together(self, tensors: Tensors) -> Tensors:
+        if next(iter(tensors)).phase is Phase.GRADIENT:
+            for tensor in tensors.values():
+                self._digests.add(tensor)
+            self._digests.launch()
+        return tensors
+
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+        mine = torch.tensor([[value >> 1 for value in self._digests.read()]], device=gradients.loss.device)
+        gathered = trainer.mesh.dp_with_spare.all_gather(mine)
+        return not gathered[self._target].equal(gathered[-1])
+
+
+_FLOAT32 = torch.finfo(torch.float32)
+_SECOND_ORDER = 1.02
+
+
+@torch.no_grad()
+def fails_checksum(inputs: Tensor, weight: Tensor, outputs: Tensor) -> Tensor:
+    n, k = weight.shape
+    x, w, c = inputs.float(), weight.float(), outputs.float()
+    magnitude = x.abs() @ w.abs().sum(0)
+    rounding = (k + n) * _FLOAT32.eps * magnitude + torch.finfo(outputs.dtype).eps / 2 * c.abs().sum(-1)
+    error = (c.sum(-1) - x @ w.sum(0)).abs()
+    is_wrong = ~error.isfinite() | (error > _SECOND_ORDER * rounding + n * k * _FLOAT32.tiny)
+    return (is_wrong & magnitude.isfinite()).any()  # What was wrong before this matmul is not its error.
+
+
+class Abft(Guard):
+    """Checksums the forward matmuls of the blocks' linear layers: the rows of C = XWᵀ must add up to X(Wᵀ1).
+
+    The bound is sound wherever products are accumulated in float32. For inner size k and n outputs, the matmul and
+    the two sums here can be off by (2k + 2n) · 2⁻²⁴ · |X|(|W|ᵀ1), and rounding C to its own type adds u · |C|1.
+    A bound without that last term raises false alarms in bfloat16.
+    """
+
+    name = "abft"
+    is_proof = True
+
+    def begin(self, trainer: Trainable, step: int) -> None:
+        self._failures: list[Tensor] = []
+
+    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
+        def checked() -> Tensor:
+            outputs = compute()
+            self._failures.append(fails_checksum(inputs, weight, outputs))
+            return outputs
+
+        return checked
+
+    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+        return bool(torch.stack(self._failures).any())
