@@ -6,14 +6,15 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import digests, page, pair, ranks, unpaired
+from scripts.benchmarks import digests, page, pair, profile, ranks, unpaired
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
     "pair": pair.healthy,
-    "cores": pair.unequal_cores,
+    "cores": pair.equal_cores,
     "faults": pair.with_faults,
     "link": pair.long_link,
+    "profile": profile.step,
     "digests": digests.throughput,
     "script": unpaired.script,
     "guards": unpaired.guards,

@@ -30,8 +30,9 @@ def _bare_loop() -> tuple[str, ...]:
 
 
 def healthy(settings: Settings) -> Iterator[Ratio]:
-    alone = settings.contender(*[_bare_loop() if settings.device == "xla" else settings.small("train")] * 2)
-    pairs = {mode: settings.contender(settings.small("run", "--mode", mode)) for mode in Mode}
+    """As a user would see it: each side stays on the core that it was given."""
+    alone = Contender(*[_bare_loop() if settings.device == "xla" else settings.small("train")] * 2, swaps_cores=False)
+    pairs = {mode: Contender(settings.small("run", "--mode", mode), swaps_cores=False) for mode in Mode}
     with in_turns({"alone": alone} | pairs, settings.rounds) as seconds:
         for mode in Mode:
             target = "≤ 1.25" if mode is Mode.LOCKSTEP and settings.device != "cpu" else "≤ 1.05"
@@ -43,16 +44,10 @@ def healthy(settings: Settings) -> Iterator[Ratio]:
         yield "the same for lock-step", f"≤ {1.1 + window:.1f}, with its window", peaks[Mode.LOCKSTEP]
 
 
-def unequal_cores(settings: Settings) -> Iterator[Ratio]:
-    alone = Contender(*[settings.small("train")] * 2, swaps_cores=False)
-    with in_turns(
-        {"alone": alone, "pair": Contender(settings.small("run"), swaps_cores=False)}, settings.rounds
-    ) as seconds:
-        yield (
-            "the lockstep row again, with each side left on its own core",
-            "report",
-            seconds["pair"] / seconds["alone"],
-        )
+def equal_cores(settings: Settings) -> Iterator[Ratio]:
+    alone, pair = settings.contender(*[settings.small("train")] * 2), settings.contender(settings.small("run"))
+    with in_turns({"alone": alone, "pair": pair}, settings.rounds) as seconds:
+        yield "the lockstep row again, with the sides swapping cores", "report", seconds["pair"] / seconds["alone"]
 
 
 def with_faults(settings: Settings) -> Iterator[Ratio]:
