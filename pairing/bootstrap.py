@@ -8,9 +8,8 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from pairing.attach.leftovers import Leftovers
 from pairing.attach.options import XXHASH_VARIABLE, AttachOptions, Pin
-from pairing.attach.pins import pin_before_torch
+from pairing.attach.pins import Leftovers, pin_before_torch
 from pairing.attach.signals import Signals
 
 

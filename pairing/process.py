@@ -87,3 +87,9 @@ def rank_environment(threads: int, num_hosts: int = 1) -> dict[str, str]:
     if num_hosts == 1:
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return defaults | dict(os.environ) | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+
+
+def launcher_command(module: str, argument: object) -> list[str]:
+    """Collecting garbage takes a third of the time of importing torch. The launcher turns it on again as it forks."""
+    run = "import gc, runpy, sys; gc.disable(); runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    return [sys.executable, "-P", "-c", run, module, str(argument)]

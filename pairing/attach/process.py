@@ -15,9 +15,9 @@ import torch
 import torch.utils.deterministic
 
 from pairing.attach.hooks import hooked
-from pairing.attach.leftovers import Leftovers
 from pairing.attach.operator_trace import OperatorMode, OperatorTrace
 from pairing.attach.options import AttachOptions, Pin
+from pairing.attach.pins import Leftovers
 from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.signals import Signals
 from pairing.attach.sink import Peer, Sink, rank_and_world

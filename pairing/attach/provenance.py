@@ -55,9 +55,8 @@ class ProvenanceLog:
         add("module settings", site, _settings({name: value for name, value in attributes.items() if name[0] != "_"}))
         add("buffers", site, _digest([*module._buffers.values(), *attributes.values()]))
         add("torch's settings", site, _torch_settings())
-        if (
-            is_outermost and (id(module), is_no_grad) not in self._models_seen
-        ):  # Once a pass, however often it generates.
+        # Once a pass, however often it generates.
+        if is_outermost and (id(module), is_no_grad) not in self._models_seen:
             self._models_seen.add((id(module), is_no_grad))
             add("weights", site, sorted((name, _digest([each])) for name, each in module.named_parameters()))
         self._collectives_at_entry[site] = _count_collectives()
@@ -85,10 +84,9 @@ class ProvenanceLog:
         self._phase, self._collectives = key.phase, _count_collectives()
         has_unseen_operands = is_loss or (key.phase is Phase.BACKWARD and not self._has_seen_a_loss)
         follows_collective = before is None or before != self._collectives
+        operands = self._operands[call is Call.NO_GRAD]
         self._steps[key.step].append(
-            ProbeProvenance(
-                self._generators, self._operands[call is Call.NO_GRAD], has_unseen_operands, follows_collective
-            )
+            ProbeProvenance(self._generators, operands, has_unseen_operands, follows_collective)
         )
 
     def end_step(self, step: int) -> None:

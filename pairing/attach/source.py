@@ -20,12 +20,18 @@ from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in
 from pairing.compare.streams import Ending, StepEnd
 from pairing.probe.keys import NO_CONTEXT, Call, Context, Phase, ProbeKey
 
+_NO_LAST_UPDATE = "no optimizer stepped after the last backward pass, so later weights were not compared"
+
 
 def _is_computed(tensor: Tensor) -> bool:
     try:
         return tensor.grad_fn is not None
     except RuntimeError:  # Raised for a view that was made, and then written to, without gradients.
         return False
+
+
+def _addresses(value: object) -> set[int]:
+    return {part.data_ptr() for tensor in tensors_in(value) for part in plain_parts(tensor)}
 
 
 class _InnermostCall(threading.local):
@@ -89,7 +95,7 @@ class Source:
         if torch._C._current_graph_task_id() >= 0:  # A checkpoint's own backward pass.
             return
         with self._lock, unobserved():
-            self._given_gradients = {part.data_ptr() for each in tensors_in(gradients) for part in plain_parts(each)}
+            self._given_gradients = _addresses(gradients)
             for tensor in tensors_in(roots):
                 if tensor.numel() == 1:
                     self._probe(Phase.FORWARD, "loss", tensor)
@@ -127,9 +133,7 @@ class Source:
                 return
             self._leave_step_0()
             if any(phase is Phase.GRADIENT for phase, _ in self._occurrences):
-                self.notes["no optimizer stepped after the last backward pass, so later weights were not compared"] = (
-                    None
-                )
+                self.notes[_NO_LAST_UPDATE] = None
             if self._occurrences:
                 self._end_step(complete=False)
             self.is_closed = True
@@ -163,9 +167,7 @@ class Source:
             if gradient is None or self.is_closed:
                 return None
             with self._lock, unobserved():
-                is_given = bool(self._given_gradients) and any(
-                    part.data_ptr() in self._given_gradients for part in plain_parts(gradient)
-                )
+                is_given = bool(self._given_gradients and self._given_gradients & _addresses(gradient))
                 return self._probe(phase, site, gradient, Context(is_received=is_given), is_shared=True)
 
         return unserializable_hook(hook)  # type: ignore[no-any-return]

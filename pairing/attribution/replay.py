@@ -27,20 +27,18 @@ class Replay:
     """For each replay, the first of each rank."""
 
     def __post_init__(self) -> None:
-        values = (takewhile(self._is_in_range, probes) for probes in self.first.values())
-        self.checksums = [checksum_of(filter(self._is_in_question, chain.from_iterable(values)))]
+        probes = chain.from_iterable(map(self._up_to_the_step, self.first.values()))
+        self.checksums = [checksum_of(filter(self._is_in_question, probes))]
 
     def run(
-        self, compute: Callable[[], Attempt | None], times: int, until: Callable[[Self], bool] = lambda _: False
+        self, compute: Callable[[], Attempt | None], times: int, until: Callable[[Self], bool] | None = None
     ) -> Self:
         """`compute` gives None if it could not be done."""
         while len(self.differences) < times and (again := compute()) is not None:
             checksum, firsts = 0, []
             for rank, probes in self.first.items():
                 tallies = Tallies(rank)
-                for pair in align(
-                    takewhile(self._is_in_range, again.get(rank, ())), takewhile(self._is_in_range, probes)
-                ):
+                for pair in align(self._up_to_the_step(again.get(rank, ())), self._up_to_the_step(probes)):
                     if pair.probe.key.step != self.step or pair.ordinal <= self.ordinals.get(rank, -1):
                         if pair.differs or (pair.suspect and self._is_in_question(pair.suspect)):
                             checksum += checksum_of([pair.reference]) if pair.reference else 1
@@ -48,7 +46,7 @@ class Replay:
                 firsts += [tallies.first] if tallies.first else []
             self.checksums.append(checksum % 2**64)
             self.differences.append(firsts)
-            if until(self):
+            if until and until(self):
                 break
         return self
 
@@ -58,8 +56,8 @@ class Replay:
         took_another_path = any(mismatch.desynchronized for firsts in self.differences for mismatch in firsts)
         return took_another_path or (any(self.differences) and not all(self.differences))
 
-    def _is_in_range(self, probe: Probe) -> bool:
-        return self.step is None or probe.key.step <= self.step
+    def _up_to_the_step(self, probes: Iterable[Probe]) -> Iterable[Probe]:
+        return takewhile(lambda probe: self.step is None or probe.key.step <= self.step, probes)
 
     def _is_in_question(self, probe: Probe) -> bool:
         ordinal = self.ordinals.get(probe.key.rank, -1)

@@ -21,18 +21,12 @@ def campaign(
 ) -> int:
     """Plant many seeded faults, and measure every detector against the fault-free run.
 
-    Parameters
-    ----------
-    plan
-        A TOML file, or the preset standard or quick.
-    data
-        The text to train on, if not the plan's.
-    device
-        The device to train on, if not the plan's.
-    out
-        A folder for the shown and the report. One that holds this same campaign is resumed.
-    as_json
-        Print the shown as one JSON object.
+    Args:
+        plan: A TOML file, or the preset standard or quick.
+        data: The text to train on, if not the plan's.
+        device: The device to train on, if not the plan's.
+        out: A folder for the shown and the report. One that holds this same campaign is resumed.
+        as_json: Print the shown as one JSON object.
     """
     from pairing.cli import terminal
     from pairing.experiments.campaign import prepare, run_campaign

@@ -57,12 +57,9 @@ def record(
 ) -> int:
     """Store one run's digests, of the built-in job or of `-- COMMAND`, to verify against later.
 
-    Parameters
-    ----------
-    trace
-        The new file to write.
-    deterministic
-        Turn on torch's deterministic algorithms in the command, now and at each verify.
+    Args:
+        trace: The new file to write.
+        deterministic: Turn on torch's deterministic algorithms in the command, now and at each verify.
     """
     from pairing.cli import terminal
     from pairing.compare.trace import Manifest, check_traceable, check_writable
@@ -92,14 +89,10 @@ def verify(
 ) -> int:
     """Run again, here and now, against a stored trace. The built-in job's options come from the trace.
 
-    Parameters
-    ----------
-    trace
-        A file from `pairing record`.
-    step_offset
-        The command resumes from the recorded run's state after this step.
-    vary
-        A difference in environment that must not matter, such as OMP_NUM_THREADS or torch. Repeatable.
+    Args:
+        trace: A file from `pairing record`.
+        step_offset: The command resumes from the recorded run's state after this step.
+        vary: A difference in environment that must not matter, such as OMP_NUM_THREADS or torch. Repeatable.
     """
     from pairing.cli import terminal
     from pairing.compare.trace import check_traceable, open_trace

@@ -34,18 +34,12 @@ def slurm(
 ) -> int:
     """Submit a pair to Slurm, follow it, and exit with its verdict. The default is `--preset soak`.
 
-    Parameters
-    ----------
-    suspect
-        The flagged node.
-    reference
-        A healthy node of the same kind. It also runs the coordinator.
-    sbatch
-        An option for sbatch, as in --sbatch=--partition=gpu. Repeatable.
-    port
-        The coordinator's port on the reference.
-    dry_run
-        Print the sbatch command and its script, and submit nothing.
+    Args:
+        suspect: The flagged node.
+        reference: A healthy node of the same kind. It also runs the coordinator.
+        sbatch: An option for sbatch, as in --sbatch=--partition=gpu. Repeatable.
+        port: The coordinator's port on the reference.
+        dry_run: Print the sbatch command and its script, and submit nothing.
     """
     from pairing.cli import terminal
     from pairing.coordinator.resuming import job_to_run
@@ -96,14 +90,10 @@ def selftest(
 
     Its runs are kept only with --out.
 
-    Parameters
-    ----------
-    device
-        Where the ranks run.
-    tp
-        Tensor-parallel ranks on each side. By default 2, or 1 on a host with one GPU.
-    dp
-        Data-parallel ranks on each side.
+    Args:
+        device: Where the ranks run.
+        tp: Tensor-parallel ranks on each side. By default 2, or 1 on a host with one GPU.
+        dp: Data-parallel ranks on each side.
     """
     from pairing.cli import terminal
     from pairing.config.job import updated

@@ -1,5 +1,6 @@
 """The entry point: the commands, and how their errors reach the user. Slow imports wait until Ctrl-C is caught."""
 
+import gc
 import io
 import os
 import signal
@@ -102,6 +103,7 @@ class _Interruptions:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(20_000)  # By default, collecting garbage takes a fifth of the time of start-up.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A verdict must reach a terminal that lacks its arrows too.
         sys.stdout.reconfigure(errors="backslashreplace")

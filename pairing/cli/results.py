@@ -19,12 +19,9 @@ _GRAVEST_FIRST = (11, 10, 14, 12, 13, 0)
 def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = False) -> int:
     """Print the verdict so far, and exit with its code. With several runs, print a row for each node.
 
-    Parameters
-    ----------
-    runs
-        Run folders, or the addresses of live pages.
-    as_json
-        Print the result object, or a list of them.
+    Args:
+        runs: Run folders, or the addresses of live pages.
+        as_json: Print the result object, or a list of them.
     """
     from pairing.report.status import ROW_HEADER
     from pairing.report.summary import as_table
@@ -72,14 +69,10 @@ def _fetch(url: str) -> "Status":
 def report(run_dir: Path, /, *, bundle: bool = False, csv: bool = False) -> int:
     """Write a run's page as one self-contained file, report.html in its folder.
 
-    Parameters
-    ----------
-    run_dir
-        The folder of a finished, running or killed run.
-    bundle
-        Also pack what a vendor needs to take the hardware back, as bundle.zip.
-    csv
-        Also export every series, under csv/.
+    Args:
+        run_dir: The folder of a finished, running or killed run.
+        bundle: Also pack what a vendor needs to take the hardware back, as bundle.zip.
+        csv: Also export every series, under csv/.
     """
     from pairing.report.exports import write_bundle, write_csv
     from pairing.report.page import report_page

@@ -67,12 +67,9 @@ def coordinator(
 ) -> int:
     """Run the coordinator alone. It hands the job to two workers, which may start before or after it.
 
-    Parameters
-    ----------
-    listen
-        HOST:PORT for the workers to dial. Off loopback it needs a token.
-    no_token
-        Listen off loopback without a token. Whoever reaches the port can then read and overwrite weights.
+    Args:
+        listen: HOST:PORT for the workers to dial. Off loopback it needs a token.
+        no_token: Listen off loopback without a token. Whoever reaches the port can then read and overwrite weights.
     """
     from pairing.cli import terminal
     from pairing.coordinator.resuming import job_to_run

@@ -37,24 +37,15 @@ def worker(
 
     With `-- COMMAND` it runs that training script in place of the built-in job.
 
-    Parameters
-    ----------
-    role
-        reference on the healthy node, suspect on the flagged one.
-    coordinator
-        The coordinator's HOST:PORT.
-    wait
-        How long to keep dialling a coordinator that is not up yet.
-    model
-        Where this node keeps the job's model, if elsewhere.
-    data
-        Where this node keeps the job's data, if elsewhere.
-    eval_data
-        Where this node keeps the job's test questions, if elsewhere.
-    threads
-        CPU threads for each of this node's ranks, if not the job's.
-    host
-        The name to report this node by, such as the scheduler's. By default its host name.
+    Args:
+        role: reference on the healthy node, suspect on the flagged one.
+        coordinator: The coordinator's HOST:PORT.
+        wait: How long to keep dialling a coordinator that is not up yet.
+        model: Where this node keeps the job's model, if elsewhere.
+        data: Where this node keeps the job's data, if elsewhere.
+        eval_data: Where this node keeps the job's test questions, if elsewhere.
+        threads: CPU threads for each of this node's ranks, if not the job's.
+        host: The name to report this node by, such as the scheduler's. By default its host name.
     """
     from pairing.attach.launcher import check_command
     from pairing.cli.terminal import configure_logs

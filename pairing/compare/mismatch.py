@@ -109,9 +109,8 @@ def first_divergence(mismatches: Iterable[Mismatch]) -> Divergence | None:
     ordered = [firsts[rank] for rank in sorted(firsts)]
     if not (first := min(ordered, key=_order_by_cause, default=None)):
         return None
-    return Divergence(
-        tuple(each for each in ordered if (_order_by_cause(each), each.site) == (_order_by_cause(first), first.site))
-    )
+    together = (each for each in ordered if _order_by_cause(each) == _order_by_cause(first) and each.site == first.site)
+    return Divergence(tuple(together))
 
 
 def _order_by_cause(mismatch: Mismatch) -> tuple[int, int, int]:

@@ -40,11 +40,7 @@ def flag_of(name: str) -> str:
 def explain(error: ValidationError, prefix: str = "--") -> str:
     """The first of pydantic's complaints, as one line about a flag."""
     first = error.errors()[0]
-    name = (
-        ".".join(part for part in first["loc"][:2] if isinstance(part, str)).replace("_", "-")
-        if first["loc"]
-        else "options"
-    )
+    name = ".".join(part for part in first["loc"][:2] if isinstance(part, str)).replace("_", "-") or "options"
     if first["type"] == "extra_forbidden":
         return f"{prefix}{name} is not an option"
     return f"{prefix}{name} {first['input']}: {first['msg'].removeprefix('Value error, ')}"

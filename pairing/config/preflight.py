@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from pairing.config.architecture import PRESETS, Architecture
-from pairing.config.corpus import read_corpus
+from pairing.config.data_files import read_corpus, read_questions
 from pairing.config.job import MAX_RANKS, Job
 from pairing.config.model_files import load_architecture
 from pairing.config.options import flag_of
 from pairing.config.presets import sized
-from pairing.config.questions import read_questions
 from pairing.errors import UsageError
 from pairing.hardware.inventory import capacity
 from pairing.probe.faults import MATMULS, parse_fault

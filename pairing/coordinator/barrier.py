@@ -1,5 +1,6 @@
 """The barrier that all ranks meet at in each step: turns their messages into events, and answers with decisions."""
 
+import json
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,17 +11,15 @@ from pairing.attribution.trace_vote import vote
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.trace import Trace
 from pairing.coordinator.decisions import StepStatus, decide, order_inspection
-from pairing.coordinator.reports import Reports, check_checksums, losses_of, replayed_events, step_event
+from pairing.coordinator.reports import Reports, check_checksums, losses_of, of_side, replayed_events, step_event
 from pairing.coordinator.resuming import ResumedRun
 from pairing.coordinator.router import PeerId, Router
 from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_arrays
 from pairing.store.events import (
     Alarm,
     Checkpointed,
-    Corrupted,
     Detected,
     Ended,
     Event,
@@ -81,9 +80,7 @@ class StepBarrier:
         """Whether every rank of a side has got through what is under way, and only waits for the other side."""
         if not self.has_begun:
             ranks = self._state.handshake.ranks[role]
-            return any(
-                all(PeerId(role, rank) in self._ready for rank in range(each.num_ranks)) for each in ranks.values()
-            )
+            return any(sum(ready.role is role for ready in self._ready) == each.num_ranks for each in ranks.values())
         return all(self.is_waiting(peer_id) for peer_id in self._ranks if peer_id.role is role)
 
     def on_message(self, peer_id: PeerId, message: pb.Message) -> None:
@@ -103,13 +100,13 @@ class StepBarrier:
             case body:
                 raise ValueError(f"a rank sends no {body}")
 
-    def _on_event(self, peer_id: PeerId, event: Event, sample: pb.Sample) -> None:
+    def _on_event(self, peer_id: PeerId, event: Event, sample: bytes) -> None:
         match event:
             case Joined() if (event.role, event.rank) == (peer_id.role, peer_id.rank):
                 self._on_ready(peer_id, event)
             case Detected(mismatch=mismatch) | (Mismatch() as mismatch):
                 if self._resumed.is_new(mismatch):
-                    self._journal.record(event, to_arrays(sample) if mismatch.difference else None)
+                    self._journal.record(event, sample)
             case Alarm() if self._state.interruptions and event in self._state.training.alarms:
                 pass  # Raised again in a step that a resumed run repeats.
             case Alarm() | Health() | Provenance() | Scores():
@@ -174,12 +171,8 @@ class StepBarrier:
 
     def _on_inspected(self, replies: dict[PeerId, pb.Inspected]) -> None:
         for role in () if self._state.is_script else Role:
-            own = (
-                each for peer_id, reply in sorted(replies.items()) if peer_id.role is role for each in reply.corrupted
-            )
-            self._journal.record(
-                StateChecked(step=self._decision.step, role=role, corrupted=map(Corrupted.model_validate_json, own))
-            )
+            corrupted = [json.loads(each) for reply in of_side(role, replies) for each in reply.corrupted]
+            self._journal.record(StateChecked(step=self._decision.step, role=role, corrupted=corrupted))
         self._after_inspection()
 
     def _on_replayed(self, replies: dict[PeerId, pb.Replayed]) -> None:
@@ -220,10 +213,7 @@ class StepBarrier:
         done = next(iter(reports.values())).step
         self.step, self.has_done_the_last_step = done + 1, self._decision.last
         if all(report.HasField("checkpoint") for report in reports.values()):
-            digests = {
-                role: tuple(report.checkpoint for peer_id, report in sorted(reports.items()) if peer_id.role is role)
-                for role in self._state.kind.roles
-            }
+            digests = {role: [each.checkpoint for each in of_side(role, reports)] for role in self._state.kind.roles}
             self._journal.record(Checkpointed(step=done, digests=digests))
 
     def _record_step(self, updated: Reports) -> None:
@@ -231,10 +221,10 @@ class StepBarrier:
         if computed or updated:
             mode, measured = self._state.job.mode, self._decision.measure_drift
             step = step_event(mode, computed, updated, hidden, measured, self._router.wire_bytes)
-            is_empty = not (
-                step.complete or step.compared or step.unmatched or step.losses
-            )  # A script's last report may be.
-            if not is_empty and (news := self._resumed.news_in(step)):
+            # A script's last report may be empty.
+            if (step.complete or step.compared or step.unmatched or step.losses) and (
+                news := self._resumed.news_in(step)
+            ):
                 self._journal.record(news)
 
     def _on_finished(self, finishes: dict[PeerId, int]) -> None:
@@ -244,7 +234,7 @@ class StepBarrier:
 
     def _release(self, finishes: dict[PeerId, int]) -> None:
         for role in self._state.kind.roles:
-            digests = [digest for peer_id, digest in sorted(finishes.items()) if peer_id.role is role]
+            digests = of_side(role, finishes)
             num_spare = self._state.job.num_ranks - self._state.job.tp * self._state.job.dp
             self._journal.record(Finished.of_ranks(role, digests[: len(digests) - num_spare]))
         self.has_released_ranks = True

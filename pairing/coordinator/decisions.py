@@ -1,9 +1,10 @@
 """The one decision of each step, taken between its gradients and its update. No I/O."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pairing.compare.mismatch import Divergence
+from pairing.compare.mismatch import Mismatch
 from pairing.config.job import Mode
 from pairing.probe.keys import Role
 from pairing.protocol.pairing_pb2 import Decision
@@ -29,10 +30,8 @@ def decide(state: RunState, now: StepStatus) -> tuple[Decision, str | None]:
     job, first = state.job, state.findings.first_in(now.step)
     if first and now.differs and not state.is_script and _may_replay(state, now.step):
         # The built-in job's ranks all take the same probes, so each compares its replay up to the same one.
-        everywhere = dict.fromkeys(range(state.num_ranks), first.mismatch.ordinal)
-        return Decision(
-            action=Decision.REPLAY, step=now.step, reference_ordinals=everywhere, suspect_ordinals=everywhere
-        ), None
+        ordinals = dict.fromkeys(range(state.num_ranks), first.mismatch.ordinal)
+        return Decision(action=Decision.REPLAY, step=now.step, reference=ordinals, suspect=ordinals), None
     if why := _reason_to_stop(state, now):
         return Decision(action=Decision.STOP), why
     last = now.step == state.planned_steps or now.elapsed_seconds >= (job.duration_seconds or math.inf)
@@ -55,7 +54,7 @@ def order_inspection(state: RunState, step: int, *, differs: bool) -> Decision |
         return None
     if state.is_script:
         is_fresh = not findings.provenance and not first.mismatch.desynchronized and first.mismatch.step >= step - 1
-        return _about(first, Decision.INSPECT) if is_fresh else None
+        return _about(first.mismatches, Decision.INSPECT) if is_fresh else None
     # A state check goes with every replay, and with as many mismatches again that are not replayed.
     replayed, checked = ({each.step for each in events} for events in (findings.replays, findings.state_checks))
     is_due = _may_replay(state, step) or len(checked - replayed) < state.job.max_replays
@@ -68,14 +67,12 @@ def order_reruns(state: RunState) -> Decision | None:
     first = state.findings.first
     if not (state.is_script and first and state.job.max_replays) or first.mismatch.desynchronized:
         return None
-    return _about(first, Decision.REPLAY, times=state.job.reruns)
+    return _about(first.mismatches, Decision.REPLAY, times=state.job.reruns)
 
 
-def _about(first: Divergence, action: "Decision.Action", times: int = 0) -> Decision:
-    ours, theirs = ({each.rank: each.ordinal_on(role) for each in first.mismatches} for role in Role)
-    return Decision(
-        action=action, step=first.mismatch.step, reference_ordinals=ours, suspect_ordinals=theirs, times=times
-    )
+def _about(mismatches: Sequence[Mismatch], action: "Decision.Action", times: int = 0) -> Decision:
+    ours, theirs = ({each.rank: each.ordinal_on(role) for each in mismatches} for role in Role)
+    return Decision(action=action, step=mismatches[0].step, reference=ours, suspect=theirs, times=times)
 
 
 def _may_replay(state: RunState, step: int) -> bool:

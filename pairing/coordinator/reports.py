@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from pairing.compare.mismatch import STAGE_CHECKSUM, WHOLE_STAGE, Mismatch, first_divergence
-from pairing.compare.tallies import Tally, Unmatched
+from pairing.compare.tallies import Tally
 from pairing.config.job import Mode
 from pairing.coordinator.router import PeerId
 from pairing.probe.keys import Phase, Role
@@ -13,15 +14,18 @@ from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import to_tally
 from pairing.store.events import Replayed, Step
 
+T = TypeVar("T")
 Reports = dict[PeerId, pb.Report]
 
 
+def of_side(role: Role, messages: Mapping[PeerId, T]) -> list[T]:
+    """In the order of the ranks, so that sums repeat."""
+    return [messages[peer_id] for peer_id in sorted(messages) if peer_id.role is role]
+
+
 def losses_of(computed: Reports) -> dict[Role, float]:
-    losses: dict[Role, float] = defaultdict(float)
-    for peer_id, report in sorted(computed.items()):
-        if report.HasField("loss"):
-            losses[peer_id.role] += report.loss
-    return dict(losses)
+    shares = {role: [each.loss for each in of_side(role, computed) if each.HasField("loss")] for role in Role}
+    return {role: sum(losses) for role, losses in shares.items() if losses}
 
 
 def check_checksums(reports: Reports) -> Iterator[Mismatch]:
@@ -45,7 +49,7 @@ def check_checksums(reports: Reports) -> Iterator[Mismatch]:
 
 def replayed_events(step: int, replies: dict[PeerId, pb.Replayed]) -> Iterator[Replayed]:
     for role in Role:
-        own = [reply for peer_id, reply in replies.items() if peer_id.role is role]
+        own = of_side(role, replies)
         first = first_divergence(Mismatch.model_validate_json(each) for reply in own for each in reply.unrepeated)
         yield Replayed(
             step=step,
@@ -61,14 +65,13 @@ def replayed_events(step: int, replies: dict[PeerId, pb.Replayed]) -> Iterator[R
 def step_event(
     mode: Mode, computed: Reports, updated: Reports, hidden: list[Mismatch], measured_drift: bool, wire_bytes: int
 ) -> Step:
-    reports = [*sorted(computed.items()), *sorted(updated.items())]
-    suspect = [report for peer_id, report in reports if peer_id.role is Role.SUSPECT]
-    waits = [report.waiting_seconds for peer_id, report in updated.items() if peer_id.role is Role.SUSPECT]
+    suspect = [*of_side(Role.SUSPECT, computed), *of_side(Role.SUSPECT, updated)]
+    waits = [report.waiting_seconds for report in of_side(Role.SUSPECT, updated)]
 
     noise_to_signal = None
     if mode is Mode.PARAM_SYNC and suspect and computed:
         noise = sum(report.noise_square for report in suspect)
-        signal = sum(report.gradient_square for peer_id, report in computed.items() if peer_id.role is Role.REFERENCE)
+        signal = sum(report.gradient_square for report in of_side(Role.REFERENCE, computed))
         noise_to_signal = (math.sqrt(noise / signal) if signal else math.inf) if noise else 0.0
 
     squares: dict[str, float] = defaultdict(float)
@@ -80,16 +83,14 @@ def step_event(
     knows_drift = mode is Mode.DRIFT and bool(suspect and updated) and (measured_drift or agree)
 
     return Step(
-        step=reports[0][1].step,
+        step=next(iter((computed or updated).values())).step,
         complete=bool(updated),
         compared=tuple(to_tally(tally) for report in suspect for tally in report.compared),
         mismatched=(
             *(to_tally(tally) for report in suspect for tally in report.mismatched),
             *(Tally(each.rank, each.phase, "other", None, 1, 0) for each in hidden),
         ),
-        unmatched=tuple(
-            Unmatched(Role(each.role), each.site, each.tensors) for report in suspect for each in report.unmatched
-        ),
+        unmatched=[(each.role, each.site, each.tensors) for report in suspect for each in report.unmatched],
         losses=losses_of(computed),
         seconds=max((report.seconds for report in updated.values()), default=0),
         waiting_seconds=sum(waits) / len(waits) if waits else 0,

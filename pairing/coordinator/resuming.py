@@ -40,10 +40,8 @@ def resume(path: Path, wanted: Started, out: Path | None = None) -> Journal:
     if folder.is_in_use():
         raise UsageError(f"--resume {path}: that run is still going")
     # A run that was killed between its final digests and its result has a verdict still to reach.
-    if (state.training.final_digests and judge(state).verdict is not Verdict.INCONCLUSIVE) or state.kind in (
-        RunKind.CHECK,
-        RunKind.VERIFY,
-    ):
+    has_finished = state.training.final_digests and judge(state).verdict is not Verdict.INCONCLUSIVE
+    if has_finished or state.kind in (RunKind.CHECK, RunKind.VERIFY):
         raise UsageError(f"--resume {path}: that run has finished; read it with `pairing status`")
     if state.training.last_step and state.is_script:
         raise UsageError(f"--resume {path}: a script's run cannot be resumed; pair it again")

@@ -36,6 +36,10 @@ class Connection:
     progress: int = 0
     position: str = ""
 
+    @property
+    def is_worker(self) -> bool:
+        return self.peer_id.rank is None
+
     def post(self, message: pb.Message) -> None:
         self.mailbox.post(message)
         self.on_post()
@@ -57,20 +61,12 @@ class Router:
         self._roles = roles
 
     def workers(self, role: Role | None = None) -> list[Connection]:
-        return [
-            connection
-            for peer_id, connection in self.connections.items()
-            if peer_id.rank is None and role in (None, peer_id.role)
-        ]
+        return [each for each in self.connections.values() if each.is_worker and role in (None, each.peer_id.role)]
 
     def missing_roles(self) -> list[Role]:
         """The sides that still lack a worker."""
         joined = {role: self.workers(role) for role in self._roles}
-        return [
-            role
-            for role, connections in joined.items()
-            if not connections or len(connections) < connections[0].hello.num_nodes
-        ]
+        return [role for role, workers in joined.items() if not workers or len(workers) < workers[0].hello.num_nodes]
 
     def admit(self, hello: pb.Hello) -> Connection:
         if self.is_closing:
@@ -81,9 +77,7 @@ class Router:
         if hello.role not in self._roles or hello.rank >= MAX_RANKS:
             raise Refusal(Code.INVALID_ARGUMENT, f"this run has no such role or rank: {hello.role[:20]}")
         role = Role(hello.role)
-        worker = next(
-            (connection.peer_id for connection in self.workers(role) if connection.hello.worker == hello.worker), None
-        )
+        worker = next((each.peer_id for each in self.workers(role) if each.hello.worker == hello.worker), None)
         if hello.HasField("rank") and not worker:
             raise Refusal(Code.FAILED_PRECONDITION, "this rank's worker has not joined")
         peer_id = PeerId(role, hello.rank) if hello.HasField("rank") else worker or self._free_place(role, hello)

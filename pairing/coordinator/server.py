@@ -153,7 +153,7 @@ async def _supervise(
 
 
 def _stop(barrier: StepBarrier, signals: StopSignals) -> None:
-    """After its last step a run gets a status to reach its verdict, unless it is told again to stop."""
+    """After its last step a run gets a moment to reach its verdict, unless it is told again to stop."""
     name, received = signals.received[0]
     may_finish = len(signals.received) == 1 and time.monotonic() < received + _FINISHING_SECONDS
     if not (barrier.has_done_the_last_step and may_finish):

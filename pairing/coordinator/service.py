@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 import structlog
 from google.protobuf.message import DecodeError
+from safetensors import SafetensorError
 
 from pairing.config.network import Address, Security
 from pairing.config.secrets import TOKEN_VARIABLE
@@ -58,7 +59,7 @@ class Service:
             return
         except Refusal as refusal:
             code, why = refusal.code, refusal.why
-        except (DecodeError, ValueError) as error:
+        except (DecodeError, SafetensorError, ValueError) as error:
             code, why = Code.INVALID_ARGUMENT, f"malformed message: {str(error).partition(chr(10))[0]}"
         log.warning("refused a caller", peer=context.peer(), why=why)
         await context.abort(code, why)

@@ -27,6 +27,7 @@ from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 
 log = structlog.get_logger()
+_SHUTDOWN_SECONDS = 3
 _GRACE_SECONDS = 5
 _GRACE_SECONDS_AT_START = 30
 _PEER_OUTCOMES = {"passed": "passed", "failed": "also failed in", "unfinished": "had not finished"}
@@ -43,7 +44,7 @@ class WorkerSupervisor:
         self._crash: tuple[Failed, float] | None = None
 
     def _on_connected(self, connection: Connection) -> None:
-        if connection.peer_id.rank is None:
+        if connection.is_worker:
             log.info("worker joined", role=connection.peer_id.role.value, host=connection.hello.host)
             if not self._router.missing_roles():
                 try:
@@ -67,7 +68,7 @@ class WorkerSupervisor:
             raise ValueError(f"a worker sends no {message.WhichOneof('body')}")
 
     def inspect(self) -> Failed | None:
-        """A crash, once the other side has had a status to show whether it gets through the same work."""
+        """A crash, once the other side has had a moment to show whether it gets through the same work."""
         if not self._crash:
             return None
         (failed, deadline), peer = self._crash, self._crash[0].role.peer
@@ -102,9 +103,7 @@ class WorkerSupervisor:
             tested = [connection.hello for connection in workers if connection.peer_id.role is state.kind.roles[-1]]
             on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
             num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
-            sharing = max(
-                Counter(connection.hello.host for connection in workers).values()
-            )  # Both sides may be on each GPU.
+            sharing = max(Counter(each.hello.host for each in workers).values())  # Both sides may be on each GPU.
             job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested) // sharing)
         if job != state.job:
             self._journal.record(Sized(job=job))
@@ -131,9 +130,8 @@ class WorkerSupervisor:
         elif outcome.failure:
             self._on_failure(_failure_of(peer_id.role, outcome))
         elif not barrier.has_released_ranks and not self._crash:
-            barrier.end(
-                f"the {peer_id.role}'s {'ranks ended early' if barrier.has_begun else 'command ran no torch code'}"
-            )
+            what = "ranks ended early" if barrier.has_begun else "command ran no torch code"
+            barrier.end(f"the {peer_id.role}'s {what}")
         elif len(self._exits) == len(self._router.workers()) and not self._crash:
             if order := order_reruns(self._state):
                 for connection in self._router.workers():
@@ -145,11 +143,7 @@ class WorkerSupervisor:
         if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not self._state.compares:
             self.barrier.fail(failed)
         elif not self._crash:
-            usual = (
-                self._state.training.last_step.seconds
-                if self._state.training.steps and self._state.training.last_step
-                else 0
-            )
+            usual = self._state.training.latest_step_seconds
             wait = _GRACE_SECONDS + usual if self.barrier.has_begun else _GRACE_SECONDS_AT_START
             self._crash = failed, time.monotonic() + wait
             # The reference must not stand waiting for a suspect that is gone to free its window.
@@ -168,16 +162,13 @@ class WorkerSupervisor:
             self.barrier.end()
 
 
-_SHUTDOWN_SECONDS = 3
-
-
 def _failure_of(role: Role, outcome: pb.Exit) -> Failed:
     rank = outcome.rank if outcome.HasField("rank") else None
     return Failed(failure=outcome.failure, role=role, rank=rank, detail=outcome.detail, output=outcome.output)
 
 
 async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:
-    """Tells every worker the verdict, or to dial again, and gives them a status to hang up."""
+    """Tells every worker the verdict, or to dial again, and gives them a moment to hang up."""
     router.is_closing = True
     judgement, problem = judge(state), state.usage_problem
     culprit = judgement.culprit

@@ -49,7 +49,7 @@ class Watchdog:
 
     def liveness(self) -> Liveness:
         """What the page shows, long before the run is given up."""
-        usual = self._state.training.last_step.seconds if self._state.training.last_step else 0
+        usual = self._state.training.latest_step_seconds
         trouble = None if self._state.ended else self._silent() or self._stuck(max(5 * HEARTBEAT_SECONDS, 3 * usual))
         nodes = {role: self._doing(role) for role in self._state.kind.roles}
         if not trouble:
@@ -64,11 +64,7 @@ class Watchdog:
 
     def _needed(self) -> list[Connection]:
         connections = self._router.connections.values()
-        return [
-            connection
-            for connection in connections
-            if connection.peer_id.rank is None or not self._barrier.has_released_ranks
-        ]
+        return [each for each in connections if each.is_worker or not self._barrier.has_released_ranks]
 
     def _silent(self) -> Failed | None:
         now = time.monotonic()
@@ -83,15 +79,8 @@ class Watchdog:
         if idle <= max(limit, _LOADING_SECONDS * is_loading) or not self._needed():
             return None
         # Everyone else is waiting for the rank that is furthest behind.
-        connection = min(
-            self._needed(),
-            key=lambda connection: (
-                connection.peer_id.rank is None,
-                barrier.is_waiting(connection.peer_id),
-                connection.progress,
-            ),
-        )
-        return _failed(Failure.STALLED, connection, f"has made no progress for {idle:.0f} s")
+        last = min(self._needed(), key=lambda each: (each.is_worker, barrier.is_waiting(each.peer_id), each.progress))
+        return _failed(Failure.STALLED, last, f"has made no progress for {idle:.0f} s")
 
 
 def _failed(failure: Failure, connection: Connection, detail: str) -> Failed:

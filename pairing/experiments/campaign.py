@@ -1,6 +1,5 @@
 """Runs a campaign's ranks, or those that are still to run."""
 
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ from pairing.config.preflight import check_job, check_options
 from pairing.errors import USAGE_EXIT_CODE, UsageError, file_errors
 from pairing.experiments.findings import CAMPAIGN_FILE, ROWS_FILE, CampaignTables, read_rows
 from pairing.experiments.plan import Campaign
-from pairing.process import Child, rank_environment
+from pairing.process import Child, launcher_command, rank_environment
 from pairing.store.folder import check_unused
 
 
@@ -45,7 +44,7 @@ def _holds(plan: Path, campaign: Campaign) -> bool:
 def run_campaign(campaign: Campaign, folder: Path, show: Callable[[int, int], object]) -> CampaignTables:
     """`show` is told how many rows are done, and of how many."""
     total = len(campaign.arms) * (campaign.faults + 1) + 1
-    command = [sys.executable, "-P", "-m", "pairing.experiments.ranks", str(folder)]
+    command = launcher_command("pairing.experiments.ranks", folder)
     with (folder / "ranks.log").open("ab") as log, Child(command, rank_environment(campaign.job.threads), log) as ranks:
         while (code := ranks.poll()) is None:
             show((folder / ROWS_FILE).read_bytes().count(b"\n"), total)

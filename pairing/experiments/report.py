@@ -64,11 +64,8 @@ def write_report(folder: Path, tables: CampaignTables) -> None:
         orientation="h",
     )
     parts = ["<h1>Fault-injection campaign</h1><p>Every fault here was injected.</p>", _html([tables.totals()])]
-    parts += [
-        "<h2>Detectors</h2>",
-        _plot([recall], "recall, with its 95% interval", with_library=True),
-        _html(detectors),
-    ]
+    parts += ["<h2>Detectors</h2>", _plot([recall], "recall, with its 95% interval", with_library=True)]
+    parts.append(_html(detectors))
     for by in ("site", "phase", "bit", "elements"):
         rows = [row for row in vulnerability if row["by"] == by]
         parts += [f"<h2>Unguarded outcomes by {by}</h2>", _plot(_outcomes(rows, "value"), "faults")]

@@ -68,7 +68,7 @@ class TrialRunner:
         return list(self.trainer.optimizer.masters.values())
 
     def fork(self) -> Callable[[], None]:
-        """Returns a way back to this very status, the guards' memory included."""
+        """Returns a way back to this very step, the guards' memory included."""
         state, guarded = self.trainer.snapshot(), copy.deepcopy(self._guarded)
 
         def go_back() -> None:

@@ -20,7 +20,7 @@ from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
 from pairing.probe.keys import Role
 
-# Not NOT_RESPONDING: a node is that for a status after it has been resumed.
+# Not NOT_RESPONDING: a node is that for a moment after it has been resumed.
 _UNAVAILABLE = re.compile(r"DRAIN|DOWN|FAIL|INVAL|FUTURE")
 # An entry of a node's Gres, such as gpu:h100:8(S:0-1). Slurm gives these to no step that does not ask for them.
 _ACCELERATORS = re.compile(r"(?:^|,)([ghintx]pu|neuron\w*)(?::[^:,(]+)*?(?::(\d+))?(?=\(|,|$)")
@@ -105,7 +105,7 @@ class SlurmPair:
             for role, node in self.nodes.items()
         ]
         flags = [f"--listen={listen}", f"--out={self.out}", *as_flags(self.job), *self.coordinator_flags]
-        # The workers get a status to hear the verdict, but one that is stuck does not hold the nodes.
+        # The workers get a moment to hear the verdict, but one that is stuck does not hold the nodes.
         ending = ["verdict=$?", 'for _ in 1 2 3 4 5; do [ -z "$(jobs -r)" ] || sleep 1; done', 'exit "$verdict"']
         return "\n".join(["#!/bin/bash", *workers, srun(Role.REFERENCE, "coordinator", *flags), *ending, ""])
 

@@ -110,23 +110,17 @@ class GuardedStepper(Stepper[Any]):
         probes = self._last_probes * goes_back + first.probes
         replay = Replay({ranks.rank: probes}).run(compute_again, MAX_ATTEMPTS - 1, until=has_occurred_twice)
         found = first_among(ranks, device, replay.differences[-1], probes) if is_resolved else None
-        place = (
-            {
-                "fault_step": found.mismatch.step,
-                "rank": found.rank,
-                "phase": found.mismatch.phase,
-                "site": found.mismatch.site,
-            }
-            if found
-            else {}
-        )
+        place: dict[str, Any] = {}
+        if found:
+            place = {"fault_step": found.mismatch.step, "rank": found.rank}
+            place |= found.mismatch.model_dump(include={"phase", "site"})
         alarms = []
         for guard in first.raised:
             # An alarm that goes away though the results agree came from a fault in the guard's own arithmetic.
             is_corruption = bool(found) or guard not in latest.raised
             if_repeated = "unresolved" if guard.is_proof else "skipped" if guard.skips else "repeated"
             outcome = "unresolved" if not is_resolved else "corruption" if is_corruption else if_repeated
-            alarms.append(Alarm.model_validate({"step": step, "guard": guard.name, "outcome": outcome} | place))
+            alarms.append(Alarm(step=step, guard=guard.name, outcome=outcome, **place))
         return latest, alarms
 
 

@@ -1,7 +1,6 @@
 """Measures how a wrong tensor differs from the right one, element by element."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,15 +10,6 @@ from pairing.probe.tensors import as_integers, dtype_name
 SAMPLE_SIZE = 64
 # Any two positions share a period. Eight random ones share one less than 1% of the time.
 _FEWEST_FOR_A_PERIOD = 8
-
-
-@dataclass(frozen=True)
-class Sample:
-    positions: list[int]
-    reference: list[float]
-    suspect: list[float]
-    reference_bits: list[int]
-    suspect_bits: list[int]
 
 
 class TensorDiff:
@@ -62,16 +52,16 @@ class TensorDiff:
             "period": self._period(),
         }
 
-    def sample(self) -> Sample:
-        right, wrong = self._right[:SAMPLE_SIZE], self._wrong[:SAMPLE_SIZE]
-        mask = (1 << 8 * right.element_size()) - 1
-        return Sample(
-            self.positions[:SAMPLE_SIZE].tolist(),
-            right.double().tolist(),
-            wrong.double().tolist(),
-            [bits & mask for bits in as_integers(right).tolist()],
-            [bits & mask for bits in as_integers(wrong).tolist()],
-        )
+    def sample(self) -> dict[str, Tensor]:
+        """The first few wrong elements: their positions, and each side's values and bits."""
+        sample = {"positions": self.positions[:SAMPLE_SIZE].clone()}
+        for side, values in (("reference", self._right[:SAMPLE_SIZE]), ("suspect", self._wrong[:SAMPLE_SIZE])):
+            bits = [each % (1 << 8 * values.element_size()) for each in as_integers(values).tolist()]
+            sample |= {
+                side: values.to(torch.float64, copy=True),
+                f"{side}_bits": torch.tensor(bits, dtype=torch.uint64),
+            }
+        return sample
 
     def _period(self) -> int | None:
         """The greatest common divisor of the gaps between positions, if that is above 1."""

@@ -13,6 +13,8 @@ from pairing.probe.keys import NO_CONTEXT, Context, Phase, Probe, ProbeKey
 from pairing.probe.tap import Tap, Tensors
 from pairing.probe.tensors import is_lazy, replaceable, to_host
 
+ProbeSink = Callable[[Probe], object]
+
 
 class Prober(Tap):
     """Taking a probe does not wait for the device. `resolve` does, once for all, and hands them to the sink.
@@ -21,7 +23,7 @@ class Prober(Tap):
     those alone, and not on the side or on any mismatch.
     """
 
-    def __init__(self, sink: Callable[[Probe], object], immediate: Container[Phase] = (Phase.INIT,)) -> None:
+    def __init__(self, sink: ProbeSink, immediate: Container[Phase] = (Phase.INIT,)) -> None:
         self._sink, self._immediate = sink, immediate
         self._digests: Digests | None = None
         self._device: torch.device | None = None

@@ -1,9 +1,5 @@
 """Turns events and replays into messages, and back."""
 
-from typing import Any
-
-import numpy as np
-
 from pairing.attribution.replay import Replay
 from pairing.compare.mismatch import Record
 from pairing.compare.tallies import Tally
@@ -29,14 +25,4 @@ def to_message(replay: Replay) -> pb.Replayed:
 
 
 def ordinals_on(role: Role, order: pb.Decision) -> dict[int, int]:
-    return dict(order.reference_ordinals if role is Role.REFERENCE else order.suspect_ordinals)
-
-
-def to_arrays(sample: pb.Sample) -> dict[str, "np.ndarray[Any, Any]"]:
-    return {
-        "positions": np.array(sample.positions, dtype=np.int64),
-        "reference": np.array(sample.reference, dtype=np.float64),
-        "suspect": np.array(sample.suspect, dtype=np.float64),
-        "reference_bits": np.array(sample.reference_bits, dtype=np.uint64),
-        "suspect_bits": np.array(sample.suspect_bits, dtype=np.uint64),
-    }
+    return dict(order.reference if role is Role.REFERENCE else order.suspect)

@@ -71,8 +71,8 @@ class Message(_message.Message):
     decision: Decision
     end: End
     relay: bytes
-    sample: Sample
-    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[_Union[Sample, _Mapping]] = ...) -> None: ...
+    sample: bytes
+    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests")
@@ -93,20 +93,6 @@ class Assignment(_message.Message):
     resume_step: int
     resume_digests: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ..., node: _Optional[int] = ..., checkpoints: _Optional[str] = ..., resume_step: _Optional[int] = ..., resume_digests: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Sample(_message.Message):
-    __slots__ = ("positions", "reference", "suspect", "reference_bits", "suspect_bits")
-    POSITIONS_FIELD_NUMBER: _ClassVar[int]
-    REFERENCE_FIELD_NUMBER: _ClassVar[int]
-    SUSPECT_FIELD_NUMBER: _ClassVar[int]
-    REFERENCE_BITS_FIELD_NUMBER: _ClassVar[int]
-    SUSPECT_BITS_FIELD_NUMBER: _ClassVar[int]
-    positions: _containers.RepeatedScalarFieldContainer[int]
-    reference: _containers.RepeatedScalarFieldContainer[float]
-    suspect: _containers.RepeatedScalarFieldContainer[float]
-    reference_bits: _containers.RepeatedScalarFieldContainer[int]
-    suspect_bits: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, positions: _Optional[_Iterable[int]] = ..., reference: _Optional[_Iterable[float]] = ..., suspect: _Optional[_Iterable[float]] = ..., reference_bits: _Optional[_Iterable[int]] = ..., suspect_bits: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("phase", "kind", "layer", "tensors", "elements", "severity", "rank")
@@ -184,7 +170,7 @@ class Report(_message.Message):
     def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., checksum: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ..., may_defer_update: bool = ..., unmatched: _Optional[_Iterable[_Union[Unmatched, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("action", "last", "measure_drift", "quiet", "defer_update", "step", "reference_ordinals", "suspect_ordinals", "times", "checkpoint_keeping")
+    __slots__ = ("action", "last", "measure_drift", "quiet", "defer_update", "step", "reference", "suspect", "times", "checkpoint_keeping")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         GO: _ClassVar[Decision.Action]
@@ -195,14 +181,14 @@ class Decision(_message.Message):
     REPLAY: Decision.Action
     STOP: Decision.Action
     INSPECT: Decision.Action
-    class ReferenceOrdinalsEntry(_message.Message):
+    class ReferenceEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
-    class SuspectOrdinalsEntry(_message.Message):
+    class SuspectEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -215,8 +201,8 @@ class Decision(_message.Message):
     QUIET_FIELD_NUMBER: _ClassVar[int]
     DEFER_UPDATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
-    REFERENCE_ORDINALS_FIELD_NUMBER: _ClassVar[int]
-    SUSPECT_ORDINALS_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    SUSPECT_FIELD_NUMBER: _ClassVar[int]
     TIMES_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_KEEPING_FIELD_NUMBER: _ClassVar[int]
     action: Decision.Action
@@ -225,11 +211,11 @@ class Decision(_message.Message):
     quiet: bool
     defer_update: bool
     step: int
-    reference_ordinals: _containers.ScalarMap[int, int]
-    suspect_ordinals: _containers.ScalarMap[int, int]
+    reference: _containers.ScalarMap[int, int]
+    suspect: _containers.ScalarMap[int, int]
     times: int
     checkpoint_keeping: int
-    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., defer_update: bool = ..., step: _Optional[int] = ..., reference_ordinals: _Optional[_Mapping[int, int]] = ..., suspect_ordinals: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
+    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., defer_update: bool = ..., step: _Optional[int] = ..., reference: _Optional[_Mapping[int, int]] = ..., suspect: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
 
 class Replayed(_message.Message):
     __slots__ = ("unrepeated", "times", "flaky", "checksums", "failure")

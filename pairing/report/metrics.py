@@ -36,18 +36,16 @@ class RunCollector(Collector):
             yield from group(self._state)
 
     def _life(self, state: RunState) -> Iterator[Metric]:
-        step = state.training.last_step
+        training, step = state.training, state.training.last_step
         run = {(state.job.mode if state.compares else "train", str(bool(state.injected)).lower()): 1}
         yield self._many("run_info", "The run. With injected faults it is a drill.", ("mode", "injected"), run)
         yield self._one("running", "1 until the run has ended.", not state.ended)
         yield self._one(
             "stalled", "1 while a worker is silent, or no rank makes progress.", bool(self._liveness().stalled)
         )
-        yield self._one("steps_total", "Optimizer steps that all ranks have completed.", state.training.steps)
-        yield self._one("step_seconds_total", "Time spent in those steps.", state.training.stepping_seconds)
-        yield self._one(
-            "waiting_seconds_total", "The part of it that the suspect idled.", state.training.waiting_seconds
-        )
+        yield self._one("steps_total", "Optimizer steps that all ranks have completed.", training.steps)
+        yield self._one("step_seconds_total", "Time spent in those steps.", training.stepping_seconds)
+        yield self._one("waiting_seconds_total", "The part of it that the suspect idled.", training.waiting_seconds)
         yield self._one("wire_bytes_total", "Bytes through the coordinator, both ways.", step.wire_bytes if step else 0)
         latest = step.time if step and state.compares else 0
         yield self._one("last_comparison_timestamp_seconds", "When the latest step was compared, or 0.", latest)
@@ -72,32 +70,29 @@ class RunCollector(Collector):
             yield self._many("first_divergence_step", "Where the sides first differ.", ("rank", "phase", "site"), place)
 
     def _training(self, state: RunState) -> Iterator[Metric]:
-        losses = {(role,): series[-1] for role, series in state.training.losses.items() if series}
+        training = state.training
+        losses = {(role,): series[-1] for role, series in training.losses.items() if series}
         yield self._many("loss", "The latest step's loss.", ("role",), losses)
-        spikes = {(role,): len(steps) for role, steps in state.training.spikes.items()}
+        spikes = {(role,): len(steps) for role, steps in training.spikes.items()}
         yield self._many("loss_spikes_total", "Losses far above their recent median, or not finite.", ("role",), spikes)
         if state.job.guard:
             alarms = Counter(dict.fromkeys(product(state.job.guard, _OUTCOMES), 0))
-            alarms.update((alarm.guard, alarm.outcome) for alarm in state.training.alarms)
+            alarms.update((alarm.guard, alarm.outcome) for alarm in training.alarms)
             yield self._many(
                 "alarms_total", "Guards' alarms, by what their replay showed.", ("guard", "outcome"), alarms
             )
-        if state.training.wcnts is not None and state.training.last_step:
-            latest = state.training.last_step.noise_to_signal or 0
+        if training.wcnts is not None and training.last_step:
+            latest = training.last_step.noise_to_signal or 0
             yield self._one("noise_to_signal_ratio", "The latest step's gradient noise-to-signal.", latest)
+            yield self._one("worst_noise_to_signal_ratio", "The run's worst noise-to-signal (WCNTS).", training.wcnts)
+        if training.last_drift:
             yield self._one(
-                "worst_noise_to_signal_ratio", "The run's worst noise-to-signal (WCNTS).", state.training.wcnts
-            )
-        if state.training.last_drift:
-            yield self._one(
-                "drift", "The latest distance between the sides' parameters.", state.training.last_drift.drift or 0
+                "drift", "The latest distance between the sides' parameters.", training.last_drift.drift or 0
             )
 
     def _comparisons(self, state: RunState) -> Iterator[Metric]:
-        labels, zeros = (
-            ("rank", "phase", "kind"),
-            dict.fromkeys(product(range(state.num_ranks), Phase, _KINDS), Total()),
-        )
+        labels = "rank", "phase", "kind"
+        zeros = dict.fromkeys(product(range(state.num_ranks), Phase, _KINDS), Total())
         mismatched = zeros | state.findings.mismatched.by(_group)
         for outcome, totals in (("compared", zeros | state.findings.compared.by(_group)), ("mismatched", mismatched)):
             for unit in ("tensors", "elements"):

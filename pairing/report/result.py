@@ -73,16 +73,8 @@ def by_site_kind(findings: Findings) -> list[SiteResult]:
     for phase, kind in sorted(compared, key=lambda group: (list(Phase).index(group[0]), group[1])):
         seen, wrong = compared[phase, kind], mismatched.get((phase, kind), Total())
         frequency = wrong.elements / seen.elements if wrong.elements else None if wrong.tensors else 0.0
-        rows.append(
-            SiteResult(
-                phase=phase,
-                kind=kind,
-                compared=vars(seen),
-                mismatched=vars(wrong),
-                frequency=frequency,
-                severity=wrong.severity,
-            )
-        )
+        counts: dict[str, Any] = {"compared": vars(seen), "mismatched": vars(wrong)}
+        rows.append(SiteResult(phase=phase, kind=kind, frequency=frequency, severity=wrong.severity, **counts))
     return rows
 
 
@@ -109,11 +101,8 @@ def _fields_that_apply(state: RunState) -> Iterator[tuple[str, Any]]:
 
 def _location(mismatch: Mismatch, found: Diagnosed | None) -> dict[str, Any]:
     difference = found.difference if found else mismatch.difference
-    return vars(mismatch) | {
-        "source": found and found.source,
-        "op": found and found.op,
-        "difference": difference and vars(difference),
-    }
+    operator = {"source": found and found.source, "op": found and found.op}
+    return vars(mismatch) | operator | {"difference": difference and vars(difference)}
 
 
 def _first_divergence(findings: Findings) -> FirstDivergence | None:
@@ -124,14 +113,8 @@ def _first_divergence(findings: Findings) -> FirstDivergence | None:
 
 
 def _culprit(culprit: Culprit) -> CulpritNode:
-    device = culprit.device
-    return CulpritNode(
-        role=culprit.role,
-        host=culprit.host,
-        rank=culprit.rank,
-        device=device and device.id,
-        identity=device and vars(device),
-    )
+    device, identity = (culprit.device.id, vars(culprit.device)) if culprit.device else (None, None)
+    return CulpritNode(role=culprit.role, host=culprit.host, rank=culprit.rank, device=device, identity=identity)
 
 
 def _wrong_values(errors: BitErrors) -> WrongValues | None:

@@ -25,7 +25,7 @@ class Liveness:
 
 def status_of(state: RunState, liveness: Liveness) -> tuple[str, str]:
     """One word for the run, and its reason. Silence never reads as health."""
-    judgement = judge(state)
+    judgement, steps = judge(state), state.training.steps
     if state.ended or judgement.verdict is not Verdict.INCONCLUSIVE:
         return judgement.verdict or "finished", judgement.reason
     if not liveness.is_alive:
@@ -36,10 +36,7 @@ def status_of(state: RunState, liveness: Liveness) -> tuple[str, str]:
         return "waiting", "No step has been compared yet, so nothing is known about this node."
     if not state.compares:
         return "training", f"Unpaired, at step {state.training.steps:,}. Nothing is being compared."
-    return (
-        "running",
-        f"No mismatch in {state.training.steps:,} steps so far. The run is not over, so this is not yet a match.",
-    )
+    return ("running", f"No mismatch in {steps:,} steps so far. The run is not over, so this is not yet a match.")
 
 
 class Status(Record):

@@ -60,10 +60,8 @@ def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
     if found.op:
         yield "operator", f"{found.op} at {found.source or 'an unknown line'}"
     if difference := found.difference:
-        yield (
-            "difference",
-            f"{difference.elements:,} of {difference.size:,} elements, by up to {number(difference.largest)}",
-        )
+        largest = number(difference.largest)
+        yield "difference", f"{difference.elements:,} of {difference.size:,} elements, by up to {largest}"
     yield "cause", f"{cause.kind}, {'confirmed' if cause.confirmed else 'not confirmed'}: {cause.detail}"
     yield "fix", cause.fix
 
@@ -100,10 +98,8 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
 
 def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
     if (compared := state.findings.compared.overall()).tensors:
-        yield (
-            "compared",
-            f"{compared.tensors:,} tensors, {compared.elements:,} elements, {state.findings.steps_compared:,} steps",
-        )
+        steps = state.findings.steps_compared
+        yield "compared", f"{compared.tensors:,} tensors, {compared.elements:,} elements, {steps:,} steps"
     for failed in state.interruptions:
         yield "resumed", f"after the {failed.role} {failed.detail}" if failed else "after a stop"
     if covered := state.covered:
@@ -148,9 +144,7 @@ def site_table(state: RunState) -> list[tuple[str, ...]]:
         for row in by_site_kind(state.findings)
         if row.mismatched.tensors
     ]
-    if (
-        state.findings.drifted_apart or not state.is_pair or not rows
-    ):  # Once the sides have drifted apart, everything differs.
+    if state.findings.drifted_apart or not state.is_pair or not rows:  # After that, everything differs.
         return []
     return [("phase", "site kind", "tensors", "frequency", "severity"), *rows]
 

@@ -3,14 +3,12 @@
 import fcntl
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 from pairing.compare.mismatch import Mismatch
 from pairing.errors import UsageError, file_errors
@@ -135,11 +133,11 @@ class RunFolder:
         partial.write_bytes(content)
         partial.replace(target)
 
-    def add_sample(self, mismatch: Mismatch, arrays: Mapping[str, "np.ndarray[Any, Any]"]) -> None:
+    def add_sample(self, mismatch: Mismatch, sample: bytes) -> None:
         if self._num_samples < MAX_SAMPLES:
             self._num_samples += 1
             name = f"samples/step{mismatch.step}-probe{mismatch.ordinal}-rank{mismatch.rank}.safetensors"
-            self.write(name, save(dict(arrays), metadata={"mismatch": mismatch.model_dump_json()}))
+            self.write(name, save(load(sample), metadata={"mismatch": mismatch.model_dump_json()}))
 
 
 Watcher = Callable[[Event], None]
@@ -161,7 +159,7 @@ class Journal:
                 start.apply(resumed := Resumed())
             folder.append(start if isinstance(start, Started) else resumed)
 
-    def record(self, event: Event, sample: Mapping[str, "np.ndarray[Any, Any]"] | None = None) -> None:
+    def record(self, event: Event, sample: bytes = b"") -> None:
         if self.state.ended:
             return
         try:

@@ -43,6 +43,10 @@ class Training:
         self.scores: Scores | None = None
         self.final_digests: dict[Role, str] = {}
 
+    @property
+    def latest_step_seconds(self) -> float:
+        return self.step_seconds[-1] if self.step_seconds else 0
+
     def apply(self, event: Event) -> None:
         match event:
             case Step():

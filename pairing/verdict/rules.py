@@ -112,15 +112,12 @@ def _action_against(state: RunState, culprit: Culprit) -> str:
 
 
 def _another_environment(state: RunState) -> Judgement | None:
-    differences = environment_differences(state)
-    if (
-        not (state.findings.first and state.findings.first.mismatch.step <= 1 and differences)
-        or state.kind is RunKind.CHECK
-    ):
+    differences, first = environment_differences(state), state.findings.first
+    if not (first and first.mismatch.step <= 1 and differences) or state.kind is RunKind.CHECK:
         return None
     if sides_that_varied(state) or evidence_of(state):
         return None
-    reason = f"Bits differ from {state.findings.first}, and {_sides(state)} differ in {listed(differences)}."
+    reason = f"Bits differ from {first}, and {_sides(state)} differ in {listed(differences)}."
     return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
 
 
@@ -195,9 +192,8 @@ def _agreement(state: RunState) -> Judgement:
         return Judgement(None, f"Ran {state.training.steps:,} steps unpaired.", "nothing was compared")
 
     steps, is_one_device = state.findings.steps_compared, sides_share_a_device(state)
-    reason = (
-        f"No fault seen: all {state.findings.compared.overall().tensors:,} tensors of {steps:,} steps agree bit for bit"
-    )
+    tensors = state.findings.compared.overall().tensors
+    reason = f"No fault seen: all {tensors:,} tensors of {steps:,} steps agree bit for bit"
     if steps > 3 and state.kind is not RunKind.CHECK:  # The rule of three.
         rate = "rate of faults that strike one side alone" if is_one_device else "fault rate"
         reason += f", which bounds the {rate} at {3 / steps:.2g} a step with 95% confidence"

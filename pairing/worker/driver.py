@@ -5,7 +5,7 @@ import time
 import torch
 
 from pairing.attribution.replay import Attempt, Replay
-from pairing.compare.streams import StepEnd, StreamWriter
+from pairing.compare.streams import StepEnd
 from pairing.config.job import Job, Mode
 from pairing.guards.steps import GuardedStepper
 from pairing.probe.keys import Probe, Workload
@@ -23,14 +23,11 @@ from pairing.workload.trainer import Gradients, Trainer
 class Driver(Stepper[Trainer]):
     """The tap that it is given stands for the hardware, so it comes before the prober."""
 
-    def __init__(
-        self, session: Session, trainer: Trainer, checkpoints: Checkpoints, stream: StreamWriter | None
-    ) -> None:
-        job, kind = trainer.job, trainer.device.type
-        self._session, self._checkpoints, self._stream = session, checkpoints, stream
+    def __init__(self, session: Session, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        self._session, self._checkpoints, job = session, checkpoints, trainer.job
         # With no other side to wait for, guarded ranks decide on replays among themselves.
-        self._guarded = GuardedStepper(job.guard) if job.guard else None
-        self._may_defer_update = may_defer_update(job, kind)
+        self._inner = GuardedStepper(job.guard) if job.guard else Stepper[Trainer]()
+        self._may_defer_update = may_defer_update(job, trainer.device.type)
         self._deferred_at: float | None = None
         self._loss = 0.0
 
@@ -43,7 +40,7 @@ class Driver(Stepper[Trainer]):
             Chain(tap, session.prober).discard(step)
             gradients, (loss, square) = self._attempt(trainer, step, tap, session.prober)
         gradients = trainer.resolve(step, gradients, session.prober)
-        for alarm in self._guarded.alarms if self._guarded and session.rank == 0 else ():
+        for alarm in self._inner.alarms if isinstance(self._inner, GuardedStepper) and session.rank == 0 else ():
             session.send(announce(alarm))
         self._loss = loss
         report = pb.Report(step=step, loss=loss, gradient_square=square, may_defer_update=self._may_defer_update)
@@ -53,15 +50,14 @@ class Driver(Stepper[Trainer]):
         return None if decision.action == pb.Decision.STOP else gradients
 
     def apply(self, trainer: Trainer, step: int, gradients: Gradients, tap: Tap) -> None:
-        (self._guarded or Stepper[Trainer]()).apply(trainer, step, gradients, Chain(tap, self._session.prober))
+        self._inner.apply(trainer, step, gradients, Chain(tap, self._session.prober))
         self._deferred_at = time.perf_counter() if self._session.decision.defer_update else None
         if not self._deferred_at:
             self._end_update(trainer, step)
 
     def _attempt(self, trainer: Trainer, step: int, tap: Tap, prober: Prober) -> tuple[Gradients, list[float]]:
-        gradients = (
-            self._guarded.compute(trainer, step, tap) if self._guarded else trainer.compute(step, Chain(tap, prober))
-        )
+        gradients = self._inner.compute(trainer, step, Chain(tap, prober))
+        assert gradients
         return gradients, prober.wait(torch.stack([gradients.loss, gradients.square]))
 
     def _end_update(self, trainer: Trainer, step: int) -> bool:
@@ -70,12 +66,11 @@ class Driver(Stepper[Trainer]):
         trainer.overwrite_state(overwrites := session.prober.resolve(step))
         if was_wrong := bool(trainer.mesh.cpu_group.gather_integers([bool(overwrites)], torch.device("cpu")).any()):
             trainer.gather_weights()
-        if self._stream:
-            self._stream.end_step(StepEnd(step, True, self._loss))
+        if session.stream:
+            session.stream.end_step(StepEnd(step, True, self._loss))
         saves = decision.HasField("checkpoint_keeping")
-        session.end_update(
-            step, self._checkpoints.save(step, decision.checkpoint_keeping) if saves else None, self._deferred_at
-        )
+        saved = self._checkpoints.save(step, decision.checkpoint_keeping) if saves else None
+        session.end_update(step, saved, self._deferred_at)
         return was_wrong
 
     def _replay(self, trainer: Trainer, tap: Tap, order: pb.Decision) -> pb.Decision:

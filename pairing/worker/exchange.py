@@ -135,11 +135,11 @@ class Publisher:
 
 class Subscriber:
     def __init__(self, send: Send, window_bytes: int, rank: int) -> None:
-        self._send, self._window_bytes, self._rank = send, window_bytes, rank
+        self._send, self._window_bytes, self.rank = send, window_bytes, rank
         self.batches: SimpleQueue[PeerMessage.Digests] = SimpleQueue()
         self.chunks: SimpleQueue[bytes] = SimpleQueue()
         self.waiting_seconds = 0.0
-        self._descriptors: dict[int, tuple[tuple[int, Phase, str, int], int, int, tuple[Call, bool], int]] = {}
+        self._descriptors: dict[int, tuple[Probe, int]] = {}
         self._arrived: deque[tuple[Probe, int]] = deque()
         self._has_stage_ended = self._is_silent = False
         self._count = self._held_bytes = 0
@@ -191,9 +191,7 @@ class Subscriber:
             unasked = iter(offsets)
             for offset in offsets:
                 for wanted in islice(unasked, 1 if offset else _CHUNKS_IN_FLIGHT):
-                    self._send(
-                        PeerMessage(fetch=PeerMessage.Fetch(index=self._held[published.ordinal][0], offset=wanted))
-                    )
+                    self._send(PeerMessage(fetch={"index": self._held[published.ordinal][0], "offset": wanted}))
                 chunk, target = self.wait_for(self.chunks), memory[offset:][:CHUNK_BYTES]
                 if len(chunk) == len(target):
                     target[:] = chunk
@@ -210,17 +208,13 @@ class Subscriber:
 
     def _unpack(self, batch: PeerMessage.Digests, step: int) -> None:
         for each in batch.descriptors:
-            key, context = (
-                (each.micro_batch, Phase(each.phase), each.site, each.occurrence),
-                (Call(each.call), each.is_received),
-            )
-            self._descriptors[each.id] = key, each.elements, each.signature, context, each.window_bytes
+            key = ProbeKey(step, each.micro_batch, Phase(each.phase), each.site, each.occurrence, self.rank)
+            probe = Probe(key, 0, each.elements, each.signature, 0, Context(Call(each.call), each.is_received))
+            self._descriptors[each.id] = probe, each.window_bytes
         rows = zip_longest(batch.ids, batch.values, batch.inputs, fillvalue=0)
         for ordinal, (number, value, inputs) in enumerate(rows, start=batch.first_ordinal):
-            key, elements, signature, context, cost = self._descriptors[number]
-            probe = Probe(
-                ProbeKey(step, *key, self._rank), ordinal, elements, signature, value, Context(*context, inputs)
-            )
+            (key, _, elements, signature, _, context), cost = self._descriptors[number]
+            probe = Probe(ProbeKey(step, *key[1:]), ordinal, elements, signature, value, Context(*context[:2], inputs))
             self._arrived.append((probe, cost))
         self._has_stage_ended, self._is_silent = batch.ends_stage, False
 

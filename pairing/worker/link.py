@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import grpc
 
@@ -51,19 +50,6 @@ class Timeouts:
 
 
 Deliver = Callable[[pb.Message], None]
-
-
-class Transport(Protocol):
-    """What a rank needs of its link to the coordinator."""
-
-    progress: int
-    position: object
-
-    def start(self) -> None: ...
-
-    def send(self, message: pb.Message) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Link:

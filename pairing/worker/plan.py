@@ -8,7 +8,7 @@ from pairing.config.job import Job
 from pairing.config.network import Rendezvous
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
-from pairing.worker.link import Deliver, Endpoint, Link, Timeouts, Transport
+from pairing.worker.link import Deliver, Endpoint, Link, Timeouts
 
 PLAN_FILE = "plan.json"
 EXIT_FILE = "exit"
@@ -34,5 +34,5 @@ class Plan(BaseModel):
     record: Path | None = None
     """A folder for each rank of the built-in job to write its stream to."""
 
-    def connect(self, hello: pb.Hello, deliver: Deliver) -> Transport:
+    def connect(self, hello: pb.Hello, deliver: Deliver) -> Link:
         return Link(self.endpoint, hello, self.timeouts, deliver)

@@ -1,9 +1,10 @@
 """What each side of a pair does at a probe, in each mode."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
+from safetensors.torch import save
 from torch import Tensor
 
 from pairing.compare.alignment import Alignment, Pair
@@ -11,12 +12,13 @@ from pairing.compare.tallies import Tallies
 from pairing.config.job import Job, Mode
 from pairing.probe.difference import TensorDiff
 from pairing.probe.keys import Call, Phase, Probe, ProbeKey, Role, Workload, layer_of
-from pairing.probe.prober import Prober
+from pairing.probe.prober import Prober, ProbeSink
 from pairing.probe.tensors import in_place_of, is_lazy, keep
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import announce
 from pairing.store.events import Detected
 from pairing.worker.exchange import DamagedTensor, Publisher, Subscriber
+from pairing.worker.link import Deliver
 
 # Past this many, a rank describes only the first mismatch of each stage. All are still counted.
 MAX_DESCRIBED = 200
@@ -39,12 +41,10 @@ class Policy:
 
 
 def policy_for(job: Job, workload: Workload) -> Policy:
-    every = frozenset(Phase)
+    every, state = frozenset(Phase), (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
     policy = {
         Mode.LOCKSTEP: Policy(overwritten=every, immediate=every),
-        Mode.PARAM_SYNC: Policy(
-            overwritten=(Phase.INIT, Phase.REDUCED, Phase.UPDATE), applied_pass=int(job.sam_rho > 0)
-        ),
+        Mode.PARAM_SYNC: Policy(overwritten=state, applied_pass=int(job.sam_rho > 0)),
         Mode.DRIFT: Policy(),
     }[job.mode]
     return replace(policy, immediate=every, retained=(), copied=every) if workload is Workload.SCRIPT else policy
@@ -53,7 +53,7 @@ def policy_for(job: Job, workload: Workload) -> Policy:
 class Side(Prober):
     """What the reference and the suspect have in common."""
 
-    def __init__(self, policy: Policy, sink: Callable[[Probe], object]) -> None:
+    def __init__(self, policy: Policy, sink: ProbeSink) -> None:
         super().__init__(sink, policy.immediate)
         self.decision = pb.Decision()
         self.state_digests: dict[tuple[str, int], int] = {}
@@ -75,7 +75,7 @@ class Side(Prober):
 class Reference(Side):
     """Publishes each digest, keeps the tensor in case it is asked for, and goes on."""
 
-    def __init__(self, policy: Policy, sink: Callable[[Probe], object], publisher: Publisher) -> None:
+    def __init__(self, policy: Policy, sink: ProbeSink, publisher: Publisher) -> None:
         super().__init__(policy, sink)
         self._publisher = publisher
 
@@ -96,16 +96,9 @@ class Reference(Side):
 class Suspect(Side):
     """Compares each digest with the reference's. If they differ, it fetches the right tensor and goes on with that."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        sink: Callable[[Probe], object],
-        subscriber: Subscriber,
-        send: Callable[[pb.Message], None],
-        rank: int,
-    ) -> None:
+    def __init__(self, policy: Policy, sink: ProbeSink, subscriber: Subscriber, send: Deliver) -> None:
         super().__init__(policy, sink)
-        self._subscriber, self._send, self._rank = subscriber, send, rank
+        self._subscriber, self._send = subscriber, send
         # Only if everything is overwritten is each mismatch an error of its own, and not the spread of the first.
         self._isolates_errors = len(policy.overwritten) == len(Phase)
         self._alignment, self._num_described = Alignment(), 0
@@ -155,16 +148,14 @@ class Suspect(Side):
         self._begin_stage()
 
     def _begin_stage(self) -> None:
-        self._tallies = Tallies(self._rank, by_layer=self._isolates_errors)
+        self._tallies = Tallies(self._subscriber.rank, by_layer=self._isolates_errors)
         self._noise_square = 0.0
         self._drift_squares: dict[str, float] = defaultdict(float)
 
     def _wait_for_partner(self, probe: Probe) -> Pair | None:
         """If the reference has gone on to other probes, this one may never come. If it does, digests are compared."""
-        search = _SEARCH_SECONDS if probe.context.call is Call.TRAINING else 0
-        while theirs := self._subscriber.next(
-            probe.key.step, search if self._alignment.num_required[Role.REFERENCE] else None
-        ):
+        search, passed_over = _SEARCH_SECONDS * (probe.context.call is Call.TRAINING), self._alignment.num_required
+        while theirs := self._subscriber.next(probe.key.step, search if passed_over[Role.REFERENCE] else None):
             if (pair := self._alignment.add(Role.REFERENCE, theirs)) and pair.suspect is probe:
                 return pair
             if pair:
@@ -174,9 +165,8 @@ class Suspect(Side):
     def _add_to_norms(self, key: ProbeKey, diff: TensorDiff) -> None:
         if key.phase not in self._policy.overwritten:
             layer = layer_of(key.site)
-            self._drift_squares[key.site.partition(".")[0] if layer is None else f"layers.{layer}"] += (
-                diff.squared_error()
-            )
+            name = key.site.partition(".")[0] if layer is None else f"layers.{layer}"
+            self._drift_squares[name] += diff.squared_error()
         elif key.phase is Phase.REDUCED and key.occurrence >= self._policy.applied_pass:
             self._noise_square += diff.squared_error()
 
@@ -188,4 +178,4 @@ class Suspect(Side):
         if fetch_failed or (is_described and not self.decision.quiet):
             self._num_described += 1
             message = announce(pair.mismatch(difference=diff and diff.describe(), fetch_failed=fetch_failed))
-            self._send(pb.Message(event=message.event, sample=asdict(diff.sample()) if diff else None))
+            self._send(pb.Message(event=message.event, sample=save(diff.sample()) if diff else None))

@@ -53,9 +53,8 @@ def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) ->
 
     faults = job.faults_for(plan.role, paired=plan.paired)
     hardware = Chain(session.progress, Injector(faults, job.seed)) if faults else session.progress
-    trainer = Trainer(
-        job, inputs, mesh, device, session.progress if plan.resume_step else Chain(hardware, session.prober)
-    )
+    at_init = session.progress if plan.resume_step else Chain(hardware, session.prober)
+    trainer = Trainer(job, inputs, mesh, device, at_init)
     checkpoints = Checkpoints(plan.checkpoints, f"{plan.role}-rank{rank}", trainer)
     if plan.resume_step:
         checkpoints.restore(plan.resume_step, plan.resume_digests[rank])
@@ -67,7 +66,7 @@ def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) ->
     if not plan.resume_step:
         session.end_update(step=0)
 
-    for step, _ in train(trainer, count(plan.resume_step + 1), hardware, Driver(session, trainer, checkpoints, stream)):
+    for step, _ in train(trainer, count(plan.resume_step + 1), hardware, Driver(session, trainer, checkpoints)):
         if session.decision.last:
             _hand_over_final_models(trainer, session, step)
             break
@@ -104,9 +103,8 @@ def _launch(plan: Plan, scratch: Path) -> RankFailure | None:
         local_ranks = plan.rendezvous.local_ranks(plan.node, plan.job.num_ranks)
     except UsageError as error:
         return RankFailure(failure=Failure.USAGE, detail=str(error))
-    return Launcher(plan.job, scratch, plan.rendezvous, plan.role, plan.timeouts.silent).run(
-        partial(run_rank, plan), local_ranks
-    )
+    launcher = Launcher(plan.job, scratch, plan.rendezvous, plan.role, plan.timeouts.silent)
+    return launcher.run(partial(run_rank, plan), local_ranks)
 
 
 def main(scratch: Path) -> None:

@@ -19,7 +19,7 @@ from pairing.protocol.convert import announce
 from pairing.protocol.wire import PROTOCOL
 from pairing.store.events import Health, Joined
 from pairing.worker.exchange import Exchange
-from pairing.worker.link import Transport
+from pairing.worker.link import Link
 from pairing.worker.plan import Plan
 from pairing.worker.policies import Reference, Side, Suspect, policy_for
 
@@ -27,7 +27,7 @@ from pairing.worker.policies import Reference, Side, Suspect, policy_for
 class _Progress(Tap):
     """Lets the coordinator tell a slow rank from a stuck one."""
 
-    def __init__(self, link: Transport) -> None:
+    def __init__(self, link: Link) -> None:
         self._link = link
 
     def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
@@ -44,23 +44,17 @@ class Session:
         self.plan, self.rank, self.decision = plan, rank, pb.Decision()
         self.probes: list[Probe] = []
         """This side's own, of the step so far, from before any overwrite."""
-        self._stream, self._stage_start = stream, 0
+        self.stream, self._stage_start = stream, 0
         self._inbox: SimpleQueue[pb.Decision | Callable[[], None]] = SimpleQueue()
         """With work that only the main thread may do, as it waits for a decision."""
-        self._link = plan.connect(
-            pb.Hello(protocol=PROTOCOL, role=plan.role, worker=plan.worker, rank=rank), self._deliver
-        )
+        hello = pb.Hello(protocol=PROTOCOL, role=plan.role, worker=plan.worker, rank=rank)
+        self._link = plan.connect(hello, self._deliver)
         self.send, self.progress = self._link.send, _Progress(self._link)
-        self.exchange = Exchange(
-            lambda message: self.send(pb.Message(relay=message.SerializeToString())),
-            plan.job.window_mib << 20,
-            rank,
-            self._inbox.put,
-        )
+        self.exchange = Exchange(self._relay, plan.job.window_mib << 20, rank, self._inbox.put)
         policy = policy_for(plan.job, plan.workload)
         self.side: Side | None = None
         if plan.role is Role.SUSPECT:
-            self.side = Suspect(policy, self._keep, self.exchange.subscriber, self.send, rank)
+            self.side = Suspect(policy, self._keep, self.exchange.subscriber, self.send)
         elif plan.paired:
             self.side = Reference(policy, self._keep, self.exchange.publisher)
         self.prober = self.side or Prober(self._keep, policy.immediate)
@@ -107,10 +101,13 @@ class Session:
             self.side.decision = arrived
         return arrived
 
+    def _relay(self, message: pb.PeerMessage) -> None:
+        self.send(pb.Message(relay=message.SerializeToString()))
+
     def _keep(self, probe: Probe) -> None:
         self.probes.append(probe)
-        if self._stream:
-            self._stream.add(probe)
+        if self.stream:
+            self.stream.add(probe)
 
     def _end_stage(self, report: pb.Report) -> None:
         if self.side:

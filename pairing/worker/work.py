@@ -17,7 +17,7 @@ from pairing.attach.options import AttachOptions, Pin
 from pairing.attribution.replay import Attempt, Replay
 from pairing.errors import Failure
 from pairing.probe.keys import Role
-from pairing.process import Child, describe_exit, rank_environment
+from pairing.process import Child, describe_exit, launcher_command, rank_environment
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.convert import announce, ordinals_on, to_message
 from pairing.store.from_streams import coverage
@@ -32,7 +32,7 @@ class BuiltInJob:
     def __init__(self, plan: Plan, scratch: Path, running: ExitStack) -> None:
         self._scratch = scratch
         (scratch / PLAN_FILE).write_text(plan.model_dump_json())
-        command = [sys.executable, "-P", "-m", "pairing.worker.rank", str(scratch)]
+        command = launcher_command("pairing.worker.rank", scratch)
         self._child = running.enter_context(
             Child(command, rank_environment(plan.job.threads, plan.rendezvous.nnodes), sys.stderr.buffer)
         )
@@ -62,10 +62,7 @@ class Script:
         self._outcome = outcome = finish(self._child, self._options)
         if outcome.failure:
             return pb.Exit(
-                failure=outcome.failure,
-                detail=outcome.detail,
-                output=outcome.output,
-                was_asked_to_stop=outcome.was_asked_to_stop,
+                **{name: getattr(outcome, name) for name in ("failure", "detail", "output", "was_asked_to_stop")}
             )
         if self._role is Role.SUSPECT and outcome.streams:
             self._send(announce(coverage(outcome.streams, _PROBES_FOR_COVERAGE)))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairing.config.questions import Question
+from pairing.config.data_files import Question
 from pairing.errors import UsageError
 from pairing.probe.tap import Tap
 from pairing.workload.data import Batch

@@ -8,11 +8,10 @@ from tokenizers import Tokenizer
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from pairing.config.architecture import Architecture
-from pairing.config.corpus import made_up_corpus, read_corpus
+from pairing.config.data_files import made_up_corpus, read_corpus, read_questions
 from pairing.config.job import Job
 from pairing.config.model_files import find, is_pretrained, load_architecture, weight_files
 from pairing.config.preflight import check_model
-from pairing.config.questions import read_questions
 from pairing.errors import UsageError
 from pairing.workload.choices import Choices, Encode
 from pairing.workload.data import Dataset, Text

@@ -3,6 +3,7 @@
 It must start neither gRPC nor CUDA, as neither survives a fork.
 """
 
+import gc
 import math
 import os
 import signal
@@ -56,13 +57,13 @@ class Launcher:
             kind, inputs = choose_device_kind(self.job, len(local_ranks)), load_inputs(self.job)
         except UsageError as error:
             return RankFailure(failure=Failure.USAGE, detail=str(error))
+        gc.freeze()  # So that the ranks' collections do not copy the memory that they share.
+        gc.enable()
         arguments = main, local_ranks, inputs, kind
         ranks = start_processes(self._run_rank, arguments, len(local_ranks), join=False, start_method="fork").processes
         threading.Thread(target=_exit_with_the_parent, daemon=True).start()
-        while (running := [rank.sentinel for rank in ranks if rank.exitcode is None]) and not any(
-            rank.exitcode for rank in ranks
-        ):
-            wait(running)
+        while {rank.exitcode for rank in ranks} - {0} == {None}:
+            wait([rank.sentinel for rank in ranks if rank.exitcode is None], timeout=1)
         codes = {number: rank.exitcode for number, rank in zip(local_ranks, ranks, strict=True) if rank.exitcode}
         # When one rank goes, the others fail in their next collective. Name the one that went first.
         for number, code in codes.items():
@@ -96,9 +97,8 @@ class Launcher:
         if not (endpoint := options.endpoint()):
             return dist.FileStore(str(self.scratch / "rendezvous"), size)
         if options.rdzv_backend == "static" and options.node_rank is not None:
-            store, _, _ = next(
-                dist.rendezvous(f"tcp://{endpoint}", rank, size, timeout=timedelta(seconds=self.timeout_seconds))
-            )
+            timeout = timedelta(seconds=self.timeout_seconds)
+            store, _, _ = next(dist.rendezvous(f"tcp://{endpoint}", rank, size, timeout=timeout))
         else:
             store = _c10d_store(endpoint, options, math.ceil(self.timeout_seconds))
         return dist.PrefixStore(f"{options.rdzv_id}/{self.side}", store)
@@ -108,16 +108,8 @@ def _c10d_store(endpoint: Address, options: Rendezvous, timeout_seconds: int) ->
     """Left to itself, torch would host the store only at an address that this machine's own name resolves to."""
 
     def connect(is_host: bool) -> dist.Store:
-        parameters = RendezvousParameters(
-            "c10d",
-            str(endpoint),
-            options.rdzv_id,
-            options.nnodes,
-            options.nnodes,
-            is_host=is_host,
-            read_timeout=timeout_seconds,
-        )
-        return create_backend(parameters)[1]
+        job = "c10d", str(endpoint), options.rdzv_id, options.nnodes, options.nnodes
+        return create_backend(RendezvousParameters(*job, is_host=is_host, read_timeout=timeout_seconds))[1]
 
     with suppress(OSError, RendezvousConnectionError):  # The address is another host's, or another rank was first.
         family, *_, address = socket.getaddrinfo(endpoint.host, endpoint.port)[0]

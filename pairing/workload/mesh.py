@@ -94,28 +94,20 @@ class Mesh:
     def with_cpu_group(self) -> "Mesh":
         if not dist.is_initialized() or dist.get_backend() == "gloo" or self.all_ranks.size == 1:
             return replace(self, cpu_group=self.all_ranks)
-        return replace(
-            self, cpu_group=replace(self.all_ranks, processes=dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo"))
-        )
+        processes = dist.new_group(None, _COLLECTIVE_TIMEOUT, "gloo")
+        return replace(self, cpu_group=replace(self.all_ranks, processes=processes))
 
     @classmethod
     def of_process_group(cls, tp: int, dp: int) -> "Mesh":
         """`DeviceMesh` cannot give its groups our timeout on every backend, so torch's subgroups are used instead."""
 
-        def subgroup(members: list[range]) -> dist.ProcessGroup | None:
+        def join(members: list[range], size: int, place: int) -> Group:
             if len(members[0]) in (1, dist.get_world_size()):
-                return None
-            mine: dist.ProcessGroup | None
+                return Group(size, place)
             mine, _ = dist.new_subgroups_by_enumeration([list(each) for each in members if each], _COLLECTIVE_TIMEOUT)
-            return mine
+            return Group(size, place, mine)
 
-        return cls.of_rank(
-            dist.get_rank(),
-            dist.get_world_size(),
-            tp,
-            dp,
-            lambda members, size, place: Group(size, place, subgroup(members)),
-        )
+        return cls.of_rank(dist.get_rank(), dist.get_world_size(), tp, dp, join)
 
     @classmethod
     def of_rank(cls, rank: int, size: int, tp: int, dp: int, join: Callable[[list[range], int, int], Group]) -> "Mesh":

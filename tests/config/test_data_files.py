@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.config import corpus
-from pairing.config.corpus import read_corpus
-from pairing.config.questions import Question, read_questions
+from pairing.config import data_files
+from pairing.config.data_files import Question, read_corpus, read_questions
 from pairing.errors import UsageError
 
 HEADER = ["id", "context", "question", "answer0", "answer1", "answer2", "label"]
@@ -83,7 +82,7 @@ def test_text_and_json_lines_give_the_same_corpus(tmp_path):
     ids=range(5),
 )
 def test_a_bad_corpus_is_explained(tmp_path, monkeypatch, content, said):
-    monkeypatch.setattr(corpus, "MAX_FILE_BYTES", 1 << 20)
+    monkeypatch.setattr(data_files, "MAX_FILE_BYTES", 1 << 20)
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(UsageError, match=said):
         read_corpus(tmp_path / "a.jsonl")

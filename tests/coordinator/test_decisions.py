@@ -23,7 +23,7 @@ def decision(job, events, number, elapsed=0, can_afford_drift=False, differs=Tru
 def test_a_step_is_replayed_once_up_to_its_first_mismatch_and_replays_are_bounded():
     events = [mismatch(1, 0, ordinal=9), mismatch(1, 1, ordinal=4)]
     assert decision(Job(), events, 1) == pb.Decision(
-        action="REPLAY", step=1, reference_ordinals={0: 4, 1: 4}, suspect_ordinals={0: 4, 1: 4}
+        action="REPLAY", step=1, reference={0: 4, 1: 4}, suspect={0: 4, 1: 4}
     )
     assert decision(Job(), events, 1, differs=False).action == pb.Decision.GO
     events += replay(1, suspect=[1])

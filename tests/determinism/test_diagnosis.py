@@ -54,3 +54,11 @@ def test_one_cause_after_another_reaches_junit_and_github(command_here, tmp_path
     assert "two_mistakes.py,line=8::" in run.stdout and "unseeded-python" in (tmp_path / "summary.md").read_text()
     assert ElementTree.parse(tmp_path / "junit.xml").find(".//failure").get("type") == "diverged"
     assert "launched up to" in run.stderr and "WANDB_MODE=disabled" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("slip", "first"), [("0 forward", (2, 0, "forward", "5")), ("1 backward", (2, 1, "backward", "0"))]
+)
+def test_a_pipeline_blames_the_stage_that_erred(command_here, slip, first):
+    run = command_here("check", "--no-diagnose", "--", sys.executable, SCRIPTS / "two_stages.py", *slip.split())
+    assert (run.code, run.first) == (10, first)

@@ -3,11 +3,9 @@ import sys
 
 import pytest
 
-from pairing.attribution.trace_vote import open_voting_trace
 from pairing.compare.trace import open_trace
 from pairing.errors import UsageError
-from tests.support.commands import QUICK, inject, pairing
-from tests.support.memory import run_job
+from tests.support.commands import QUICK, inject
 from tests.support.programs import SCRIPTS
 
 JOB = (*QUICK, "--tp", "2", "--steps", "3")
@@ -15,24 +13,22 @@ RESUMABLE = ("--", sys.executable, SCRIPTS / "resumable.py")
 REPEATABLE = "site=layers.2.mlp,step=2,rank=1,persistent=true"
 
 
-@pytest.fixture(scope="module")
-def trace(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trace")
-    run = pairing("record", "--trace", folder / "good.trace", *JOB, "--deterministic", out=folder / "run")
+@pytest.fixture
+def trace(command_here, tmp_path):
+    run = command_here("record", "--trace", "good.trace", *JOB, "--deterministic", out="recorded")
     assert (run.code, run.result["verdict"]) == (0, None) and "recorded a trace" in run.stdout.splitlines()[0]
     assert "--deterministic has no effect" in run.stderr
-    return folder / "good.trace"
+    return tmp_path / "good.trace"
 
 
-@pytest.mark.slow
-def test_the_built_in_job_is_verified_with_no_spare_node(trace, tmp_path):
-    good = pairing("verify", "--trace", trace, "--preset", "soak", out=tmp_path / "good")
+def test_the_built_in_job_is_verified_with_no_spare_node(trace, command_here):
+    good = command_here("verify", "--trace", trace, "--preset", "soak", out="good")
     assert "--preset has no effect" in good.stderr
     assert good.code == 0 and good.result["compared"]["tensors"] == 2 * (39 + 3 * 225)
     assert trace.stat().st_size < 25 * good.result["compared"]["tensors"]
-    bad = pairing("verify", "--trace", trace, *inject(REPEATABLE), out=tmp_path / "bad")
+    bad = command_here("verify", "--trace", trace, *inject(REPEATABLE), out="bad")
     assert (bad.code, bad.first) == (10, (2, 1, "forward", "layers.2.mlp"))
-    other = pairing("verify", "--trace", trace, "--seed", "1", out=tmp_path / "other")
+    other = command_here("verify", "--trace", trace, "--seed", "1", out="other")
     assert other.code == 12 and "--seed" in other.result["reason"]
 
 
@@ -55,14 +51,14 @@ def test_a_damaged_trace_is_refused_or_reads_the_same(trace, tmp_path):
 
 
 @pytest.mark.parametrize("role", ["reference", "suspect"])
-def test_a_trace_outvotes_a_repeatable_fault(trace, tmp_path, role):
-    run = run_job(tmp_path, f"{REPEATABLE},role={role}", tp=2, steps=3, trace=open_voting_trace(trace))
+def test_a_trace_outvotes_a_repeatable_fault(trace, command_here, role):
+    run = command_here("run", *JOB, "--trace", trace, *inject(f"{REPEATABLE},role={role}"))
     assert (run.code, run.result["culprit"]["role"], run.result["culprit"]["rank"]) == (11, role, 1)
 
 
-@pytest.mark.slow
-def test_a_trace_from_another_environment_does_not_vote(trace, tmp_path):
-    run = pairing("run", *JOB, "--trace", trace, *inject(REPEATABLE), out=tmp_path, env={"NCCL_ALGO": "Tree"})
+def test_a_trace_from_another_environment_does_not_vote(trace, command_here, monkeypatch):
+    monkeypatch.setenv("NCCL_ALGO", "Tree")
+    run = command_here("run", *JOB, "--trace", trace, *inject(REPEATABLE))
     assert run.code == 10 and "did not vote: it differs from the reference in NCCL_ALGO" in run.result["reason"]
 
 

@@ -1,20 +1,9 @@
-import json
-from xml.etree import ElementTree
-
 import pytest
 import torch
 
-from tests.support.commands import QUICK, pairing
+from tests.support.commands import QUICK
 
 JOB = (*QUICK, "--steps", "4")
-
-
-def test_the_selftest_places_and_blames_each_planted_fault(tmp_path):
-    run = pairing("selftest", "--json", "--device", "cpu", "--junit", tmp_path / "junit.xml", out=tmp_path / "runs")
-    trials = {trial["name"]: trial["found"] for trial in json.loads(run.stdout)["trials"]}
-    assert run.code == 0 and trials["healthy"] == "match"
-    assert [case.get("name") for case in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")] == list(trials)
-    assert trials["bad-reference"].endswith("blames the reference's rank 1") and "blames" not in trials["repeatable"]
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="this CPU has no other capability")

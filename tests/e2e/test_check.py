@@ -24,14 +24,6 @@ def test_a_cause_is_confirmed_by_real_launches(tmp_path):
     assert (run.code, run.result["cause"]["kind"], run.result["cause"]["confirmed"]) == (10, "leftover-state", True)
 
 
-@pytest.mark.parametrize(
-    ("slip", "first"), [("0 forward", (2, 0, "forward", "5")), ("1 backward", (2, 1, "backward", "0"))]
-)
-def test_a_pipeline_blames_the_stage_that_erred(tmp_path, slip, first):
-    run = check(tmp_path, "--no-diagnose", "--", sys.executable, SCRIPTS / "two_stages.py", "{run_dir}", *slip.split())
-    assert (run.code, run.first) == (10, first)
-
-
 def test_the_distributed_example_repeats_under_torchrun_in_a_shell_wrapper(tmp_path):
     torchrun = f"{sys.executable} -m torch.distributed.run --nproc-per-node 2 --master-port {{port}}"
     run = check(

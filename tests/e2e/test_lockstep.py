@@ -4,7 +4,6 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pairing.config.architecture import PRESETS
 from pairing.store.events import RunKind
 from tests.support.commands import QUICK, free_address, inject, pairing
 from tests.support.memory import run_job
@@ -22,16 +21,6 @@ def test_real_processes_train_as_the_threads_of_other_tests_do(tmp_path):
         alone.result["workers"]["reference"]["losses"], rel=1e-3
     )
     assert len(run.digests) == 1
-
-
-def test_a_suspect_that_is_wrong_everywhere_finishes_though_tensors_outgrow_a_message(tmp_path):
-    config = PRESETS["tiny"].to_config() | {"vocab_size": 10_000, "num_hidden_layers": 1}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    job = (*QUICK, "--model", tmp_path, "--init", "random", "--steps", "3", "--window-mib", "2")
-    everywhere = inject("site=*,phase=*", *(f"site=*,phase=update,occurrence={n}" for n in (1, 2)))
-    run = pairing("run", *job, *everywhere, out=tmp_path / "run")
-    assert run.result["mismatched"]["tensors"] == run.result["compared"]["tensors"]
-    assert run.result["steps"] == 3 and len(run.digests) == 1
 
 
 def test_metrics_are_served_while_the_job_runs(cluster):

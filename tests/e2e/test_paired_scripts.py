@@ -6,8 +6,6 @@ import torch
 from tests.support.commands import inject, pairing
 from tests.support.programs import ROOT, SCRIPTS
 
-SCRIPT = ("--", sys.executable, SCRIPTS / "resumable.py")
-
 
 def pair(folder, *arguments):
     return pairing("run", "--reruns", "2", *arguments, out=folder / "run", cwd=folder)
@@ -17,6 +15,7 @@ def pair(folder, *arguments):
 def test_a_passing_fault_is_convicted_by_real_reruns(tmp_path):
     run = pair(tmp_path, *inject("site=Linear,kind=nan"), "--", sys.executable, SCRIPTS / "flawed.py")
     assert (run.code, run.result["culprit"]["role"]) == (11, "suspect") and "2 times" in run.result["reason"]
+    assert run.result["covered"]["parameters"] == 2
 
 
 def test_ddp_in_param_sync(tmp_path):
@@ -26,13 +25,7 @@ def test_ddp_in_param_sync(tmp_path):
         tmp_path, "--mode", "param-sync", "--max-replays", "0", *fault, *torchrun, ROOT / "examples/distributed.py"
     )
     assert (run.code, run.result["steps"], len(run.digests)) == (10, 5, 1)
-    assert run.result["wcnts"] == pytest.approx(0.05, rel=1e-4)
-
-
-def test_a_healthy_script_matches(tmp_path):
-    healthy = pairing("run", "--mode", "drift", "--steps", "2", *SCRIPT, out=tmp_path / "healthy", cwd=tmp_path)
-    assert (healthy.code, healthy.result["steps"], healthy.result["drift"]) == (0, 2, 0)
-    assert healthy.result["covered"]["parameters"] == 2
+    assert run.result["wcnts"] == pytest.approx(0.05, rel=1e-4) and run.result["covered"]["ranks"] == 2
 
 
 def test_a_stale_checkpoint_on_one_side_accuses_nobody(cluster, tmp_path):

@@ -25,7 +25,7 @@ def test_a_flip_is_reported_by_bit_and_direction(value, bit):
     found, only = comparison.describe(), [int(each == bit) for each in range(32)]
     expected = ([0] * 32, only) if bits >> bit & 1 else (only, [0] * 32)
     assert (found["bits_set"], found["bits_cleared"]) == expected
-    assert comparison.sample().suspect_bits == [bits ^ 1 << bit]
+    assert comparison.sample()["suspect_bits"].tolist() == [bits ^ 1 << bit]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-folder, bad_rank, bad_pass = sys.argv[1:]
+bad_rank, bad_pass = sys.argv[1:]
 
 
 class Slip(nn.Module):
@@ -18,7 +18,9 @@ class Slip(nn.Module):
 
 
 def train(rank):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    dist.init_process_group(
+        "gloo", init_method=f"file://{os.getcwd()}/store-{os.environ['PAIRING_RUN']}", rank=rank, world_size=2
+    )
     torch.manual_seed(0)
     # The later stage meets an error of the first at once, and the first meets one of the later early in its step.
     before, after = ((5, 0), (1, 9))[rank]
@@ -37,5 +39,4 @@ def train(rank):
         optimizer.step()
 
 
-torch.optim.SGD([nn.Parameter()])  # Its imports take seconds, so they come before the fork.
 torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")

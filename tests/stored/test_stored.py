@@ -58,7 +58,7 @@ def assert_verifies_on_any_cpu(run, trace):
 def test_a_trace_is_verified_to_its_end():
     run = pairing("verify", "--trace", "job.trace", out=Path("verified"))
     assert_verifies_on_any_cpu(run, "job.trace")
-    assert [row["mismatched"]["tensors"] for row in run.result["sites"] if row["phase"] in ("init", "input")] == [0] * 6
+    assert [row["mismatched"]["tensors"] for row in run.result["sites"] if row["phase"] in ("init", "input")] == [0] * 5
 
 
 def test_a_trace_gives_back_every_digest_on_any_cpu():

@@ -3,6 +3,7 @@ import pytest
 from pairing.attach.launcher import CommandRunner
 from pairing.cli.main import dispatch
 from tests.support.commands import Cluster, Run
+from tests.support.memory import run_in_memory
 from tests.support.preloaded import Preloaded
 
 
@@ -47,8 +48,13 @@ def preloaded():
 
 @pytest.fixture
 def command_here(preloaded, tmp_path, monkeypatch, capsys):
-    """Runs a command line in this process and in `tmp_path`. A script's launches are preloaded."""
+    """Runs a command line in this process, in `tmp_path`.
+
+    A script's launches are preloaded, and a job runs in memory.
+    """
     monkeypatch.setattr(CommandRunner, "run", lambda *arguments: preloaded.run(*arguments))
+    for module in ("fleet.local", "fleet.selftest", "determinism.traces"):
+        monkeypatch.setattr(f"pairing.{module}.run_locally", run_in_memory)
     monkeypatch.chdir(tmp_path)
 
     def run(command, *arguments, out="run"):

@@ -19,13 +19,14 @@ from pairing.attach.launcher import CommandRunner, Outcome
 from pairing.attach.options import AttachOptions
 from pairing.attach.sink import Sink
 from pairing.attach.source import Source
+from pairing.attribution.trace_vote import open_voting_trace
 from pairing.config.job import Job
 from pairing.config.network import ServerOptions
 from pairing.coordinator.router import Router
 from pairing.coordinator.supervisor import WorkerSupervisor
 from pairing.probe.keys import Workload
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import PROTOCOL, Mailbox
+from pairing.protocol.wire import MAX_FRAME_BYTES, PROTOCOL, Mailbox
 from pairing.report.result import result_json
 from pairing.report.summary import summary
 from pairing.store.events import RunKind, Started
@@ -73,6 +74,7 @@ class MemoryLink:
                 self._inbox.put(message)
 
     def _count(self, frame):
+        assert frame.ByteSize() <= MAX_FRAME_BYTES
         self._network.router.wire_bytes += frame.ByteSize()
         return frame
 
@@ -183,13 +185,20 @@ class Network:
         link.send(life.send(inbox.get().decision))
 
 
-def run_job(folder, *faults, kind=RunKind.PAIR, trace=None, record=None, **options):
+def run_job(folder, *faults, kind=RunKind.PAIR, **options):
     """The built-in job, small unless `options` say otherwise."""
-    started = Started(
-        job=Job(**{"seq_len": 16, "batch_size": 2, "device": "cpu", "inject": faults} | options), kind=kind
-    )
-    network = Network(folder, started, trace)
+    job = Job(**{"seq_len": 16, "batch_size": 2, "device": "cpu", "inject": faults} | options)
+    return _train(Network(folder, Started(job=job, kind=kind)))
 
+
+def run_in_memory(started, server, out, *_companions, worker_arguments=()):
+    """In place of `run_locally`, for the built-in job."""
+    network = Network(out, started, server.trace and open_voting_trace(server.trace))
+    _train(network, record=Path(worker_arguments[1]) if "--record" in worker_arguments else None)
+    return network.journal
+
+
+def _train(network, record=None):
     def work(plan):
         inputs, outcome = load_inputs(plan.job), pb.Exit()
 

@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -7,6 +8,7 @@ from pairing.compare.alignment import Pair
 from pairing.config.architecture import PRESETS
 from pairing.config.preflight import sites
 from pairing.store.events import RunKind
+from tests.support.commands import QUICK, inject
 from tests.support.memory import run_job, this_rank
 
 GRID = {"tp": 2, "dp": 2, "steps": 4, "micro_batches": 2}
@@ -76,3 +78,13 @@ def test_a_suspect_that_hides_its_mismatches_is_caught_by_the_checksum(tmp_path,
     assert (run.code, run.first) == (10, (2, 0, "forward", "(roll-up digest)")) and run.result["mismatched"][
         "tensors"
     ] == 2
+
+
+def test_a_suspect_that_is_wrong_everywhere_finishes_though_tensors_outgrow_a_message(command_here, tmp_path):
+    config = PRESETS["tiny"].to_config() | {"vocab_size": 10_000, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = (*QUICK, "--model", tmp_path, "--init", "random", "--steps", "3", "--window-mib", "2")
+    everywhere = inject("site=*,phase=*", *(f"site=*,phase=update,occurrence={n}" for n in (1, 2)))
+    run = command_here("run", *job, *everywhere)
+    assert run.result["mismatched"]["tensors"] == run.result["compared"]["tensors"]
+    assert run.result["steps"] == 3 and len(run.digests) == 1

@@ -96,3 +96,8 @@ def test_a_script_that_does_not_train_has_no_excuse(tmp_path, role):
 def test_a_script_that_ends_sooner_on_one_side_diverges_without_a_hang(tmp_path, role):
     run = run_script(tmp_path, lambda each: train_net(steps=2 + (each is role)))
     assert (run.code, run.first) == (10, (3, 0, "input", "Net"))
+
+
+def test_a_healthy_script_is_stopped_after_its_steps_and_matches(tmp_path):
+    run = run_script(tmp_path, lambda _: train_net(), mode="drift", steps=2)
+    assert (run.code, run.result["steps"], run.result["drift"]) == (0, 2, 0)

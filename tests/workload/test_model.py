@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pairing.config.data_files import Question
 from pairing.config.job import Job
-from pairing.config.questions import Question
 from pairing.workload.choices import Choices
 from pairing.workload.data import Text
 from pairing.workload.flow import Flow
