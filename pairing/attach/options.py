@@ -55,7 +55,7 @@ class AttachOptions:
     """In a paired run, whether the coordinator has a last step or a duration."""
 
     def save(self) -> str:
-        path = Path(self.folder, "watch.json")
+        path = Path(self.folder, "options.json")
         path.write_text(json.dumps(asdict(self)))
         return str(path)
 

@@ -1,7 +1,6 @@
 """Where a script's probes go: to a stream on disk and, in a paired run, to the other side."""
 
 import multiprocessing
-import multiprocessing.util
 import os
 import sys
 from array import array
@@ -80,10 +79,10 @@ class Sink:
         self._unfinished_loss: float | None = None
 
     def __call__(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context) -> Tensor:
-        tensor = self._probe(key, self._injector(key, tensor), context)
+        kept = self._probe(key, tensor := self._injector(key, tensor), context)
         if self._trace and self.options.trace_to == [*self.stream.id, key.step, ordinal]:
             self._trace.arrive(tensor)
-        return tensor
+        return kept if self._peer else tensor
 
     def end_compute(self, step: int, loss: float | None) -> bool:
         return bool(self._peer and self._peer.end_compute(step, loss and loss / self.world))

@@ -20,6 +20,7 @@ from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in
 from pairing.compare.streams import Ending, StepEnd
 from pairing.probe.keys import NO_CONTEXT, Call, Context, Phase, ProbeKey
 
+_AFTER_REDUCTION = Context(is_received=True)
 _NO_LAST_UPDATE = "no optimizer stepped after the last backward pass, so later weights were not compared"
 
 
@@ -105,7 +106,7 @@ class Source:
         with self._lock, unobserved():
             for name, parameter in self._parameters(optimizer):
                 if parameter.grad is not None:
-                    self._probe(Phase.REDUCED, name, parameter.grad, Context(is_received=True))
+                    self._probe(Phase.REDUCED, name, parameter.grad, _AFTER_REDUCTION)
             self._leave_step_0()
             if self.provenance:
                 self.provenance.before_update(optimizer, self.names)
@@ -119,9 +120,9 @@ class Source:
         with self._lock, unobserved():
             for name, parameter in self._parameters(optimizer):
                 for tensor in tensors_in([parameter, list(optimizer.state.get(parameter, {}).values())]):
-                    self._probe(Phase.UPDATE, name, tensor)
+                    self._probe(Phase.UPDATE, name, tensor, _AFTER_REDUCTION)
             for name, buffer in self.names.buffers_beside([each for _, each in self._parameters(optimizer)]).items():
-                self._probe(Phase.UPDATE, name, buffer)
+                self._probe(Phase.UPDATE, name, buffer, _AFTER_REDUCTION)
             self._end_step(complete=True)
 
     def on_unrepeated_block(self, site: str) -> None:

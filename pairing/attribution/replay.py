@@ -18,13 +18,17 @@ Attempt = Mapping[int, Iterable[Probe]]
 class Replay:
     first: Attempt
     step: int | None = None
-    """That of the mismatch in question. Nothing past it counts: there the first attempt may hold the peer's values."""
+    """The step of the mismatch that is being examined. With none, whole attempts are compared."""
     ordinals: Mapping[int, int] = field(default_factory=dict)
-    """That mismatch, on each rank that has it. The others count only before its step, as they need not keep pace."""
+    """That mismatch's ordinal, by rank. Later probes are left out, since overwrites may have changed them.
+    Ranks that are not listed are compared only up to the step before.
+    """
     checksums: list[int] = field(init=False)
-    """Of the value in question, first attempt first. A replay that differs before it gets there has another."""
+    """Of the value at that mismatch: the first attempt's, then each replay's. Any earlier difference changes it."""
     differences: list[list[Mismatch]] = field(default_factory=list)
     """For each replay, the first of each rank."""
+    took_another_path: bool = False
+    """Some replay made other calls than the first attempt, or made them in another order."""
 
     def __post_init__(self) -> None:
         probes = chain.from_iterable(map(self._up_to_the_step, self.first.values()))
@@ -43,6 +47,8 @@ class Replay:
                         if pair.differs or (pair.suspect and self._is_in_question(pair.suspect)):
                             checksum += checksum_of([pair.reference]) if pair.reference else 1
                         tallies.count(pair)
+                        is_in_place = pair.reference and pair.reference.ordinal == pair.ordinal
+                        self.took_another_path |= pair.is_desynchronized or not is_in_place
                 firsts += [tallies.first] if tallies.first else []
             self.checksums.append(checksum % 2**64)
             self.differences.append(firsts)
@@ -53,8 +59,7 @@ class Replay:
     @property
     def is_flaky(self) -> bool:
         """It took another path, or gave its first result only now and then, as software does and a fault does not."""
-        took_another_path = any(mismatch.desynchronized for firsts in self.differences for mismatch in firsts)
-        return took_another_path or (any(self.differences) and not all(self.differences))
+        return self.took_another_path or (any(self.differences) and not all(self.differences))
 
     def _up_to_the_step(self, probes: Iterable[Probe]) -> Iterable[Probe]:
         return takewhile(lambda probe: self.step is None or probe.key.step <= self.step, probes)

@@ -10,7 +10,7 @@ from pairing.probe.tensors import to_host
 from pairing.store.events import Corrupted
 from pairing.workload.trainer import Trainer
 
-_PARTS = ("master weight", "first status", "second status")
+_PARTS = ("master weight", "first moment", "second moment")
 
 
 class StateCheck:

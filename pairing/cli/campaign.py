@@ -25,8 +25,8 @@ def campaign(
         plan: A TOML file, or the preset standard or quick.
         data: The text to train on, if not the plan's.
         device: The device to train on, if not the plan's.
-        out: A folder for the shown and the report. One that holds this same campaign is resumed.
-        as_json: Print the shown as one JSON object.
+        out: A folder for the tables and the report. One that holds this same campaign is resumed.
+        as_json: Print the tables as one JSON object.
     """
     from pairing.cli import terminal
     from pairing.experiments.campaign import prepare, run_campaign

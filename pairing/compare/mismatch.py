@@ -77,6 +77,8 @@ class Divergence:
     """Where two runs first differ: the same probe, on one rank or on several together."""
 
     mismatches: tuple[Mismatch, ...]
+    firsts: tuple[Mismatch, ...]
+    """The first mismatch of every rank that has one in that step."""
 
     @property
     def mismatch(self) -> Mismatch:
@@ -110,10 +112,11 @@ def first_divergence(mismatches: Iterable[Mismatch]) -> Divergence | None:
     if not (first := min(ordered, key=_order_by_cause, default=None)):
         return None
     together = (each for each in ordered if _order_by_cause(each) == _order_by_cause(first) and each.site == first.site)
-    return Divergence(tuple(together))
+    return Divergence(tuple(together), tuple(each for each in ordered if each.step == first.step))
 
 
-def _order_by_cause(mismatch: Mismatch) -> tuple[int, int, int]:
-    is_victim = mismatch.is_received or mismatch.inputs_equal is False
+def _order_by_cause(mismatch: Mismatch) -> tuple[int, bool, bool, int, int]:
+    had_other_inputs = mismatch.inputs_equal is False
     # Among victims, an activation was sent before the gradient that came back for it.
-    return mismatch.step, is_victim * (1 + list(Phase).index(mismatch.phase)), mismatch.ordinal
+    phase = list(Phase).index(mismatch.phase) if mismatch.is_received or had_other_inputs else 0
+    return mismatch.step, mismatch.is_received, had_other_inputs, phase, mismatch.ordinal

@@ -132,8 +132,10 @@ def _csv_rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[t
 
 
 def _delimiter_of(line: str) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = sorted(_DELIMITERS, key=line.count, reverse=True)  # A name may hold a comma.
     try:
-        return csv.Sniffer().sniff(line[:_LONGEST_SNIFFED], _DELIMITERS).delimiter
+        return sniffer.sniff(line[:_LONGEST_SNIFFED], _DELIMITERS).delimiter
     except csv.Error:  # It has only one cell.
         return ","
 

@@ -45,7 +45,7 @@ class RunOptions(OptionGroup):
     duration: Duration | None = None
     """Run until this time is up, such as 90s or 8h."""
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
-    """auto takes the GPUs of a host that has any, and never falls back to its CPU. A paired script is held to it."""
+    """auto takes the GPUs of a host that has any, and never falls back to its CPU. A paired script must use it."""
     fail_fast: bool = False
     """Stop at the first mismatch, once its step has been replayed."""
 
@@ -104,9 +104,9 @@ class TrainingOptions(OptionGroup):
     weight_decay: Annotated[float, Field(ge=0)] = 0.1
     """AdamW's decay, for matrices only."""
     beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """AdamW's first-status decay."""
+    """AdamW's first-moment decay."""
     beta2: Annotated[float, Field(ge=0, lt=1)] = 0.95
-    """AdamW's second-status decay."""
+    """AdamW's second-moment decay."""
     clip: Annotated[float, Field(ge=0)] = 1.0
     """The largest gradient norm; 0 turns clipping off."""
     sam_rho: Annotated[float, Field(ge=0)] = 0.0

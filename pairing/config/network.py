@@ -57,7 +57,7 @@ class ServerOptions(Options):
     name: str | None = None
     """The `pair` label of the metrics. By default the run folder's name."""
     trace: Path | None = None
-    """A trace of the same job from `pairing record`. As a third trace, it outvotes a repeatable fault."""
+    """A trace of the same job from `pairing record`. Recorded on a third node, it outvotes a repeatable fault."""
     resume: Path | None = None
     """Go on with the run in this folder, from its last checkpoint. Its job and findings are kept."""
     restarts: Annotated[int, Field(ge=0)] = 0
@@ -125,7 +125,7 @@ class Rendezvous(Options):
     rdzv_endpoint: str | None = None
     """The same, as HOST:PORT."""
     rdzv_backend: Literal["static", "c10d"] = "c10d"
-    """Who hosts the store there: with c10d, whichever host has that address; with static, --node-rank 0."""
+    """Who serves the store there: the host that has that address, or with static and --node-rank, node 0."""
     rdzv_id: str = "pairing"
     """Keeps this side's keys in that store apart from others."""
 

@@ -43,7 +43,7 @@ def check_options(job: Job, *, paired: bool) -> None:
 
 
 def check_script_options(job: Job, *, paired: bool) -> None:
-    """An option that a user's script would ignore in silence is refused. Only a pair holds it to a device."""
+    """An option that a user's script would ignore in silence is refused. Only a pair checks its device."""
     if unused := job.built_in_options() + ["device"] * (job.device != "auto" and not paired):
         raise UsageError(f"{flag_of(unused[0])} is for the built-in job; a command sets its own")
 

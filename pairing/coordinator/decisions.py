@@ -54,7 +54,7 @@ def order_inspection(state: RunState, step: int, *, differs: bool) -> Decision |
         return None
     if state.is_script:
         is_fresh = not findings.provenance and not first.mismatch.desynchronized and first.mismatch.step >= step - 1
-        return _about(first.mismatches, Decision.INSPECT) if is_fresh else None
+        return _about(first.firsts, Decision.INSPECT) if is_fresh else None
     # A state check goes with every replay, and with as many mismatches again that are not replayed.
     replayed, checked = ({each.step for each in events} for events in (findings.replays, findings.state_checks))
     is_due = _may_replay(state, step) or len(checked - replayed) < state.job.max_replays

@@ -78,7 +78,7 @@ class Watchdog:
         is_loading = not any(connection.progress for connection in self._needed()) or barrier.has_released_ranks
         if idle <= max(limit, _LOADING_SECONDS * is_loading) or not self._needed():
             return None
-        # Everyone else is waiting for the rank that is furthest behind.
+        # The others are waiting for the rank that is furthest behind.
         last = min(self._needed(), key=lambda each: (each.is_worker, barrier.is_waiting(each.peer_id), each.progress))
         return _failed(Failure.STALLED, last, f"has made no progress for {idle:.0f} s")
 

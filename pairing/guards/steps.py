@@ -12,7 +12,7 @@ from pairing.compare.mismatch import Divergence, Mismatch, first_divergence
 from pairing.guards.anomalies import GradientScaling, LossSpike, ResidualGain, UpdateMonitor
 from pairing.guards.guard import Guard
 from pairing.guards.redundancy import Abft, QkRecompute, ShadowReplica
-from pairing.probe.keys import Probe
+from pairing.probe.keys import Phase, Probe, ProbeKey
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap
 from pairing.store.events import Alarm
@@ -128,8 +128,8 @@ def first_among(ranks: Group, device: torch.device, mine: list[Mismatch], probes
     """The first divergence of a whole group. Its ranks take the same probes, so they exchange only positions."""
     keys = {(probe.key.step, probe.ordinal): probe.key for probe in probes}
     positions = ranks.gather_integers(mine[0].position if mine else (-1, -1), device).tolist()
-    return first_divergence(
-        Mismatch(**keys[step, ordinal]._replace(rank=rank)._asdict(), ordinal=ordinal)
-        for rank, (step, ordinal) in enumerate(positions)
-        if (step, ordinal) in keys
-    )
+    found = []
+    for rank, (step, ordinal) in enumerate(positions):
+        key = keys.get((step, ordinal), ProbeKey(step, 0, Phase.UPDATE, "", 0, rank))  # A spare takes no update.
+        found += [Mismatch(**key._replace(rank=rank)._asdict(), ordinal=ordinal)] if step >= 0 else []
+    return first_divergence(found)

@@ -84,7 +84,7 @@ class Context(NamedTuple):
 
     call: Call = Call.TRAINING
     is_received: bool = False
-    """It may have come from another rank: a pipeline's activation or gradient, or a sum over ranks."""
+    """It may hold another rank's error: it is a pipeline's activation or gradient, or follows a sum over ranks."""
     inputs: int = 0
     """A digest of what it was computed from, or 0."""
 

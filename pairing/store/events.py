@@ -182,7 +182,7 @@ class Corrupted(Record):
 
     rank: int
     site: str
-    part: Literal["master weight", "first status", "second status", "working weight"]
+    part: Literal["master weight", "first moment", "second moment", "working weight"]
 
 
 class StateChecked(Record):

@@ -76,7 +76,7 @@ class Findings:
         self.steps_compared = 0
         """Fewer than the run's steps where a script resumed, and ran only the later ones."""
         self.steps_mismatched = 0
-        """Those in which an error began. Once the sides have drifted apart, none can be told."""
+        """Those in which an error began. After the sides have drifted apart, every step differs and none counts."""
         self.recent: deque[Mismatch] = deque(maxlen=50)
         self.bit_errors = BitErrors()
         self.replays: list[Replayed] = []

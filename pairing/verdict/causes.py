@@ -38,7 +38,10 @@ def _by_phase(state: RunState, divergence: Divergence) -> Iterator[str]:
 
 
 def _by_provenance(state: RunState, divergence: Divergence) -> Iterator[str]:
-    for rank in divergence.ranks:
+    """A collective can carry in what another rank's software did, and then that rank's causes count too."""
+    own = [state.findings.provenance.get((Role.SUSPECT, rank)) for rank in divergence.ranks]
+    is_local = not divergence.mismatch.is_received and all(each and not each.follows_collective for each in own)
+    for rank in divergence.ranks if is_local else range(state.num_ranks):
         ours, theirs = (state.findings.provenance.get((role, rank)) for role in Role)
         if not (ours and theirs):
             continue

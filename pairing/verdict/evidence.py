@@ -170,7 +170,7 @@ def sources_of_mismatch(state: RunState, role: Role, mismatch: Mismatch, ranks: 
         group = set(range(rank - rank % tp, rank - rank % tp + tp))
     else:
         group = {rank}
-    # An update takes the gradient's norm from every rank, and a roll-up stands for a whole stage.
+    # An update takes the gradient's norm from every rank, and a checksum stands for a whole stage.
     is_shared_by_all = mismatch.site == STAGE_CHECKSUM or (mismatch.phase is Phase.UPDATE and len(ranks) > 1)
     return group if group.issuperset(ranks) and not is_shared_by_all else set(range(state.num_ranks))
 

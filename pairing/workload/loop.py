@@ -23,7 +23,7 @@ class Trainable(Protocol):
     def learning_rate(self, step: int) -> float: ...
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
-        """This rank's share of Adam's first and second status, for each parameter."""
+        """This rank's share of Adam's first and second moment, for each parameter."""
 
     def snapshot(self) -> Any: ...
 

@@ -104,9 +104,9 @@ class Trainer:
         if not overwrites and not is_lazy(gradients.square):
             return gradients
         shards = gradients.shards | overwrites
-        settled = Gradients(shards, gradients.loss, sum_of_squares(list(shards.values())))
+        resolved = Gradients(shards, gradients.loss, sum_of_squares(list(shards.values())))
         start_work(self.device)
-        return settled
+        return resolved
 
     def overwrite_state(self, updated: Tensors) -> None:
         for key, tensor in updated.items():

@@ -67,7 +67,8 @@ VICTIMS = [
 @given(st.permutations([CAUSE, *VICTIMS, mismatch(3, rank=5, ordinal=0)]))
 def test_the_first_divergence_is_the_cause_and_none_of_its_victims(mismatches):
     assert first_divergence(mismatches).mismatches == (CAUSE,)
-    assert first_divergence(each for each in mismatches if each is not CAUSE).mismatch == VICTIMS[0]
+    assert first_divergence(each for each in mismatches if each is not CAUSE).mismatch == VICTIMS[2]
+    assert first_divergence(each for each in mismatches if each.is_received).mismatch == VICTIMS[0]
 
 
 @pytest.mark.parametrize("change", HARMLESS)

@@ -97,3 +97,9 @@ def test_a_label_is_read_as_a_spreadsheet_writes_it(tmp_path, label):
 def test_a_label_that_is_no_whole_number_is_refused(tmp_path, label):
     with pytest.raises(UsageError, match="use 0 to 2"):
         read_questions(save(tmp_path, [HEADER, [*ROWS[1][:-1], label]]))
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_comma_in_a_columns_name_is_no_delimiter(tmp_path, delimiter):
+    rows = [[*HEADER, "notes, misc"], *([*row, "x"] for row in ROWS)]
+    assert read_questions(save(tmp_path, rows, delimiter=delimiter)) == QUESTIONS

@@ -164,3 +164,10 @@ def test_a_skipped_batch_whose_loss_is_not_finite_does_not_end_the_run(tmp_path)
         tmp_path, "site=head,kind=nan,step=2,persistent=true", kind=RunKind.TRAIN, guard=["loss-spike"], steps=3
     )
     assert (run.code, run.result["steps"], run.result["alarms"][0]["outcome"]) == (0, 3, "skipped")
+
+
+def test_a_spare_agrees_with_the_others_on_a_fault_in_the_update(tmp_path):
+    faults = "site=head.weight,phase=update,step=2,rank=0,bit=0", "site=head,kind=nan,step=3,persistent=true"
+    run = run_job(tmp_path, *faults, kind=RunKind.TRAIN, guard=["shadow-replica", "loss-spike"], steps=4)
+    (alarm,) = (each for each in run.result["alarms"] if each["guard"] == "loss-spike" and each["step"] == 3)
+    assert (alarm["outcome"], alarm["fault_step"], alarm["phase"]) == ("corruption", 2, "update")

@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -48,6 +49,7 @@ def _launch(arguments, variables, folder, log):
     sys.argv = arguments
     sys.modules["torch"].seed()
     sys.modules["numpy.random"].seed()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
     bootstrap.start()
     runpy.run_path(arguments[0], run_name="__main__")
 

@@ -60,6 +60,6 @@ def train_and_measure(job, mesh):
         "losses": losses,
         "weights": gather_whole(trainer.inputs.architecture, trainer.model.weights, mesh.tp),
         "held": sum(weight.numel() for weight in trainer.model.weights.values()),
-        "owned": sum(status.numel() for status in trainer.optimizer.second_moments.values()),
+        "owned": sum(moment.numel() for moment in trainer.optimizer.second_moments.values()),
         "stream_lengths": {shape[0] for key, shape in spy.shapes.items() if key.site == "layers.0"},
     }

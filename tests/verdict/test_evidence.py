@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pairing.config.job import Job
+from pairing.coordinator.decisions import order_inspection
 from pairing.probe.keys import Phase, Role, Workload
 from pairing.report.result import result_of
 from pairing.report.summary import headline, summary
@@ -176,7 +177,7 @@ def test_a_scripts_device_is_named_only_where_no_collective_ran(events, phase, r
     assert judge(judged(SCRIPT, *events, *WRONG_ONCE, first=mismatch(2, phase=phase))).culprit.rank == rank
 
 
-@pytest.mark.parametrize(("part", "rank"), [("first status", 1), ("working weight", None)])
+@pytest.mark.parametrize(("part", "rank"), [("first moment", 1), ("working weight", None)])
 def test_a_gathered_weight_names_no_device(part, rank):
     assert judge(judged(GRID, *checks(suspect=corrupted(part)))).culprit.rank == rank
 
@@ -189,3 +190,15 @@ def test_a_fault_that_is_seen_once_says_so(role):
     repeated = [*JOB, mismatch(1), *attempts(1, "aa", "bb"), Voted(against=role), step(1, mismatched=ONE_WRONG)]
     said = ["seen once: soak again before returning" in headline(RunState.of(each)) for each in (once, twice, repeated)]
     assert said == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("own", "verdict"), [({}, "faulty"), ({"follows_collective": True}, "diverged"), (None, "diverged")]
+)
+def test_another_ranks_software_blocks_an_accusation_where_a_collective_could_carry_it(own, verdict):
+    drew = mismatch(2, rank=0, ordinal=3, inputs_equal=False)
+    generators = [Provenance(role=role, rank=0, generators={"G": f"0:{role}"}) for role in Role]
+    order = order_inspection(RunState.of([*SCRIPT, drew, mismatch(2)]), 2, differs=True)
+    assert order.suspect == {0: 3, 1: 5}
+    state = judged(SCRIPT, drew, *generators, *([] if own is None else provenance(**own)), *WRONG_ONCE)
+    assert (state.findings.first.rank, judge(state).verdict) == (1, verdict)

@@ -1,5 +1,6 @@
 """A user's script as a pair."""
 
+from collections import Counter
 from itertools import count
 
 import pytest
@@ -101,3 +102,16 @@ def test_a_script_that_ends_sooner_on_one_side_diverges_without_a_hang(tmp_path,
 def test_a_healthy_script_is_stopped_after_its_steps_and_matches(tmp_path):
     run = run_script(tmp_path, lambda _: train_net(), mode="drift", steps=2)
     assert (run.code, run.result["steps"], run.result["drift"]) == (0, 2, 0)
+
+
+@pytest.mark.parametrize("change", ["evaluation inside", "parameter order"])
+def test_a_first_launch_that_took_a_path_of_its_own_accuses_nobody(tmp_path, change):
+    """As with a cold cache, whatever made it differ is gone in its reruns."""
+    launches = Counter()
+
+    def script(role):
+        launches[role] += 1
+        train_net(*[change] * (role is Role.SUSPECT and launches[role] == 1))
+
+    run = run_script(tmp_path, script, "site=second.0,step=2")
+    assert (run.code, run.first, run.result["replays"][1]["wavered"]) == (10, (2, 0, "forward", "second.0"), True)
