@@ -31,7 +31,7 @@ def unequal_causes(state: RunState, divergence: Divergence) -> list[str]:
 
 
 def _by_phase(state: RunState, divergence: Divergence) -> Iterator[str]:
-    if divergence.mismatch.phase is Phase.INPUT:
+    if divergence.mismatch.phase is Phase.INPUT and not divergence.mismatch.only_on:
         yield "that is an input, so their data differ"
     elif divergence.mismatch.phase is Phase.INIT and state.is_script:
         yield "the script starts from other weights"

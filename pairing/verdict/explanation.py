@@ -41,8 +41,10 @@ def _repeatability(state: RunState, divergence: Divergence) -> str:
         if not (peer := peer_of(state, replay)):
             return f"{observed}, and the {replay.role.peer} was not replayed"
         observed += f" while the {peer.role} repeated its own {peer.times} of {peer.times} times"
-        if replay.flaky or not gave_the_peers_value(replay, peer):
+        if not gave_the_peers_value(replay, peer):
             return f"{observed}, but its replays did not all give the {peer.role}'s value"
+        if replay.flaky:
+            return f"{observed}, but its reruns took another path or gave several results, as software does"
         return observed
 
     replays = {replay.role: replay for replay in state.findings.replays if replay.step == divergence.mismatch.step}
