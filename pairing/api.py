@@ -72,7 +72,7 @@ def check(
         check_command(subject)
 
     def make_subject(scratch: Path, logs: Path) -> Subject:
-        return _Function(subject, scratch) if callable(subject) else Command(CommandRunner(subject, scratch), logs, {})
+        return _Function(subject, scratch) if callable(subject) else Command(subject, {}, scratch, logs)
 
     with tempfile.TemporaryDirectory(prefix="pairing-") as temporary:
         state = check_determinism(make_subject, options, Path(out or temporary)).state

@@ -2,12 +2,12 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from subprocess import PIPE, STDOUT, Popen
 from typing import BinaryIO
 
 import psutil
@@ -24,14 +24,7 @@ class Child:
     """Runs in a session of its own, so that Ctrl-C reaches only the parent, which then decides."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: BinaryIO) -> None:
-        self._process = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        self._process = Popen(command, env=environment, stdin=PIPE, stdout=PIPE, stderr=STDOUT, start_new_session=True)
         self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
         self._pump = threading.Thread(target=self._copy_output, args=(log,), daemon=True)
         self._pump.start()

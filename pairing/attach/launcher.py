@@ -120,9 +120,7 @@ class CommandRunner:
         child.close_input()
         return child
 
-    def run(
-        self, options: AttachOptions, variables: Mapping[str, str], log: BinaryIO, deadline: float | None = None
-    ) -> Outcome:
+    def run(self, options: AttachOptions, variables: dict[str, str], log: BinaryIO, deadline: float | None) -> Outcome:
         options = self.prepare(options)
         return finish(self.start(options, variables, log), options, deadline)
 

@@ -20,7 +20,7 @@ from pairing.attach.options import AttachOptions, Pin
 from pairing.attach.pins import Leftovers
 from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.signals import Signals
-from pairing.attach.sink import Peer, Sink, rank_and_world
+from pairing.attach.sink import Join, Sink, rank_and_world
 from pairing.attach.source import Source
 from pairing.compare.operators import allocates
 from pairing.compare.streams import OPEN_SUFFIX
@@ -47,9 +47,7 @@ def leave_process(options: AttachOptions) -> NoReturn:
     os._exit(0)
 
 
-def attach_to_process(
-    options: AttachOptions, leftovers: Leftovers, signals: Signals, join: Callable[[Sink], Peer] | None
-) -> None:
+def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Signals, join: Join | None) -> None:
     """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
 
     def open_sink(options: AttachOptions, device: torch.device, provenance: ProvenanceLog | None) -> Sink:

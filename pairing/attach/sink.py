@@ -16,8 +16,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from pairing.attach.operator_trace import OperatorTrace
 from pairing.attach.options import AttachOptions
-from pairing.attach.provenance import ProvenanceLog
-from pairing.attach.software import loaded_software
+from pairing.attach.provenance import ProvenanceLog, loaded_software
 from pairing.compare.streams import SCRIPT, Ending, StepEnd, StreamWriter
 from pairing.hardware.environment import describe_machine
 from pairing.probe.digest import algorithm
@@ -55,6 +54,9 @@ class Peer(Protocol):
     def close(self, final_digest: int, unfinished_loss: float | None) -> None: ...
 
 
+Join = Callable[["Sink"], Peer]
+
+
 class Sink:
     """It is opened at the first probe, when the rank is known. `end_compute` and `end_step` say whether to stop."""
 
@@ -64,7 +66,7 @@ class Sink:
         device: torch.device,
         provenance: ProvenanceLog | None,
         trace: OperatorTrace | None = None,
-        join: "Callable[[Sink], Peer] | None" = None,
+        join: Join | None = None,
     ) -> None:
         self.options, self.provenance, self._trace = options, provenance, trace
         self.rank, self.world = rank_and_world()

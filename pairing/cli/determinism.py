@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +27,6 @@ def check(
 
     In the command, {run_dir} becomes a fresh folder for each launch, and {port} a free port.
     """
-    from pairing.attach.launcher import CommandRunner
     from pairing.cli import terminal
     from pairing.determinism.check import check_determinism
     from pairing.determinism.diagnosis import MAX_RERUNS
@@ -36,13 +36,8 @@ def check(
     varied = parse_vary(options.vary)
     terminal.announce_launches(command, options.num_runs + (0 if options.no_diagnose else MAX_RERUNS))
     with terminal.spinner("running the command"):
-        journal = check_determinism(
-            lambda scratch, logs: Command(CommandRunner(command, scratch), logs, varied),
-            options,
-            output.out,
-            tuple(sys.argv[1:]),
-            terminal.log.info,
-        )
+        subject = partial(Command, command, varied)
+        journal = check_determinism(subject, options, output.out, tuple(sys.argv[1:]), terminal.log.info)
     return terminal.conclude(journal, output)
 
 

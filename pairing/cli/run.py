@@ -32,7 +32,7 @@ def run_here(job: Job, server: ServerOptions, output: Output, command: tuple[str
     job = job_to_run(job, server.resume)
     terminal.preflight(job, command, paired=is_pair, most_launches=2 * (1 + job.reruns))
     started = Started(job=job, kind=RunKind.PAIR if is_pair else RunKind.TRAIN, command_line=tuple(sys.argv[1:]))
-    journal = run_locally(started, server, output.out, terminal.progress, worker_arguments=("--", *command))
+    journal = run_locally(started, server, output.out, terminal.progress, worker_flags=("--", *command))
     return terminal.conclude(journal, output)
 
 
@@ -68,7 +68,7 @@ def coordinator(
     """Run the coordinator alone. It hands the job to two workers, which may start before or after it.
 
     Args:
-        listen: HOST:PORT for the workers to dial. Off loopback it needs a token.
+        listen: HOST:PORT for the workers to connect to. Off loopback it needs a token.
         no_token: Listen off loopback without a token. Whoever reaches the port can then read and overwrite weights.
     """
     from pairing.cli import terminal

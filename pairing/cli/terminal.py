@@ -74,12 +74,8 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
                 if state.compares:
                     status.append(f"{state.findings.mismatched.overall().tensors:,} mismatches")
-                shown.update(
-                    task,
-                    completed=state.training.steps,
-                    total=state.planned_steps,
-                    description=", ".join(status) or "training",
-                )
+                description = ", ".join(status) or "training"
+                shown.update(task, completed=state.training.steps, total=state.planned_steps, description=description)
 
         journal.watchers.append(show)
         yield

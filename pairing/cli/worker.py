@@ -40,7 +40,7 @@ def worker(
     Args:
         role: reference on the healthy node, suspect on the flagged one.
         coordinator: The coordinator's HOST:PORT.
-        wait: How long to keep dialling a coordinator that is not up yet.
+        wait: How long to keep connecting to a coordinator that is not up yet.
         model: Where this node keeps the job's model, if elsewhere.
         data: Where this node keeps the job's data, if elsewhere.
         eval_data: Where this node keeps the job's test questions, if elsewhere.

@@ -12,11 +12,8 @@ _HIDDEN = "REDACTED"
 
 def redact(words: Iterable[str]) -> tuple[str, ...]:
     """Hides what follows a flag such as --hf-token, and the values of variables such as HF_TOKEN."""
-    values = [
-        value
-        for name, value in os.environ.items()
-        if len(value) >= _SHORTEST and re.search(f"{_SECRET_NAME}$", name, re.I)
-    ]
+    secrets = (value for name, value in os.environ.items() if re.search(f"{_SECRET_NAME}$", name, re.I))
+    values = [value for value in secrets if len(value) >= _SHORTEST]
     redacted: list[str] = []
     for word in words:
         before = redacted[-1] if redacted else ""

@@ -11,7 +11,7 @@ from pairing.config.job import Mode
 from pairing.coordinator.router import PeerId
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import to_tally
+from pairing.protocol.wire import to_tally
 from pairing.store.events import Replayed, Step
 
 T = TypeVar("T")

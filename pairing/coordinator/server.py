@@ -3,11 +3,10 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import structlog
 from prometheus_client import CollectorRegistry, write_to_textfile
@@ -22,7 +21,6 @@ from pairing.coordinator.resuming import can_restart, resume
 from pairing.coordinator.router import Router
 from pairing.coordinator.service import Service
 from pairing.coordinator.supervisor import WorkerSupervisor, shut_down_workers
-from pairing.coordinator.watchdog import Watchdog
 from pairing.errors import UsageError
 from pairing.report.metrics import RunCollector
 from pairing.report.result import result_json
@@ -38,34 +36,25 @@ _PAGE_SECONDS = 2.5
 _FINISHING_SECONDS = 5
 
 Check = Callable[[], Failed | None]
-Companion = Callable[[Journal, Address], AbstractContextManager[Check | None]]
+RunContext = Callable[[Journal, Address], AbstractContextManager[Check | None]]
 """Something that lives as long as the run, such as local workers or a progress bar."""
 
 
-class Received(NamedTuple):
-    name: str
-    time: float
+Stops = list[tuple[str, float]]
+"""The name and time of each signal that has asked the coordinator to stop. It reads them when that is safe."""
 
 
-class StopSignals:
-    """Collects the signals that ask the coordinator to stop, for it to read when that is safe."""
-
-    def __init__(self) -> None:
-        self.received: list[Received] = []
-        self._earlier_handlers: dict[signal.Signals, Any] = {}
-
-    def __enter__(self) -> "StopSignals":
-        under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+@contextmanager
+def _stop_signals() -> Iterator[Stops]:
+    received: Stops = []
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
-            self._earlier_handlers[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._earlier_handlers.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _frame: object) -> None:
-        self.received.append(Received(signal.Signals(number).name, time.monotonic()))
+            earlier = signal.signal(
+                number, lambda got, _: received.append((signal.Signals(got).name, time.monotonic()))
+            )
+            stack.callback(signal.signal, number, earlier)
+        yield received
 
 
 @dataclass(frozen=True)
@@ -77,7 +66,7 @@ class Coordinator:
     out: Path | None
     security: Security = field(default_factory=Security)
 
-    def run(self, *companions: Companion) -> Journal:
+    def run(self, *contexts: RunContext) -> Journal:
         if self.server.http_token and not self.token:
             raise UsageError(f"--http-token needs a token; set {TOKEN_VARIABLE}")
         if not self.server.resume:
@@ -85,14 +74,12 @@ class Coordinator:
         if (textfile := self.server.textfile) and not textfile.parent.is_dir():
             raise UsageError(f"--textfile {textfile}: there is no folder {textfile.parent}")
         attempt: Coordinator | None = self
-        with StopSignals() as signals:
+        with _stop_signals() as signals:
             while attempt:
-                journal, attempt = asyncio.run(attempt._run(companions, signals))
+                journal, attempt = asyncio.run(attempt._run(contexts, signals))
         return journal
 
-    async def _run(
-        self, companions: tuple[Companion, ...], signals: StopSignals
-    ) -> "tuple[Journal, Coordinator | None]":
+    async def _run(self, contexts: tuple[RunContext, ...], signals: Stops) -> "tuple[Journal, Coordinator | None]":
         """Returns the run as it ended, and the coordinator that is to resume it, if any."""
         server = self.server
         trace = open_voting_trace(server.trace) if server.trace else None
@@ -105,10 +92,9 @@ class Coordinator:
             journal = Journal(RunFolder.create(self.out), self.started, result_json)
         state, path = journal.state, journal.folder.path
         supervisor = WorkerSupervisor(journal, router, server, trace)
-        barrier, watchdog = supervisor.barrier, supervisor.watchdog
-        registry = CollectorRegistry()
-        registry.register(RunCollector(state, watchdog.liveness, server.name or path.resolve().name))
-        site = web.Site(state, watchdog.liveness, registry, self.token if server.http_token else "")
+        liveness, registry = supervisor.watchdog.liveness, CollectorRegistry()
+        registry.register(RunCollector(state, liveness, server.name or path.resolve().name))
+        site = web.Site(state, liveness, registry, self.token if server.http_token else "")
 
         async with AsyncExitStack() as stack:
             await service.server.start()
@@ -117,10 +103,10 @@ class Coordinator:
             if server.textfile:
                 stack.callback(asyncio.create_task(_keep_writing(server.textfile, registry)).cancel)
             log.info("listening", page=f"http://{http.for_others()}/", grpc=str(address), out=str(path))
-            with ExitStack() as company:
-                checks = [company.enter_context(companion(journal, address)) for companion in companions]
-                await _supervise(barrier, watchdog, state, signals, [supervisor.inspect, *filter(None, checks)])
-                restart = server.restarts > 0 and can_restart(state) and not signals.received
+            with ExitStack() as entered:
+                checks = [entered.enter_context(context(journal, address)) for context in contexts]
+                await _supervise(supervisor, state, signals, [supervisor.inspect, *filter(None, checks)])
+                restart = server.restarts > 0 and can_restart(state) and not signals
                 await shut_down_workers(router, state, restart)
             if not restart:
                 await self._linger(state, site, signals)
@@ -129,33 +115,32 @@ class Coordinator:
         again = server.model_copy(update={"resume": path, "restarts": server.restarts - 1, "http": str(http)})
         return journal, replace(self, server=again, listen=address, out=None)
 
-    async def _linger(self, state: RunState, site: web.Site, signals: StopSignals) -> None:
+    async def _linger(self, state: RunState, site: web.Site, signals: Stops) -> None:
         """Lets Prometheus, and a page that is open, fetch the last values."""
         seconds = _PAGE_SECONDS if time.monotonic() - site.last_viewed < _PAGE_SECONDS else 0
-        if self.server.linger and not signals.received:
+        if self.server.linger and not signals:
             log.info("ended; still serving", verdict=judge(state).verdict, linger=self.server.linger)
             seconds = parse_duration(self.server.linger)
-        deadline, num_signals = time.monotonic() + seconds, len(signals.received)
-        while time.monotonic() < deadline and len(signals.received) == num_signals:
+        deadline, num_signals = time.monotonic() + seconds, len(signals)
+        while time.monotonic() < deadline and len(signals) == num_signals:
             await asyncio.sleep(_TICK_SECONDS)
 
 
-async def _supervise(
-    barrier: StepBarrier, watchdog: Watchdog, state: RunState, signals: StopSignals, checks: list[Check]
-) -> None:
+async def _supervise(supervisor: WorkerSupervisor, state: RunState, signals: Stops, checks: list[Check]) -> None:
+    barrier, watchdog = supervisor.barrier, supervisor.watchdog
     while not state.ended:
         await asyncio.sleep(_TICK_SECONDS)
         watchdog.allow_for_own_pause()
-        if signals.received:
+        if signals:
             _stop(barrier, signals)
         elif failed := next(filter(None, (check() for check in [*checks, watchdog.inspect])), None):
             barrier.fail(failed)
 
 
-def _stop(barrier: StepBarrier, signals: StopSignals) -> None:
+def _stop(barrier: StepBarrier, signals: Stops) -> None:
     """After its last step a run gets a moment to reach its verdict, unless it is told again to stop."""
-    name, received = signals.received[0]
-    may_finish = len(signals.received) == 1 and time.monotonic() < received + _FINISHING_SECONDS
+    name, received = signals[0]
+    may_finish = len(signals) == 1 and time.monotonic() < received + _FINISHING_SECONDS
     if not (barrier.has_done_the_last_step and may_finish):
         barrier.end(None if barrier.has_finished else f"stopped by {name}")
 

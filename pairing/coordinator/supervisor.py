@@ -168,7 +168,7 @@ def _failure_of(role: Role, outcome: pb.Exit) -> Failed:
 
 
 async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:
-    """Tells every worker the verdict, or to dial again, and gives them a moment to hang up."""
+    """Tells every worker the verdict, or to connect again, and gives them a moment to hang up."""
     router.is_closing = True
     judgement, problem = judge(state), state.usage_problem
     culprit = judgement.culprit

@@ -1,5 +1,6 @@
 """What a check runs several times, and the runs that come of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -21,14 +22,9 @@ class Subject(Protocol):
         """A rerun of run `number` sees the same `PAIRING_RUN`, and the same varied values."""
 
 
-@dataclass
 class Command:
-    runner: CommandRunner
-    logs: Path
-    varied: dict[str, list[str]]
-    num_launches: int = 0
-
-    def __post_init__(self) -> None:
+    def __init__(self, command: Sequence[str], varied: dict[str, list[str]], scratch: Path, logs: Path) -> None:
+        self.runner, self.varied, self.logs, self.num_launches = CommandRunner(command, scratch), varied, logs, 0
         self.pins = tuple(pin for pin in Pin if pin is not Pin.ENVIRONMENT or self.varied)
 
     def run(self, number: int, attach: AttachOptions, deadline: float | None = None) -> Outcome:

@@ -5,14 +5,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from pairing.attach.launcher import CommandRunner
 from pairing.attach.options import AttachOptions, Pin
 from pairing.attribution.replay import Replay
 from pairing.compare.mismatch import first_divergence
 from pairing.compare.streams import read_streams
 from pairing.compare.trace import Manifest, Trace, write_trace
 from pairing.config.network import ServerOptions
-from pairing.coordinator.server import Companion
+from pairing.coordinator.server import RunContext
 from pairing.determinism.check import study
 from pairing.determinism.subjects import Command
 from pairing.errors import UsageError
@@ -29,11 +28,11 @@ def _attach_options(manifest: Manifest, steps: int | None) -> AttachOptions:
     return AttachOptions(stop_after=steps, deterministic=manifest.deterministic, inject=list(job.inject), seed=job.seed)
 
 
-def _train_recording(started: Started, out: Path | None, streams: Path, progress: Companion) -> Journal:
-    return run_locally(started, ServerOptions(), out, progress, worker_arguments=("--record", str(streams)))
+def _train_recording(started: Started, out: Path | None, streams: Path, progress: RunContext) -> Journal:
+    return run_locally(started, ServerOptions(), out, progress, worker_flags=("--record", str(streams)))
 
 
-def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ...], progress: Companion) -> Journal:
+def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ...], progress: RunContext) -> Journal:
     """Writes the trace only if the run reached its end."""
     started = Started(job=manifest.job, kind=RunKind.RECORD, command_line=line)
 
@@ -48,7 +47,7 @@ def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ..
         return journal
 
     with study(started, out) as (journal, scratch):
-        command = Command(CommandRunner(manifest.command, scratch), journal.folder.logs, {})
+        command = Command(manifest.command, {}, scratch, journal.folder.logs)
         outcome = command.run(1, _attach_options(manifest, manifest.job.steps))
         for event in [*recorded_events(outcome.streams), *outcome.failed(Role.REFERENCE)]:
             journal.record(event)
@@ -58,7 +57,7 @@ def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ..
     return journal
 
 
-def verify_job(trace: Trace, started: Started, out: Path | None, progress: Companion) -> Journal:
+def verify_job(trace: Trace, started: Started, out: Path | None, progress: RunContext) -> Journal:
     with study(started, out) as (journal, scratch):
         (streams := scratch / "streams").mkdir()
         alone = _train_recording(Started(job=started.job, kind=RunKind.RECORD), scratch / "run", streams, progress)
@@ -80,7 +79,7 @@ def verify_command(trace: Trace, started: Started, out: Path | None, again: Mani
     if last_step is not None and last_step <= step_offset:
         raise UsageError(f"--step-offset {step_offset} is past the trace's {last_step} steps")
     with study(started, out) as (journal, scratch):
-        command = Command(CommandRunner(again.command, scratch), journal.folder.logs, {})
+        command = Command(again.command, {}, scratch, journal.folder.logs)
         attach = _attach_options(again, last_step and last_step - step_offset)
         outcome = command.run(2, attach)
         pair = StreamPair(trace.streams, outcome.streams, last_step, step_offset, bool(outcome.failure))

@@ -122,11 +122,8 @@ class CampaignTables:
                 "median_drift": median(drifts or [0.0]),
                 "loss_gap_p90": _high([_gap(row) for row in rows if row["changed"]]),
             }
-            table.append(
-                {"training": "with SAM" if name == SAM else "plain"}
-                | {each: counts[each] for each in OUTCOMES}
-                | figures
-            )
+            outcomes = {each: counts[each] for each in OUTCOMES}
+            table.append({"training": "with SAM" if name == SAM else "plain"} | outcomes | figures)
         return table
 
     def totals(self) -> Row:

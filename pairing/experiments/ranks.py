@@ -67,10 +67,8 @@ def _run_rank(campaign: Campaign, folder: Path, inputs: JobInputs, with_spare: M
         steps = (range(step, step + 1) for step in range(1, campaign.clean_steps + 1))
         runs = ([each.run(step, Tap(), lockstep=True).probes for each in (one, other)] for step in steps)
         differ = sum(any(pair.differs for pair in align(*probes)) for probes in runs)
-        write(
-            LOCKSTEP,
-            {"number": "clean", "differ": int(one.trainer.mesh.world.sum(torch.tensor(differ, device=device)))},
-        )
+        differ = int(one.trainer.mesh.world.gather_integers([differ], device).sum())
+        write(LOCKSTEP, {"number": "clean", "differ": differ})
 
 
 def _run_faults(

@@ -57,22 +57,15 @@ def write_report(folder: Path, tables: CampaignTables) -> None:
         "array": [row["recall_high"] - row["recall"] for row in detectors],
         "arrayminus": [row["recall"] - row["recall_low"] for row in detectors],
     }
-    recall = go.Bar(
-        y=[row["detector"] for row in detectors],
-        x=[row["recall"] for row in detectors],
-        error_x=errors,
-        orientation="h",
-    )
+    names, recalls = ([row[column] for row in detectors] for column in ("detector", "recall"))
+    recall = go.Bar(y=names, x=recalls, error_x=errors, orientation="h")
     parts = ["<h1>Fault-injection campaign</h1><p>Every fault here was injected.</p>", _html([tables.totals()])]
     parts += ["<h2>Detectors</h2>", _plot([recall], "recall, with its 95% interval", with_library=True)]
     parts.append(_html(detectors))
     for by in ("site", "phase", "bit", "elements"):
         rows = [row for row in vulnerability if row["by"] == by]
         parts += [f"<h2>Unguarded outcomes by {by}</h2>", _plot(_outcomes(rows, "value"), "faults")]
-    parts += [
-        "<h2>Sharpness-aware minimisation</h2>",
-        _plot(_outcomes(stability, "training"), "faults"),
-        _html(stability),
-    ]
+    parts += ["<h2>Sharpness-aware minimisation</h2>", _plot(_outcomes(stability, "training"), "faults")]
+    parts.append(_html(stability))
     head = f'<!doctype html><meta charset="utf-8"><title>Pairing campaign</title><style>{_STYLE}</style>'
     (folder / "report.html").write_text(head + "".join(parts), encoding="utf-8")

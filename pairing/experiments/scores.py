@@ -28,10 +28,8 @@ def save_and_score(trainer: Trainer, suspect_masters: dict[str, Tensor], num_ste
         return None
     if suspect_masters:
         models["reseeded"] = _reseeded(trainer, num_steps, tap)
-    choices = {
-        name: questions.answer(Llama(inputs.architecture, weights), trainer.mesh, tap)
-        for name, weights in models.items()
-    }
+    llamas = {name: Llama(inputs.architecture, weights) for name, weights in models.items()}
+    choices = {name: questions.answer(llama, trainer.mesh, tap) for name, llama in llamas.items()}
     return Scores(
         questions=len(questions.labels),
         accuracy={name: _agreement(chosen, questions.labels) for name, chosen in choices.items()},

@@ -94,11 +94,8 @@ class _Loop:
         if self.loss_scale != 1 and _has_float16(loss):
             raise ValueError("gradient-scaling would overflow float16; use bfloat16, or leave that guard out")
         (loss * self.loss_scale).backward()
-        gradients = {
-            name: each.grad.div_(self.loss_scale)
-            for name, each in self._model.named_parameters()
-            if each.grad is not None
-        }
+        parameters = self._model.named_parameters()
+        gradients = {name: each.grad.div_(self.loss_scale) for name, each in parameters if each.grad is not None}
         flow.watch(Phase.FORWARD, "loss", loss.detach())
         flow.watch_all(Phase.REDUCED, gradients)
         return Gradients(gradients, loss.detach(), sum_of_squares(list(gradients.values())))

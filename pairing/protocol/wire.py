@@ -1,8 +1,12 @@
-"""What both ends of a session agree on, and how each message arrives once and in order over streams that may break."""
+"""What both ends of a session agree on: its limits, what messages carry, and how each arrives once and in order."""
 
 from collections import deque
 from itertools import islice
 
+from pairing.attribution.replay import Replay
+from pairing.compare.mismatch import Record
+from pairing.compare.tallies import Tally
+from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 
 PROTOCOL = 2
@@ -16,7 +20,7 @@ TOKEN_HEADER = "pairing-token-bin"
 
 
 class Mailbox:
-    """One end of a session. It outlives the streams that carry it."""
+    """One end of a session. It outlives the streams that carry it, which may break. It does no I/O."""
 
     def __init__(self) -> None:
         self._unacknowledged: deque[bytes] = deque()
@@ -57,3 +61,24 @@ class Mailbox:
             self._acknowledged += 1
         self._sent = max(self._sent, self._acknowledged)
         return fresh
+
+
+def announce(event: Record) -> pb.Message:
+    return pb.Message(event=event.model_dump_json(exclude_none=True))
+
+
+def to_tally(tally: pb.Tally) -> Tally:
+    layer = tally.layer if tally.HasField("layer") else None
+    severity = tally.severity if tally.HasField("severity") else None
+    return Tally(tally.rank, Phase(tally.phase), tally.kind, layer, tally.tensors, tally.elements, severity)
+
+
+def to_message(replay: Replay) -> pb.Replayed:
+    unrepeated = [mismatch.model_dump_json() for differences in replay.differences for mismatch in differences]
+    return pb.Replayed(
+        unrepeated=unrepeated, times=len(replay.differences), flaky=replay.is_flaky, checksums=replay.checksums
+    )
+
+
+def ordinals_on(role: Role, order: pb.Decision) -> dict[int, int]:
+    return dict(order.reference if role is Role.REFERENCE else order.suspect)

@@ -49,11 +49,8 @@ class RunCollector(Collector):
         yield self._one("wire_bytes_total", "Bytes through the coordinator, both ways.", step.wire_bytes if step else 0)
         latest = step.time if step and state.compares else 0
         yield self._one("last_comparison_timestamp_seconds", "When the latest step was compared, or 0.", latest)
-        devices = {
-            (role, rank, joined.host, joined.device.id): 1
-            for role, ranks in state.handshake.ranks.items()
-            for rank, joined in ranks.items()
-        }
+        ranks = (joined for of_side in state.handshake.ranks.values() for joined in of_side.values())
+        devices = {(joined.role, joined.rank, joined.host, joined.device.id): 1 for joined in ranks}
         yield self._many("device_info", "The device of each rank.", _DEVICE, devices)
 
     def _findings(self, state: RunState) -> Iterator[Metric]:

@@ -49,7 +49,7 @@ def result_of(state: RunState) -> dict[str, Any]:
         waiting_share=waiting_share(state),
         workers={role: _worker(state, role) for role in state.kind.roles},
         replays=map(vars, findings.replays),
-        evidence=_wrong_values(findings.bit_errors),
+        evidence=_wrong_values(findings.bit_errors) if findings.bit_errors.elements else None,
         sites=by_site_kind(findings),
         **dict(_fields_that_apply(state)),
     )
@@ -88,7 +88,10 @@ def _fields_that_apply(state: RunState) -> Iterator[tuple[str, Any]]:
         yield "cause", diagnoses[0].cause if diagnoses else None
         yield "causes", [vars(each.cause) | _location(each.mismatch, each) for each in diagnoses]
     if state.covered:
-        yield "covered", vars(state.covered) | {"ranks": len(state.handshake.ranks[state.kind.roles[-1]])}
+        yield (
+            "covered",
+            state.covered.model_dump(exclude={"event"}) | {"ranks": len(state.handshake.ranks[state.kind.roles[-1]])},
+        )
     if state.failure and state.failure.output:
         yield "output", state.failure.output
     if state.job.guard:
@@ -117,14 +120,12 @@ def _culprit(culprit: Culprit) -> CulpritNode:
     return CulpritNode(role=culprit.role, host=culprit.host, rank=culprit.rank, device=device, identity=identity)
 
 
-def _wrong_values(errors: BitErrors) -> WrongValues | None:
+def _wrong_values(errors: BitErrors) -> WrongValues:
     flips = [
         BitFlips(dtype=dtype, bit=bit, field=part, direction=direction, count=count)
         for (dtype, bit, part, direction), count in sorted(errors.flips.items())
     ]
-    return (
-        WrongValues(**vars(errors) | {"flips": flips, "periods": sorted(errors.periods)}) if errors.elements else None
-    )
+    return WrongValues(**vars(errors) | {"flips": flips, "periods": sorted(errors.periods)})
 
 
 def _worker(state: RunState, role: Role) -> WorkerResult:

@@ -14,7 +14,7 @@ from pairing.compare.mismatch import Record
 from pairing.config.job import Mode
 from pairing.errors import Failure
 from pairing.probe.keys import Phase, Role
-from pairing.store.events import Alarm, Cause, Device, Scores
+from pairing.store.events import Alarm, Cause, Covered, Device, Scores
 from pairing.verdict.evidence import EvidenceKind
 from pairing.verdict.rules import Verdict
 from pairing.verdict.warnings import RunWarning
@@ -122,11 +122,7 @@ class SiteResult(Record):
     severity: Figure | None
 
 
-class Coverage(Record):
-    phases: tuple[Phase, ...]
-    modules: int
-    parameters: int
-    notes: tuple[str, ...]
+class Coverage(Covered):
     ranks: int
 
 

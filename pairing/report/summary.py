@@ -162,11 +162,8 @@ def warning_lines(state: RunState) -> list[str]:
 
 
 def summary(state: RunState) -> str:
-    blocks = [
-        [headline(state), judge(state).reason, *warning_lines(state)],
-        as_table(facts(state)),
-        as_table(site_table(state)),
-    ]
+    verdict = [headline(state), judge(state).reason, *warning_lines(state)]
+    blocks = [verdict, as_table(facts(state)), as_table(site_table(state))]
     if state.failure and state.failure.output:
         blocks.append(["The end of its output:", *(f"| {line}" for line in state.failure.output.splitlines())])
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)

@@ -107,8 +107,5 @@ class RunState:
         if first := self.findings.first_in(step.step):
             return [(each.rank, each.phase, layer_of(each.site), 1) for each in first.mismatches]
         alarms = (alarm for alarm in self.training.alarms[-len(self.job.guard) :] if alarm.step == step.step)
-        return {
-            (each.rank, each.phase, layer_of(each.site), 1)
-            for each in alarms
-            if each.rank is not None and each.phase and each.site
-        }
+        places = {(each.rank, each.phase, layer_of(each.site or "")) for each in alarms}
+        return [(rank, phase, layer, 1) for rank, phase, layer in places if rank is not None and phase]

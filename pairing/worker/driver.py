@@ -12,7 +12,7 @@ from pairing.probe.keys import Probe, Workload
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import announce, ordinals_on, to_message
+from pairing.protocol.wire import announce, ordinals_on, to_message
 from pairing.worker.policies import policy_for
 from pairing.worker.session import Session
 from pairing.workload.checkpoint import Checkpoints

@@ -4,11 +4,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import grpc
 
-from pairing.config.network import Security
+from pairing.compare.mismatch import Record
+from pairing.config.job import Job
+from pairing.config.network import Rendezvous, Security
 from pairing.errors import USAGE_EXIT_CODE
+from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, METHOD, SERVICE, TOKEN_HEADER, Mailbox
 from pairing.verdict.rules import EXIT_CODES, Verdict
@@ -137,3 +141,31 @@ class Link:
         if not self._closed:
             self.close()
             self._deliver(pb.Message(end=end))
+
+
+PLAN_FILE = "plan.json"
+EXIT_FILE = "exit"
+
+
+class Plan(Record):
+    """What a worker tells the processes that it starts."""
+
+    job: Job
+    role: Role
+    paired: bool
+    workload: Workload
+    worker: str
+    endpoint: Endpoint
+    timeouts: Timeouts
+    rendezvous: Rendezvous = Rendezvous()
+    node: int = 0
+    checkpoints: Path = Path()
+    resume_step: int = 0
+    resume_digests: tuple[int, ...] = ()
+    command_line: str = ""
+    """A script's command, for the handshake."""
+    record: Path | None = None
+    """A folder for each rank of the built-in job to write its stream to."""
+
+    def connect(self, hello: pb.Hello, deliver: Deliver) -> Link:
+        return Link(self.endpoint, hello, self.timeouts, deliver)

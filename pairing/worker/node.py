@@ -27,8 +27,7 @@ from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL
 from pairing.verdict.rules import EXIT_CODES, Verdict
-from pairing.worker.link import Endpoint, Link, Timeouts
-from pairing.worker.plan import Plan
+from pairing.worker.link import Endpoint, Link, Plan, Timeouts
 from pairing.worker.work import BuiltInJob, Script
 
 log = structlog.get_logger()

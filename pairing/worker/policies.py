@@ -15,7 +15,7 @@ from pairing.probe.keys import Call, Phase, Probe, ProbeKey, Role, Workload, lay
 from pairing.probe.prober import Prober, ProbeSink
 from pairing.probe.tensors import in_place_of, is_lazy, keep
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import announce
+from pairing.protocol.wire import announce
 from pairing.store.events import Detected
 from pairing.worker.exchange import DamagedTensor, Publisher, Subscriber
 from pairing.worker.link import Deliver

@@ -23,9 +23,9 @@ from pairing.probe.prober import NoProber
 from pairing.probe.tap import Chain
 from pairing.probe.tensors import keep
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import announce
+from pairing.protocol.wire import announce
 from pairing.worker.driver import Driver
-from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
+from pairing.worker.link import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.session import Session
 from pairing.workload.checkpoint import Checkpoints
 from pairing.workload.inputs import JobInputs

@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pairing.attach.provenance import loaded_software
 from pairing.attach.sink import Peer, Sink
-from pairing.attach.software import loaded_software
 from pairing.config.job import Mode
 from pairing.probe.keys import Context, Phase, ProbeKey
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import announce, ordinals_on
+from pairing.protocol.wire import announce, ordinals_on
 from pairing.store.events import Provenance
-from pairing.worker.plan import PLAN_FILE, Plan
+from pairing.worker.link import PLAN_FILE, Plan
 from pairing.worker.session import Session
 
 _SITES_LISTED = 40

@@ -15,12 +15,10 @@ from pairing.probe.keys import Probe, ProbeKey, Role, checksum_of
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Tap
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import announce
-from pairing.protocol.wire import PROTOCOL
+from pairing.protocol.wire import PROTOCOL, announce
 from pairing.store.events import Health, Joined
 from pairing.worker.exchange import Exchange
-from pairing.worker.link import Link
-from pairing.worker.plan import Plan
+from pairing.worker.link import Link, Plan
 from pairing.worker.policies import Reference, Side, Suspect, policy_for
 
 

@@ -19,10 +19,9 @@ from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit, launcher_command, rank_environment
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import announce, ordinals_on, to_message
+from pairing.protocol.wire import announce, ordinals_on, to_message
 from pairing.store.from_streams import coverage
-from pairing.worker.link import Deliver
-from pairing.worker.plan import EXIT_FILE, PLAN_FILE, Plan
+from pairing.worker.link import EXIT_FILE, PLAN_FILE, Deliver, Plan
 
 # Of each rank. Reading all of a long soak would take minutes.
 _PROBES_FOR_COVERAGE = 200_000
@@ -86,13 +85,12 @@ def rerun(
     first: Outcome, options: AttachOptions, order: pb.Decision, role: Role, launch: Callable[[AttachOptions], Outcome]
 ) -> pb.Replayed:
     """A script cannot replay a step, so it is launched again up to the first mismatch."""
+    # What the first launch wrote is hidden, so that a script that resumes starts where it did then.
+    unpaired = replace(options, paired=False, stop_after=order.step, pins=[Pin.LEFTOVER])
     attempts, failures = count(1), []
 
     def launch_again() -> Attempt | None:
-        # What the first launch wrote is hidden, so that a script that resumes starts where it did then.
-        again = launch(
-            replace(options, paired=False, attempt=next(attempts), stop_after=order.step, pins=[Pin.LEFTOVER])
-        )
+        again = launch(replace(unpaired, attempt=next(attempts)))
         if again.failure or again.streams.keys() != first.streams.keys():
             failures.append(again.detail or "ran other processes than its first launch")
         return None if failures else again.by_rank()

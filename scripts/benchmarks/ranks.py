@@ -13,8 +13,7 @@ import psutil
 
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.convert import announce
-from pairing.protocol.wire import PROTOCOL
+from pairing.protocol.wire import PROTOCOL, announce
 from pairing.store.events import Device, Joined
 from pairing.worker.link import Endpoint, Link, Timeouts
 from scripts.benchmarks.runs import Ratio, Settings

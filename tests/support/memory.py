@@ -32,8 +32,7 @@ from pairing.report.summary import summary
 from pairing.store.events import RunKind, Started
 from pairing.store.folder import Journal, RunFolder
 from pairing.verdict.rules import judge
-from pairing.worker.link import Endpoint, Timeouts
-from pairing.worker.plan import Plan
+from pairing.worker.link import Endpoint, Plan, Timeouts
 from pairing.worker.rank import run_rank
 from pairing.worker.script_rank import ScriptSession
 from pairing.worker.work import rerun
@@ -191,10 +190,10 @@ def run_job(folder, *faults, kind=RunKind.PAIR, **options):
     return _train(Network(folder, Started(job=job, kind=kind)))
 
 
-def run_in_memory(started, server, out, *_companions, worker_arguments=()):
+def run_in_memory(started, server, out, *_contexts, worker_flags=()):
     """In place of `run_locally`, for the built-in job."""
     network = Network(out, started, server.trace and open_voting_trace(server.trace))
-    _train(network, record=Path(worker_arguments[1]) if "--record" in worker_arguments else None)
+    _train(network, record=Path(worker_flags[1]) if "--record" in worker_flags else None)
     return network.journal
 
 
