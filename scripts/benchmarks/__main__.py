@@ -6,7 +6,7 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import digests, page, pair, profile, ranks, unpaired
+from scripts.benchmarks import digests, page, pair, ranks, shares, unpaired
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
@@ -14,7 +14,7 @@ BENCHMARKS = {
     "cores": pair.equal_cores,
     "faults": pair.with_faults,
     "link": pair.long_link,
-    "profile": profile.step,
+    "profile": shares.of_a_step,
     "digests": digests.throughput,
     "script": unpaired.script,
     "guards": unpaired.guards,

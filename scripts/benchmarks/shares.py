@@ -28,7 +28,7 @@ class _TimedProber(Prober):
         return tensors
 
 
-def step(settings: Settings) -> Iterator[Ratio]:
+def of_a_step(settings: Settings) -> Iterator[Ratio]:
     torch.set_num_threads(1)
     job, prober = Job(model="small", seq_len=256, duration="1h"), _TimedProber(lambda _: None, frozenset(Phase))
     trainer, shares = Trainer(job, load_inputs(job), Mesh(), torch.device("cpu"), prober), []
