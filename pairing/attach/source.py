@@ -71,7 +71,7 @@ class Source:
         with self._lock, unobserved():
             if self.names.of(module) is None:
                 for parameter in self.names.adopt(module):
-                    self._start_watching(parameter)
+                    self._start_watching(parameter, call)
             site = self.names.of(module) or ""
             inputs = list(tensors_in(arguments))
             if is_outermost := self.calls.site is None and call is not Call.RECOMPUTATION:
@@ -157,9 +157,9 @@ class Source:
             self.close()
             self._stop()
 
-    def _start_watching(self, parameter: Tensor) -> None:
+    def _start_watching(self, parameter: Tensor, call: Call) -> None:
         name = self.names.of(parameter) or ""
-        self._probe(Phase.INIT, name, parameter)
+        self._probe(Phase.INIT, name, parameter, Context(call))
         if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
             self._handles.append(parameter.register_hook(self._gradient_hook(Phase.GRADIENT, name)))
 

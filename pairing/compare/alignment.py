@@ -73,19 +73,20 @@ class Alignment:
         self._begin()
 
     def add(self, role: Role, probe: Probe) -> Pair | None:
-        key, is_required = probe.key, probe.context.call is Call.TRAINING
-        name = key.micro_batch, key.phase, key.site, probe.context.call
+        key, call = probe.key, probe.context.call
+        # A model's weights are probed once, at whichever kind of call comes first.
+        name = key.micro_batch, key.phase, key.site, Call.TRAINING if key.phase is Phase.INIT else call
         number = self._counts[role][name] = self._counts[role].get(name, -1) + 1
         self._trains = self._trains or key.phase in _OF_TRAINING
         if role is Role.SUSPECT:
             self._end = probe.ordinal + 1
         if (partner := self._waiting[role.peer].pop((name, number), None)) is None:
             self._waiting[role][name, number] = probe
-            self.num_required[role] += is_required
+            self.num_required[role] += call is Call.TRAINING
             if role is Role.REFERENCE:
                 self._unplaced.append(probe.ordinal)
             return None
-        self.num_required[role.peer] -= is_required
+        self.num_required[role.peer] -= partner.context.call is Call.TRAINING
         reference, suspect = (probe, partner) if role is Role.REFERENCE else (partner, probe)
         while self._unplaced and self._unplaced[0] <= reference.ordinal:
             self._places[self._unplaced.popleft()] = suspect.ordinal

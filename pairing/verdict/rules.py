@@ -128,7 +128,8 @@ def _divergence(state: RunState) -> Judgement | None:
         where = f"The totals of {_sides(state)} count {counted:,} mismatched"
     elif state.findings.replays or state.findings.state_checks or state.findings.vote:
         where = "A mismatch was investigated"
-    elif len(set(state.training.final_digests.values())) > 1:
+    # A script's final digest covers a model that one side alone has evaluated.
+    elif len(set(state.training.final_digests.values())) > 1 and not state.findings.unmatched:
         where = f"The final parameters of {_sides(state)} differ"
     else:
         return None

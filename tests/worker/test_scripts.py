@@ -12,7 +12,7 @@ from torch import nn
 from pairing.config.job import Mode
 from pairing.probe.keys import Role
 from tests.support.memory import run_script
-from tests.support.scripts import HARMLESS, train_net
+from tests.support.scripts import HARMLESS, Net, train_net
 
 CHANGES = st.fixed_dictionaries({role: st.sets(st.sampled_from(HARMLESS), max_size=3) for role in Role})
 MODES = st.sampled_from(list(Mode))
@@ -115,3 +115,14 @@ def test_a_first_launch_that_took_a_path_of_its_own_accuses_nobody(tmp_path, cha
 
     run = run_script(tmp_path, script, "site=second.0,step=2")
     assert (run.code, run.first, run.result["replays"][1]["wavered"]) == (10, (2, 0, "forward", "second.0"), True)
+
+
+@pytest.mark.parametrize("role", Role)
+def test_a_copy_that_one_side_alone_evaluates_is_only_a_warning(tmp_path, role):
+    def script(each):
+        train_net()
+        if each is role:
+            torch.no_grad()(Net(()))(torch.ones(4))
+
+    run = run_script(tmp_path, script)
+    assert (run.code, warnings_of(run)) == (0, {"unmatched-probes"}), run.stdout
