@@ -104,8 +104,8 @@ class StepBarrier:
         match event:
             case Joined() if (event.role, event.rank) == (peer_id.role, peer_id.rank):
                 self._on_ready(peer_id, event)
-            case Detected(mismatch=mismatch) | (Mismatch() as mismatch):
-                if self._resumed.is_new(mismatch):
+            case Detected() | Mismatch():
+                if self._resumed.is_new(event):
                     self._journal.record(event, sample)
             case Alarm() if self._state.interruptions and event in self._state.training.alarms:
                 pass  # Raised again in a step that a resumed run repeats.

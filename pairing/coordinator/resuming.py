@@ -64,8 +64,8 @@ class ResumedRun:
         self._wire_bytes = state.training.last_step.wire_bytes if state.training.last_step else 0
         events = journal.folder.events() if state.interruptions else ()
         since = state.checkpoint.step if state.checkpoint else -1
-        found = (event.mismatch if isinstance(event, Detected) else event for event in events)
-        self._mismatches = {_identity(event) for event in found if isinstance(event, Mismatch) and event.step > since}
+        found = (event for event in events if isinstance(event, Detected | Mismatch))
+        self._stored = {(event.event, _identity(event)) for event in found if _mismatch_in(event).step > since}
         self._steps_with_news: set[int] = set()
 
     def what_changed(self, joined: Joined) -> str | None:
@@ -79,11 +79,12 @@ class ResumedRun:
             changes.append("machine")
         return f"its {', '.join(changes)} changed since the run began; start a new one" if changes else None
 
-    def is_new(self, mismatch: Mismatch) -> bool:
-        if self._mismatches and _identity(mismatch) in self._mismatches:
+    def is_new(self, event: Detected | Mismatch) -> bool:
+        """A mismatch that was only detected when the run stopped is still to be measured."""
+        if self._stored and {(event.event, _identity(event)), ("mismatch", _identity(event))} & self._stored:
             return False
-        if mismatch.step <= self._last_step:
-            self._steps_with_news.add(mismatch.step)
+        if (step := _mismatch_in(event).step) <= self._last_step:
+            self._steps_with_news.add(step)
         return True
 
     def news_in(self, step: Step) -> Step | None:
@@ -95,8 +96,12 @@ class ResumedRun:
         return None
 
 
-def _identity(mismatch: Mismatch) -> str:
-    return mismatch.model_dump_json(exclude={"difference", "fetch_failed"})
+def _mismatch_in(event: Detected | Mismatch) -> Mismatch:
+    return event.mismatch if isinstance(event, Detected) else event
+
+
+def _identity(event: Detected | Mismatch) -> str:
+    return _mismatch_in(event).model_dump_json(exclude={"difference", "fetch_failed"})
 
 
 def _is_the_same_system(before: Joined, now: Joined) -> bool:
