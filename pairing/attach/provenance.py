@@ -1,29 +1,20 @@
 """Notes what fed each probe of a paired script, so that a difference in that is never taken for a fault."""
 
-import ctypes
-import importlib.metadata
-import os
-import random
-import sys
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
+from pairing.attach.generators import generator_states
 from pairing.attach.names import Names
 from pairing.attach.tensors import digest_in, tensors_in
-from pairing.compare.streams import MODULE
 from pairing.probe.keys import Call, Context, Phase, ProbeKey
-from pairing.probe.tensors import memory_of
 
 # The probes of these phases come in a row, with none of the script's code between them.
 _IN_A_ROW = (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
@@ -154,94 +145,3 @@ def _count_collectives() -> int | None:
         return sum(group._get_sequence_number_for_group() for group in groups)
     except RuntimeError:
         return None
-
-
-# Python's and NumPy's are Mersenne Twisters: 624 words, then the position of the next.
-_WORDS = 624
-_FIRST_WORD_WHEN_SEEDED = 0x80000000
-
-
-def generator_states() -> dict[str, str]:
-    """Each as `SEED:STATE`, or empty if it has not been drawn from since it was seeded.
-
-    Most scripts never seed a generator that they do not use, so it differs between any two runs, and harmlessly.
-    """
-    states = {"Python's generator": _python(), "NumPy's generator": _numpy()}
-    states["torch's generator"] = _torch(torch.default_generator)
-    for index, generator in enumerate(torch.cuda.default_generators):  # None until CUDA has started.
-        offset = generator.get_offset()
-        states[f"torch's generator on cuda:{index}"] = f"{generator.initial_seed()}:{offset}" if offset else ""
-    return states
-
-
-def _torch(generator: torch.Generator) -> str:
-    state, unused = generator.get_state(), torch.Generator().manual_seed(generator.initial_seed()).get_state()
-    return "" if state.equal(unused) else f"{generator.initial_seed()}:{xxh3_64_hexdigest(memory_of(state))}"
-
-
-def _python() -> str:
-    words = random.getstate()[1]
-    is_unused = (words[0], words[_WORDS]) == (_FIRST_WORD_WHEN_SEEDED, _WORDS)
-    return "" if is_unused else f":{hash(words):x}"
-
-
-def _numpy() -> str:
-    if not hasattr(module := sys.modules.get("numpy.random"), "get_bit_generator"):
-        return ""
-    generator = module.get_bit_generator()  # type: ignore[union-attr]
-    if type(generator).__name__ != "MT19937":
-        return f":{xxh3_64_hexdigest(repr(generator.state).encode())}"
-    # `get_state` would take longer than most probes.
-    words = array("I", ctypes.string_at(generator.ctypes.state_address, 4 * (_WORDS + 1)))
-    seeded_by_the_system = (words[0], words[_WORDS]) == (_FIRST_WORD_WHEN_SEEDED, _WORDS - 1)
-    seeded_by_a_number = (words[1], words[_WORDS]) == ((1812433253 * (words[0] ^ words[0] >> 30) + 1) % 2**32, _WORDS)
-    return "" if seeded_by_the_system or seeded_by_a_number else f":{xxh3_64_hexdigest(words)}"
-
-
-# The environment has the first four. The last two belong to the interpreter's start, not to the script.
-_LEFT_OUT = {"__main__", "__mp_main__", "pairing", "torch", "sitecustomize", "usercustomize"}
-_INSTALLED = {"site-packages", "dist-packages"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-
-
-def loaded_software() -> dict[str, str]:
-    files: dict[str, list[str]] = defaultdict(list)
-    versions: dict[str, object] = {}
-    for name, module in sorted(sys.modules.copy().items()):
-        package = name.partition(".")[0]
-        if package not in _LEFT_OUT and package not in sys.stdlib_module_names:
-            attributes = _attributes(module)
-            versions[name] = attributes.get("__version__")
-            if isinstance(path := attributes.get("__file__"), str):
-                files[package].append(path)
-
-    software = {}
-    for package, paths in files.items():
-        if version := versions.get(package) or _installed_version(package):
-            software[package] = str(version)
-        if _INSTALLED.isdisjoint(paths[0].split(os.sep)) and not paths[0].startswith(_STANDARD_LIBRARY):
-            software[MODULE + package] = _digest_of_files(paths)
-    return software
-
-
-def _attributes(module: object) -> dict[str, object]:
-    """Asked in the usual way, a lazy module would import what it stands for."""
-    try:
-        return dict(object.__getattribute__(module, "__dict__"))
-    except AttributeError:
-        return {}
-
-
-def _installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _digest_of_files(paths: list[str]) -> str:
-    digest = xxh3_64()
-    for path in paths:
-        with suppress(OSError):
-            digest.update(Path(path).read_bytes())
-    return digest.hexdigest()

@@ -16,7 +16,8 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from pairing.attach.operator_trace import OperatorTrace
 from pairing.attach.options import AttachOptions
-from pairing.attach.provenance import ProvenanceLog, loaded_software
+from pairing.attach.provenance import ProvenanceLog
+from pairing.attach.software import loaded_software
 from pairing.compare.streams import SCRIPT, Ending, StepEnd, StreamWriter
 from pairing.hardware.environment import describe_machine
 from pairing.probe.digest import algorithm

@@ -1,11 +1,11 @@
 """The one replay: compute something again, a step or a whole launch, and compare it with its first attempt."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from typing import Self
 
-from pairing.compare.alignment import align
+from pairing.compare.alignment import Pair, align
 from pairing.compare.mismatch import WHOLE_STAGE, Mismatch
 from pairing.compare.tallies import Tallies
 from pairing.probe.keys import Probe, checksum_of
@@ -39,19 +39,7 @@ class Replay:
     ) -> Self:
         """`compute` gives None if it could not be done."""
         while len(self.differences) < times and (again := compute()) is not None:
-            checksum, firsts = 0, []
-            for rank, probes in self.first.items():
-                tallies = Tallies(rank)
-                for pair in align(self._up_to_the_step(again.get(rank, ())), self._up_to_the_step(probes)):
-                    if pair.probe.key.step != self.step or pair.ordinal <= self.ordinals.get(rank, -1):
-                        if pair.differs or (pair.suspect and self._is_in_question(pair.suspect)):
-                            checksum += checksum_of([pair.reference]) if pair.reference else 1
-                        tallies.count(pair)
-                        is_in_place = pair.reference and pair.reference.ordinal == pair.ordinal
-                        self.took_another_path |= pair.is_desynchronized or not is_in_place
-                firsts += [tallies.first] if tallies.first else []
-            self.checksums.append(checksum % 2**64)
-            self.differences.append(firsts)
+            self._compare(again)
             if until and until(self):
                 break
         return self
@@ -60,6 +48,27 @@ class Replay:
     def is_flaky(self) -> bool:
         """It took another path, or gave its first result only now and then, as software does and a fault does not."""
         return self.took_another_path or (any(self.differences) and not all(self.differences))
+
+    def _compare(self, again: Attempt) -> None:
+        checksum, firsts = 0, []
+        for rank in self.first:
+            tallies = Tallies(rank)
+            for pair in self._pairs(rank, again):
+                if pair.differs or (pair.suspect and self._is_in_question(pair.suspect)):
+                    checksum += checksum_of([pair.reference]) if pair.reference else 1
+                tallies.count(pair)
+                is_in_place = pair.reference and pair.reference.ordinal == pair.ordinal
+                self.took_another_path |= pair.is_desynchronized or not is_in_place
+            if tallies.first:
+                firsts.append(tallies.first)
+        self.checksums.append(checksum % 2**64)
+        self.differences.append(firsts)
+
+    def _pairs(self, rank: int, again: Attempt) -> Iterator[Pair]:
+        """Up to the mismatch, with the replay as the reference and the first attempt as the suspect."""
+        for pair in align(self._up_to_the_step(again.get(rank, ())), self._up_to_the_step(self.first[rank])):
+            if pair.probe.key.step != self.step or pair.ordinal <= self.ordinals.get(rank, -1):
+                yield pair
 
     def _up_to_the_step(self, probes: Iterable[Probe]) -> Iterable[Probe]:
         return takewhile(lambda probe: self.step is None or probe.key.step <= self.step, probes)

@@ -28,8 +28,18 @@ class Output(Options):
     """Also write the verdict to this file as JUnit XML."""
 
 
-_TITLES = "Parameters, Run, Output, Model and data, Training, Comparison, On each node, Coordinator, Security"
-GROUPS = {title: Group(title, sort_key=order) for order, title in enumerate(_TITLES.split(", "))}
+_TITLES = (
+    "Parameters",
+    "Run",
+    "Output",
+    "Model and data",
+    "Training",
+    "Comparison",
+    "On each node",
+    "Coordinator",
+    "Security",
+)
+GROUPS = {title: Group(title, sort_key=order) for order, title in enumerate(_TITLES)}
 
 
 def _flags(title: str) -> Parameter:

@@ -70,7 +70,7 @@ class Watchdog:
         now = time.monotonic()
         if not (silent := [connection for connection in self._needed() if now - connection.heard > _SILENT_SECONDS]):
             return None
-        connection = min(silent, key=lambda connection: (connection.peer_id.rank is None, connection.heard))
+        connection = min(silent, key=lambda connection: (connection.is_worker, connection.heard))
         return _failed(Failure.STALLED, connection, f"has been frozen or cut off for {now - connection.heard:.0f} s")
 
     def _stuck(self, limit: float) -> Failed | None:

@@ -26,7 +26,7 @@ def prepare(campaign: Campaign, folder: Path) -> None:
     check_job(updated(job, inject=specs, steps=max(campaign.fault_steps)))
     plan, rows = folder / CAMPAIGN_FILE, folder / ROWS_FILE
     with file_errors(f"--out {folder}"):
-        if not (_holds(plan, campaign)):
+        if not _holds(plan, campaign):
             check_unused(folder)
             folder.mkdir(parents=True, exist_ok=True)
             plan.write_text(campaign.model_dump_json(indent=2))

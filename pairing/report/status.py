@@ -29,14 +29,14 @@ def status_of(state: RunState, liveness: Liveness) -> tuple[str, str]:
     if state.ended or judgement.verdict is not Verdict.INCONCLUSIVE:
         return judgement.verdict or "finished", judgement.reason
     if not liveness.is_alive:
-        return "killed", f"The coordinator is gone after {state.training.steps:,} steps. This clears nothing."
+        return "killed", f"The coordinator is gone after {steps:,} steps. This clears nothing."
     if liveness.stalled:
         return "stalled", f"{liveness.stalled} Nothing new is being compared."
-    if not state.training.steps:
+    if not steps:
         return "waiting", "No step has been compared yet, so nothing is known about this node."
     if not state.compares:
-        return "training", f"Unpaired, at step {state.training.steps:,}. Nothing is being compared."
-    return ("running", f"No mismatch in {steps:,} steps so far. The run is not over, so this is not yet a match.")
+        return "training", f"Unpaired, at step {steps:,}. Nothing is being compared."
+    return "running", f"No mismatch in {steps:,} steps so far. The run is not over, so this is not yet a match."
 
 
 class Status(Record):

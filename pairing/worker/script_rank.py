@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pairing.attach.provenance import loaded_software
 from pairing.attach.sink import Peer, Sink
+from pairing.attach.software import loaded_software
 from pairing.config.job import Mode
 from pairing.probe.keys import Context, Phase, ProbeKey
 from pairing.protocol import pairing_pb2 as pb

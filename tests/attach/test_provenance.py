@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from pairing.attach.generators import generator_states
 from pairing.attach.hooks import hooked
 from pairing.attach.options import AttachOptions
-from pairing.attach.provenance import generator_states, loaded_software
 from pairing.attach.signals import Signals
+from pairing.attach.software import loaded_software
 from pairing.attach.source import Source
 
 GENERATORS = {
