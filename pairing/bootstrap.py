@@ -55,11 +55,11 @@ def _attach(options: AttachOptions, leftovers: Leftovers, signals: Signals) -> N
         _import_our_xxhash()
         from pairing.attach.process import attach_to_process
 
-        if options.paired:  # That takes the worker's libraries, which checking a script must do without.
+        if options.connects:  # That takes the worker's libraries, which checking a script must do without.
             from pairing.worker.script_rank import join_the_pair
-        attach_to_process(options, leftovers, signals, join_the_pair if options.paired else None)
+        attach_to_process(options, leftovers, signals, join_the_pair if options.connects else None)
     except ImportError as error:
-        package = "sdc-pairing, as on this worker" if options.paired else "xxhash"
+        package = "sdc-pairing, as on this worker" if options.connects else "xxhash"
         options.refuse(f"the command's Python lacks {error.name}; with `{sys.executable} -m pip`, install {package}")
 
 

@@ -15,7 +15,7 @@ import xxhash
 
 import pairing
 from pairing.attach.options import OPTIONS_VARIABLE, XXHASH_VARIABLE, AttachOptions
-from pairing.compare.operators import TARGET_FILE
+from pairing.compare.operators import target_file
 from pairing.compare.streams import Stream, StreamId, read_streams
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import Failure, UsageError, file_errors
@@ -111,7 +111,7 @@ class CommandRunner:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])),
         }
         environment = _OFFLINE | dict(os.environ) | dict(variables) | ours
-        if options.paired:
+        if options.connects:
             environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # DataLoader workers fork, and never use gRPC.
         else:
             environment.pop(TOKEN_VARIABLE, None)
@@ -130,8 +130,9 @@ def finish(
 ) -> Outcome:
     """Waits for a command to end, to ask to be stopped, or to reach the probe that its operators were traced to."""
     folder = Path(options.folder)
+    targets = [target_file(folder, rank) for _, rank, _, _ in options.trace_to]
     with child:
-        while child.poll() is None and not (options.stop_file.exists() or (folder / TARGET_FILE).exists()):
+        while child.poll() is None and not (options.stop_file.exists() or (targets and all(map(Path.exists, targets)))):
             if deadline and time.monotonic() > deadline:
                 raise TimeoutError
             tick()

@@ -1,21 +1,16 @@
-"""Logs every operator on the way to one probe, with its line of source, and keeps that probe's tensor."""
+"""In a script's rerun, logs the operators on the way to one probe of each rank, and keeps what is asked for."""
 
 import json
-import os
-import sys
-import sysconfig
 from pathlib import Path
-from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-import pairing
+from pairing.attach.operator_log import OperatorLog
 from pairing.attach.options import AttachOptions
-from pairing.attach.tensors import plain_parts, tensors_in, unobserved
-from pairing.compare.operators import OPERATORS_FILE, TARGET_FILE, Operator, Value, allocates
+from pairing.compare.blocks import block_of
+from pairing.compare.operators import View, operators_file, read_operators, target_file
+from pairing.compare.streams import StreamId
 from pairing.probe.difference import TensorDiff
 from pairing.probe.digest import digest
 from pairing.probe.tensors import memory_of
@@ -23,79 +18,45 @@ from pairing.probe.tensors import memory_of
 _TENSOR_FILE = "tensor.bin"
 # Up to this step it logs from the start of the process, where the data and the model were made.
 _FROM_THE_START = 5
-_NOT_THE_USERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, pairing))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def _innermost_user_line() -> str | None:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        name = frame.f_code.co_filename
-        is_standard = name.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in name
-        if not (name.startswith(_NOT_THE_USERS) or is_standard):
-            return f"{name.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
-        frame = frame.f_back
-    return None
-
-
-def _values(found: object) -> list[Value]:
-    with unobserved():
-        parts = [part for tensor in tensors_in(found) for part in plain_parts(tensor)]
-        return [Value(part.untyped_storage().data_ptr(), digest(part)) for part in parts]
-
-
-class OperatorMode(TorchDispatchMode):
-    """Sees each operator that torch runs. That is slow, so it is for diagnostic reruns only."""
-
-    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            return NotImplemented  # A DTensor, say. It comes back here as operators on its local part.
-        return self.run(func, args, kwargs or {})
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first operator imports torch._dynamo, perhaps in the midst of an import.
-
-
-class OperatorTrace(OperatorMode):
-    def __init__(self, options: AttachOptions) -> None:
+class OperatorTrace(OperatorLog):
+    def __init__(self, options: AttachOptions, rank: int) -> None:
+        """`rank` is the best guess so far."""
         super().__init__()
-        self.is_on = options.trace_to[2] <= _FROM_THE_START
-        self._folder, self._against = Path(options.folder), options.measure_against
-        self._forward_lines: dict[int, str | None] = {}
-        self._log: list[str] = []
+        self.target: View | None = None
+        self.target_digest = 0
+        """As its probe has it."""
+        self._options, self._folder, self._step = options, Path(options.folder), options.trace_to[0][2]
+        self.is_on = self._step <= _FROM_THE_START
+        self._stream = StreamId(0, -1)
+        self.follow(StreamId(0, rank))
 
-    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.is_on or torch.utils.data.get_worker_info():
-            return operator(*args, **kwargs)
-        name = str(operator)
-        ignores_first = allocates(name) or name.startswith(("aten.copy_", "aten.fill_", "aten.zero_"))
-        inputs = _values([args[ignores_first:], {key: value for key, value in kwargs.items() if key != "out"}])
-        result = operator(*args, **kwargs)
-        if node := torch._C._current_autograd_node():
-            line = self._forward_lines.get(node._sequence_nr()) or _innermost_user_line()
-        else:
-            line = _innermost_user_line()
-            # Autograd has just made this operator's node, if it needs one.
-            self._forward_lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
-        is_random = torch.Tag.nondeterministic_seeded in operator.tags
-        outputs = _values(args[0] if result is None and args else result)
-        self._log.append(json.dumps(Operator(name, line, is_random, inputs, outputs)))
-        return result
+    def follow(self, stream: StreamId) -> None:
+        earlier, self._stream = self._stream, stream
+        folder = Path(self._options.keep_block_of)
+        if stream != earlier and self._options.keep_block_of and target_file(folder, stream.rank).exists():
+            self.keep_inputs_of(block_of(*read_operators(folder, stream.rank)))
 
-    def arrive(self, tensor: Tensor) -> None:
-        self.is_on = False
-        dense = tensor.cpu().contiguous()
-        target: dict[str, object] = {"value": _values(tensor)[0]}
-        (self._folder / OPERATORS_FILE).write_text("\n".join(self._log))
-        if not self._against:
+    def on_probe(self, step: int, ordinal: int, tensor: Tensor) -> None:
+        if [*self._stream, step, ordinal] not in self._options.trace_to:
+            return self.note_probe(tensor)
+        self.target, self.target_digest = self.arrive(tensor), digest(tensor)
+        return None if self._options.keep_block_of else self._write(tensor)
+
+    def on_step_end(self, step: int) -> None:
+        self.is_on |= step == self._step - 2
+
+    def _write(self, tensor: Tensor) -> None:
+        dense, against = tensor.cpu().contiguous(), self._options.measure_against
+        target: dict[str, object] = {"value": self.target}
+        operators_file(self._folder, self._stream.rank).write_text("\n".join(map(json.dumps, self.operators)))
+        if not against:
             (self._folder / _TENSOR_FILE).write_bytes(memory_of(dense))
-        elif (path := Path(self._against, _TENSOR_FILE)).exists() and path.stat().st_size == dense.nbytes:
+        elif (path := Path(against, _TENSOR_FILE)).exists() and path.stat().st_size == dense.nbytes:
             earlier = torch.empty_like(dense)
             memory_of(earlier)[:] = path.read_bytes()
             target["difference"] = TensorDiff(earlier, dense).describe()
-        (partial := self._folder / "target.partial").write_text(json.dumps(target))
-        partial.replace(self._folder / TARGET_FILE)  # The launcher ends the command as soon as this exists.
+        # The launcher ends the command as soon as every rank's exists.
+        (partial := self._folder / f"target-{self._stream.rank}.partial").write_text(json.dumps(target))
+        partial.replace(target_file(self._folder, self._stream.rank))

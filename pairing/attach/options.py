@@ -43,10 +43,12 @@ class AttachOptions:
     pins: list[str] = field(default_factory=list)
     earlier_launches: list[float] = field(default_factory=list)
     """When the first launch and this one began. A file changed between the two is a leftover."""
-    trace_to: list[int] = field(default_factory=list)
-    """The process, rank, step and ordinal of a probe to trace operators up to."""
+    trace_to: list[list[int]] = field(default_factory=list)
+    """The process, rank, step and ordinal of each probe to trace operators up to. They are all of one step."""
     measure_against: str = ""
     """The folder of an earlier operator trace, to measure that probe's tensor against."""
+    keep_block_of: str = ""
+    """Or the folder of one whose block's inputs are to be kept, for the attribution that the process then joins."""
     inject: list[str] = field(default_factory=list)
     seed: int = 0
     attempt: int = 0
@@ -62,6 +64,11 @@ class AttachOptions:
     @classmethod
     def from_environment(cls) -> "AttachOptions":
         return cls(**json.loads(Path(os.environ[OPTIONS_VARIABLE]).read_text()))
+
+    @property
+    def connects(self) -> bool:
+        """Whether its ranks talk to a coordinator."""
+        return self.paired or bool(self.keep_block_of)
 
     @property
     def stop_file(self) -> Path:

@@ -15,7 +15,7 @@ import torch
 import torch.utils.deterministic
 
 from pairing.attach.hooks import hooked
-from pairing.attach.operator_trace import OperatorMode, OperatorTrace
+from pairing.attach.operator_trace import OperatorTrace
 from pairing.attach.options import AttachOptions, Pin
 from pairing.attach.pins import Leftovers
 from pairing.attach.provenance import ProvenanceLog
@@ -24,6 +24,7 @@ from pairing.attach.sink import Join, Sink, rank_and_world
 from pairing.attach.source import Source
 from pairing.compare.operators import allocates
 from pairing.compare.streams import OPEN_SUFFIX
+from pairing.probe.dispatch import OperatorMode
 from pairing.probe.keys import NO_CONTEXT
 
 _SIBLING_SECONDS = 20
@@ -73,7 +74,7 @@ def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Sig
     pin_torch(options)
     vars(torch)["_pairing_hooks"] = stack = ExitStack()  # Collecting the stack would unhook.
     stack.enter_context(hooked(lambda: sources[-1]))
-    trace = stack.enter_context(OperatorTrace(options)) if options.trace_to else None
+    trace = stack.enter_context(OperatorTrace(options, rank_and_world()[0])) if options.trace_to else None
 
 
 class _Stop(BaseException):
@@ -87,7 +88,7 @@ def _stop() -> NoReturn:
 def attach_to_call(function: Callable[[], object], options: AttachOptions) -> None:
     """Whatever tensors the function returns are probed too, at the site `return`."""
     with ExitStack() as stack, suppress(_Stop):
-        trace = OperatorTrace(options) if options.trace_to else None
+        trace = OperatorTrace(options, rank_and_world()[0]) if options.trace_to else None
         source = Source(options, _stop, partial(Sink, trace=trace))
         stack.callback(source.close)
         stack.enter_context(hooked(lambda: source))

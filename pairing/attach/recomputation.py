@@ -14,7 +14,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import checkpoint
 
 from pairing.attach.source import Source
-from pairing.attach.tensors import digest_in, unobserved
+from pairing.attach.tensors import digest_in
+from pairing.probe.tensors import unobserved
 
 
 def _digest(value: object) -> int:

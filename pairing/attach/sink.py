@@ -52,7 +52,7 @@ class Peer(Protocol):
 
     def end_update(self, step: int) -> bool: ...
 
-    def close(self, final_digest: int, unfinished_loss: float | None) -> None: ...
+    def close(self, ending: Ending, unfinished_loss: float | None) -> None: ...
 
 
 Join = Callable[["Sink"], Peer]
@@ -69,13 +69,15 @@ class Sink:
         trace: OperatorTrace | None = None,
         join: Join | None = None,
     ) -> None:
-        self.options, self.provenance, self._trace = options, provenance, trace
-        self.rank, self.world = rank_and_world()
+        self.options, self.provenance, self.trace = options, provenance, trace
+        self.device, (self.rank, self.world) = device, rank_and_world()
         self.machine, self.identity = describe_machine(device), {"digest algorithm": algorithm(device.type)}
         self.machine.environment[SCRIPT] = _script_digest()
         self.machine.software.update(loaded_software())
         header = asdict(self.machine) | {"identity": self.identity, "workload": Workload.SCRIPT}
         self.stream = StreamWriter(Path(options.folder), self.rank, header)
+        if trace:
+            trace.follow(self.stream.id)
         self._injector = Injector(options.inject, options.seed, options.attempt)
         self._peer = join(self) if join else None
         self._probe = self._peer or Prober(self.stream.add, immediate=frozenset(Phase))
@@ -83,8 +85,8 @@ class Sink:
 
     def __call__(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context) -> Tensor:
         kept = self._probe(key, tensor := self._injector(key, tensor), context)
-        if self._trace and self.options.trace_to == [*self.stream.id, key.step, ordinal]:
-            self._trace.arrive(tensor)
+        if self.trace:
+            self.trace.on_probe(key.step, ordinal, tensor)
         return kept if self._peer else tensor
 
     def end_compute(self, step: int, loss: float | None) -> bool:
@@ -93,8 +95,8 @@ class Sink:
     def end_step(self, end: StepEnd) -> bool:
         options, loss = self.options, end.loss and end.loss / self.world
         self.stream.end_step(replace(end, loss=loss))
-        if self._trace and end.step == options.trace_to[2] - 2:
-            self._trace.is_on = True
+        if self.trace:
+            self.trace.on_step_end(end.step)
         if not end.complete:
             self._unfinished_loss = loss
             return False
@@ -106,9 +108,9 @@ class Sink:
         """The final digest is over each parameter as it was last probed, since the model may be gone by now."""
         final_digest = xxh3_64_intdigest(array("Q", [value for _, value in sorted(self.stream.weights.items())]))
         notes = [*ending.notes, *(f"--inject {spec} met no probe" for spec in self.idle_faults())]
-        self.stream.close(replace(ending, notes=notes, final_digest=final_digest))
-        if self._peer and not (ending.error or ending.signal):  # The worker reports those.
-            self._peer.close(final_digest, self._unfinished_loss)
+        self.stream.close(ending := replace(ending, notes=notes, final_digest=final_digest))
+        if self._peer:
+            self._peer.close(ending, self._unfinished_loss)
 
     def idle_faults(self) -> list[str]:
         """Those that struck nothing, and were not meant for another rank."""

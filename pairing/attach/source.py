@@ -16,9 +16,10 @@ from pairing.attach.names import Names
 from pairing.attach.options import AttachOptions
 from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.sink import Sink
-from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in, unobserved
+from pairing.attach.tensors import digest_in, overwrite, plain_parts, tensors_in
 from pairing.compare.streams import Ending, StepEnd
 from pairing.probe.keys import NO_CONTEXT, Call, Context, Phase, ProbeKey
+from pairing.probe.tensors import unobserved
 
 _AFTER_REDUCTION = Context(is_received=True)
 _NO_LAST_UPDATE = "no optimizer stepped after the last backward pass, so later weights were not compared"

@@ -3,7 +3,6 @@
 import dataclasses
 from array import array
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,13 +11,6 @@ from xxhash import xxh3_64_intdigest
 from pairing.probe.digest import digest
 
 _DEEPEST = 8
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Keeps our own operations out of autograd, and out of the user's modes and tensor subclasses."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
 
 
 def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:

@@ -1,17 +1,21 @@
 """A third machine's trace: where both sides repeat themselves, it can say which is wrong."""
 
+import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.streams import StreamId
 from pairing.compare.trace import Trace, open_trace
 from pairing.errors import UsageError
-from pairing.probe.keys import Phase, ProbeKey, Role
+from pairing.probe.keys import Phase, Role
 from pairing.store.events import Joined, Voted
+from pairing.store.folder import Journal
 from pairing.store.from_streams import joined_events
 from pairing.store.handshake import identifiers, in_environment, in_job, share_a_machine
 from pairing.store.state import RunState
+from pairing.verdict.causes import have_equal_environments
 
 
 def open_voting_trace(path: Path) -> Trace:
@@ -21,22 +25,31 @@ def open_voting_trace(path: Path) -> Trace:
     return trace
 
 
+def let_it_vote(trace: Trace, journal: Journal) -> None:
+    """A trace that decides is kept, so that the run can be repeated from its folder."""
+    if first := journal.state.findings.first:
+        journal.record(voted := vote(trace, journal.state, first.mismatch))
+        if voted.against and trace.path:
+            with suppress(OSError):
+                shutil.copyfile(trace.path, journal.folder.trace_file)
+
+
 def vote(trace: Trace, state: RunState, first: Mismatch) -> Voted:
-    if state.is_script:
-        return Voted(abstained="a script's code, data or settings may differ for reasons other than hardware")
+    if state.is_script and not any(each.differences for each in state.findings.attributions):
+        return Voted(abstained="no operator of the script was seen to give other results for equal inputs")
     if first.phase is Phase.INPUT:
         return Voted(abstained="an input is data, and not the result of a computation")
     recorded = {joined.rank: joined for joined in joined_events(Role.REFERENCE, trace.streams)}
     for joined in (joined for ranks in state.handshake.ranks.values() for joined in ranks.values()):
         if (theirs := recorded.get(joined.rank)) is None:
             return Voted(abstained=f"it has no rank {joined.rank}")
-        if names := [name for name in in_job(theirs, joined) | in_environment(theirs, joined) if name != "ranks"]:
+        # Only a pair's handshake has those two.
+        if names := sorted((in_job(theirs, joined) | in_environment(theirs, joined)).keys() - {"ranks", "command"}):
             return Voted(abstained=f"it differs from the {joined.role} in {', '.join(names)}")
-    if state.handshake.differences(in_environment):
+    if not have_equal_environments(state):
         return Voted(abstained="the sides' environments differ")
 
-    key = ProbeKey(first.step, first.micro_batch, first.phase, first.site, first.occurrence, first.rank)
-    probe = next((probe for probe in trace.streams[StreamId(0, first.rank)] if probe.key == key), None)
+    probe = next((probe for probe in trace.streams[StreamId(0, first.rank)] if probe.key == first.key), None)
     if probe is None or first.desynchronized:
         return Voted(abstained="it does not hold that probe")
     outvoted = {first.reference_digest: Role.SUSPECT, first.suspect_digest: Role.REFERENCE}.get(probe.digest)

@@ -44,8 +44,8 @@ def slurm(
     from pairing.cli import terminal
     from pairing.coordinator.resuming import job_to_run
     from pairing.fleet.slurm import NodeUnavailable, SlurmPair, follow
+    from pairing.report.status import read_run
     from pairing.store.folder import RunFolder, check_unused, fresh_path
-    from pairing.store.state import RunState
     from pairing.verdict.rules import EXIT_CODES, Verdict
 
     terminal.configure_logs()
@@ -76,7 +76,7 @@ def slurm(
     if not folder.events_file.exists():
         print(f"INCONCLUSIVE {suspect}: job {job_id} ended before the run began; read {pair.log_file}", file=sys.stderr)
         return EXIT_CODES[Verdict.INCONCLUSIVE]
-    return terminal.conclude_stored(RunState.of(folder.events()), out, output)
+    return terminal.conclude_stored(read_run(out)[0], out, output)
 
 
 def selftest(

@@ -40,13 +40,9 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
 
 
 def _read(path: Path) -> "Status":
-    from pairing.report.status import Liveness, Status
-    from pairing.store.folder import RunFolder
-    from pairing.store.state import RunState
+    from pairing.report.status import Status, read_run
 
-    folder = RunFolder(path)
-    liveness = Liveness(folder.is_in_use())
-    return Status.of(RunState.of(folder.events()), liveness)
+    return Status.of(*read_run(path))
 
 
 def _fetch(url: str) -> "Status":
@@ -66,27 +62,27 @@ def _fetch(url: str) -> "Status":
         raise UsageError(f"no status from {url} ({why}); if the run has ended, name its folder") from error
 
 
-def report(run_dir: Path, /, *, bundle: bool = False, csv: bool = False) -> int:
+def report(run_dir: Path, /, *, bundle: bool = False, with_inputs: bool = False, csv: bool = False) -> int:
     """Write a run's page as one self-contained file, report.html in its folder.
 
     Args:
         run_dir: The folder of a finished, running or killed run.
         bundle: Also pack what a vendor needs to take the hardware back, as bundle.zip.
+        with_inputs: Make the bundle, with a reproducer's real inputs too. They may hold weights or training data.
         csv: Also export every series, under csv/.
     """
-    from pairing.report.exports import write_bundle, write_csv
+    from pairing.report.bundle import write_bundle
+    from pairing.report.exports import write_csv
     from pairing.report.page import report_page
-    from pairing.report.status import Liveness
+    from pairing.report.status import read_run
     from pairing.store.folder import RunFolder
-    from pairing.store.state import RunState
 
-    folder = RunFolder(run_dir)
-    liveness, state = Liveness(folder.is_in_use()), RunState.of(folder.events())
+    folder, (state, liveness) = RunFolder(run_dir), read_run(run_dir)
     with file_errors(str(run_dir)):
         folder.write("report.html", report_page(state, liveness).encode())
         print(run_dir / "report.html")
-        if bundle:
-            print(write_bundle(folder, state, liveness))
+        if bundle or with_inputs:
+            print(write_bundle(folder, state, liveness, with_inputs=with_inputs))
         if csv:
             print(write_csv(folder))
     return 0

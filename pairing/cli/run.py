@@ -30,7 +30,7 @@ def run_here(job: Job, server: ServerOptions, output: Output, command: tuple[str
     from pairing.store.events import RunKind, Started
 
     job = job_to_run(job, server.resume)
-    terminal.preflight(job, command, paired=is_pair, most_launches=2 * (1 + job.reruns))
+    terminal.preflight(job, command, paired=is_pair, most_launches=2 * (3 + job.reruns))
     started = Started(job=job, kind=RunKind.PAIR if is_pair else RunKind.TRAIN, command_line=tuple(sys.argv[1:]))
     journal = run_locally(started, server, output.out, terminal.progress, worker_flags=("--", *command))
     return terminal.conclude(journal, output)

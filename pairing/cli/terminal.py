@@ -20,9 +20,11 @@ from pairing.errors import UsageError
 from pairing.report.ci import Case, report_to_github, write_junit
 from pairing.report.result import result_json
 from pairing.report.summary import summary
+from pairing.store.attribution import Attribution
 from pairing.store.events import Event, Step
 from pairing.store.folder import Journal
 from pairing.store.state import RunState
+from pairing.verdict.explanation import describe_progress
 from pairing.verdict.rules import judge
 
 _MISMATCHES_LOGGED = 5
@@ -62,6 +64,7 @@ def bar() -> Progress:
 @contextmanager
 def progress(journal: Journal, _address: object = None) -> Iterator[None]:
     state, num_logged = journal.state, 0
+    stages_logged: set[tuple[int, str]] = set()
     with bar() as shown:
         task = shown.add_task("starting", total=None)
 
@@ -70,6 +73,12 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
             if isinstance(event, Mismatch) and (num_logged := num_logged + 1) <= _MISMATCHES_LOGGED:
                 details = event.model_dump(mode="json", include={"step", "rank", "phase", "site"})
                 log.warning("mismatch", **details, injected=bool(state.injected))
+            elif isinstance(event, Attribution):
+                doing = describe_progress(event) if event.is_under_way else "done"
+                shown.update(task, description=f"attribution: {doing}")
+                if (event.number, event.stage) not in stages_logged:
+                    stages_logged.add((event.number, event.stage))
+                    log.info("attribution", stage=event.stage.value, doing=doing)
             elif isinstance(event, Step):
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
                 if state.compares:

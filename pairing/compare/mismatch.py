@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from pairing.probe.keys import Phase, Role
+from pairing.probe.keys import Phase, ProbeKey, Role
 
 
 class Record(BaseModel):
@@ -54,6 +54,10 @@ class Mismatch(Record):
     difference: Difference | None = None
     fetch_failed: bool = False
     """The reference's tensor never arrived with its digest, so nothing was measured or overwritten."""
+
+    @property
+    def key(self) -> ProbeKey:
+        return ProbeKey(self.step, self.micro_batch, self.phase, self.site, self.occurrence, self.rank)
 
     @property
     def position(self) -> tuple[int, int]:

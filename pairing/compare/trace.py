@@ -33,6 +33,7 @@ class Manifest(_Version):
 class Trace:
     manifest: Manifest
     streams: dict[StreamId, Stream]
+    path: Path | None = None
 
 
 def check_traceable(job: Job) -> None:
@@ -73,7 +74,8 @@ def open_trace(path: Path) -> Trace:
             raise UsageError(f"--trace {path} unpacks to over the limit of {MAX_TRACE_BYTES >> 30} GiB")
         if (version := _Version.model_validate_json(archive.read(_MANIFEST)).format) > TRACE_FORMAT:
             raise UsageError(f"--trace {path} has format {version}; upgrade Pairing to open it")
-        trace = Trace(Manifest.model_validate_json(archive.read(_MANIFEST)), read_streams(zipfile.Path(archive)))
+        manifest = Manifest.model_validate_json(archive.read(_MANIFEST))
+        trace = Trace(manifest, read_streams(zipfile.Path(archive)), path)
         is_whole = len(trace.streams) == trace.manifest.num_streams > 0
         if not is_whole or not all(
             stream.ending and sum(1 for _ in chain(stream, stream.step_ends())) for stream in trace.streams.values()

@@ -47,7 +47,7 @@ class RunOptions(OptionGroup):
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
     """auto takes the GPUs of a host that has any, and never falls back to its CPU. A paired script must use it."""
     fail_fast: bool = False
-    """Stop at the first mismatch, once its step has been replayed."""
+    """Stop at the first mismatch, once it has been attributed."""
 
 
 class StepOptions(OptionGroup):
@@ -125,7 +125,9 @@ class ComparisonOptions(OptionGroup):
     inject: tuple[str, ...] = ()
     """Plant a fault, such as site=layers.1.mlp,phase=forward,step=3,bit=30. Repeatable."""
     max_replays: Annotated[int, Field(ge=0)] = 4
-    """The most steps that are replayed to find out which side is at fault."""
+    """The most steps that are replayed to find out which side is at fault. 0 skips attribution too."""
+    attribution_budget: Duration = "2m"
+    """How long the search for the faulty operator and its reproducer may take, apart from a script's reruns."""
     reruns: Count = 5
     """How often each side reruns a user's command up to its first mismatch, to see whether it repeats."""
     drift_every: Count | None = None

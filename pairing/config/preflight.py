@@ -46,6 +46,9 @@ def check_script_options(job: Job, *, paired: bool) -> None:
     """An option that a user's script would ignore in silence is refused. Only a pair checks its device."""
     if unused := job.built_in_options() + ["device"] * (job.device != "auto" and not paired):
         raise UsageError(f"{flag_of(unused[0])} is for the built-in job; a command sets its own")
+    for spec in job.inject:
+        if parse_fault(spec).op:
+            raise UsageError(f"--inject {spec}: op= is for the built-in job; name a site of the script")
 
 
 def check_without_files(job: Job, *, scripted: bool = False) -> None:
@@ -120,6 +123,10 @@ def _width(job: Job, phase: Phase, site: str) -> int:
 
 def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> str | None:
     fault = parse_fault(spec)
+    if fault.rank is not None and fault.rank >= job.num_ranks:
+        return f"no rank {fault.rank}; the ranks are 0 to {job.num_ranks - 1}"
+    if fault.op:  # Which operators the job calls is known only as it runs.
+        return "on XLA no single kernel runs; name a site" if job.device == "xla" else None
     in_phase = [(phase, site) for phase, site in sites(architecture) if fault.phase in (None, phase)]
     aimed = [(phase, site) for phase, site in in_phase if fnmatchcase(site, fault.site)]
     inner = [(Phase.FORWARD, site) for site in matmul_sites(architecture) if fault.phase in (None, Phase.FORWARD)]
@@ -128,8 +135,6 @@ def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> st
         choices = ", ".join(dict.fromkeys(re.sub(r"\d+", "N", site) for _, site in in_phase + inner))
         layers = f" (N is 0 to {architecture.num_layers - 1})" if "N" in choices else ""
         return f"no such site in phase {fault.phase or '*'}; the sites are {choices}{layers}"
-    if fault.rank is not None and fault.rank >= job.num_ranks:
-        return f"no rank {fault.rank}; the ranks are 0 to {job.num_ranks - 1}"
 
     if (steps := fault.step) is not None:
         last = job.planned_steps

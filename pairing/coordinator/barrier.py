@@ -7,9 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pairing.attribution.trace_vote import vote
+from pairing.attribution.trace_vote import let_it_vote
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.trace import Trace
+from pairing.coordinator.attribution import AttributionRunner
 from pairing.coordinator.decisions import StepStatus, decide, order_inspection
 from pairing.coordinator.reports import Reports, check_checksums, losses_of, of_side, replayed_events, step_event
 from pairing.coordinator.resuming import ResumedRun
@@ -47,6 +48,7 @@ class StepBarrier:
         self._why_stopped: str | None = "its ranks ended early"
         self._journal, self._state, self._router, self._trace = journal, journal.state, router, trace
         self._resumed = ResumedRun(journal)
+        self.attribution = AttributionRunner(journal, router, trace)
         self._ranks: set[PeerId] = set()
         self._ready: set[PeerId] = set()
         self._arrived: dict[str, dict[PeerId, Any]] = defaultdict(dict)
@@ -65,6 +67,8 @@ class StepBarrier:
 
     def is_waiting(self, peer_id: PeerId) -> bool:
         """Whether a rank has done its part, and only waits for a decision."""
+        if self.attribution.is_running:
+            return not self.attribution.awaits(peer_id)
         return any(peer_id in arrived for stage, arrived in self._arrived.items() if stage != "update")
 
     @property
@@ -95,6 +99,8 @@ class StepBarrier:
                 self._gather("replay", peer_id, message.replayed, self._on_replayed)
             case "inspected":
                 self._gather("inspect", peer_id, message.inspected, self._on_inspected)
+            case "part":
+                self.attribution.on_part(peer_id, message.part)
             case "finish":
                 self._gather("finish", peer_id, message.finish, self._on_finished)
             case body:
@@ -150,7 +156,10 @@ class StepBarrier:
     def _on_computed(self, reports: Reports) -> None:
         self._computed = reports
         self._check(reports)
-        self._inspect(next(iter(reports.values())).step, then=self._decide)
+        step = next(iter(reports.values())).step
+        if self._differs and not self._state.is_script:
+            self.attribution.announce(step if self._has_mismatches(reports) else None)
+        self._inspect(step, then=self._decide)
 
     def _check(self, reports: Reports) -> None:
         for mismatch in check_checksums(reports):
@@ -181,8 +190,8 @@ class StepBarrier:
         self._decide()
 
     def _let_the_trace_vote(self) -> None:
-        if self._trace and (first := self._state.findings.first) and not self._state.findings.vote:
-            self._journal.record(vote(self._trace, self._state, first.mismatch))
+        if self._trace and not self._state.findings.vote:
+            let_it_vote(self._trace, self._journal)
 
     def _decide(self) -> None:
         self._let_the_trace_vote()
@@ -191,17 +200,19 @@ class StepBarrier:
         status = StepStatus(
             step=reports[0].step,
             reference_loss=losses_of(self._computed).get(Role.REFERENCE, 0.0),
-            elapsed_seconds=now - self._began,
+            elapsed_seconds=now - self._began - self.attribution.seconds,
             differs=self._has_mismatches(self._computed),
             is_uneven=len(finals) > 1,
             can_afford_drift=now >= self._drift_affordable,
             may_defer_update=all(report.may_defer_update for report in reports),
         )
         decision, why_stop = decide(self._state, status)
+        if decision.action != pb.Decision.REPLAY and self.attribution.due:
+            return self.attribution.run(then=self._decide)
         if why_stop or decision.last or finals == {True}:
             self._why_stopped = why_stop
         self.step = status.step + decision.defer_update
-        self._tell_ranks(decision)
+        return self._tell_ranks(decision)
 
     def _on_updated(self, reports: Reports) -> None:
         self._check(reports)
@@ -230,12 +241,16 @@ class StepBarrier:
     def _on_finished(self, finishes: dict[PeerId, int]) -> None:
         self._record_step(updated={})
         self.has_done_the_last_step = True
+        if self._differs and not self._state.is_script:
+            self.attribution.announce(step=None)
         self._inspect(self.step, then=partial(self._release, finishes))
 
     def _release(self, finishes: dict[PeerId, int]) -> None:
+        if self.attribution.due:
+            return self.attribution.run(then=partial(self._release, finishes))
         for role in self._state.kind.roles:
             digests = of_side(role, finishes)
             num_spare = self._state.job.num_ranks - self._state.job.tp * self._state.job.dp
             self._journal.record(Finished.of_ranks(role, digests[: len(digests) - num_spare]))
         self.has_released_ranks = True
-        self._tell_ranks(pb.Decision())
+        return self._tell_ranks(pb.Decision())

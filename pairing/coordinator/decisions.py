@@ -70,6 +70,12 @@ def order_reruns(state: RunState) -> Decision | None:
     return _about(first.mismatches, Decision.REPLAY, times=state.job.reruns)
 
 
+def order_logged_reruns(state: RunState, mismatch: Mismatch) -> Decision:
+    """Every rank logs its operators up to that probe, since any may have sent the wrong value."""
+    on_each_rank = [mismatch.model_copy(update={"rank": rank}) for rank in range(state.num_ranks)]
+    return _about(on_each_rank, Decision.ATTRIBUTE, times=state.job.reruns + 1)
+
+
 def _about(mismatches: Sequence[Mismatch], action: "Decision.Action", times: int = 0) -> Decision:
     ours, theirs = ({each.rank: each.ordinal_on(role) for each in mismatches} for role in Role)
     return Decision(action=action, step=mismatches[0].step, reference=ours, suspect=theirs, times=times)

@@ -68,6 +68,10 @@ class Router:
         joined = {role: self.workers(role) for role in self._roles}
         return [role for role, workers in joined.items() if not workers or len(workers) < workers[0].hello.num_nodes]
 
+    def forget_ranks(self) -> None:
+        """Those of another launch may then connect."""
+        self.connections = {each.peer_id: each for each in self.workers()}
+
     def admit(self, hello: pb.Hello) -> Connection:
         if self.is_closing:
             raise Refusal(Code.UNAVAILABLE, "the run is ending")

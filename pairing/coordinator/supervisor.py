@@ -12,7 +12,7 @@ from pairing.config.options import parse_duration
 from pairing.config.preflight import check_script_options
 from pairing.config.presets import for_script, sized
 from pairing.coordinator.barrier import StepBarrier
-from pairing.coordinator.decisions import order_reruns
+from pairing.coordinator.decisions import order_logged_reruns, order_reruns
 from pairing.coordinator.reports import replayed_events
 from pairing.coordinator.router import Connection, PeerId, Router
 from pairing.coordinator.watchdog import Watchdog
@@ -44,6 +44,7 @@ class WorkerSupervisor:
         self._crash: tuple[Failed, float] | None = None
 
     def _on_connected(self, connection: Connection) -> None:
+        self.barrier.attribution.on_connected(connection)
         if connection.is_worker:
             log.info("worker joined", role=connection.peer_id.role.value, host=connection.hello.host)
             if not self._router.missing_roles():
@@ -88,6 +89,8 @@ class WorkerSupervisor:
         barrier = self.barrier
         if not barrier.has_begun:
             return "start-up"
+        if barrier.attribution.is_running:
+            return "attribution"
         if barrier.has_done_the_last_step:
             return "shutdown"
         return f"{'the replay of ' * barrier.is_replaying}step {barrier.step}"
@@ -134,8 +137,8 @@ class WorkerSupervisor:
             barrier.end(f"the {peer_id.role}'s {what}")
         elif len(self._exits) == len(self._router.workers()) and not self._crash:
             if order := order_reruns(self._state):
-                for connection in self._router.workers():
-                    connection.post(pb.Message(decision=order))
+                barrier.attribution.announce(step=None)
+                self._tell_workers(order)
             else:
                 barrier.end()
 
@@ -154,12 +157,28 @@ class WorkerSupervisor:
         elif failed.failure is Failure.KILLED and failed.role is self._crash[0].role:
             self._crash = failed, self._crash[1]  # The other hosts of that side only lost their collectives.
 
+    def _tell_workers(self, order: pb.Decision) -> None:
+        for connection in self._router.workers():
+            connection.post(pb.Message(decision=order))
+
     def _on_rerun(self, peer_id: PeerId, reply: pb.Replayed) -> None:
+        if self.barrier.attribution.is_running:
+            how = reply.failure or "ended before it was asked anything"
+            self.barrier.attribution.give_up(f"the {peer_id.role}'s logged rerun {how}")
+            return
         self._reruns[peer_id] = reply
         if self._state.findings.first and len(self._reruns) == len(self._router.workers()):
             for replayed in replayed_events(self._state.findings.first.mismatch.step, self._reruns):
                 self._journal.record(replayed)
-            self.barrier.end()
+            self._attribute_or_end()
+
+    def _attribute_or_end(self) -> None:
+        attribution = self.barrier.attribution
+        if not (due := attribution.due):
+            return self.barrier.end()
+        self._router.forget_ranks()
+        attribution.run(then=self.barrier.end)
+        return self._tell_workers(order_logged_reruns(self._state, due.mismatch))
 
 
 def _failure_of(role: Role, outcome: pb.Exit) -> Failed:

@@ -60,11 +60,17 @@ class Watchdog:
     def _doing(self, role: Role) -> str:
         if role in self._router.missing_roles():
             return "not joined"
+        if self._state.findings.attributing:
+            return "attributing"
         return "finishing" if self._barrier.has_released_ranks else "running" if self._barrier.has_begun else "loading"
 
     def _needed(self) -> list[Connection]:
         connections = self._router.connections.values()
-        return [each for each in connections if each.is_worker or not self._barrier.has_released_ranks]
+        return [each for each in connections if each.is_worker or self._needs_ranks()]
+
+    def _needs_ranks(self) -> bool:
+        """A script's are needed again once its logged rerun has come to the mismatch."""
+        return not self._barrier.has_released_ranks or self._barrier.attribution.is_testing
 
     def _silent(self) -> Failed | None:
         now = time.monotonic()
@@ -75,7 +81,8 @@ class Watchdog:
 
     def _stuck(self, limit: float) -> Failed | None:
         barrier, idle = self._barrier, time.monotonic() - self._router.progressed
-        is_loading = not any(connection.progress for connection in self._needed()) or barrier.has_released_ranks
+        is_loading = not any(connection.progress for connection in self._needed()) or not self._needs_ranks()
+        limit += barrier.attribution.seconds_granted
         if idle <= max(limit, _LOADING_SECONDS * is_loading) or not self._needed():
             return None
         # The others are waiting for the rank that is furthest behind.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pairing.attach.launcher import Outcome
 from pairing.attach.options import AttachOptions, Pin
 from pairing.compare.mismatch import Difference
-from pairing.compare.operators import TARGET_FILE, Blame, Value, allocates, blame, read_operators
+from pairing.compare.operators import Origin, allocates, origins, read_operators, target_file
 from pairing.determinism.subjects import Runs, Subject
 from pairing.probe.keys import Phase, Role
 from pairing.store.events import Cause, Diagnosed
@@ -125,22 +125,22 @@ class Diagnosis:
         self._found = self._found.model_copy(update={"cause": remarked})
         return self._found
 
-    def _trace_operators(self, divergence: StreamMismatch, attach: AttachOptions) -> tuple[bool, Blame | None]:
+    def _trace_operators(self, divergence: StreamMismatch, attach: AttachOptions) -> tuple[bool, Origin | None]:
         """Whether the divergence comes again with nothing more pinned, and which operator begins it."""
         mismatch = divergence.mismatch
         if not mismatch.desynchronized:
             first, later = (
                 [divergence.process, mismatch.rank, mismatch.step, mismatch.ordinal_on(role)] for role in Role
             )
-            ours = self._launch(1, replace(attach, trace_to=first)).folder
-            theirs = self._launch(self.number, replace(attach, trace_to=later, measure_against=str(ours))).folder
-            if (ours / TARGET_FILE).exists() and (theirs / TARGET_FILE).exists():
-                right, wrong = (json.loads((folder / TARGET_FILE).read_text()) for folder in (ours, theirs))
-                if right["value"][1] != wrong["value"][1]:
-                    blamed = blame(read_operators(ours), read_operators(theirs), Value(*right["value"]))
-                    difference = wrong.get("difference") and Difference.model_validate(wrong["difference"])
-                    place = {"op": blamed.operator.name, "source": blamed.operator.source} if blamed else {}
-                    self._found = self._found.model_copy(update={"difference": difference, **place})
+            ours = self._launch(1, replace(attach, trace_to=[first])).folder
+            theirs = self._launch(self.number, replace(attach, trace_to=[later], measure_against=str(ours))).folder
+            if all(target_file(folder, mismatch.rank).exists() for folder in (ours, theirs)):
+                (our_log, right), (their_log, wrong) = (read_operators(each, mismatch.rank) for each in (ours, theirs))
+                if right.digest != wrong.digest:
+                    blamed = next(origins(our_log, their_log, right), None)
+                    measured = json.loads(target_file(theirs, mismatch.rank).read_text()).get("difference")
+                    difference = measured and Difference.model_validate(measured)
+                    self._found = self._found.model_copy(update={"difference": difference, **_place(blamed)})
                     return True, blamed
         return not _is_gone(divergence, self._rerun(attach)), None
 
@@ -165,7 +165,14 @@ def _is_gone(divergence: StreamMismatch, runs: Runs) -> bool:
     )
 
 
-def _likely(blamed: Blame | None) -> tuple[Pin, ...]:
+def _place(blamed: Origin | None) -> dict[str, str | None]:
+    if not blamed:
+        return {}
+    operator = blamed.operator if blamed.is_same_call else blamed.other
+    return {"op": None if blamed.is_unseen else operator.name, "source": operator.source}
+
+
+def _likely(blamed: Origin | None) -> tuple[Pin, ...]:
     if blamed and blamed.operator.is_random:
         return (Pin.TORCH,)
     if blamed and allocates(blamed.operator.name):

@@ -45,7 +45,9 @@ def run_selftest(base: Job, out: Path | None) -> Iterator[SelftestCase]:
     with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
         for name, mode, fault, verdict in _CASES:
             specs = [f"{fault},step=2,rank={base.num_ranks - 1}"] if fault else []
-            job = updated(base, mode=mode, inject=specs, steps=3, seq_len=16 * base.tp, batch_size=2)
+            job = updated(
+                base, mode=mode, inject=specs, steps=3, seq_len=16 * base.tp, batch_size=2, attribution_budget="1s"
+            )
             check_job(job)
             state = run_locally(Started(job=job), ServerOptions(), (out or Path(scratch)) / name).state
             if state.usage_problem:

@@ -47,8 +47,7 @@ def describe_machine(device: torch.device) -> Machine:
         "CPU capability": torch.backends.cpu.get_cpu_capability(),
     }
     if device.type == "cuda":
-        properties = torch.cuda.get_device_properties(device)
-        unlisted = DeviceIdentity("cuda", f"GPU-{properties.uuid}", properties.name)
+        unlisted = DeviceIdentity("cuda", gpu_id(device), torch.cuda.get_device_properties(device).name)
         identity = next((gpu for gpu in accelerators if gpu.id == unlisted.id), unlisted)
         environment |= {"driver": driver, "CUDA": str(torch.version.cuda)}
     elif device.type == "xla":
@@ -67,6 +66,10 @@ def describe_machine(device: torch.device) -> Machine:
     environment |= {name: os.environ[name] for name in _FLAGS if name in os.environ}
     software = cuda_libraries() if device.type == "cuda" else {}
     return Machine(host_name(), identity, [processor, *accelerators], environment, system(), software)
+
+
+def gpu_id(device: torch.device) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 
 def cuda_libraries() -> dict[str, str]:

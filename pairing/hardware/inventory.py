@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,6 +95,15 @@ def signs_of_accelerators(root: Path = Path("/")) -> list[str]:
 
 def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def physical_cores(cores: Iterable[int], root: Path = Path("/")) -> list[int]:
+    """The first of each set of hardware threads that share a core."""
+    firsts: dict[object, int] = {}
+    for core in cores:
+        siblings = root / f"sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"
+        firsts.setdefault(siblings.read_text() if siblings.exists() else core, core)
+    return list(firsts.values())
 
 
 def visible_gpus() -> list[str]:

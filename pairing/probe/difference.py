@@ -16,6 +16,7 @@ class TensorDiff:
     """The elements whose bits differ. Each figure is computed only when it is asked for."""
 
     def __init__(self, reference: Tensor, suspect: Tensor) -> None:
+        self._row = reference.shape[-1] if reference.ndim > 1 else 1
         reference, suspect = reference.cpu().reshape(-1), suspect.cpu().reshape(-1)
         self.dtype = dtype_name(reference)
         self.size = reference.numel()
@@ -64,11 +65,14 @@ class TensorDiff:
         return sample
 
     def _period(self) -> int | None:
-        """The greatest common divisor of the gaps between positions, if that is above 1."""
+        """The greatest common divisor of the gaps between positions, if that is above 1.
+
+        Elements of one column are whole rows apart. That follows from the shape, and says nothing about the hardware.
+        """
         if self.elements < _FEWEST_FOR_A_PERIOD:
             return None
         period = math.gcd(*self.positions.diff().unique().tolist())
-        return period if period > 1 else None
+        return period if period > 1 and (self._row == 1 or period % self._row) else None
 
 
 def _count_bits(integers: Tensor) -> list[int]:

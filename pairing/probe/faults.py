@@ -1,6 +1,7 @@
 """Fault specifications: what `--inject` accepts, and which probes a specification strikes."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -25,7 +26,9 @@ class FaultKind(StrEnum):
 class Fault:
     """One parsed SPEC. `None` means every phase, step or rank; a random bit; or the default role."""
 
-    site: str
+    site: str = ""
+    op: str = ""
+    """In place of a site: a kernel that errs wherever it is called."""
     phase: Phase | None = Phase.FORWARD
     step: range | None = None
     rank: int | None = None
@@ -85,6 +88,12 @@ def _share(text: str) -> float:
     return float(text)
 
 
+def _operator(text: str) -> str:
+    if not (found := re.fullmatch(r"(?:aten\.)?(\w+)(\.\w+)?", text)):
+        raise ValueError(text)
+    return f"aten.{found[1]}{found[2] or '.default'}"
+
+
 def _factor(text: str) -> float:
     if float(text) == 1 or not math.isfinite(float(text)):
         raise ValueError(text)
@@ -96,6 +105,7 @@ _COUNT = (_at_least(1), "a whole number from 1")
 _SHARE = (_share, "a number above 0 and at most 1")
 _FIELDS: dict[str, tuple[Callable[[str], Any], str]] = {
     "site": (str, "a name or a * pattern"),
+    "op": (_operator, "an operator such as aten.silu.default"),
     "phase": (lambda text: None if text == "*" else Phase(text), f"{', '.join(Phase)} or *"),
     "step": (_steps, "a step, or a range such as 3..5"),
     "rank": _INDEX,
@@ -113,6 +123,7 @@ _FIELDS: dict[str, tuple[Callable[[str], Any], str]] = {
     "probability": _SHARE,
     "seed": _INDEX,
 }
+_OF_PROBES = ("site", "phase", "step", "micro_batch", "occurrence", "persistent")
 _EXCLUSIVE = (("elements", "rate"), ("bit", "bits"), ("persistent", "probability"))
 
 
@@ -132,12 +143,14 @@ def parse_fault(spec: str) -> Fault:
             raise refuse(f"{name} is given twice")
         parse, expected = _FIELDS[name]
         try:
-            values[name] = parse(text if name == "site" else text.lower())
+            values[name] = parse(text if name in ("site", "op") else text.lower())
         except ValueError:
             raise refuse(f"{name}={text} is not valid; use {expected}") from None
 
-    if not values.get("site"):
-        raise refuse("a site is needed, such as site=layers.0.mlp")
+    if not (values.get("site") or values.get("op")):
+        raise refuse("a site is needed, such as site=layers.0.mlp, or an operator, such as op=aten.silu.default")
+    if "op" in values and (of_probes := [name for name in _OF_PROBES if name in values]):
+        raise refuse(f"op= strikes wherever that operator is called; drop {of_probes[0]}=")
     for one, other in _EXCLUSIVE:
         if one in values and other in values:
             raise refuse(f"give {one} or {other}, not both")

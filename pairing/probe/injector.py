@@ -1,17 +1,24 @@
 """Plants faults. It is a tap like any other, and no detector knows that it is there."""
 
+import json
 import math
 import random
+import runpy
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from pairing.probe.dispatch import OperatorMode
 from pairing.probe.faults import Fault, FaultKind, parse_fault
 from pairing.probe.keys import ProbeKey
 from pairing.probe.tap import Compute, Tap
-from pairing.probe.tensors import as_integers, in_place_of
+from pairing.probe.tensors import as_integers, in_place_of, unobserved
 
 _STEPS_REMEMBERED = 64
 
@@ -39,7 +46,7 @@ class Injector(Tap):
 
         def faulty() -> Tensor:
             outputs = compute()
-            with torch.no_grad():  # Autograd has not saved a matmul's own output, so it can be written to.
+            with unobserved():  # Autograd has not saved a matmul's own output, so it can be written to.
                 return outputs.copy_(self._attempt(key, outputs.detach(), aimed))
 
         return faulty if aimed else compute
@@ -50,7 +57,7 @@ class Injector(Tap):
             draw = attempt if fault.probability else 0
             rng = random.Random(f"{self._seed} {fault.seed} {index} {fault.role} {tuple(key)} {draw}")
             strikes = rng.random() < fault.probability if fault.probability else fault.persistent or not attempt
-            if tensor.numel() and fault.fits(8 * tensor.element_size(), tensor.is_floating_point()):
+            if _can_strike(fault, tensor):
                 self.idle.pop(index, None)
                 tensor = _strike(fault, tensor, rng) if strikes else tensor
         return tensor
@@ -61,6 +68,42 @@ class Injector(Tap):
         attempts = self._attempts.setdefault(key.step, Counter())
         attempts[key] += 1
         return self._first_attempt + attempts[key] - 1
+
+
+class FaultyKernels(OperatorMode):
+    """Plants the faults that name an operator. Like a defect of the device, they strike whoever calls it."""
+
+    def __init__(self, specs: Sequence[str], seed: int, rank: int) -> None:
+        super().__init__()
+        faults = {spec: parse_fault(spec) for spec in specs}
+        self._faults = {spec: fault for spec, fault in faults.items() if fault.op and fault.rank in (None, rank)}
+        self._seed, self._rank, self._calls = seed, rank, count()
+        self.idle = dict(self._faults)
+        """Those whose operator has given no result that they could strike."""
+
+    def python_command(self) -> list[str]:
+        """Runs a script on a device with the same defects."""
+        return [
+            sys.executable,
+            *["-m", __name__, json.dumps([list(self._faults), self._seed, self._rank])] * bool(self._faults),
+        ]
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        for spec, fault in self._faults.items():
+            # An operator that returns nothing has written to its first argument.
+            output = tree_leaves(args if result is None else result)[0] if fault.op == str(operator) else None
+            if isinstance(output, Tensor) and _can_strike(fault, output):
+                self.idle.pop(spec, None)
+                rng = random.Random(f"{self._seed} {fault.seed} {next(self._calls) if fault.probability else 0}")
+                if rng.random() < (fault.probability or 1):
+                    with unobserved():
+                        output.copy_(_strike(fault, output, rng))
+        return result
+
+
+def _can_strike(fault: Fault, tensor: Tensor) -> bool:
+    return bool(tensor.numel()) and fault.fits(8 * tensor.element_size(), tensor.is_floating_point())
 
 
 def _strike(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
@@ -94,3 +137,9 @@ def _masks(fault: Fault, count: int, width: int, generator: torch.Generator) -> 
     else:
         bits = torch.rand(count, width, generator=generator).topk(fault.bits).indices
     return (torch.ones_like(bits) << bits).sum(1)
+
+
+if __name__ == "__main__":
+    _, planted, *sys.argv = sys.argv
+    with FaultyKernels(*json.loads(planted)):
+        runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,12 +1,20 @@
 """A tensor as its bits, and how it moves between the host and a device that runs behind it."""
 
 import ctypes
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps our own operations out of autograd, out of the operator log, and out of the user's modes and subclasses."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
 
 
 def as_integers(tensor: Tensor) -> Tensor:

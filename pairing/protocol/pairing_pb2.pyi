@@ -49,7 +49,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "assignment", "decision", "end", "relay", "sample")
+    __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "assignment", "decision", "end", "part", "relay", "sample")
     EVENT_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,7 @@ class Message(_message.Message):
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     RELAY_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     event: str
@@ -70,9 +71,20 @@ class Message(_message.Message):
     assignment: Assignment
     decision: Decision
     end: End
+    part: Part
     relay: bytes
     sample: bytes
-    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("text", "tensors", "is_last")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    text: bytes
+    tensors: bytes
+    is_last: bool
+    def __init__(self, text: _Optional[bytes] = ..., tensors: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests")
@@ -177,10 +189,12 @@ class Decision(_message.Message):
         REPLAY: _ClassVar[Decision.Action]
         STOP: _ClassVar[Decision.Action]
         INSPECT: _ClassVar[Decision.Action]
+        ATTRIBUTE: _ClassVar[Decision.Action]
     GO: Decision.Action
     REPLAY: Decision.Action
     STOP: Decision.Action
     INSPECT: Decision.Action
+    ATTRIBUTE: Decision.Action
     class ReferenceEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

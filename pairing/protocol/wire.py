@@ -1,19 +1,23 @@
 """What both ends of a session agree on: its limits, what messages carry, and how each arrives once and in order."""
 
 from collections import deque
+from collections.abc import Iterator
 from itertools import islice
 
 from pairing.attribution.replay import Replay
+from pairing.attribution.requests import Parcel
+from pairing.compare.blocks import MAX_KEPT_BYTES
 from pairing.compare.mismatch import Record
 from pairing.compare.tallies import Tally
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 
-PROTOCOL = 2
+PROTOCOL = 3
 SERVICE = "pairing.v1.Coordinator"
 METHOD = "Session"
 MAX_FRAME_BYTES = 4 << 20
 CHUNK_BYTES = 1 << 20
+MAX_PARCEL_BYTES = MAX_KEPT_BYTES + (256 << 20)
 ALL_PROBES = 2**63
 HEARTBEAT_SECONDS = 1.0
 TOKEN_HEADER = "pairing-token-bin"
@@ -61,6 +65,32 @@ class Mailbox:
             self._acknowledged += 1
         self._sent = max(self._sent, self._acknowledged)
         return fresh
+
+
+def in_parts(parcel: Parcel) -> Iterator[pb.Message]:
+    text, tensors = parcel.pack()
+    for start in (starts := range(0, max(len(text), len(tensors)), size := CHUNK_BYTES // 2)):
+        part = pb.Part(
+            text=text[start : start + size], tensors=tensors[start : start + size], is_last=start == starts[-1]
+        )
+        yield pb.Message(part=part)
+
+
+class Assembler:
+    """Puts together what `in_parts` took apart."""
+
+    def __init__(self) -> None:
+        self._text, self._tensors = bytearray(), bytearray()
+
+    def add(self, part: pb.Part) -> Parcel | None:
+        self._text += part.text
+        self._tensors += part.tensors
+        if len(self._text) + len(self._tensors) > MAX_PARCEL_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_PARCEL_BYTES >> 20:,} MiB")
+        if not part.is_last:
+            return None
+        text, tensors, self._text, self._tensors = bytes(self._text), bytes(self._tensors), bytearray(), bytearray()
+        return Parcel.unpack(text, tensors)
 
 
 def announce(event: Record) -> pb.Message:

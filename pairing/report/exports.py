@@ -1,24 +1,16 @@
-"""What leaves a run folder: every series as CSV, and the bundle for a hardware vendor."""
+"""Every series of a run, as CSV."""
 
 import csv
-import json
-import shlex
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Tally, total_of
-from pairing.config.options import as_flags
 from pairing.probe.keys import Role
-from pairing.report.page import report_page
-from pairing.report.result import result_of
-from pairing.report.status import Liveness
-from pairing.store.events import Alarm, Detected, Event, Health, Joined, Step
+from pairing.store.events import Alarm, Detected, Event, Step
 from pairing.store.folder import RunFolder
 from pairing.store.series import frequency_of
-from pairing.store.state import RunState
 
 _HEADERS = {
     "steps": (
@@ -85,39 +77,4 @@ def write_csv(folder: RunFolder) -> Path:
         for event in _with_unmeasured_mismatches(folder.events()):
             for name, row in _rows(event):
                 writers[name].writerow(map(inert, row))
-    return target
-
-
-def reproduction(state: RunState) -> str:
-    """The commands that run the same again."""
-    line = list(state.started.command_line)
-    if not state.is_pair:
-        return f"{shlex.join(['pairing', *line])}\n"
-    # The workers know a script's command, and the handshake carries it here.
-    scripts = [joined.environment.get("command") for joined in state.handshake.ranks[Role.SUSPECT].values()]
-    command = f" -- {scripts[0]}" if scripts and scripts[0] else ""
-    flags = shlex.join(as_flags(state.job))
-    workers = (
-        f"pairing worker --role {role} --coordinator HOST:7411{command}  # on {state.hosts(role)!r}\n" for role in Role
-    )
-    return (
-        f"# On two nodes, with the same PAIRING_TOKEN in each environment:\n"
-        f"pairing coordinator --listen HOST:7411 {flags}\n{''.join(workers)}\n"
-        f"# Or with both sides on one node:\npairing run {flags}{command}\n"
-    )
-
-
-def write_bundle(folder: RunFolder, state: RunState, liveness: Liveness) -> Path:
-    """Logs and a command's output stay out, as they may hold training text or secrets."""
-    result = {name: value for name, value in result_of(state).items() if name != "output"}
-    nodes = [event.model_dump(mode="json") for event in folder.events() if isinstance(event, Joined | Health)]
-    target = folder.path / "bundle.zip"
-    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as bundle:
-        bundle.writestr("report.html", report_page(state, liveness))
-        bundle.writestr("result.json", json.dumps(result, indent=2))
-        for name, kind in (("environments", "joined"), ("health", "health")):
-            bundle.writestr(f"{name}.json", json.dumps([each for each in nodes if each["event"] == kind], indent=2))
-        bundle.writestr("reproduce.txt", reproduction(state))
-        for sample in sorted(folder.path.glob("samples/*.safetensors")):
-            bundle.write(sample, f"samples/{sample.name}")
     return target

@@ -59,6 +59,8 @@ class RunCollector(Collector):
         yield self._many(
             "verdict", "1 for the verdict so far; a clean run is inconclusive until it ends.", ("verdict",), verdicts
         )
+        is_running = bool(state.findings.attributing)
+        yield self._one("attribution_running", "1 while the faulty operator and side are looked for.", is_running)
         if culprit := judgement.culprit:
             who = culprit.role, culprit.rank, culprit.host, culprit.device and culprit.device.id
             yield self._many("culprit_info", "The node, and if known the device, that is at fault.", _DEVICE, {who: 1})

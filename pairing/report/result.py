@@ -9,18 +9,10 @@ from typing import Any
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Total
 from pairing.probe.keys import Phase, Role
-from pairing.report.schema import (
-    Attribution,
-    BitFlips,
-    CulpritNode,
-    FirstDivergence,
-    Result,
-    SiteResult,
-    WorkerResult,
-    WrongValues,
-)
+from pairing.report.attribution import attribution_result, leading_attribution
+from pairing.report.schema import CulpritNode, FirstDivergence, Result, SiteResult, WorkerResult, WrongValues
 from pairing.store.events import FORMAT, Diagnosed, RunKind
-from pairing.store.findings import BitErrors, Findings
+from pairing.store.findings import Findings
 from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
 from pairing.verdict.rules import judge
@@ -30,7 +22,7 @@ from pairing.verdict.warnings import warnings_of
 def result_of(state: RunState) -> dict[str, Any]:
     judgement, findings, training = judge(state), state.findings, state.training
     timed, culprit = training.step_seconds[1:] or training.step_seconds, judgement.culprit
-    kinds = sorted({each.kind for each in culprit.evidence}) if culprit else []
+    found = leading_attribution(state, culprit)
     result = Result(
         format=FORMAT,
         verdict=judgement.verdict,
@@ -42,14 +34,15 @@ def result_of(state: RunState) -> dict[str, Any]:
         mismatched=vars(findings.mismatched_overall()),
         first_divergence=_first_divergence(findings),
         culprit=culprit and _culprit(culprit),
-        attribution=Attribution(evidence=kinds) if findings.first and state.is_pair else None,
+        attribution=attribution_result(state, culprit) if findings.first and state.is_pair else None,
+        reproducer=found.reproducer.folder if found and found.reproducer else None,
         warnings=warnings_of(state),
         wire_bytes=training.last_step.wire_bytes if training.last_step else 0,
         step_seconds=median(timed) if timed else None,
         waiting_share=waiting_share(state),
         workers={role: _worker(state, role) for role in state.kind.roles},
         replays=map(vars, findings.replays),
-        evidence=_wrong_values(findings.bit_errors) if findings.bit_errors.elements else None,
+        evidence=WrongValues.of(findings.bit_errors) if findings.bit_errors.elements else None,
         sites=by_site_kind(findings),
         **dict(_fields_that_apply(state)),
     )
@@ -112,20 +105,17 @@ def _first_divergence(findings: Findings) -> FirstDivergence | None:
     if not (first := findings.first):
         return None
     location = _location(first.mismatch, findings.diagnoses[0] if findings.diagnoses else None)
+    for found in findings.attributions:
+        if found.operator and found.mismatch.key == first.mismatch.key:
+            location |= {"op": found.operator.name, "source": found.operator.source}
     return FirstDivergence(**location | {"rank": first.rank, "ranks": first.ranks})
 
 
 def _culprit(culprit: Culprit) -> CulpritNode:
     device, identity = (culprit.device.id, vars(culprit.device)) if culprit.device else (None, None)
-    return CulpritNode(role=culprit.role, host=culprit.host, rank=culprit.rank, device=device, identity=identity)
-
-
-def _wrong_values(errors: BitErrors) -> WrongValues:
-    flips = [
-        BitFlips(dtype=dtype, bit=bit, field=part, direction=direction, count=count)
-        for (dtype, bit, part, direction), count in sorted(errors.flips.items())
-    ]
-    return WrongValues(**vars(errors) | {"flips": flips, "periods": sorted(errors.periods)})
+    return CulpritNode(
+        role=culprit.role, host=culprit.host, rank=culprit.rank, core=culprit.core, device=device, identity=identity
+    )
 
 
 def _worker(state: RunState, role: Role) -> WorkerResult:

@@ -14,7 +14,9 @@ from pairing.compare.mismatch import Record
 from pairing.config.job import Mode
 from pairing.errors import Failure
 from pairing.probe.keys import Phase, Role
+from pairing.store.attribution import Stage
 from pairing.store.events import Alarm, Cause, Covered, Device, Scores
+from pairing.store.findings import BitErrors
 from pairing.verdict.evidence import EvidenceKind
 from pairing.verdict.rules import Verdict
 from pairing.verdict.warnings import RunWarning
@@ -67,11 +69,8 @@ class CulpritNode(Record):
     host: str | None
     rank: int | None
     device: str | None
+    core: int | None
     identity: Device | None
-
-
-class Attribution(Record):
-    evidence: list[EvidenceKind]
 
 
 class WorkerResult(Record):
@@ -110,6 +109,43 @@ class WrongValues(Record):
     flips: list[BitFlips]
     periods: list[int]
 
+    @classmethod
+    def of(cls, errors: BitErrors) -> "WrongValues":
+        flips = [
+            BitFlips(dtype=dtype, bit=bit, field=part, direction=direction, count=count)
+            for (dtype, bit, part, direction), count in sorted(errors.flips.items())
+        ]
+        return cls(**vars(errors) | {"flips": flips, "periods": sorted(errors.periods)})
+
+
+class OperatorRate(Record):
+    """`interval` holds the error rate with 95% confidence."""
+
+    runs: int
+    wrong: int
+    interval: tuple[float, float]
+
+
+class DeviceRate(OperatorRate):
+    role: Role
+    device: str
+    core: int | None
+    threads: int
+
+
+class AttributionResult(Record):
+    """With no `op`, a side's `runs` are those of the whole block. `stage` is null if no operator was looked for."""
+
+    evidence: list[EvidenceKind]
+    stage: Stage | None
+    op: str | None
+    dtype: str | None
+    reference: OperatorRate
+    suspect: OperatorRate
+    devices: list[DeviceRate]
+    values: WrongValues | None
+    obstacle: str | None
+
 
 class SiteResult(Record):
     """One phase and kind of site. `frequency` is null where no wrong tensor was measured."""
@@ -146,7 +182,8 @@ class Result(Record):
     mismatched: Counts
     first_divergence: FirstDivergence | None
     culprit: CulpritNode | None
-    attribution: Attribution | None
+    attribution: AttributionResult | None
+    reproducer: str | None
     warnings: list[RunWarning]
     wire_bytes: int
     step_seconds: float | None

@@ -1,12 +1,14 @@
 """The verdict so far, in the form that `pairing status` reads from a folder and from a coordinator alike."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from pairing.compare.mismatch import Record
 from pairing.probe.keys import Role
 from pairing.report.result import result_of
 from pairing.report.summary import summary
+from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.verdict.rules import Verdict, host_of, judge
 
@@ -21,6 +23,14 @@ class Liveness:
     stalled: str = ""
     """Why it seems stuck, if it does."""
     nodes: dict[Role, str] = field(default_factory=dict)
+
+
+def read_run(path: Path) -> tuple[RunState, Liveness]:
+    folder = RunFolder(path)
+    liveness, state = Liveness(folder.is_in_use()), RunState.of(folder.events())
+    if not liveness.is_alive:
+        state.findings.cut_off_attribution()
+    return state, liveness
 
 
 def status_of(state: RunState, liveness: Liveness) -> tuple[str, str]:
@@ -51,6 +61,7 @@ class Status(Record):
         life = (
             "ended" if state.ended else "stalled" if liveness.stalled else "running" if liveness.is_alive else "killed"
         )
+        life = "attributing" if life == "running" and state.findings.attributing else life
         row = (
             host_of(state, judgement),
             f"{judgement.verdict or 'finished'}{' (injected)' * bool(state.injected)}",

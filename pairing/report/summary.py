@@ -8,10 +8,12 @@ from rich.table import Table
 from rich.text import Text
 
 from pairing.probe.keys import Role
+from pairing.report.attribution import attribution_rows
 from pairing.report.result import by_site_kind, waiting_share
 from pairing.store.events import Device, Diagnosed
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
+from pairing.verdict.evidence import Culprit
 from pairing.verdict.rules import Judgement, host_of, judge
 from pairing.verdict.warnings import warnings_of
 
@@ -53,6 +55,12 @@ def describe_device(device: Device) -> str:
     return ", ".join(filter(None, (device.id, *details)))
 
 
+def culprit_row(culprit: Culprit) -> tuple[str, str]:
+    where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
+    core = "" if culprit.core is None else f", core {culprit.core} alone"
+    return "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}{core}"
+
+
 def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
     mismatch, cause = found.mismatch, found.cause
     if not is_first:
@@ -67,9 +75,9 @@ def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
 
 
 def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
-    if culprit := judgement.culprit:
-        where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
-        yield "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}"
+    if judgement.culprit:
+        yield culprit_row(judgement.culprit)
+    yield from attribution_rows(state, judgement.culprit)
     if state.findings.first and (equal := state.findings.first.mismatch.inputs_equal) is not None:
         yield "its inputs", "equal" if equal else "already differ"
     for index, found in enumerate(state.findings.diagnoses):

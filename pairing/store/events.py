@@ -16,6 +16,7 @@ from pairing.config.job import Job
 from pairing.config.secrets import redact
 from pairing.errors import Failure
 from pairing.probe.keys import Phase, Role, Workload
+from pairing.store.attribution import Attribution
 
 FORMAT = 1
 
@@ -308,6 +309,7 @@ Event = Annotated[
     | StateChecked
     | Provenance
     | Voted
+    | Attribution
     | Covered
     | Diagnosed
     | Alarm

@@ -7,17 +7,29 @@ from pairing.compare.mismatch import Difference, Divergence, Mismatch, first_div
 from pairing.compare.tallies import Total, Totals, Unmatched
 from pairing.config.job import Mode
 from pairing.probe.keys import Phase, Role
-from pairing.store.events import Detected, Diagnosed, Event, Provenance, Replayed, StateChecked, Step, Voted
+from pairing.store.attribution import Attribution, Stage
+from pairing.store.events import (
+    Detected,
+    Diagnosed,
+    Ended,
+    Event,
+    Provenance,
+    Replayed,
+    Resumed,
+    StateChecked,
+    Step,
+    Voted,
+)
 
-_MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
+MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 
 
 def field_of(dtype: str, bit: int, width: int) -> str:
-    if dtype not in _MANTISSA_BITS:
+    if dtype not in MANTISSA_BITS:
         return "integer"
     if bit == width - 1:
         return "sign"
-    return "mantissa" if bit < _MANTISSA_BITS[dtype] else "exponent"
+    return "mantissa" if bit < MANTISSA_BITS[dtype] else "exponent"
 
 
 @dataclass
@@ -84,6 +96,7 @@ class Findings:
         self.state_checks: list[StateChecked] = []
         self.provenance: dict[tuple[Role, int], Provenance] = {}
         self.vote: Voted | None = None
+        self.attributions: list[Attribution] = []
         self.diagnoses: list[Diagnosed] = []
         self._mode, self._last_step = mode, -1
         self._first: Divergence | None = None
@@ -95,9 +108,22 @@ class Findings:
         """It is final once all ranks have reported its step."""
         return self._first or first_divergence(self._open)
 
-    def first_in(self, step: int) -> Divergence | None:
+    @property
+    def attributing(self) -> Attribution | None:
+        """The one that is under way."""
+        return next((each for each in self.attributions if each.is_under_way), None)
+
+    def in_step(self, step: int | None) -> list[Mismatch]:
         """Of a step that is still under way."""
-        return first_divergence(mismatch for mismatch in self._open if mismatch.step == step)
+        return [mismatch for mismatch in self._open if mismatch.step == step]
+
+    def first_in(self, step: int) -> Divergence | None:
+        return first_divergence(self.in_step(step))
+
+    def cut_off_attribution(self) -> None:
+        """The run has stopped, so the evidence so far is all that there will be."""
+        if self.attributing:
+            self.apply(self.attributing.model_copy(update={"stage": Stage.CUT_OFF}))
 
     def mismatched_overall(self) -> Total:
         """Includes the stored mismatches of a step that was cut off before its totals."""
@@ -130,6 +156,10 @@ class Findings:
                 self.provenance[event.role, event.rank] = event
             case Voted():
                 self.vote = event
+            case Attribution():
+                self.attributions[event.number - 1 : event.number] = [event]
+            case Ended() | Resumed():
+                self.cut_off_attribution()
             case Diagnosed():
                 self.diagnoses.append(event)
 

@@ -51,6 +51,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.events_file = path / "events.jsonl"
+        self.trace_file = path / "vote.trace"
         self.logs = path / "logs"
         self._previous: Step | None = None
         self._num_samples = 0

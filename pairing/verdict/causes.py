@@ -6,9 +6,11 @@ from pairing.compare.mismatch import Divergence
 from pairing.compare.streams import MODULE, SCRIPT
 from pairing.probe.keys import Phase, Role
 from pairing.store.events import RunKind
+from pairing.store.findings import MANTISSA_BITS
 from pairing.store.handshake import Differences, differing_where_known, in_environment
 from pairing.store.state import RunState
 
+_FEWEST_ROUNDED = 16
 _FOLLOWS_FROM = {"OMP_NUM_THREADS": "threads", "MKL_NUM_THREADS": "threads", "ATEN_CPU_CAPABILITY": "CPU capability"}
 
 
@@ -21,8 +23,22 @@ def environment_differences(state: RunState) -> Differences:
     return {name: values for name, values in found.items() if name not in excused}
 
 
+def have_equal_environments(state: RunState) -> bool:
+    return not environment_differences(state).keys() - {"command"}
+
+
 def have_equal_causes(state: RunState, divergence: Divergence) -> bool:
-    return not unequal_causes(state, divergence) and not environment_differences(state).keys() - {"command"}
+    return not unequal_causes(state, divergence) and have_equal_environments(state)
+
+
+def may_be_rounding(state: RunState, divergence: Divergence) -> bool:
+    """Many elements, each a little off: a script's first launch may have autotuned its way to another kernel."""
+    difference = divergence.mismatch.difference
+    if not (state.is_script and difference and difference.dtype in MANTISSA_BITS) or difference.severity is None:
+        return False
+    is_widespread = difference.elements > max(_FEWEST_ROUNDED, difference.size // 100)
+    is_small = difference.severity < 2 ** (-MANTISSA_BITS[difference.dtype] / 2)
+    return is_widespread and is_small and not (difference.non_finite or difference.zeroed)
 
 
 def unequal_causes(state: RunState, divergence: Divergence) -> list[str]:

@@ -8,13 +8,24 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pairing.probe.keys import Role
+from pairing.store.attribution import Attribution
 from pairing.store.events import Device, Replayed
 from pairing.store.handshake import share_a_machine
 from pairing.store.state import RunState
-from pairing.verdict.causes import have_equal_causes
+from pairing.verdict.arbitration import (
+    OperatorTest,
+    devices_of,
+    has_erred_again,
+    lone_core,
+    own_counts,
+    sign_of_software,
+    tests_against,
+)
+from pairing.verdict.causes import have_equal_causes, have_equal_environments, may_be_rounding
 from pairing.verdict.sources import sources_of_corruption, sources_of_mismatch
 
-EvidenceKind = Literal["memory", "replay", "trace"]
+EvidenceKind = Literal["memory", "replay", "trace", OperatorTest]
+_VOTES = ("other-devices", "trace")
 
 
 @dataclass(frozen=True)
@@ -35,8 +46,11 @@ class Culprit:
     """Empty where the error may have come from any of several."""
     rank: int | None
     device: Device | None
+    core: int | None
     evidence: tuple[Evidence, ...]
     seen_once: bool
+    attribution: Attribution | None
+    """The one in which its operator erred again."""
 
     @property
     def host(self) -> str | None:
@@ -45,24 +59,44 @@ class Culprit:
 
 def evidence_of(state: RunState) -> list[Evidence]:
     """Those that decide. Arithmetic outranks a vote, since a majority can share a defect."""
-    arithmetic, votes = [*_from_memory(state), *_from_replays(state)], list(_from_trace(state))
-    sides = {each.role for each in arithmetic}
-    return arithmetic + [vote for vote in votes if not sides or vote.role in sides]
+    found = [*_from_operators(state), *_from_memory(state), *_from_replays(state), *_from_trace(state)]
+    sides = {each.role for each in found if each.kind not in _VOTES}
+    return [each for each in found if not sides or each.role in sides]
+
+
+def side_at_fault(state: RunState) -> Role | None:
+    sides = {each.role for each in evidence_of(state)}
+    return min(sides) if len(sides) == 1 else None
 
 
 def culprit_of(state: RunState) -> Culprit | None:
-    evidence = evidence_of(state)
-    if len({each.role for each in evidence}) != 1:
+    """Nobody is named until the first attribution has ended, since it may yet point to software."""
+    if any(each.is_under_way for each in state.findings.attributions[:1]) or not (role := side_at_fault(state)):
         return None
-    role = evidence[0].role
+    evidence, found = evidence_of(state), _where_it_erred_again(state, role)
     hosts = {host for each in evidence if (host := _host_of(state, role, each.sources))}
-    sources = {rank for each in evidence for rank in each.sources}
-    if len(pinpointed := {min(each.sources) for each in evidence if len(each.sources) == 1}) == 1:
-        # Evidence that reaches a whole group says nothing against one that names a rank of it.
-        sources = pinpointed if all(pinpointed <= each.sources for each in evidence) else sources
+    sources = {found.operator.rank} if found and found.operator else _narrowest_sources(evidence)
     lone = state.handshake.ranks[role].get(min(sources)) if len(sources) == 1 else None
     rank, device = (lone.rank, lone.device) if lone else (None, None)
-    return Culprit(role, tuple(sorted(hosts)), rank, device, tuple(evidence), _was_seen_once(state, evidence))
+    core = alone.core if found and (alone := lone_core(found, role)) else None
+    if lone and found:  # A GPU's rank runs some operators on its CPU.
+        ran_on = {each.device for each in devices_of(found, role) if each.is_own}
+        device = next((each for each in lone.host_devices if each.id in ran_on), device)
+        hosts.add(lone.host)
+    seen_once = not found and _was_seen_once(state, evidence)
+    return Culprit(role, tuple(sorted(hosts)), rank, device, core, tuple(evidence), seen_once, found)
+
+
+def _where_it_erred_again(state: RunState, role: Role) -> Attribution | None:
+    return next((each for each in state.findings.attributions if has_erred_again(each, role)), None)
+
+
+def _narrowest_sources(evidence: list[Evidence]) -> set[int]:
+    """Evidence that reaches a whole group says nothing against one that names a rank of it."""
+    pinpointed = {min(each.sources) for each in evidence if len(each.sources) == 1}
+    if len(pinpointed) == 1 and all(pinpointed <= each.sources for each in evidence):
+        return pinpointed
+    return {rank for each in evidence for rank in each.sources}
 
 
 def sides_that_varied(state: RunState) -> set[Role]:
@@ -79,6 +113,14 @@ def peer_of(state: RunState, replay: Replayed) -> Replayed | None:
 def gave_the_peers_value(replay: Replayed, peer: Replayed) -> bool:
     """A run folder without checksums knows of nothing against it."""
     return not (replay.checksums and peer.checksums) or set(replay.checksums[1:]) == {peer.checksums[0]}
+
+
+def _from_operators(state: RunState) -> Iterator[Evidence]:
+    """Both sides ran them on the same inputs, so of the causes only the environment is left to be equal."""
+    for found in state.findings.attributions if have_equal_environments(state) else ():
+        if operator := found.operator:
+            for role in Role:
+                yield from (Evidence(kind, role, {operator.rank}, said) for kind, said in tests_against(found, role))
 
 
 def _from_memory(state: RunState) -> Iterator[Evidence]:
@@ -103,6 +145,8 @@ def _from_replays(state: RunState) -> Iterator[Evidence]:
         peer, divergence = peer_of(state, replay), state.findings.replayed_divergences.get(replay.step)
         if not (replay.unrepeated and replay.times and peer and divergence and _is_reliable(state, peer.role)):
             continue
+        if may_be_rounding(state, divergence):
+            continue
         if gave_the_peers_value(replay, peer) and have_equal_causes(state, divergence):
             times = f" {replay.times} times" if replay.times > 1 else ""
             statement = (
@@ -126,7 +170,13 @@ def _from_trace(state: RunState) -> Iterator[Evidence]:
 
 def _is_reliable(state: RunState, role: Role) -> bool:
     """Whether a side's value can stand as the right one. A script that gives now one result, now another, has none."""
-    return role not in sides_that_varied(state) and not any(replay.flaky for replay in state.findings.replays)
+    if any(replay.flaky for replay in state.findings.replays) or any(
+        map(sign_of_software, state.findings.attributions)
+    ):
+        return False
+    return role not in sides_that_varied(state) and not any(
+        own_counts(each, role).varies for each in state.findings.attributions
+    )
 
 
 def _host_of(state: RunState, role: Role, ranks: set[int]) -> str | None:

@@ -1,13 +1,60 @@
-"""Why a divergence accuses nobody, and what to do next. Each clause states only what was observed."""
+"""Why a side is accused, or nobody is, and what to do next. Each clause states only what was observed."""
 
 from pairing.compare.mismatch import Divergence
 from pairing.probe.keys import Role
+from pairing.store.attribution import Attribution, Stage
 from pairing.store.state import RunState
-from pairing.verdict.causes import have_equal_causes, unequal_causes
-from pairing.verdict.evidence import evidence_of, gave_the_peers_value, peer_of, sides_that_varied
+from pairing.verdict.arbitration import error_rate, has_differed, own_counts, sides_that_vary, sign_of_software
+from pairing.verdict.causes import have_equal_causes, may_be_rounding, unequal_causes
+from pairing.verdict.evidence import Culprit, evidence_of, gave_the_peers_value, peer_of, sides_that_varied
 
 _CHECK = "find the cause with `pairing check`, then pair again"
 _TRACE = "record this job on a third node, and pair again with --trace to learn which is wrong"
+
+
+def explain_accusation(culprit: Culprit) -> str:
+    if not ((found := culprit.attribution) and found.operator):
+        return culprit.evidence[0].statement
+    ours, theirs = (error_rate(found, role, culprit.role) for role in (culprit.role, culprit.role.peer))
+    where = f"the {culprit.role}" + ("" if culprit.core is None else f"'s core {culprit.core}")
+    return (
+        f"on equal inputs, {found.operator.name} was wrong in {ours.wrong:,} of {ours.runs:,} runs on {where}, "
+        f"and in none of {theirs.runs:,} on the {culprit.role.peer}"
+    )
+
+
+def describe_progress(found: Attribution) -> str:
+    if not found.operator:
+        return "looking for the operator" + f", {found.block_tries:,} tries" * bool(found.block_tries)
+    if found.stage is Stage.REPRODUCING:
+        return f"writing a reproducer for {found.operator.name}"
+    return f"testing {found.operator.name}, {_runs_on_each_side(found):,} runs"
+
+
+def describe_outcome(found: Attribution) -> str:
+    """Of one that has ended, and singles out nobody."""
+    cut_off = "attribution was cut off" * (found.stage is Stage.CUT_OFF)
+    return "; ".join(
+        filter(None, [*dict.fromkeys([sign_of_software(found) or _what_recurred(found), found.obstacle]), cut_off])
+    )
+
+
+def _what_recurred(found: Attribution) -> str:
+    runs = _runs_on_each_side(found)
+    if not found.operator:
+        return f"it was not reproduced in {found.block_tries:,} tries" * bool(found.block_tries)
+    name = found.operator.name
+    if not has_differed(found):
+        alone = f", but that was not reproduced in {runs:,} tries" * bool(runs)
+        return f"{name} once gave different results for equal inputs{alone}"
+    for role in sides_that_vary(found):
+        rate = error_rate(found, role, None)
+        return f"{name} varied in {rate.wrong:,} of {rate.runs:,} runs on the {role}, too few to rule out chance"
+    return f"for equal inputs, {name} gives one result on each side in {runs:,} runs, and no test shows which is right"
+
+
+def _runs_on_each_side(found: Attribution) -> int:
+    return min(own_counts(found, role).runs for role in Role)
 
 
 def explain_divergence(state: RunState) -> tuple[str, str]:
@@ -19,13 +66,18 @@ def explain_divergence(state: RunState) -> tuple[str, str]:
             return "this run does not repeat itself, so it is not deterministic", "find the cause with `pairing check`"
         action = "if the code is unchanged and passes `pairing check`, pair this node with a healthy one"
         return "the code, its inputs or the hardware has changed", action
+    if found := state.findings.attributing:
+        return f"attribution is under way: {describe_progress(found)}", "attribution is under way; wait for its verdict"
     if evidence := evidence_of(state):
         statements = "; but ".join({each.role: each.statement for each in evidence}.values())
         return f"{statements}; the evidence conflicts, so nobody is accused", "pair each node with a third"
     if not (divergence := state.findings.first):
         return "no probe that differed is on record, so nobody is accused", "pair them again"
 
-    why = "; ".join([*unequal_causes(state, divergence), _repeatability(state, divergence), "nobody is accused"])
+    observed = [*unequal_causes(state, divergence), _repeatability(state, divergence)]
+    why = "; ".join(
+        filter(None, [*observed, *map(describe_outcome, state.findings.attributions[:1]), "nobody is accused"])
+    )
     if state.findings.vote and state.findings.vote.abstained:
         why += f" (the trace did not vote: {state.findings.vote.abstained})"
     action = _next_step(state, divergence)
@@ -45,6 +97,8 @@ def _repeatability(state: RunState, divergence: Divergence) -> str:
             return f"{observed}, but its replays did not all give the {peer.role}'s value"
         if replay.flaky:
             return f"{observed}, but its reruns took another path or gave several results, as software does"
+        if may_be_rounding(state, divergence):
+            return f"{observed}, but the difference is as small and widespread as another kernel's rounding"
         return observed
 
     replays = {replay.role: replay for replay in state.findings.replays if replay.step == divergence.mismatch.step}
@@ -70,6 +124,15 @@ def _next_step(state: RunState, divergence: Divergence) -> str:
     varied = sides_that_varied(state)
     if not have_equal_causes(state, divergence):
         return "give both nodes the same seeds, data and software, then pair again"
+    for found in state.findings.attributions[:1]:
+        if found.points_to_software:
+            return _CHECK if state.is_script else "pair each node with a third"
+        if sign_of_software(found):
+            return "run that operator deterministically, or pair each node with a third"
+        if sides_that_vary(found):
+            return "pair again with a longer --attribution-budget"
+        if found.differences and not state.findings.vote:
+            return _TRACE
     if not state.is_script:
         return "pair each node with a third" if len(varied) == 2 or state.findings.vote else _TRACE
     if len(varied) == 1:

@@ -12,7 +12,7 @@ from pairing.store.handshake import in_job, listed
 from pairing.store.state import RunState
 from pairing.verdict.causes import environment_differences
 from pairing.verdict.evidence import Culprit, culprit_of, evidence_of, sides_that_varied
-from pairing.verdict.explanation import explain_divergence
+from pairing.verdict.explanation import describe_outcome, describe_progress, explain_accusation, explain_divergence
 from pairing.verdict.warnings import advice_on_a_lone_crash, describe_failure, sides_share_a_device
 
 # The ranks' own clocks and the coordinator's can disagree by this much on how long a run took.
@@ -91,13 +91,18 @@ def _another_job(state: RunState) -> Judgement | None:
 def _accusation(state: RunState) -> Judgement | None:
     if not (state.findings.first and (culprit := culprit_of(state))):
         return None
-    reason = f"The sides first differ at {state.findings.first}; {culprit.evidence[0].statement}"
+    reason = f"The sides first differ at {state.findings.first}; {explain_accusation(culprit)}"
     reason += ", which does not accuse the suspect." if culprit.role is Role.REFERENCE else "."
     if not culprit.device and len(state.handshake.ranks[culprit.role]) > 1:
         reason += f" More than one {'rank' if culprit.hosts else 'host'} may have erred, or sent the wrong value."
     # Without checksums, a run folder does not show that the replay was right.
     if culprit.seen_once and all(replay.checksums for replay in state.findings.replays):
         reason += " It was seen once."
+    for found in state.findings.attributions:
+        if found.is_under_way:
+            reason += f" Attribution is under way for another device: {describe_progress(found)}."
+        elif found.number == 1 and not culprit.attribution and (outcome := describe_outcome(found)):
+            reason += f" {_sentence(outcome)}"
     return Judgement(Verdict.FAULTY, reason + _later_failure(state), _action_against(state, culprit), culprit)
 
 
@@ -163,7 +168,8 @@ def _workload_failure(state: RunState) -> Judgement | None:
 
 
 def _sentence(clause: str) -> str:
-    return f"{clause[0].upper()}{clause[1:]}."
+    """An operator's name keeps its case."""
+    return f"{clause}." if clause.startswith("aten.") else f"{clause[0].upper()}{clause[1:]}."
 
 
 def _cut_short(state: RunState) -> Judgement | None:

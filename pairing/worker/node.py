@@ -90,7 +90,8 @@ class Node:
                     work = self._start(message.assignment, running)
                     self._send_when_done("exit", work.wait)
                 elif message.HasField("decision") and isinstance(work, Script):
-                    log.info("rerunning the command up to the first mismatch", times=message.decision.times)
+                    is_logged = message.decision.action == pb.Decision.ATTRIBUTE
+                    log.info("rerunning the command up to the first mismatch", logs_operators=is_logged)
                     self._send_when_done(
                         "replayed", partial(work.rerun, message.decision, partial(setattr, self._link, "progress"))
                     )

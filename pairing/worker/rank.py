@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import torch
 
+from pairing.attribution.capture import capture
 from pairing.attribution.state_check import StateCheck
+from pairing.attribution.tester import OperatorTester
 from pairing.compare.streams import Ending, StepEnd, StreamWriter
 from pairing.config.job import Mode
 from pairing.config.preflight import check_save_models
@@ -17,7 +20,8 @@ from pairing.errors import Failure, UsageError
 from pairing.experiments.scores import save_and_score
 from pairing.hardware.environment import describe_machine
 from pairing.probe.digest import algorithm, digest, digest_of_all
-from pairing.probe.injector import Injector
+from pairing.probe.faults import parse_fault
+from pairing.probe.injector import FaultyKernels, Injector
 from pairing.probe.keys import Phase, Probe, ProbeKey, Role
 from pairing.probe.prober import NoProber
 from pairing.probe.tap import Chain
@@ -36,6 +40,16 @@ from pairing.workload.trainer import Trainer
 
 
 def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) -> None:
+    job, faults = plan.job, plan.job.faults_for(plan.role, paired=plan.paired)
+    kernels = FaultyKernels(faults, job.seed, mesh.all_ranks.rank)
+    # Under a dispatch mode torch takes other routes through some operators, so both sides have one or neither.
+    with kernels if any(parse_fault(spec).op for spec in job.inject) else nullcontext():
+        _train(plan, inputs, mesh, device, kernels.python_command())
+    for spec in kernels.idle:
+        raise UsageError(f"--inject {spec}: the job called no such operator, or none whose result can take that fault")
+
+
+def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, python: list[str]) -> None:
     job, rank, machine = plan.job, mesh.all_ranks.rank, describe_machine(device)
     if job.mode is Mode.PARAM_SYNC and plan.role is Role.SUSPECT:
         mesh = mesh.with_cpu_group()
@@ -61,6 +75,7 @@ def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) ->
     if session.side:
         check = StateCheck(trainer, session.side.state_digests)
         session.inspect = lambda _: pb.Inspected(corrupted=[each.model_dump_json() for each in check()])
+        session.tester = OperatorTester(device, partial(capture, trainer, hardware), python)
     if stream:
         stream.end_step(StepEnd(0, complete=True))
     if not plan.resume_step:

@@ -1,5 +1,6 @@
 """One rank of a user's script in a paired run: its probes go through the same session and policies."""
 
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from pairing.attach.sink import Peer, Sink
 from pairing.attach.software import loaded_software
+from pairing.attribution.tester import Logged, OperatorTester
+from pairing.compare.streams import Ending
 from pairing.config.job import Mode
 from pairing.probe.keys import Context, Phase, ProbeKey
 from pairing.protocol import pairing_pb2 as pb
@@ -56,11 +59,13 @@ class ScriptSession:
         self._is_over = self._session.decision.last
         return self._is_over
 
-    def close(self, final_digest: int, unfinished_loss: float | None) -> None:
+    def close(self, ending: Ending, unfinished_loss: float | None) -> None:
+        if ending.error or ending.signal:  # The worker reports those.
+            return
         if not self._is_over:
             self.end_compute(self._step + 1, unfinished_loss, final=True)
         was_stopped = self._session.decision.action == pb.Decision.STOP
-        self._session.finish(final_digest)
+        self._session.finish(ending.final_digest)
         if not was_stopped and (idle := self._sink.idle_faults()):
             sites = ", ".join(list(self._sites)[-_SITES_LISTED:])
             ranks = f"the ranks are 0 to {self._sink.world - 1}"
@@ -77,5 +82,39 @@ class ScriptSession:
         return pb.Inspected()
 
 
-def join_the_pair(sink: Sink) -> Peer:
-    return ScriptSession(Plan.model_validate_json(Path(sink.options.folder, PLAN_FILE).read_bytes()), sink)
+class LoggedRerun:
+    """A rank of the rerun that keeps a block's inputs. After its last step it stays, and answers requests."""
+
+    def __init__(self, plan: Plan, sink: Sink) -> None:
+        trace = sink.trace
+        assert trace
+        self._sink, self._is_over = sink, threading.Event()
+        self._session = Session(plan, sink.rank)
+        self._session.tester = OperatorTester(sink.device, lambda _: Logged(trace, trace.target, trace.target_digest))
+        # A thread of its own has none of the script's autocast and modes. It could not start once Python is exiting.
+        self._thread = threading.Thread(target=self._answer_requests, daemon=True)
+        self._thread.start()
+
+    def __call__(self, key: ProbeKey, tensor: Tensor, context: Context) -> Tensor:
+        return self._session.progress(key, tensor)
+
+    def end_compute(self, step: int, loss: float | None) -> bool:
+        return False
+
+    def end_update(self, step: int) -> bool:
+        return step == self._sink.options.stop_after
+
+    def close(self, ending: Ending, unfinished_loss: float | None) -> None:
+        self._is_over.set()
+        self._thread.join()
+
+    def _answer_requests(self) -> None:
+        self._is_over.wait()
+        if self._sink.device.type == "cuda":
+            torch.cuda.set_device(self._sink.device)
+        self._session.await_decision()
+
+
+def join_the_pair(sink: Sink, plan: Plan | None = None) -> Peer:
+    plan = plan or Plan.model_validate_json(Path(sink.options.folder, PLAN_FILE).read_bytes())
+    return ScriptSession(plan, sink) if sink.options.paired else LoggedRerun(plan, sink)

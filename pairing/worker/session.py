@@ -5,9 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from queue import SimpleQueue
+from typing import Any
 
 from torch import Tensor
 
+from pairing.attribution.requests import Parcel
+from pairing.attribution.tester import OperatorTester
 from pairing.compare.streams import StreamWriter
 from pairing.hardware.environment import Machine
 from pairing.hardware.health import read_health
@@ -15,7 +18,7 @@ from pairing.probe.keys import Probe, ProbeKey, Role, checksum_of
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Tap
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import PROTOCOL, announce
+from pairing.protocol.wire import PROTOCOL, Assembler, announce, in_parts
 from pairing.store.events import Health, Joined
 from pairing.worker.exchange import Exchange
 from pairing.worker.link import Link, Plan
@@ -37,14 +40,17 @@ class _Progress(Tap):
 class Session:
     inspect: Callable[[pb.Decision], pb.Inspected]
     """Set by the workload. It answers the coordinator's question after a mismatch."""
+    tester: OperatorTester
+    """Likewise, for the requests of attribution."""
 
     def __init__(self, plan: Plan, rank: int, stream: StreamWriter | None = None) -> None:
         self.plan, self.rank, self.decision = plan, rank, pb.Decision()
         self.probes: list[Probe] = []
         """This side's own, of the step so far, from before any overwrite."""
         self.stream, self._stage_start = stream, 0
-        self._inbox: SimpleQueue[pb.Decision | Callable[[], None]] = SimpleQueue()
+        self._inbox: SimpleQueue[pb.Decision | Parcel | Callable[[], None]] = SimpleQueue()
         """With work that only the main thread may do, as it waits for a decision."""
+        self._assembler, self._step_started = Assembler(), 0.0
         hello = pb.Hello(protocol=PROTOCOL, role=plan.role, worker=plan.worker, rank=rank)
         self._link = plan.connect(hello, self._deliver)
         self.send, self.progress = self._link.send, _Progress(self._link)
@@ -90,13 +96,33 @@ class Session:
 
     def ask(self, message: pb.Message) -> pb.Decision:
         self.send(message)
-        while not isinstance(arrived := self.exchange.subscriber.wait_for(self._inbox), pb.Decision):
-            arrived()
+        return self.await_decision()
+
+    def await_decision(self) -> pb.Decision:
+        arrived = self._next(self.exchange.subscriber.wait_for)
+        if isinstance(arrived, Parcel):
+            arrived = self._take_part_in_attribution(arrived)
         if arrived.action == pb.Decision.INSPECT:
             return self.ask(pb.Message(inspected=self.inspect(arrived)))
         self.decision = arrived
         if self.side:
             self.side.decision = arrived
+        return arrived
+
+    def _next(self, wait_for: Callable[[SimpleQueue[Any]], Any]) -> pb.Decision | Parcel:
+        while not isinstance(arrived := wait_for(self._inbox), pb.Decision | Parcel):
+            arrived()
+        return arrived
+
+    def _take_part_in_attribution(self, arrived: pb.Decision | Parcel) -> pb.Decision:
+        """Its time is no part of the step's."""
+        began = time.perf_counter()
+        while isinstance(arrived, Parcel):
+            for message in in_parts(self.tester.answer(arrived)):
+                self.send(message)
+            arrived = self._next(SimpleQueue.get)
+        self.tester.forget()
+        self._step_started += time.perf_counter() - began
         return arrived
 
     def _relay(self, message: pb.PeerMessage) -> None:
@@ -118,6 +144,9 @@ class Session:
                 self.exchange.deliver(pb.PeerMessage.FromString(message.relay))
             case "decision":
                 self._inbox.put(message.decision)
+            case "part":
+                if request := self._assembler.add(message.part):
+                    self._inbox.put(request)
             case "end":
                 # The main thread may be inside a collective that will never return.
                 os._exit(message.end.exit_code)

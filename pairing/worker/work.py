@@ -48,13 +48,12 @@ class BuiltInJob:
 class Script:
     def __init__(self, plan: Plan, command: tuple[str, ...], scratch: Path, running: ExitStack, send: Deliver) -> None:
         self._runner, self._running = CommandRunner(command, scratch), running
-        self._role, self._send = plan.role, send
+        self._plan, self._role, self._send = plan, plan.role, send
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
         faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
         self._options = self._runner.prepare(
             AttachOptions(paired=True, has_limit=has_limit, inject=faults, seed=plan.job.seed)
         )
-        Path(self._options.folder, PLAN_FILE).write_text(plan.model_dump_json())
         self._child = self._start(self._options)
 
     def wait(self) -> pb.Exit:
@@ -78,13 +77,18 @@ class Script:
         return rerun(self._outcome, self._options, order, self._role, launch)
 
     def _start(self, options: AttachOptions) -> Child:
+        if options.connects:
+            Path(options.folder, PLAN_FILE).write_text(self._plan.model_dump_json())
         return self._running.enter_context(self._runner.start(options, self._variables, sys.stderr.buffer))
 
 
 def rerun(
     first: Outcome, options: AttachOptions, order: pb.Decision, role: Role, launch: Callable[[AttachOptions], Outcome]
 ) -> pb.Replayed:
-    """A script cannot replay a step, so it is launched again up to the first mismatch."""
+    """A script cannot replay a step, so it is launched again up to the first mismatch.
+
+    Attribution takes two more launches. One finds the block, and the other keeps its inputs and stays to be asked.
+    """
     # What the first launch wrote is hidden, so that a script that resumes starts where it did then.
     unpaired = replace(options, paired=False, stop_after=order.step, pins=[Pin.LEFTOVER])
     attempts, failures = count(1), []
@@ -96,6 +100,10 @@ def rerun(
         return None if failures else again.by_rank()
 
     if first.leftovers:  # It read files that have changed since, so no rerun can start as it did.
-        return pb.Replayed()
+        return pb.Replayed(failure="" if order.action == order.REPLAY else "was left out, since its files have changed")
+    if order.action == order.ATTRIBUTE:
+        targets = [[0, rank, order.step, ordinal] for rank, ordinal in ordinals_on(role, order).items()]
+        logged = replace(unpaired, trace_to=targets, attempt=order.times)
+        return pb.Replayed(failure=launch(replace(logged, keep_block_of=str(launch(logged).folder))).detail)
     replay = Replay(first.by_rank(), order.step, ordinals_on(role, order)).run(launch_again, order.times)
     return pb.Replayed(failure=failures[0]) if failures else to_message(replay)

@@ -1,6 +1,7 @@
 """The training step, in two halves: `compute` changes nothing and can be replayed; `apply` commits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +16,7 @@ from pairing.workload.inputs import JobInputs
 from pairing.workload.mesh import Mesh
 from pairing.workload.model import Llama
 from pairing.workload.weights import initial_weights
-from pairing.workload.zero import ShardedAdamW
+from pairing.workload.zero import ShardedAdamW, States
 
 
 @dataclass(frozen=True)
@@ -84,19 +85,23 @@ class Trainer:
         return tokens[: math.ceil(job.seq_len * step / job.seq_len_warmup / unit) * unit + 1]
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
-        if self.job.clip:
-            norm = self.mesh.world.sum(gradients.square).sqrt()
-            scale = (self.job.clip / (norm + 1e-6)).clamp(max=1)
-            torch._foreach_mul_(list(gradients.shards.values()), scale)
-        self.optimizer.step(step, self.learning_rate(step), gradients.shards)
+        by_name = {name: self.optimizer.state_of(name) for name in gradients.shards}
+        self.update(step, gradients.shards, lambda: self.mesh.world.sum(gradients.square), by_name)
         flow = Flow(self.mesh, tap, step)
         states = {
             flow.key(Phase.UPDATE, name, occurrence): state
-            for name in gradients.shards
-            for occurrence, state in enumerate(self.optimizer.state_of(name))
+            for name in by_name
+            for occurrence, state in enumerate(by_name[name])
         }
         self.overwrite_state({key: kept for key, kept in tap.together(states).items() if kept is not states[key]})
         self.gather_weights()
+
+    def update(self, step: int, shards: dict[str, Tensor], total_square: Callable[[], Tensor], states: States) -> None:
+        """The arithmetic of `apply`. It writes to the shards and the states that it is given."""
+        if self.job.clip:
+            scale = (self.job.clip / (total_square().sqrt() + 1e-6)).clamp(max=1)
+            torch._foreach_mul_(list(shards.values()), scale)
+        self.optimizer.step(step, self.learning_rate(step), shards, states)
 
     def resolve(self, step: int, gradients: Gradients, tap: Tap) -> Gradients:
         """On XLA the square is always taken again, so that an overwrite changes nothing that is compiled."""

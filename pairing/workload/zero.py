@@ -5,7 +5,7 @@ rank holds whole (a norm) is shared out among all ranks, so a single reduce-scat
 gradients that sequence parallelism leaves it with, and no norm or distance counts an element twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,8 @@ from pairing.probe.tensors import is_lazy
 from pairing.workload.mesh import Group, Mesh
 
 _BUCKET_ELEMENTS = 1 << 25
+States = Mapping[str, Sequence[Tensor]]
+"""By parameter: its master weight and its two moments."""
 
 
 @dataclass(frozen=True)
@@ -93,16 +95,17 @@ class ShardedAdamW:
         shards = {name: shard for bucket in self._buckets for name, shard in bucket.reduce(gradients).items()}
         return {name: shards[name] for name in self.masters}
 
-    def step(self, step: int, lr: float, gradients: dict[str, Tensor]) -> None:
+    def step(self, step: int, lr: float, gradients: dict[str, Tensor], states: States) -> None:
         first = next(iter(self.masters.values()))
         fused, counter_device = (False, torch.device("cpu")) if is_lazy(first) else (True, first.device)
         for is_matrix in (True, False):
-            names = [name for name in self.masters if self._is_matrix[name] == is_matrix]
+            names = [name for name in states if self._is_matrix[name] == is_matrix]
+            masters, first_moments, second_moments = ([states[name][part] for name in names] for part in range(3))
             adamw(
-                [self.masters[name] for name in names],
+                masters,
                 [gradients[name] for name in names],
-                [self.first_moments[name] for name in names],
-                [self.second_moments[name] for name in names],
+                first_moments,
+                second_moments,
                 [],
                 [torch.full((), step - 1.0, device=counter_device) for _ in names],
                 fused=fused,

@@ -15,7 +15,8 @@ import psutil
 from pairing.store.folder import RunFolder
 
 PAIRING = (sys.executable, "-m", "pairing")
-QUICK = ("--seq-len", "16", "--batch-size", "2", "--device", "cpu")
+BRIEF = ("--attribution-budget", "0.1s")
+QUICK = ("--seq-len", "16", "--batch-size", "2", "--device", "cpu", *BRIEF)
 
 
 @dataclass

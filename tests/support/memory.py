@@ -5,20 +5,24 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
 from queue import SimpleQueue
+from unittest.mock import patch
 
 import torch
 
 from pairing.attach.hooks import hooked
 from pairing.attach.launcher import CommandRunner, Outcome
+from pairing.attach.operator_trace import OperatorTrace
 from pairing.attach.options import AttachOptions
 from pairing.attach.sink import Sink
 from pairing.attach.source import Source
+from pairing.attribution.requests import Capture
+from pairing.attribution.tester import OperatorTester
 from pairing.attribution.trace_vote import open_voting_trace
 from pairing.config.job import Job
 from pairing.config.network import ServerOptions
@@ -34,7 +38,7 @@ from pairing.store.folder import Journal, RunFolder
 from pairing.verdict.rules import judge
 from pairing.worker.link import Endpoint, Plan, Timeouts
 from pairing.worker.rank import run_rank
-from pairing.worker.script_rank import ScriptSession
+from pairing.worker.script_rank import join_the_pair
 from pairing.worker.work import rerun
 from pairing.workload.devices import open_device
 from pairing.workload.inputs import load_inputs
@@ -42,6 +46,8 @@ from pairing.workload.mesh import Group, Mesh
 from tests.support.commands import Run
 
 DEADLINE_SECONDS = 240
+BRIEF = {"attribution_budget": "0.01s"}
+"""For faults that never show again. Attribution then takes one short round."""
 this_rank = threading.local()
 """Its `role` and `number`, for a test that breaks one rank."""
 
@@ -131,6 +137,7 @@ class Network:
         self.journal = Journal(RunFolder.create(folder), started, result_json)
         self.lock, self.router, self._outcome = threading.RLock(), Router(started.roles), Future()
         self._supervisor = WorkerSupervisor(self.journal, self.router, ServerOptions(), trace)
+        self._one_at_a_time = threading.Lock()
 
     def spawn(self, work, *arguments):
         def run():
@@ -145,6 +152,16 @@ class Network:
 
     def run(self, workload, work):
         """`work(plan)` is a worker's whole life. It may yield messages, and is sent the answer to each."""
+
+        def answer(tester, request, answer=OperatorTester.answer):
+            # A test of an operator sets torch's flags, which these ranks share.
+            with nullcontext() if isinstance(request, Capture) else self._one_at_a_time:
+                return answer(tester, request)
+
+        with patch.object(OperatorTester, "answer", answer):
+            return self._run(workload, work)
+
+    def _run(self, workload, work):
         for role in self.journal.state.kind.roles:
             self.spawn(self._be_a_worker, role, workload, work)
         deadline = time.monotonic() + DEADLINE_SECONDS
@@ -157,6 +174,9 @@ class Network:
                     self._supervisor.barrier.fail(failed)
         with self.lock:
             state = self.journal.state
+            for connection in self.router.connections.values() if state.is_script else ():
+                if not connection.is_worker:  # Those of a logged rerun still wait.
+                    connection.post(pb.Message(decision=pb.Decision()))
             return Run(judge(state).exit_code, summary(state), "", self.journal.folder.path)
 
     def _be_a_worker(self, role, workload, work):
@@ -181,17 +201,20 @@ class Network:
         )
         life = work(plan)
         link.send(next(life))
-        link.send(life.send(inbox.get().decision))
+        while True:
+            link.send(life.send(inbox.get().decision))
 
 
-def run_job(folder, *faults, kind=RunKind.PAIR, **options):
+def run_job(folder, *faults, kind=RunKind.PAIR, trace=None, **options):
     """The built-in job, small unless `options` say otherwise."""
-    job = Job(**{"seq_len": 16, "batch_size": 2, "device": "cpu", "inject": faults} | options)
-    return _train(Network(folder, Started(job=job, kind=kind)))
+    job = Job(**{"seq_len": 16, "batch_size": 2, "device": "cpu", "inject": faults} | BRIEF | options)
+    return _train(Network(folder, Started(job=job, kind=kind), trace and open_voting_trace(trace)))
 
 
 def run_in_memory(started, server, out, *_contexts, worker_flags=()):
     """In place of `run_locally`, for the built-in job."""
+    if "attribution_budget" not in started.job.model_fields_set:
+        started = started.model_copy(update={"job": started.job.model_copy(update=BRIEF)})
     network = Network(out, started, server.trace and open_voting_trace(server.trace))
     _train(network, record=Path(worker_flags[1]) if "--record" in worker_flags else None)
     return network.journal
@@ -228,16 +251,17 @@ def _stop():
 def run_script(folder, script, *faults, **options):
     """`script(role)` runs on each side. The two share this process's random generators, so it must not draw."""
     network, threads = (
-        Network(folder / "run", Started(job=Job(**{"inject": faults, "reruns": 1} | options))),
+        Network(folder / "run", Started(job=Job(**{"inject": faults, "reruns": 1} | BRIEF | options))),
         threading.local(),
     )
 
     def work(plan):
         def launch(options):
             options = CommandRunner((), folder).prepare(options)
-            join = partial(ScriptSession, plan) if options.paired else None
-            threads.source = Source(options, _stop, partial(Sink, join=join))
-            with suppress(_Stop):
+            join = partial(join_the_pair, plan=plan) if options.connects else None
+            trace = OperatorTrace(options, 0) if options.trace_to else None
+            threads.source = Source(options, _stop, partial(Sink, join=join, trace=trace))
+            with suppress(_Stop), trace or nullcontext():
                 script(plan.role)
                 threads.source.close()
             return Outcome.of(Path(options.folder))
@@ -245,7 +269,8 @@ def run_script(folder, script, *faults, **options):
         options = AttachOptions(paired=True, inject=plan.job.faults_for(plan.role, paired=True))
         first = launch(options)
         order = yield pb.Message(exit=pb.Exit())
-        yield pb.Message(replayed=rerun(first, options, order, plan.role, launch))
+        while True:
+            order = yield pb.Message(replayed=rerun(first, options, order, plan.role, launch))
 
     with hooked(lambda: threads.source):
         return network.run(Workload.SCRIPT, work)

@@ -1,0 +1,238 @@
+"""Logs every operator that torch runs: its line of source, its arguments, and digests of what it read and wrote."""
+
+import base64
+import math
+import os
+import re
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import count
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+import pairing
+from pairing.attach.tensors import plain_parts, tensors_in
+from pairing.compare.blocks import MAX_KEPT_BYTES, Block, BlockInput
+from pairing.compare.operators import Kind, Operator, View, allocates, is_collective
+from pairing.probe.digest import digest
+from pairing.probe.dispatch import OperatorMode
+from pairing.probe.tensors import dtype_name, memory_of, unobserved
+
+_NOT_THE_USERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, pairing))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FLAGS = (
+    "cuda.matmul.fp32_precision",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_accumulation",
+    "cudnn.enabled",
+    "cudnn.conv.fp32_precision",
+    "mkldnn.enabled",
+    "mkldnn.matmul.fp32_precision",
+    "mkldnn.conv.fp32_precision",
+)
+_IGNORES_ITS_FIRST = re.compile(r"aten\.(copy_|fill_|zero_|new_\w+|\w+_like)\.")
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+
+
+class OperatorLog(OperatorMode):
+    """A block's inputs are known only at its end. So one run finds them, and a second, told of them, keeps them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_on = True
+        self.operators: list[Operator] = []
+        self.kept: dict[BlockInput, Tensor] = {}
+        """As bytes, on the host."""
+        self._to_keep: dict[int, list[BlockInput]] = defaultdict(list)
+        self._memories: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+        self._numbers = count()
+        self._written: dict[int, View] = {}
+        self._probed: dict[int, View] = {}
+        self._forward_lines: dict[int, str | None] = {}
+
+    def keep_inputs_of(self, block: Block) -> None:
+        self._to_keep.clear()
+        for each in block.inputs.values() if block.nbytes <= MAX_KEPT_BYTES else ():
+            self._to_keep[each.position].append(each)
+
+    def note_probe(self, tensor: Tensor) -> None:
+        """It takes effect when the storage is next used, since several probes in a row may share one."""
+        if self.is_on:
+            view = self._view(tensor, is_read=False)
+            self._probed[view.memory] = view
+
+    def arrive(self, tensor: Tensor) -> View:
+        """Ends the log at a probe's tensor. Call it unobserved."""
+        self.is_on = False
+        self._note_unseen_write(target := self._view(tensor), self._line())
+        return target
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.is_on or torch.utils.data.get_worker_info():
+            return operator(*args, **kwargs)
+        line = self._line()
+        with unobserved():
+            call = _Call(operator, args, kwargs)
+            inputs = [self._view(each, is_read=index not in call.unread) for index, each in enumerate(call.tensors)]
+            self._before(call.tensors, inputs, line)
+            generator = call.generator_state()
+        result = operator(*args, **kwargs)
+        with unobserved():
+            results = call.results_in(result)
+            outputs = [self._view(each, is_read=call.is_written(each)) for each in results]
+        kind = call.kind(is_view={view.memory for view in outputs} <= {view.memory for view in inputs})
+        for view in outputs if kind is not Kind.VIEW else ():
+            self._written[view.memory] = view
+        facts = call.writes, call.arguments, _flags(), call.is_random, generator
+        self.operators.append(Operator(kind, call.name, line, inputs, outputs, *facts))
+        return result
+
+    def _before(self, tensors: list[Tensor], inputs: list[View], line: str | None) -> None:
+        for view in inputs:
+            self._note_unseen_write(view, line)
+            if probed := self._probed.pop(view.memory, None):
+                self.operators.append(Operator(Kind.PROBE, "a probe", None, [], [probed], [], {}, {}))
+        storages = {view.memory: tensor.untyped_storage() for view, tensor in zip(inputs, tensors, strict=True)}
+        for wanted in self._to_keep.get(len(self.operators), ()):
+            if (storage := storages.get(wanted.memory)) is not None:
+                whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                self.kept[wanted] = whole[wanted.start : wanted.end].to("cpu", copy=True)
+
+    def _note_unseen_write(self, view: View, line: str | None) -> None:
+        """Only a read of just the bytes that were written can show one."""
+        if not ((last := self._written.get(view.memory)) and last.digest and view.digest):
+            return
+        (start, end), is_same_place = view.span, (last.span, last.dtype) == (view.span, view.dtype)
+        if is_same_place and last.nbytes == view.nbytes == end - start and last.digest != view.digest:
+            self._written[view.memory] = view
+            self.operators.append(Operator(Kind.UNSEEN, "an unseen kernel", line, [], [view], [], {}, {}))
+
+    def _view(self, tensor: Tensor, *, is_read: bool = True) -> View:
+        if (memory := self._memories.get(storage := tensor.untyped_storage())) is None:
+            memory = self._memories[storage] = next(self._numbers)
+        layout = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset()), tensor.element_size()
+        view = View(memory, 0, dtype_name(tensor), *layout, tensor.device.type)
+        # FSDP frees the memory under tensors that it is not using.
+        is_there = view.span[1] <= len(storage)
+        return view._replace(digest=digest_in_memory_order(tensor)) if is_read and is_there else view
+
+    def _line(self) -> str | None:
+        if node := torch._C._current_autograd_node():
+            return self._forward_lines.get(node._sequence_nr()) or _innermost_user_line()
+        line = _innermost_user_line()
+        # Autograd has just made this operator's node, if it needs one.
+        self._forward_lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
+        return line
+
+
+def digest_in_memory_order(tensor: Tensor) -> int:
+    """The same for a dense tensor, its transpose and its reshapes."""
+    return digest(tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1))
+
+
+class _Call:
+    """One call's arguments, as data."""
+
+    def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.name, self.is_random = str(operator), torch.Tag.nondeterministic_seeded in operator.tags
+        self.tensors: list[Tensor] = []
+        self.writes: list[int] = []
+        self.unread: set[int] = set()
+        self.arguments: dict[str, Any] = {}
+        self._changes_a_view = torch.Tag.inplace_view in operator.tags
+        self._is_repeatable = self.name.startswith("aten.") and not self.name.startswith("aten.lift_fresh")
+
+        schema = operator._schema.arguments
+        self._given = {each.name: value for each, value in zip(schema, args, strict=False)} | kwargs
+        # Attention is marked as random, though without dropout it draws nothing.
+        self._lacks_dropout = any(each.name == "dropout_p" for each in schema) and not self._given.get("dropout_p")
+        for place, argument in enumerate(schema):
+            if argument.name not in self._given:
+                continue
+            first = len(self.tensors)
+            self.arguments[argument.name] = self._encode(self._given[argument.name])
+            positions = range(first, len(self.tensors))
+            is_written = bool(argument.alias_info and argument.alias_info.is_write) and not self._changes_a_view
+            if is_written or argument.name in _UNDECLARED_WRITES or (place == 0 and self.name.startswith("c10d.")):
+                self.writes += positions
+            is_refilled = place == 0 and (_IGNORES_ITS_FIRST.match(self.name) or (self.is_random and is_written))
+            if argument.is_out or argument.name.startswith("output_tensor") or is_refilled:
+                self.unread.update(positions)
+
+    def kind(self, *, is_view: bool) -> Kind:
+        if not self._is_repeatable or allocates(self.name):
+            return Kind.OPAQUE
+        return Kind.VIEW if is_view and not self.writes else Kind.COMPUTE
+
+    def results_in(self, result: object) -> list[Tensor]:
+        written = [self.tensors[index] for index in self.writes]
+        places = {(id(each.untyped_storage()), each.storage_offset()) for each in written}
+        parts = self._parts(tensors_in(result))
+        return written + [each for each in parts if (id(each.untyped_storage()), each.storage_offset()) not in places]
+
+    def is_written(self, output: Tensor) -> bool:
+        """Not a collective's, which is still under way; nor a seed that nothing drew; nor a kernel's workspace."""
+        is_workspace = output.dtype is torch.uint8 and re.search("rnn|batch_norm", self.name)
+        return not (
+            is_collective(self.name) or is_workspace or (self._lacks_dropout and not output.is_floating_point())
+        )
+
+    def generator_state(self) -> str:
+        if not self.is_random or self._lacks_dropout:
+            return ""
+        device = torch.device(self._given.get("device") or (self.tensors[0].device if self.tensors else "cpu"))
+        if generator := self._given.get("generator"):
+            state = generator.get_state()
+        else:
+            state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+        return base64.b64encode(memory_of(state)).decode()
+
+    def _parts(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        found = []
+        for tensor in tensors:
+            parts = plain_parts(tensor)
+            is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
+            self._is_repeatable &= is_plain and [part.dtype for part in parts] == [tensor.dtype]
+            found += parts
+        return found
+
+    def _encode(self, value: object) -> Any:
+        match value:
+            case Tensor():
+                self.tensors += self._parts([value])
+                return {"tensor": len(self.tensors) - 1}
+            case list() | tuple():
+                return [self._encode(each) for each in value]
+            case float() if not math.isfinite(value):
+                return {"float": str(value)}
+            case None | int() | float() | str():
+                return value
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return {"torch": str(value).removeprefix("torch.")}
+            case torch.device():
+                return {"device": value.type}
+        self._is_repeatable &= isinstance(value, torch.Generator)  # Its state is given to the default one.
+        return None
+
+
+def _flags() -> dict[str, Any]:
+    return {"threads": torch.get_num_threads()} | {name: attrgetter(name)(torch.backends) for name in _FLAGS}
+
+
+def _innermost_user_line() -> str | None:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        name = frame.f_code.co_filename
+        is_standard = name.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in name
+        if not (name.startswith(_NOT_THE_USERS) or is_standard):
+            return f"{name.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None

@@ -1,0 +1,168 @@
+"""Runs the tests on an isolated operator: on every device of both hosts, in float64, and with its inputs rotated."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from pairing.attribution import masks
+from pairing.attribution.progress import CLEAN_TRIES, Progress, Rank, Steps, ask, both_sides, expect
+from pairing.attribution.requests import (
+    Compared,
+    CompareOutputs,
+    Loaded,
+    OperatorInputs,
+    Outputs,
+    Parcel,
+    Repeat,
+    Repeated,
+    SendOutputs,
+)
+from pairing.probe.keys import Role
+from pairing.store.attribution import Attribution, Float64Check, Tries
+from pairing.store.state import RunState
+from pairing.verdict.arbitration import (
+    devices_of,
+    erring_devices,
+    has_differed,
+    is_beyond_chance,
+    own_counts,
+    sides_that_vary,
+)
+
+_ROUND_RUNS = 1000
+_FEWEST_RUNS = 2000
+"""For a rate with a narrow interval, even where fewer would convict."""
+_RESULTS_STORED = 2
+_SHARE_LEFT_OVER = 0.3
+"""Of the budget: for float64, the shuffles and the reproducer."""
+
+
+def arbitrate(progress: Progress, number: int, inputs: OperatorInputs) -> Steps[None]:
+    ranks = both_sides(number)
+    others = _other_gpus(progress.state, number) if inputs.call.device != "cpu" else []
+    answers = yield dict.fromkeys([*ranks, *others], inputs)
+    progress.count(kernels={each.role: tuple(expect(each, answers[each], Loaded).kernels) for each in ranks})
+    yield from _repeat(progress, ranks, [each for each in others if isinstance(answers[each], Loaded)])
+    progress.store()
+    counts = [own_counts(progress.found, role) for role in Role]
+    if len(varying := sides_that_vary(progress.found)) == 1 or (not varying and counts[0].usual != counts[1].usual):
+        yield from _compare(progress, ranks, varying)
+
+
+def _other_gpus(state: RunState, number: int) -> list[Rank]:
+    """The ranks that hold the other GPUs of those two hosts: one for each GPU of the same model."""
+    taken, found = (
+        {joined.device.id for pair in state.handshake.rank_pairs() for joined in pair if joined.rank == number},
+        [],
+    )
+    for role, ranks in state.handshake.ranks.items():
+        for joined in ranks.values():
+            is_alike = (joined.host, joined.device.name) == (ranks[number].host, ranks[number].device.name)
+            if is_alike and joined.device.id not in taken:
+                taken.add(joined.device.id)
+                found.append(Rank(role, joined.rank))
+    return found
+
+
+def _repeat(progress: Progress, ranks: list[Rank], others: list[Rank]) -> Steps[None]:
+    reserve, tally = _SHARE_LEFT_OVER * progress.seconds_left, _Tally()
+    held = tuple({joined.device.id for pair in progress.state.handshake.rank_pairs() for joined in pair})
+    while not progress.found.tries or (progress.round_seconds(reserve) and not _is_settled(progress.found)):
+        alone = Repeat(runs=_ROUND_RUNS, seconds=progress.round_seconds(reserve))
+        requests: dict[Rank, Parcel] = dict.fromkeys(others, alone)
+        for rank in ranks:
+            core = _core_to_focus_on(progress.found, rank.role)
+            requests[rank] = alone.model_copy(update={"on_other_devices": True, "held": held, "core": core})
+        for rank, answer in (yield requests).items():
+            if rank in ranks or isinstance(answer, Repeated):
+                tally.add(rank.role, expect(rank, answer, Repeated), is_in_question=rank in ranks)
+        progress.count(tries=tally.tries())
+
+
+def _is_settled(found: Attribution) -> bool:
+    runs = min(own_counts(found, role).runs for role in Role)
+    if not has_differed(found):  # If it took many runs of the block to see it, it may take many here.
+        return runs >= max(CLEAN_TRIES, 10 * found.block_tries)
+    varying = sides_that_vary(found)
+    return runs >= _FEWEST_RUNS and (len(varying) != 1 or is_beyond_chance(found, varying[0]))
+
+
+def _core_to_focus_on(found: Attribution, role: Role) -> int | None:
+    """On a host with many cores, an even share would give the one that has erred too few runs."""
+    erring = erring_devices(found, role) if sides_that_vary(found) == [role] else []
+    return erring[0].core if len(erring) == 1 else None
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._counts: dict[Tries, Counter[int]] = defaultdict(Counter)
+
+    def add(self, role: Role, answer: Repeated, *, is_in_question: bool) -> None:
+        for each in answer.results:
+            place = vars(each) | {"role": role, "is_own": each.is_own and is_in_question, "runs": 0, "counts": ()}
+            self._counts[Tries(**place)].update({digest: count for (digest,), count in each.counts})
+
+    def tries(self) -> tuple[Tries, ...]:
+        """A fault may give a new result each time, so only those that the verdict asks about are listed."""
+        sides: dict[Role, Counter[int]] = defaultdict(Counter)
+        for place, counts in self._counts.items():
+            sides[place.role].update(counts if place.is_own and place.threads == 1 else ())
+        usual = {digest for counts in sides.values() for digest, _ in counts.most_common(1)}
+
+        def listed(counts: Counter[int]) -> tuple[tuple[int, int], ...]:
+            return tuple(
+                (dict(counts.most_common(_RESULTS_STORED)) | {k: counts[k] for k in usual if k in counts}).items()
+            )
+
+        return tuple(
+            place.model_copy(update={"runs": counts.total(), "counts": listed(counts)})
+            for place, counts in self._counts.items()
+        )
+
+
+def _compare(progress: Progress, ranks: list[Rank], varying: list[Role]) -> Steps[None]:
+    """Each side is given a result of the other's that differs from its own."""
+    found = progress.found
+    usual = {role: own_counts(found, role).usual for role in Role}
+    requests = {each: SendOutputs(other_than=usual[each.role.peer] if each.role in varying else None) for each in ranks}
+    outputs = {rank.role: answer for rank, answer in (yield from ask(requests, Outputs)).items()}
+
+    def comparison(role: Role) -> CompareOutputs:
+        return CompareOutputs(
+            digest=outputs[role].digest,
+            tensors=outputs[role.peer].tensors,
+            core=next(each.core for each in devices_of(found, role) if each.is_own),
+            shuffle_seconds=None if varying else progress.seconds_left / 4,
+        )
+
+    answers = yield from ask({each: comparison(each.role) for each in ranks}, Compared)
+    compared = {rank.role: answer for rank, answer in answers.items()}
+    progress.store(
+        differences={role.peer: each.difference for role, each in compared.items() if each.difference},
+        float64={
+            role: Float64Check(beyond={role: each.float64[0], role.peer: each.float64[1]}, norm=each.float64[2])
+            for role, each in compared.items()
+            if each.float64
+        },
+        shuffles={role: _num_shuffles_failed(compared, role) for role in Role},
+    )
+
+
+def _num_shuffles_failed(compared: Mapping[Role, Compared], role: Role) -> int:
+    """Those in which the elements that set the sides apart changed on this side alone.
+
+    A healthy kernel may round the end of a row otherwise, so only elements that the other side kept are judged. A
+    fault that is tied to a position must also have struck new elements, once at least.
+    """
+    ours, theirs = compared[role].shuffles, compared[role.peer].shuffles
+    differing, num_failed, has_spread = list(map(masks.from_text, compared[role].differing)), 0, False
+    for name in ours.keys() & theirs.keys():
+        if theirs[name].is_close:
+            odd = differing[ours[name].output]
+            changed, changed_there = (masks.from_text(each[name].changed) for each in (ours, theirs))
+            here_alone, there_alone = changed & ~changed_there, changed_there & ~changed
+            if (
+                2 * (here_alone & odd).bit_count() > odd.bit_count()
+                and here_alone.bit_count() > 4 * there_alone.bit_count()
+            ):
+                num_failed, has_spread = num_failed + 1, has_spread or bool(here_alone & ~odd)
+    return num_failed * has_spread

@@ -1,0 +1,84 @@
+"""Plain arithmetic for operators with no fit decomposition in torch. Each takes the operator, then its arguments."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def formula_for(name: str) -> Callable[..., Any] | None:
+    if name.startswith("_scaled_dot_product") and "attention" in name:
+        return _attention
+    if name.startswith("_foreach_"):
+        return _for_each
+    if name in ("_fused_adam_", "_fused_adamw_"):
+        return _adam
+    return _mean if name == "mean" else _norm if name == "linalg_vector_norm" else None
+
+
+def _by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: value for each, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
+
+
+def _mean(_operator: Any, x: Tensor, dim: list[int] | None = None, keepdim: bool = False, **_: Any) -> Tensor:
+    total = x.sum(dim, keepdim)
+    return total / (x.numel() / max(total.numel(), 1))
+
+
+def _norm(_operator: Any, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
+    if math.isinf(ord) or ord < 1:
+        raise NotImplementedError
+    return x.abs().pow(ord).sum(dim, keepdim).pow(1 / ord)
+
+
+def _for_each(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    name = operator.overloadpacket.__name__.removeprefix("_foreach_")
+    results = []
+    for index in range(len(args[0])):
+        first, *rest = (each[index] if isinstance(each, list) else each for each in args)
+        if name.startswith("addc"):  # Their factor goes by keyword.
+            results.append(getattr(first, name)(*rest[:2], value=rest[2] if rest[2:] else 1))
+        else:
+            results.append(_norm(None, first, *rest[:1]) if name == "norm" else getattr(first, name)(*rest, **kwargs))
+    return None if name.endswith("_") else results
+
+
+def _adam(operator: Any, *args: Any, **kwargs: Any) -> None:
+    given = _by_name(operator, args, kwargs)
+    if given["amsgrad"] or given["maximize"] or given.get("grad_scale") is not None:
+        raise NotImplementedError
+    lr, beta1, beta2, decay = (given[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
+    lists = (given[name] for name in ("self", "grads", "exp_avgs", "exp_avg_sqs", "state_steps"))
+    for weight, gradient, first, second, step in zip(*lists, strict=True):
+        if operator.overloadpacket.__name__ == "_fused_adamw_":
+            weight.mul_(1 - lr * decay)
+        else:
+            gradient = gradient + decay * weight
+        first.add_((gradient - first) * (1 - beta1))
+        second.copy_(beta2 * second + (1 - beta2) * gradient * gradient)
+        weight.sub_(lr / (1 - beta1**step) * first / (second.sqrt() / (1 - beta2**step).sqrt() + given["eps"]))
+
+
+def _attention(operator: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """Every kind of fused attention names its arguments alike. The backward pass works from the saved results."""
+    given = _by_name(operator, args, kwargs)
+    query, scale = given["query"], given.get("scale") or given["query"].shape[-1] ** -0.5
+    group = query.shape[1] // given["key"].shape[1]
+    key, value = (given[name][:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for name in ("key", "value"))
+    scores = query @ key.mT * scale
+    if (bias := given.get("attn_mask", given.get("attn_bias"))) is not None:
+        scores = scores + bias
+    if given.get("is_causal"):
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if (upstream := given.get("grad_out", given.get("grad_out_"))) is None:
+        peak = scores.amax(-1, keepdim=True)
+        weights = (scores - peak).exp()
+        total = weights.sum(-1, keepdim=True)
+        return weights @ value / total, (peak + total.log())[..., 0]
+
+    weights = (scores - given["logsumexp"][..., : query.shape[2], None]).exp()
+    to_scores = weights * (upstream @ value.mT - (upstream * given["out"]).sum(-1, keepdim=True)) * scale
+    shared = (each.unflatten(1, (-1, group)).sum(2) for each in (to_scores.mT @ query, weights.mT @ upstream))
+    return to_scores @ key, *shared

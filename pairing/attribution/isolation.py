@@ -1,0 +1,176 @@
+"""From a probe that differed to the operator whose inputs are equal on both sides, and whose outputs are not."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import product
+
+from pairing.attribution.progress import CLEAN_TRIES, Obstacle, Progress, Rank, Steps, ask, ask_one, both_sides
+from pairing.attribution.requests import (
+    BlockInputs,
+    Capture,
+    Captured,
+    Loaded,
+    OperatorInputs,
+    Repeat,
+    Repeated,
+    Results,
+    SendBlock,
+    SendOperator,
+)
+from pairing.compare.blocks import MAX_KEPT_BYTES, Block
+from pairing.compare.operators import Kind, Operator, Origin, allocates, is_collective, origins
+from pairing.probe.keys import Role
+from pairing.store.attribution import IsolatedOperator
+
+_FIRST_ROUND, _LONGEST_ROUND = 8, 500
+_SHAPES_SHOWN = 4
+_UNSEEN = "no operator of torch's wrote the tensor that differs; a kernel outside it did, as Triton's do"
+
+
+def isolate(progress: Progress) -> Steps[OperatorInputs | None]:
+    """None if the sides never differ again."""
+    chunk, num_chunks = 0, 1
+    while chunk < num_chunks and (not chunk or progress.seconds_left):
+        captured = yield from _capture(progress, chunk)
+        num_chunks = max(each.num_chunks for each in captured.values())
+        seen = {rank: list(_origins(captured, rank)) for rank in progress.found.ranks}
+        arithmetic = [(rank, origin) for rank in seen for origin in seen[rank] if _is_arithmetic(origin)]
+        for rank, origin in arithmetic[:1]:
+            _name(progress, origin.operator, rank)
+            holder = _holder(progress, captured, rank)
+            return (yield from ask_one(holder, SendOperator(position=origin.position), OperatorInputs))
+        _explain_another_difference(progress, captured, seen)
+        chunk += 1
+        if inputs := (yield from _repeat_blocks(progress, captured, CLEAN_TRIES * chunk // num_chunks)):
+            return inputs
+    return None
+
+
+def _capture(progress: Progress, chunk: int) -> Steps[dict[Rank, Captured]]:
+    found, ranks = progress.found, (Rank(*each) for each in product(Role, range(progress.state.num_ranks)))
+    requests = {
+        each: Capture(mismatch=found.mismatch, chunk=chunk, is_wanted=each.number in found.ranks) for each in ranks
+    }
+    captured = yield from ask(requests, Captured)
+    if progress.state.is_script:  # Its reruns are apart from the budget.
+        progress.start_the_clock()
+    return captured
+
+
+def _origins(captured: Mapping[Rank, Captured], rank: int) -> Iterable[Origin]:
+    """Where the sides differed while their operators were logged."""
+    ours, theirs = (captured[each].block for each in both_sides(rank))
+    if not (ours and theirs) or ours.target.digest == theirs.target.digest:
+        return ()
+    return origins(ours.operators, theirs.operators, ours.target)
+
+
+def _is_arithmetic(origin: Origin) -> bool:
+    return origin.inputs_equal and origin.operator.kind is Kind.COMPUTE and not origin.unequal_arguments()
+
+
+def _explain_another_difference(
+    progress: Progress, captured: Mapping[Rank, Captured], seen: Mapping[int, list[Origin]]
+) -> None:
+    """If each side gave its first result again, that is the cause. Otherwise it may follow from an earlier error."""
+    mismatch = progress.found.mismatch
+    ours, theirs = (captured[each] for each in both_sides(mismatch.rank))
+    if not (ours.block and theirs.block) or ours.digest == theirs.digest:
+        return
+    listed = [origin for each in seen.values() for origin in each]
+    origin = min(listed, key=lambda each: is_collective(each.operator.name), default=None)
+    obstacle = _obstacle_at(origin) if origin else Obstacle(_UNSEEN)
+    if (ours.digest, theirs.digest) == (mismatch.reference_digest, mismatch.suspect_digest):
+        raise obstacle
+    if origin and origin.inputs_equal and origin.operator.kind is not Kind.COMPUTE:
+        progress.store(obstacle=obstacle.why)
+
+
+def _obstacle_at(origin: Origin) -> Obstacle:
+    operator, other = origin.operator, origin.other
+    where = f"{operator.name} at {operator.source}" if operator.source else operator.name
+    if origin.is_unseen:
+        return Obstacle(_UNSEEN)
+    if not origin.is_same_call:
+        return Obstacle(f"the reference calls {where} where the suspect calls {other.name}", points_to_software=True)
+    if not origin.inputs_equal:
+        return Obstacle(f"the inputs of {where} already differ")
+    if unequal := origin.unequal_arguments():
+        return Obstacle(f"the sides' calls of {where} differ in {', '.join(unequal)}", points_to_software=True)
+    if allocates(operator.name):
+        return Obstacle(f"the difference begins in memory from {where}, which no operator of torch's wrote")
+    return Obstacle(f"the difference begins at {where}, which cannot be run alone")
+
+
+def _holder(progress: Progress, captured: Mapping[Rank, Captured], rank: int) -> Rank:
+    """A side that has kept its block's inputs. One that repeated its first result has the very inputs of that."""
+    mismatch, sides = progress.found.mismatch, both_sides(rank)
+    firsts = dict(zip(sides, (mismatch.reference_digest, mismatch.suspect_digest), strict=True))
+    if holders := [each for each in sides if captured[each].has_inputs]:
+        return max(holders, key=lambda each: captured[each].digest == firsts[each])
+    size = max((block.nbytes for each in sides if (block := captured[each].block)), default=0)
+    if size > MAX_KEPT_BYTES:
+        raise Obstacle(f"its block's inputs take {size >> 20:,} MiB, over the cap of {MAX_KEPT_BYTES >> 20:,} MiB")
+    raise Obstacle("its block's inputs could not be kept, since two logged runs made different calls")
+
+
+def _repeat_blocks(progress: Progress, captured: Mapping[Rank, Captured], limit: int) -> Steps[OperatorInputs | None]:
+    """Both sides run one side's block, on that side's inputs, until any two runs differ."""
+    blocks = yield from _share_blocks(progress, captured)
+    seen: dict[tuple[int, int], set[tuple[int, ...]]] = defaultdict(set)
+    """By rank and number of threads, since that may change the rounding."""
+    runs = _FIRST_ROUND
+    while (done := progress.found.block_tries) < limit and (progress.seconds_left or not seen):
+        request = Repeat(runs=min(runs, limit - done), seconds=progress.round_seconds())
+        answers = yield from ask({each: request for rank in blocks for each in both_sides(rank)}, Repeated)
+        progress.count(block_tries=done + min(_num_runs(answer.results) for answer in answers.values()))
+        runs = min(4 * runs, _LONGEST_ROUND)
+        for rank, answer in answers.items():
+            for results in answer.results:
+                seen[rank.number, results.threads] |= {digests for digests, _ in results.counts}
+        for (number, _), distinct in sorted(seen.items()):
+            if len(distinct) > 1:
+                position = _first_to_differ(blocks[number], distinct)
+                _name(progress, blocks[number].operators[position], number)
+                holder = Rank(Role.REFERENCE, number)
+                return (yield from ask_one(holder, SendOperator(position=position), OperatorInputs))
+    return None
+
+
+def _share_blocks(progress: Progress, captured: Mapping[Rank, Captured]) -> Steps[dict[int, Block]]:
+    blocks = {}
+    for rank in progress.found.ranks:
+        if any(_computing(block) for each in both_sides(rank) if (block := captured[each].block)):
+            holder = _holder(progress, captured, rank)
+            inputs = yield from ask_one(holder, SendBlock(), BlockInputs)
+            yield from ask_one(Rank(holder.role.peer, rank), inputs, Loaded)
+            blocks[rank] = inputs.block
+    if not (blocks := {rank: block for rank, block in blocks.items() if _computing(block)}):
+        was_reached = any(each.block for each in captured.values())
+        raise Obstacle(_UNSEEN if was_reached else "no logged run came to that probe")
+    return blocks
+
+
+def _computing(block: Block) -> list[int]:
+    return [position for position, each in enumerate(block.operators) if each.kind is Kind.COMPUTE]
+
+
+def _first_to_differ(block: Block, results: set[tuple[int, ...]]) -> int:
+    by_operator = zip(_computing(block), zip(*results, strict=True), strict=True)
+    return next(position for position, digests in by_operator if len(set(digests)) > 1)
+
+
+def _num_runs(results: list[Results]) -> int:
+    return sum(count for each in results if each.threads == 1 for _, count in each.counts)
+
+
+def _name(progress: Progress, operator: Operator, rank: int) -> None:
+    types = [view.dtype for view in (*operator.inputs, *operator.outputs)]
+    isolated = IsolatedOperator(
+        name=operator.name,
+        source=operator.source if progress.state.is_script else None,
+        rank=rank,
+        dtype=max(types, key=lambda dtype: "float" in dtype),
+        shapes=[view.shape for view in operator.inputs[:_SHAPES_SHOWN]],
+    )
+    progress.store(operator=isolated, obstacle="")

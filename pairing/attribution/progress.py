@@ -1,0 +1,89 @@
+"""One attribution as the coordinator runs it: its record so far, its budget, and its requests to ranks.
+
+Each part of the procedure is a generator. It yields requests, and is sent the answers once they are all in.
+"""
+
+import time
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from pairing.attribution.requests import Parcel, Problem
+from pairing.config.options import parse_duration
+from pairing.probe.keys import Role
+from pairing.store.attribution import Attribution
+from pairing.store.folder import Journal
+
+CLEAN_TRIES = 5000
+"""On each side. After this many with no difference, the fault counts as not reproduced."""
+_ROUND_SECONDS = 1.0
+_T = TypeVar("_T")
+_Answer = TypeVar("_Answer", bound=Parcel)
+
+
+class Rank(NamedTuple):
+    role: Role
+    number: int
+
+
+Steps = Generator[Mapping[Rank, Parcel], Mapping[Rank, Parcel], _T]
+
+
+class Obstacle(Exception):
+    """Ends an attribution. What it has found so far stands."""
+
+    def __init__(self, why: str, *, points_to_software: bool = False) -> None:
+        self.why, self.points_to_software = why, points_to_software
+
+
+class RanksGone(Exception):
+    """A script's launch has ended, so nothing more can be asked."""
+
+
+def both_sides(number: int) -> list[Rank]:
+    return [Rank(role, number) for role in Role]
+
+
+def ask(requests: Mapping[Rank, Parcel], kind: type[_Answer]) -> Steps[dict[Rank, _Answer]]:
+    answers = yield requests
+    return {rank: expect(rank, answers[rank], kind) for rank in requests}
+
+
+def ask_one(rank: Rank, request: Parcel, kind: type[_Answer]) -> Steps[_Answer]:
+    return (yield from ask({rank: request}, kind))[rank]
+
+
+def expect(rank: Rank, answer: Parcel, kind: type[_Answer]) -> _Answer:
+    if isinstance(answer, kind):
+        return answer
+    if isinstance(answer, Problem) and answer.refused_by:
+        raise Obstacle(f"{answer.refused_by} has no deterministic algorithm", points_to_software=True)
+    detail = answer.detail if isinstance(answer, Problem) else "it answered out of turn"
+    raise Obstacle(f"the {rank.role}'s rank {rank.number} could not run it again ({detail})")
+
+
+class Progress:
+    def __init__(self, journal: Journal, start: Attribution) -> None:
+        self.journal, self.state, self.found = journal, journal.state, start
+        self._stored = self._deadline = 0.0
+        self.store()
+
+    def start_the_clock(self) -> None:
+        self._deadline = time.monotonic() + parse_duration(self.state.job.attribution_budget)
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def round_seconds(self, reserve: float = 0) -> float:
+        """For the next round of tries, if so much of the budget is to be left over."""
+        return min(max(self.seconds_left - reserve, 0), _ROUND_SECONDS)
+
+    def store(self, **found: Any) -> None:
+        self.found, self._stored = self.found.model_copy(update=found), time.monotonic()
+        self.journal.record(self.found)
+
+    def count(self, **found: Any) -> None:
+        """For tallies, which are stored once a second."""
+        self.found = self.found.model_copy(update=found)
+        if time.monotonic() - self._stored >= _ROUND_SECONDS:
+            self.store()

@@ -1,0 +1,168 @@
+"""A rank's part in attribution: it answers the coordinator's requests, and holds one block or one operator."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from pairing.attach.operator_log import OperatorLog
+from pairing.attach.options import OPTIONS_VARIABLE
+from pairing.attribution import repro
+from pairing.attribution import requests as ask
+from pairing.attribution.block_runner import BlockRunner
+from pairing.attribution.calls import Call, from_safetensors, to_safetensors
+from pairing.attribution.reproducer import files_of
+from pairing.attribution.shuffle import differing, shuffle
+from pairing.attribution.tries import Subject, places_for, repeat
+from pairing.compare.blocks import MAX_KEPT_BYTES, block_of
+from pairing.compare.operators import View
+from pairing.probe.difference import TensorDiff
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What a workload makes of a request to capture."""
+
+    log: OperatorLog
+    target: View | None = None
+    """None if it never came to that probe."""
+    digest: int = 0
+    num_chunks: int = 1
+
+
+class OperatorTester:
+    def __init__(
+        self, device: torch.device, capture: Callable[[ask.Capture], Logged], python: Sequence[str] = (sys.executable,)
+    ) -> None:
+        """`python` is the command that runs a script on this node."""
+        self._device, self._capture, self._python = device, capture, python
+        self.forget()
+
+    def forget(self) -> None:
+        self._block: BlockRunner | None = None
+        self._real: Call | None = None
+        self._call: Call | None = None
+        self._samples: dict[int, list[Tensor]] = {}
+
+    def answer(self, request: ask.Parcel) -> ask.Parcel:
+        """A capture that fails is the workload's failure. Any other only ends the attribution."""
+        if isinstance(request, ask.Capture):
+            return self._on_capture(request)
+        try:
+            return self._on_block(request) or self._on_operator(request)
+        except (RuntimeError, ValueError, TypeError, LookupError, OSError, MemoryError) as error:
+            first_line = str(error).partition("\n")[0][:300]
+            name, refuses, _ = first_line.partition(" does not have a deterministic implementation")
+            return ask.Problem(detail=f"{type(error).__name__}: {first_line}", refused_by=name if refuses else "")
+
+    def _on_capture(self, request: ask.Capture) -> ask.Captured:
+        self.forget()
+        logged = self._capture(request)
+        if not (request.is_wanted and logged.target):
+            return ask.Captured()
+        block, kept = block_of(logged.log.operators, logged.target), logged.log.kept
+        if has_inputs := kept.keys() >= set(block.inputs.values()):
+            self._block = BlockRunner(block, {memory: kept[each] for memory, each in block.inputs.items()})
+        kept.clear()
+        return ask.Captured(block=block, digest=logged.digest, has_inputs=has_inputs, num_chunks=logged.num_chunks)
+
+    def _on_block(self, request: ask.Parcel) -> ask.Parcel | None:
+        match request, self._block:
+            case ask.BlockInputs(), _:
+                self._block = None
+                self._block = BlockRunner(request.block, {int(k): each for k, each in load(request.tensors).items()})
+                return ask.Loaded()
+            case ask.SendBlock(), BlockRunner(block, inputs):
+                return ask.BlockInputs(block=block, tensors=save({str(k): each for k, each in inputs.items()}))
+            case ask.Repeat(), BlockRunner() as runner:
+                return self._repeat(runner, request, samples=None)
+            case ask.SendOperator(position=int(position)), BlockRunner() as runner:
+                operator = runner.block.operators[position]
+                if (size := sum(view.nbytes for view in (*operator.inputs, *operator.outputs))) > MAX_KEPT_BYTES:
+                    return ask.Problem(
+                        detail=f"its tensors take {size >> 20:,} MiB, over the cap of {MAX_KEPT_BYTES >> 20:,} MiB"
+                    )
+                with repro.conditions(runner.flags, None, runner.flags["threads"]):
+                    return _inputs_of(runner.isolate(position, self._device))
+        return None
+
+    def _on_operator(self, request: ask.Parcel) -> ask.Parcel:
+        match request, self._call:
+            case ask.OperatorInputs(), _:
+                self.forget()
+                self._real = self._call = Call(request.call, from_safetensors("input", request.tensors))
+                return ask.Loaded(kernels=_kernels_of(self._call, self._device))
+            case ask.VaryInputs(), Call() if self._real:
+                smaller = self._real.shrunk(request.longest) if request.longest else self._real
+                self._call, self._samples = smaller.randomized() if request.is_random else smaller, {}
+                return ask.Loaded()
+            case ask.SendOperator(), Call() as call:
+                return _inputs_of(call)
+            case ask.Repeat(), Call() as call:
+                return self._repeat(call, request, self._samples)
+            case ask.SendOutputs(), Call():
+                digest = min(self._samples.keys() - {request.other_than})
+                return ask.Outputs(digest=digest, tensors=to_safetensors("output", self._samples[digest]))
+            case ask.CompareOutputs(), Call() as call:
+                return self._compare(call, request)
+            case ask.RunReproducer(), Call() as call:
+                return ask.Exited(code=self._run_reproducer(call, request))
+        raise ValueError(f"{type(request).__name__} came out of turn")
+
+    def _repeat(self, subject: Subject, request: ask.Repeat, samples: dict[int, list[Tensor]] | None) -> ask.Repeated:
+        return ask.Repeated(results=list(repeat(subject, places_for(subject, self._device, request), request, samples)))
+
+    def _compare(self, call: Call, request: ask.CompareOutputs) -> ask.Compared:
+        from pairing.attribution.float64 import check_in_float64  # Its decompositions take a second to import.
+
+        ours, theirs = self._samples[request.digest], from_safetensors("output", request.tensors)
+        with repro.conditions(call.flags, request.core):
+            device = repro.device_of(call.device_kind, self._device)
+            seconds = request.shuffle_seconds
+            shuffles = {} if seconds is None else dict(shuffle(call, device, ours, seconds))
+        difference = next((each for each in map(TensorDiff, ours, theirs) if each.elements), None)
+        return ask.Compared(
+            difference=difference and difference.describe(),
+            differing=list(map(differing, ours, theirs)),
+            float64=check_in_float64(call, ours, theirs),
+            shuffles=shuffles,
+        )
+
+    def _run_reproducer(self, call: Call, request: ask.RunReproducer) -> int | None:
+        """The script is this node's own copy. Only data has crossed the wire."""
+        files = files_of(request.description, to_safetensors("input", call.values), request.tensors)
+        core = "" if request.core is None else f":{request.core}"
+        device = f"cpu{core}" if call.device_kind == "cpu" else str(self._device)
+        environment = {name: value for name, value in os.environ.items() if name != OPTIONS_VARIABLE}
+        with tempfile.TemporaryDirectory(prefix="pairing-") as folder, suppress(subprocess.TimeoutExpired):
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            command = [*self._python, str(Path(folder, "repro.py")), "--device", device]
+            done = subprocess.run(command, env=environment, timeout=request.seconds, stdout=subprocess.PIPE, text=True)
+            # Python itself exits 1 if it cannot import torch.
+            return done.returncode if done.stdout else repro.CANNOT_TELL
+        return None
+
+
+def _inputs_of(call: Call) -> ask.OperatorInputs:
+    return ask.OperatorInputs(call=call.description, tensors=to_safetensors("input", call.values))
+
+
+def _kernels_of(call: Call, device: torch.device) -> list[str]:
+    """On a CPU, the environment says which kernels run."""
+    if call.device_kind == "cpu":
+        return []
+    with repro.conditions(call.flags, None):
+        run = call.on(device)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            run()
+            torch.cuda.synchronize(device)
+    return sorted({event.name for event in profile.events() if event.device_type is torch.autograd.DeviceType.CUDA})

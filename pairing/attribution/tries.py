@@ -1,0 +1,118 @@
+"""Runs a block or an operator many times on each of a host's devices, and counts the results by their digests."""
+
+import math
+import os
+import time
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from pairing.attribution import repro
+from pairing.attribution.requests import Repeat, Results
+from pairing.compare.blocks import MAX_KEPT_BYTES
+from pairing.hardware.environment import gpu_id
+from pairing.hardware.inventory import cpu, physical_cores, usable_cores
+from pairing.probe.digest import digests_on
+
+_LONGEST_BATCH = 250
+_LOAD_SIZE = 2048
+
+
+class Subject(Protocol):
+    """A block, or one operator."""
+
+    @property
+    def device_kind(self) -> str: ...
+
+    @property
+    def flags(self) -> dict[str, Any]: ...
+
+    def on(self, device: torch.device) -> Callable[[], Iterable[list[Tensor]]]: ...
+
+
+class Place(NamedTuple):
+    """A GPU, one core, or the CPU with all of the job's threads."""
+
+    device: torch.device
+    id: str
+    is_own: bool
+    core: int | None = None
+    threads: int = 1
+
+
+def places_for(subject: Subject, own: torch.device, request: Repeat) -> list[Place]:
+    if subject.device_kind != "cpu":
+        model = torch.cuda.get_device_name(own)
+        gpus = [torch.device("cuda", number) for number in range(torch.cuda.device_count()) if number != own.index]
+        others = [Place(each, gpu_id(each), False) for each in gpus if torch.cuda.get_device_name(each) == model]
+        others = [each for each in others if request.on_other_devices and each.id not in request.held]
+        return [Place(own, gpu_id(own), True), *others]
+    device, name, usable = torch.device("cpu"), cpu().id, usable_cores()
+    cores = physical_cores([*usable, *(range(os.cpu_count() or 1) if request.on_other_devices else ())])
+    places = [Place(device, name, core in usable, core) for core in cores]
+    if not hasattr(os, "sched_setaffinity"):
+        places = [Place(device, name, True)]
+    threads = int(subject.flags.get("threads", 1))
+    return places + [Place(device, name, True, threads=threads)] * (threads > 1)
+
+
+def repeat(
+    subject: Subject, places: list[Place], request: Repeat, samples: dict[int, list[Tensor]] | None = None
+) -> Iterator[Results]:
+    """`samples` gets the outputs of the first two distinct results, if the subject is one operator."""
+
+    def share_of(place: Place) -> tuple[int, bool]:
+        return place.threads, place.is_own and request.core in (None, place.core)
+
+    sharing = Counter(map(share_of, places))
+    for place in places:
+        share = 1 / sharing[share_of(place)]
+        deadline = time.monotonic() + request.seconds * share / len(sharing)
+        # Another device may be outside this process's cpuset, or have no memory to spare.
+        unavailable = () if place.is_own else (OSError, torch.OutOfMemoryError)
+        with suppress(*unavailable), repro.conditions(subject.flags, place.core, place.threads):
+            kept = samples if place.is_own and place.threads == 1 else None
+            counts = _count_results(
+                subject.on(place.device), place.device, math.ceil(request.runs * share), deadline, kept
+            )
+            yield Results(**place._asdict() | {"device": place.id, "counts": list(counts.items())})
+
+
+def _count_results(
+    run: Callable[[], Iterable[list[Tensor]]],
+    device: torch.device,
+    runs: int,
+    deadline: float,
+    samples: dict[int, list[Tensor]] | None,
+) -> Counter[tuple[int, ...]]:
+    """A GPU is waited for once a batch, and a matmul between the tries keeps it under load."""
+    counts: Counter[tuple[int, ...]] = Counter()
+    digests, batch = digests_on(device), 1
+    load = torch.randn(_LOAD_SIZE, _LOAD_SIZE, device=device, dtype=torch.half) if device.type != "cpu" else None
+    while counts.total() < runs and (not counts or time.monotonic() < deadline):
+        tries = []
+        for _ in range(min(batch, runs - counts.total())):
+            sizes, outputs = [], []
+            for outputs in run():
+                for output in outputs:
+                    digests.add(output.to(device))
+                digests.launch()
+                sizes.append(len(outputs))
+            tries.append((sizes, outputs if samples is not None else []))
+            if load is not None:
+                load.mm(load)
+        values = iter(digests.read())
+        for sizes, outputs in tries:
+            counts[result := tuple(xxh3_64_intdigest(array("Q", islice(values, size))) for size in sizes)] += 1
+            if samples is not None and len(samples) < 2 and result[0] not in samples:
+                samples[result[0]] = [each.cpu() for each in outputs]
+        if load is not None:
+            batch = max(min(2 * batch, _LONGEST_BATCH, MAX_KEPT_BYTES // 4 // (1 + sum(x.nbytes for x in outputs))), 1)
+    return counts

@@ -1,0 +1,115 @@
+"""The bundle for a hardware vendor: a summary, the reproducer, the report, and the commands that repeat the run."""
+
+import json
+import shlex
+import textwrap
+import time
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from pairing.attribution.reproducer import TENSOR_FILES
+from pairing.config.options import as_flags
+from pairing.probe.keys import Role
+from pairing.report.attribution import attribution_rows, describe_shapes, leading_attribution
+from pairing.report.page import report_page
+from pairing.report.result import result_of
+from pairing.report.status import Liveness
+from pairing.report.summary import as_table, culprit_row, headline, warning_lines
+from pairing.store.attribution import Reproducer
+from pairing.store.events import Health, Joined
+from pairing.store.folder import RunFolder
+from pairing.store.state import RunState
+from pairing.verdict.evidence import Culprit
+from pairing.verdict.rules import judge
+
+_WIDTH = 110
+_SOFTWARE = ("torch", "driver", "CUDA", "cuBLAS", "CPU capability")
+
+
+def write_bundle(folder: RunFolder, state: RunState, liveness: Liveness, *, with_inputs: bool = False) -> Path:
+    """Logs and a command's output stay out, as they may hold training text or secrets."""
+    result = {name: value for name, value in result_of(state).items() if name != "output"}
+    nodes = [event.model_dump(mode="json") for event in folder.events() if isinstance(event, Joined | Health)]
+    target = folder.path / "bundle.zip"
+    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as bundle:
+        bundle.writestr("README.txt", vendor_summary(state, with_inputs=with_inputs))
+        bundle.writestr("report.html", report_page(state, liveness))
+        bundle.writestr("result.json", json.dumps(result, indent=2))
+        for name, kind in (("environments", "joined"), ("health", "health")):
+            bundle.writestr(f"{name}.json", json.dumps([each for each in nodes if each["event"] == kind], indent=2))
+        bundle.writestr("reproduce.txt", reproduction(state, folder.trace_file))
+        for path in _files(folder, state, with_inputs):
+            bundle.write(path, path.relative_to(folder.path))
+    return target
+
+
+def _files(folder: RunFolder, state: RunState, with_inputs: bool) -> Iterator[Path]:
+    yield from sorted(folder.path.glob("samples/*.safetensors"))
+    yield from filter(Path.exists, [folder.trace_file])
+    for reproducer in filter(None, (each.reproducer for each in state.findings.attributions)):
+        names = ("repro.py", "operator.json", *(TENSOR_FILES if with_inputs or not reproducer.has_real_inputs else ()))
+        yield from filter(Path.exists, (folder.path / reproducer.folder / name for name in names))
+
+
+def vendor_summary(state: RunState, *, with_inputs: bool) -> str:
+    judgement = judge(state)
+    culprit, found = judgement.culprit, leading_attribution(state, judgement.culprit)
+    rows = [("date", time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(state.started.time)))]
+    rows += _device_rows(state, culprit) if culprit else []
+    rows += attribution_rows(state, culprit)
+    blocks = [
+        textwrap.fill(headline(state), _WIDTH),
+        "\n".join(textwrap.fill(each, _WIDTH) for each in (judgement.reason, *warning_lines(state))),
+        "\n".join(as_table(rows)),
+        _how_to_run(found.reproducer, culprit, with_inputs)
+        if culprit and found and found.reproducer
+        else "There is no reproducer.",
+        "report.html shows the whole run, and reproduce.txt has the commands that repeat it with Pairing.",
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _device_rows(state: RunState, culprit: Culprit) -> Iterator[tuple[str, str]]:
+    yield culprit_row(culprit)
+    if culprit.device:
+        yield "serial", culprit.device.serial or "not readable"
+    for joined in list(state.handshake.ranks[culprit.role].values())[:1]:
+        versions = joined.software | joined.environment
+        yield "software", ", ".join(f"{name} {versions[name]}" for name in _SOFTWARE if name in versions)
+
+
+def _how_to_run(reproducer: Reproducer, culprit: Culprit, with_inputs: bool) -> str:
+    device = f" --device cpu:{culprit.core}" if culprit.core is not None else ""
+    lines = [
+        "To see the fault, run this on that host. It needs only torch and safetensors:",
+        f"    cd {reproducer.folder} && python repro.py{device}",
+        f"It runs the operator {reproducer.runs:,} times, on {describe_shapes(reproducer.shapes)}, and compares its",
+        "results with a healthy device's. It exits 0 if they are right, 1 if any is wrong, and 2 if it cannot tell.",
+        "--device cuda:N picks one GPU, --device cpu:N one core, and --runs N the number of runs.",
+    ]
+    if reproducer.has_real_inputs and with_inputs:
+        lines.append("Its inputs are REAL tensors of the job, and may hold weights or training data.")
+    elif reproducer.has_real_inputs:
+        lines.append("It needs real tensors of the job, which are LEFT OUT. `pairing report --with-inputs` adds them.")
+    return "\n".join(lines)
+
+
+def reproduction(state: RunState, trace: Path) -> str:
+    """The commands that run the same again. A defect that both sides share cannot show, so they use the same nodes."""
+    line = list(state.started.command_line)
+    if not state.is_pair:
+        return f"{shlex.join(['pairing', *line])}\n"
+    # The workers know a script's command, and the handshake carries it here.
+    scripts = [joined.environment.get("command") for joined in state.handshake.ranks[Role.SUSPECT].values()]
+    command = f" -- {scripts[0]}" if scripts and scripts[0] else ""
+    flags = shlex.join([*as_flags(state.job), *["--trace", trace.name] * trace.exists()])
+    workers = (
+        f"pairing worker --role {role} --coordinator HOST:7411{command}  # on {state.hosts(role)!r}\n" for role in Role
+    )
+    on_two = (
+        f"# On two nodes, with the same PAIRING_TOKEN in each environment:\n"
+        f"pairing coordinator --listen HOST:7411 {flags}\n{''.join(workers)}"
+    )
+    on_one = f"\n# Or with both sides on one node:\npairing run {flags}{command}\n"
+    return on_two + on_one * (line[:1] == ["run"] or bool(state.injected))

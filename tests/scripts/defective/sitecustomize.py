@@ -1,0 +1,14 @@
+"""Gives each process that computes the defective kernel that `DEFECT` describes, as a broken device would."""
+
+import json
+import os
+import random
+import runpy
+import sys
+from pathlib import Path
+
+if sys.orig_argv[1:3] != ["-m", "pairing"]:
+    kernels = runpy.run_path(str(Path(__file__).parents[2] / "support" / "kernels.py"))
+    # Seeded by the system, so that each process errs at other calls.
+    defect = kernels["planted"](kernels["Defect"](**json.loads(os.environ["DEFECT"])), rng=random.Random())
+    defect.__enter__()
