@@ -45,9 +45,9 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")
 class OperatorLog(OperatorMode):
     """A block's inputs are known only at its end. So one run finds them, and a second, told of them, keeps them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_on: bool = True, notes_lines: bool = True) -> None:
         super().__init__()
-        self.is_on = True
+        self.is_on, self._notes_lines = is_on, notes_lines
         self.operators: list[Operator] = []
         self.kept: dict[BlockInput, Tensor] = {}
         """As bytes, on the host."""
@@ -125,6 +125,8 @@ class OperatorLog(OperatorMode):
         return view._replace(digest=digest_in_memory_order(tensor)) if is_read and is_there else view
 
     def _line(self) -> str | None:
+        if not self._notes_lines:
+            return None
         if node := torch._C._current_autograd_node():
             return self._forward_lines.get(node._sequence_nr()) or _innermost_user_line()
         line = _innermost_user_line()

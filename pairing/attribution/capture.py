@@ -55,8 +55,7 @@ def capture(trainer: Trainer, hardware: Tap, request: Capture) -> Logged:
 
     logged = None
     for _ in range(2):
-        log = OperatorLog()
-        log.is_on = request.is_wanted
+        log = OperatorLog(is_on=request.is_wanted, notes_lines=False)
         if logged and logged.target:
             log.keep_inputs_of(block_of(logged.log.operators, logged.target))
         with log:

@@ -168,7 +168,7 @@ def _name(progress: Progress, operator: Operator, rank: int) -> None:
     types = [view.dtype for view in (*operator.inputs, *operator.outputs)]
     isolated = IsolatedOperator(
         name=operator.name,
-        source=operator.source if progress.state.is_script else None,
+        source=operator.source,
         rank=rank,
         dtype=max(types, key=lambda dtype: "float" in dtype),
         shapes=[view.shape for view in operator.inputs[:_SHAPES_SHOWN]],

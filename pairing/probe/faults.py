@@ -105,7 +105,6 @@ _COUNT = (_at_least(1), "a whole number from 1")
 _SHARE = (_share, "a number above 0 and at most 1")
 _FIELDS: dict[str, tuple[Callable[[str], Any], str]] = {
     "site": (str, "a name or a * pattern"),
-    "op": (_operator, "an operator such as aten.silu.default"),
     "phase": (lambda text: None if text == "*" else Phase(text), f"{', '.join(Phase)} or *"),
     "step": (_steps, "a step, or a range such as 3..5"),
     "rank": _INDEX,
@@ -122,6 +121,7 @@ _FIELDS: dict[str, tuple[Callable[[str], Any], str]] = {
     "persistent": (lambda text: bool(("false", "true").index(text)), "true or false"),
     "probability": _SHARE,
     "seed": _INDEX,
+    "op": (_operator, "an operator such as aten.silu.default"),
 }
 _OF_PROBES = ("site", "phase", "step", "micro_batch", "occurrence", "persistent")
 _EXCLUSIVE = (("elements", "rate"), ("bit", "bits"), ("persistent", "probability"))

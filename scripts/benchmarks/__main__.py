@@ -6,11 +6,12 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import digests, page, pair, ranks, shares, unpaired
+from scripts.benchmarks import convictions, digests, page, pair, ranks, shares, unpaired
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
     "pair": pair.healthy,
+    "attribution": pair.idle_attribution,
     "cores": pair.equal_cores,
     "faults": pair.with_faults,
     "link": pair.long_link,
@@ -36,6 +37,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=5, help="how often each ratio of times is measured")
     parser.add_argument("--device", choices=USUAL_PARTS, default="cpu")
+    parser.add_argument("--convictions", action="store_true", help="in place of ratios: how many faults are convicted")
     options = parser.parse_args()
     if unknown := set(options.parts) - BENCHMARKS.keys():
         parser.error(f"no part named {unknown.pop()}")
@@ -43,6 +45,9 @@ def main() -> None:
         parser.error("--rounds must be 1 or more")
 
     print(f"{cpu().id}, torch {torch.__version__}, --device {options.device}")
+    if options.convictions:
+        convictions.print_tables()
+        return
     print(f"Median (lowest to highest) of {options.rounds} rounds\n")
     print("| ratio | measured | target |\n|---|---|---|")
     for part in options.parts or USUAL_PARTS[options.device]:

@@ -44,6 +44,15 @@ def healthy(settings: Settings) -> Iterator[Ratio]:
         yield "the same for lock-step", f"≤ {1.1 + window:.1f}, with its window", peaks[Mode.LOCKSTEP]
 
 
+def idle_attribution(settings: Settings) -> Iterator[Ratio]:
+    pairs = {
+        "on": settings.contender(settings.small("run")),
+        "off": settings.contender(settings.small("run", "--max-replays", "0")),
+    }
+    with in_turns(pairs, settings.rounds) as seconds:
+        yield "healthy lock-step ÷ the same with attribution turned off", "about 1", seconds["on"] / seconds["off"]
+
+
 def equal_cores(settings: Settings) -> Iterator[Ratio]:
     alone, pair = settings.contender(*[settings.small("train")] * 2), settings.contender(settings.small("run"))
     with in_turns({"alone": alone, "pair": pair}, settings.rounds) as seconds:

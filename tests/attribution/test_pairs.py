@@ -84,7 +84,7 @@ def test_the_broken_side_is_convicted_and_no_more_is_named_than_is_known(
 ):
     break_once(monkeypatch, role, how)
     run = run_job(tmp_path, **{"steps": 3} | job)
-    assert (run.code, run.result["attribution"]) == (11, {"evidence": [evidence]}), run.stdout
+    assert (run.code, run.result["attribution"]["evidence"]) == (11, [evidence]), run.stdout
     culprit = run.result["culprit"]
     assert (culprit["role"], culprit["rank"], bool(culprit["device"])) == (role, rank, rank is not None)
     assert "seen once" in run.stdout.splitlines()[0]

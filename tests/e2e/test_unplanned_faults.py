@@ -24,7 +24,7 @@ def pair(cluster, role, how, *job):
 
 def test_a_weight_that_flips_in_memory_marks_its_own_node(cluster):
     run, marked = pair(cluster, "reference", "weight")
-    assert (run.code, run.result["attribution"], marked) == (11, {"evidence": ["memory"]}, ["reference"]), run.stdout
+    assert (run.code, run.result["attribution"]["evidence"], marked) == (11, ["memory"], ["reference"]), run.stdout
 
 
 @pytest.mark.parametrize(("role", "how"), [("suspect", "crash in replay"), ("reference", "crash in fetch")])
