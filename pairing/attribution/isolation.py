@@ -78,12 +78,18 @@ def _explain_another_difference(
     if not (ours.block and theirs.block) or ours.digest == theirs.digest:
         return
     listed = [origin for each in seen.values() for origin in each]
-    origin = min(listed, key=lambda each: is_collective(each.operator.name), default=None)
+    origin = min(listed, key=_may_be_another_ranks, default=None)
     obstacle = _obstacle_at(origin) if origin else Obstacle(_UNSEEN)
-    if (ours.digest, theirs.digest) == (mismatch.reference_digest, mismatch.suspect_digest):
+    has_recurred = (ours.digest, theirs.digest) == (mismatch.reference_digest, mismatch.suspect_digest)
+    # A rank may have spoilt only the share that it sent away. Repeating its block will show that.
+    if has_recurred and not (origin and _may_be_another_ranks(origin) and len(seen) > 1):
         raise obstacle
-    if origin and origin.inputs_equal and origin.operator.kind is not Kind.COMPUTE:
+    if has_recurred or (origin and origin.is_unseen):
         progress.store(obstacle=obstacle.why)
+
+
+def _may_be_another_ranks(origin: Origin) -> bool:
+    return is_collective(origin.operator.name) or (origin.is_same_call and not origin.inputs_equal)
 
 
 def _obstacle_at(origin: Origin) -> Obstacle:

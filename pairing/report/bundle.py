@@ -112,4 +112,4 @@ def reproduction(state: RunState, trace: Path) -> str:
         f"pairing coordinator --listen HOST:7411 {flags}\n{''.join(workers)}"
     )
     on_one = f"\n# Or with both sides on one node:\npairing run {flags}{command}\n"
-    return on_two + on_one * (line[:1] == ["run"] or bool(state.injected))
+    return on_two + on_one * (line[:1] != ["coordinator"] or bool(state.injected))

@@ -29,9 +29,16 @@ def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
 
 
+def holds(now, then):
+    """A later release may add fields, at any depth."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(name in now and holds(now[name], value) for name, value in then.items())
+    return now == then
+
+
 def test_a_run_folder_gives_its_result_again():
     then, now = json.loads(Path("run/result.json").read_text()), pairing("status", "run", "--json")
-    assert now.code == 11 and json.loads(now.stdout).items() >= then.items()
+    assert now.code == 11 and holds(json.loads(now.stdout), then)
     assert pairing("report", "run", "--bundle").code == 0 and Path("run/bundle.zip").exists()
 
 
@@ -90,7 +97,7 @@ def test_every_kind_of_run_keeps_its_result_and_gains_no_warning():
         then = json.loads((folder / "result.json").read_text()) | CORRECTED.get(folder.name, {})
         now = json.loads(result_json(RunState.of(RunFolder(folder).events())))
         jsonschema.validate(now, SCHEMA)
-        assert now.items() >= (then | {"reason": now["reason"], "warnings": []}).items(), folder
+        assert holds(now, then | {"reason": now["reason"], "warnings": []}), folder
 
 
 @pytest.mark.slow

@@ -64,8 +64,16 @@ def planted(defect, is_here=lambda: True, rng=None):
     rng, (_, name, overload) = rng or random.Random(0), defect.op.split(".")
     operator = getattr(getattr(torch.ops.aten, name), overload)
     kernel = torch.library.get_kernel(operator, "CPU")
+    tensors = [str(each.type) == "Tensor" for each in operator._schema.arguments]
 
     def defective(keys, *args, **kwargs):
+        # A kernel is handed a number where its schema has a tensor, as in `x * 2`.
+        args = [
+            torch.tensor(x, dtype=torch.double if isinstance(x, float) else None)
+            if is_tensor and not torch.is_tensor(x)
+            else x
+            for x, is_tensor in zip(args, tensors, strict=False)
+        ]
         result = kernel.call_boxed(keys, *args, **kwargs)
         output = args if result is None else result
         while isinstance(output, tuple | list):

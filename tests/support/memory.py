@@ -137,7 +137,7 @@ class Network:
         self.journal = Journal(RunFolder.create(folder), started, result_json)
         self.lock, self.router, self._outcome = threading.RLock(), Router(started.roles), Future()
         self._supervisor = WorkerSupervisor(self.journal, self.router, ServerOptions(), trace)
-        self._one_at_a_time = threading.Lock()
+        self._one_at_a_time, self.roles_of_testers = threading.Lock(), {}
 
     def spawn(self, work, *arguments):
         def run():
@@ -154,6 +154,7 @@ class Network:
         """`work(plan)` is a worker's whole life. It may yield messages, and is sent the answer to each."""
 
         def answer(tester, request, answer=OperatorTester.answer):
+            this_rank.role = self.roles_of_testers.get(tester) or this_rank.role
             # A test of an operator sets torch's flags, which these ranks share.
             with nullcontext() if isinstance(request, Capture) else self._one_at_a_time:
                 return answer(tester, request)
@@ -256,11 +257,16 @@ def run_script(folder, script, *faults, **options):
     )
 
     def work(plan):
+        def join(sink):
+            peer = join_the_pair(sink, plan)
+            if not sink.options.paired:  # It answers on a thread of its own.
+                network.roles_of_testers[peer._session.tester] = plan.role
+            return peer
+
         def launch(options):
             options = CommandRunner((), folder).prepare(options)
-            join = partial(join_the_pair, plan=plan) if options.connects else None
             trace = OperatorTrace(options, 0) if options.trace_to else None
-            threads.source = Source(options, _stop, partial(Sink, join=join, trace=trace))
+            threads.source = Source(options, _stop, partial(Sink, join=join if options.connects else None, trace=trace))
             with suppress(_Stop), trace or nullcontext():
                 script(plan.role)
                 threads.source.close()
