@@ -9,6 +9,6 @@ from pathlib import Path
 
 if sys.orig_argv[1:3] != ["-m", "pairing"]:
     kernels = runpy.run_path(str(Path(__file__).parents[2] / "support" / "kernels.py"))
-    # Seeded by the system, so that each process errs at other calls.
-    defect = kernels["planted"](kernels["Defect"](**json.loads(os.environ["DEFECT"])), rng=random.Random())
+    # So that each process, forked or not, errs at other calls.
+    defect = kernels["planted"](kernels["Defect"](**json.loads(os.environ["DEFECT"])), rng=random.SystemRandom())
     defect.__enter__()
