@@ -66,7 +66,7 @@ def _layout(view: View) -> Layout:
 def _outputs(operator: Operator, results: list[Tensor]) -> list[Output]:
     return [
         Output(position=position, unpadded=view.shape if view.shape != list(result.shape) else None)
-        for position, (view, result) in enumerate(zip(operator.outputs, results, strict=True))
+        for position, (view, result) in enumerate(zip(operator.outputs, results, strict=False))
         if view.digest
     ]
 
@@ -101,7 +101,7 @@ class _Memory:
 
     def run_one(self, operator: Operator, inputs: list[Tensor]) -> list[Tensor]:
         results = repro.run_operator(operator._asdict(), self._kernels[operator.name], inputs, self._device)
-        for view, result in list(zip(operator.outputs, results, strict=True))[len(operator.writes) :]:
+        for view, result in list(zip(operator.outputs, results, strict=False))[len(operator.writes) :]:
             # A deterministic kernel may lay its result out otherwise than the logged one.
             if list(result.shape) == view.shape and list(result.stride()) != view.stride:
                 result = result.new_empty_strided(view.shape, view.stride).copy_(result)

@@ -54,8 +54,20 @@ _SUMS: dict[str, Callable[..., Any]] = {
     "sum": lambda x, dim=None, keepdim=False, **_: np.sum(x, tuple(dim) if dim and x.ndim else None, keepdims=keepdim),
 }
 # These are left to torch, as long as they are not the operator in question.
-_TORCH_SUMS = {"convolution", "cumsum", "index_add", "index_put", "_unsafe_index_put", "scatter_add"}
-_MOVES = {"_unsafe_view", "cat", "flip", "gather", "index", "index_select", "scatter", "stack", "tril", "where"}
+_TORCH_SUMS = {"cumsum", "index_add", "index_put", "_unsafe_index_put", "scatter_add"}
+_MOVES = {
+    "_unsafe_view",
+    "cat",
+    "constant_pad_nd",
+    "flip",
+    "gather",
+    "index",
+    "index_select",
+    "scatter",
+    "stack",
+    "tril",
+    "where",
+}
 
 
 class Unsupported(Exception):
@@ -197,15 +209,18 @@ def _precision_of(call: Call, outputs: Sequence[Tensor]) -> _Precision:
     products = max(2 * _UNIT_ROUNDOFF.get(flags[name], 0) for name in ours if name != "threads") + storage
     if call.device_kind != "cpu" and flags.get("cuda.matmul.allow_fp16_accumulation") and torch.half in types:
         arithmetic = storage
-    return _Precision(call.description.name.split(".")[1].rstrip("_"), storage, arithmetic, products)
+    # For a GPU's operator, even the CPU's kernel of that name is another route.
+    in_question = call.description.name.split(".")[1].rstrip("_") if call.device_kind == "cpu" else ""
+    return _Precision(in_question, storage, arithmetic, products)
 
 
+@np.errstate(all="ignore")
 def check_in_float64(call: Call, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> tuple[int, int, float] | None:
     """For each of two results, how many elements lie beyond their bound; then the norm of the float64 result."""
     if call.description.generator or not any(each.is_floating_point() for each in call.values):
         return None
     try:
-        exact = compute_in_float64(call, ours)
+        exact = _compute(call, ours)
     except (Unsupported, RuntimeError, TypeError, AttributeError, AssertionError):  # No decomposition takes it.
         return None
     beyond, square = [0, 0], 0.0
@@ -220,15 +235,14 @@ def check_in_float64(call: Call, ours: Sequence[Tensor], theirs: Sequence[Tensor
     return beyond[0], beyond[1], math.sqrt(square)
 
 
-def compute_in_float64(call: Call, like: Sequence[Tensor]) -> dict[int, tuple[Array, Array]]:
+def _compute(call: Call, like: Sequence[Tensor]) -> dict[int, tuple[Array, Array]]:
     """By the position of each floating-point output: its elements, and their bounds."""
     precision, description = _precision_of(call, like), call.description.model_dump() | {"generator": ""}
     layouts = call.description.inputs
     inputs = [_exact(each.expand(layout.shape), precision) for each, layout in zip(call.values, layouts, strict=True)]
-    with np.errstate(all="ignore"):
-        outputs = repro.run_operator(description, repro.find_operator(description["name"]), inputs, torch.device("cpu"))
-        return {
-            position: (each.value.numpy(), _SLACK * each.error.numpy())
-            for position, each in enumerate(repro.compared_parts(description, outputs))
-            if isinstance(each, _Bounded) and each.shape == like[position].shape
-        }
+    outputs = repro.run_operator(description, repro.find_operator(description["name"]), inputs, torch.device("cpu"))
+    return {
+        position: (each.value.numpy(), _SLACK * each.error.numpy())
+        for position, each in enumerate(repro.compared_parts(description, outputs))
+        if isinstance(each, _Bounded) and each.shape == like[position].shape
+    }

@@ -13,9 +13,7 @@ def formula_for(name: str) -> Callable[..., Any] | None:
         return _attention
     if name.startswith("_foreach_"):
         return _for_each
-    if name in ("_fused_adam_", "_fused_adamw_"):
-        return _adam
-    return _mean if name == "mean" else _norm if name == "linalg_vector_norm" else None
+    return _BY_NAME.get(name)
 
 
 def _by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -27,10 +25,35 @@ def _mean(_operator: Any, x: Tensor, dim: list[int] | None = None, keepdim: bool
     return total / (x.numel() / max(total.numel(), 1))
 
 
+def _var_mean(operator: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    given = _by_name(operator, args, kwargs)
+    x, dim, keepdim = given["self"], given.get("dim"), given.get("keepdim", False)
+    correction = given.get("correction", given.get("unbiased", 1))
+    squares = (x - _mean(None, x, dim, keepdim=True)).square().sum(dim, keepdim)
+    freedom = x.numel() / max(squares.numel(), 1) - (1 if correction is None else correction)
+    return squares / freedom, _mean(None, x, dim, keepdim)
+
+
 def _norm(_operator: Any, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
     if math.isinf(ord) or ord < 1:
         raise NotImplementedError
     return x.abs().pow(ord).sum(dim, keepdim).pow(1 / ord)
+
+
+def _convolution(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """As a matmul of the input's windows."""
+    given = _by_name(operator, args, kwargs)
+    if given["transposed"]:
+        raise NotImplementedError
+    weight, groups, ndim = given["weight"], given["groups"], given["weight"].ndim - 2
+    stride, padding, dilation = ((given[name] * ndim)[:ndim] for name in ("stride", "padding", "dilation"))
+    x = torch.constant_pad_nd(given["input"], [each for each in reversed(padding) for _ in range(2)])
+    for axis, size in enumerate(weight.shape[2:]):
+        x = x.unfold(2 + axis, dilation[axis] * (size - 1) + 1, stride[axis])[..., :: dilation[axis]]
+    places = x.shape[2 : 2 + ndim]
+    windows = x.reshape(len(x), groups, weight.shape[1], places.numel(), -1).transpose(3, 4).flatten(2, 3)
+    result: Tensor = (weight.reshape(groups, len(weight) // groups, -1) @ windows).flatten(1, 2)
+    return (result if given["bias"] is None else result + given["bias"][:, None]).unflatten(2, places)
 
 
 def _for_each(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,3 +105,14 @@ def _attention(operator: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     to_scores = weights * (upstream @ value.mT - (upstream * given["out"]).sum(-1, keepdim=True)) * scale
     shared = (each.unflatten(1, (-1, group)).sum(2) for each in (to_scores.mT @ query, weights.mT @ upstream))
     return to_scores @ key, *shared
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "_fused_adam_": _adam,
+    "_fused_adamw_": _adam,
+    "convolution": _convolution,
+    "linalg_vector_norm": _norm,
+    "mean": _mean,
+    "var": lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
+    "var_mean": _var_mean,
+}

@@ -125,7 +125,8 @@ def conditions(flags: dict[str, Any], core: int | None, threads: int = 1) -> Ite
         if core is not None:
             stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
             os.sched_setaffinity(0, {core})
-        yield stack.enter_context(torch.no_grad())
+        # No input needs a gradient. But with gradients off, an RNN's kernel returns no workspace for its backward pass.
+        yield stack.enter_context(torch.enable_grad())
 
 
 def environment_of(device: torch.device) -> dict[str, str]:

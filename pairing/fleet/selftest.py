@@ -14,6 +14,7 @@ from pairing.fleet.local import run_locally
 from pairing.hardware.inventory import capacity
 from pairing.probe.faults import parse_fault
 from pairing.probe.keys import Role
+from pairing.report.attribution import leading_attribution
 from pairing.store.events import Started
 from pairing.store.folder import check_unused
 from pairing.store.state import RunState
@@ -29,6 +30,19 @@ _CASES = (
     ("repeatable", Mode.LOCKSTEP, "site=head,phase=forward,role=reference,persistent=true", Verdict.DIVERGED),
     ("optimizer-state", Mode.PARAM_SYNC, "site=embed.weight,phase=update,occurrence=1", Verdict.DIVERGED),
 )
+# The same for kernels that stay defective. Those that convict must also give the operator and a reproducer.
+_KERNEL_CASES = (
+    ("always-wrong", Mode.LOCKSTEP, ["op=aten.silu.default,bit=31"], Verdict.FAULTY),
+    ("always-lowest-bit", Mode.PARAM_SYNC, ["op=aten.mm.default,bit=0"], Verdict.FAULTY),
+    ("intermittent", Mode.DRIFT, ["op=aten.silu_backward.default,probability=0.5,role=reference"], Verdict.FAULTY),
+    ("optimizer-kernel", Mode.LOCKSTEP, ["op=aten._fused_adamw_.default,kind=nan"], Verdict.FAULTY),
+    (
+        "both-sides",
+        Mode.LOCKSTEP,
+        [f"op=aten.silu.default,probability=0.5,role={role},seed={seed}" for seed, role in enumerate(Role)],
+        Verdict.DIVERGED,
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -41,13 +55,8 @@ class SelftestCase:
 
 def run_selftest(base: Job, out: Path | None) -> Iterator[SelftestCase]:
     check_unused(out)
-    base = sized(base, *capacity(base.device))
     with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
-        for name, mode, fault, verdict in _CASES:
-            specs = [f"{fault},step=2,rank={base.num_ranks - 1}"] if fault else []
-            job = updated(
-                base, mode=mode, inject=specs, steps=3, seq_len=16 * base.tp, batch_size=2, attribution_budget="1s"
-            )
+        for name, job, verdict in _jobs(sized(base, *capacity(base.device))):
             check_job(job)
             state = run_locally(Started(job=job), ServerOptions(), (out or Path(scratch)) / name).state
             if state.usage_problem:
@@ -58,16 +67,31 @@ def run_selftest(base: Job, out: Path | None) -> Iterator[SelftestCase]:
             yield SelftestCase(name, expected, found, passed=expected == found)
 
 
+def _jobs(base: Job) -> Iterator[tuple[str, Job, Verdict]]:
+    base, rank = updated(base, steps=3, seq_len=16 * base.tp, batch_size=2), f"rank={base.num_ranks - 1}"
+    for name, mode, fault, verdict in _CASES:
+        specs = [f"{fault},step=2,{rank}"] if fault else []
+        # These never show again, so a longer search would find nothing.
+        yield name, updated(base, mode=mode, inject=specs, attribution_budget="0.5s"), verdict
+    for name, mode, faults, verdict in _KERNEL_CASES if base.device != "xla" else ():
+        yield name, updated(base, mode=mode, inject=[f"{each},{rank}" for each in faults], fail_fast=True), verdict
+
+
 def _expected(job: Job, verdict: Verdict) -> str:
     if not job.inject:
         return verdict
-    fault = parse_fault(job.inject[0])
-    blame = f", blames the {fault.role or Role.SUSPECT}'s rank {fault.rank}" if verdict is Verdict.FAULTY else ""
-    return f"{verdict} at step 2, rank {fault.rank}, {fault.phase} {fault.site}{blame}"
+    fault, convicts = parse_fault(job.inject[0]), verdict is Verdict.FAULTY
+    place = f"in {fault.op}" if fault.op else f"at step 2, rank {fault.rank}, {fault.phase} {fault.site}"
+    blame = f", blames the {fault.role or Role.SUSPECT}'s rank {fault.rank}" * convicts
+    return f"{verdict} {place}{blame}{', with a reproducer' * (convicts and bool(fault.op))}"
 
 
 def _found(state: RunState) -> str:
     judgement = judge(state)
-    place = f" at {state.findings.first}" if state.findings.first else ""
+    found, place = (
+        leading_attribution(state, judgement.culprit),
+        f" at {state.findings.first}" * bool(state.findings.first),
+    )
+    place = f" in {found.operator.name}" if found and found.operator else place
     blame = f", blames the {culprit.role}'s rank {culprit.rank}" if (culprit := judgement.culprit) else ""
-    return f"{judgement.verdict}{place}{blame}"
+    return f"{judgement.verdict}{place}{blame}{', with a reproducer' * bool(found and found.reproducer)}"

@@ -3,12 +3,12 @@ import sys
 import pytest
 import torch
 
-from tests.support.commands import inject, pairing
+from tests.support.commands import BRIEF, inject, pairing
 from tests.support.programs import ROOT, SCRIPTS
 
 
 def pair(folder, *arguments):
-    return pairing("run", "--reruns", "2", *arguments, out=folder / "run", cwd=folder)
+    return pairing("run", "--reruns", "2", *BRIEF, *arguments, out=folder / "run", cwd=folder)
 
 
 @pytest.mark.smoke
@@ -29,7 +29,7 @@ def test_ddp_in_param_sync(tmp_path):
 
 
 def test_a_stale_checkpoint_on_one_side_accuses_nobody(cluster, tmp_path):
-    cluster.coordinator("--reruns", "1", "--preset", "soak")
+    cluster.coordinator(*BRIEF, "--reruns", "1", "--preset", "soak")
     for role, bias in (("reference", None), ("suspect", 7.0)):
         (tmp_path / role).mkdir()
         if bias:

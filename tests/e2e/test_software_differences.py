@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.commands import BRIEF
 from tests.support.programs import SCRIPTS
 
 GENERATORS = {"torch": "torch's generator", "python": "Python's generator", "numpy": "NumPy's generator"}
@@ -29,7 +30,7 @@ def seeded_differences(seed=20261226):
 
 @pytest.mark.parametrize(("kind", "where", "when", "role"), list(seeded_differences()))
 def test_a_software_difference_is_named_and_accuses_nobody(cluster, kind, where, when, role):
-    cluster.coordinator("--reruns", "1")
+    cluster.coordinator("--reruns", "1", *BRIEF)
     for each in ("reference", "suspect"):
         (home := cluster.folder / each).mkdir()
         is_other = each == role and kind == "library"

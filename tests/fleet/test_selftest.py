@@ -8,3 +8,5 @@ def test_the_selftest_places_and_blames_each_planted_fault(command_here, tmp_pat
     assert run.code == 0 and trials["healthy"] == "match"
     assert [case.get("name") for case in ElementTree.parse(tmp_path / "junit.xml").iter("testcase")] == list(trials)
     assert trials["bad-reference"].endswith("blames the reference's rank 1") and "blames" not in trials["repeatable"]
+    assert trials["always-wrong"] == "faulty in aten.silu.default, blames the suspect's rank 1, with a reproducer"
+    assert trials["both-sides"] == "diverged in aten.silu.default"

@@ -35,3 +35,12 @@ def test_a_period_needs_enough_positions(positions, period):
     suspect = torch.ones(200)
     suspect[list(positions)] = 2
     assert TensorDiff(torch.ones(200), suspect).describe()["period"] == period
+
+
+@pytest.mark.parametrize(
+    ("shape", "step", "period"), [((32, 352), 352, None), ((4, 8, 352), 704, None), ((32, 352), 16, 16)]
+)
+def test_a_wrong_column_is_no_period(shape, step, period):
+    suspect = torch.ones(shape)
+    suspect.view(-1)[5::step] = 2
+    assert TensorDiff(torch.ones(shape), suspect).describe()["period"] == period

@@ -5,8 +5,10 @@ import zipfile
 from itertools import product
 
 import jsonschema
+import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
+from pairing.attribution.reproducer import files_of
 from pairing.cli.main import dispatch
 from pairing.compare.tallies import Tally
 from pairing.config.job import Job
@@ -18,7 +20,8 @@ from pairing.report.schema import Result
 from pairing.report.status import Liveness
 from pairing.report.summary import as_table
 from pairing.report.view import view_of
-from pairing.store.events import Ended, Failed, Health
+from pairing.store.attribution import Attribution, IsolatedOperator, Reproducer, Tries
+from pairing.store.events import Ended, Failed, Health, Voted
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from tests.support.events import SUSPECT, handshake, mismatch, replay, step
@@ -141,3 +144,30 @@ def test_the_shipped_schema_is_that_of_the_result():
 def test_a_table_keeps_names_as_text_and_never_wraps():
     long = "[bold]" + "word " * 100 + ":smile:"
     assert as_table([("a", long), ("日本", "b")]) == [f"a     {long}", "日本  b"]
+
+
+@pytest.mark.parametrize(
+    ("is_real", "flag", "is_packed"),
+    [(False, "--bundle", True), (True, "--bundle", False), (True, "--with-inputs", True)],
+)
+def test_real_inputs_leave_only_when_asked_for_and_a_trace_that_voted_goes_along(tmp_path, is_real, flag, is_packed):
+    operator = IsolatedOperator(name="aten.mm.default", rank=1, dtype="float32", shapes=[(2, 2)])
+    tries = [
+        Tries(role=role, device="GPU", is_own=True, runs=9, counts=[(role is SUSPECT, 9)])
+        for role in (SUSPECT, SUSPECT.peer)
+    ]
+    reproducer = Reproducer(folder="reproducer", has_real_inputs=is_real, runs=100, shapes=[(2, 2)])
+    found = Attribution(
+        number=1, mismatch=mismatch(1), ranks=[1], stage="done", operator=operator, tries=tries, reproducer=reproducer
+    )
+    folder = store(tmp_path, [*handshake(), mismatch(1), Voted(against=SUSPECT), found, step(1)])
+    for name, content in (files_of("{}", b"WEIGHTS", b"WEIGHTS")).items():
+        folder.write(f"reproducer/{name}", content)
+    folder.trace_file.write_bytes(b"trace")
+    assert dispatch(["report", str(tmp_path), flag]) == 0
+
+    with zipfile.ZipFile(tmp_path / "bundle.zip") as bundle:
+        files = {name: bundle.read(name).decode() for name in bundle.namelist()}
+    assert ("WEIGHTS" in files.values(), "REAL" in files["README.txt"]) == (is_packed, is_real)
+    assert "reproducer/repro.py" in files and ("LEFT OUT" in files["README.txt"]) != is_packed
+    assert files["vote.trace"] == "trace" and files["reproduce.txt"].count("--trace vote.trace") == 2
