@@ -31,6 +31,7 @@ from pairing.worker.link import Endpoint, Link, Plan, Timeouts
 from pairing.worker.work import BuiltInJob, Script
 
 log = structlog.get_logger()
+_FINISHING_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Node:
     def __init__(self, local: WorkerOptions) -> None:
         self._local, self._id = local, secrets.token_hex(8)
         self._inbox: SimpleQueue[pb.Message] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
         num_gpus, gpu_bytes = capacity("auto")
         hello = pb.Hello(
             protocol=PROTOCOL,
@@ -123,6 +125,7 @@ class Node:
             resume_digests=tuple(assignment.resume_digests),
         )
         scratch = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="pairing-")))
+        running.callback(self._let_threads_finish)  # After their processes have ended, and before their files go.
         if local.command:
             log.info("starting the command", mode=plan.job.mode.value, trackers=trackers_turned_off())
             return Script(plan, local.command, scratch, running, self._link.send)
@@ -130,7 +133,14 @@ class Node:
         return BuiltInJob(plan, scratch, running)
 
     def _send_when_done(self, body: str, work: Callable[[], Any]) -> None:
-        threading.Thread(target=lambda: self._link.send(pb.Message(**{body: work()})), daemon=True).start()
+        self._threads.append(
+            threading.Thread(target=lambda: self._link.send(pb.Message(**{body: work()})), daemon=True)
+        )
+        self._threads[-1].start()
+
+    def _let_threads_finish(self) -> None:
+        for thread in self._threads:
+            thread.join(_FINISHING_SECONDS)
 
     def _on_signal(self, number: int, _frame: object) -> None:
         detail = f"was stopped by {signal.Signals(number).name}"

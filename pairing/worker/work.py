@@ -15,6 +15,7 @@ from pathlib import Path
 from pairing.attach.launcher import CommandRunner, Outcome, finish
 from pairing.attach.options import AttachOptions, Pin
 from pairing.attribution.replay import Attempt, Replay
+from pairing.compare.operators import target_file
 from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit, launcher_command, rank_environment
@@ -104,6 +105,9 @@ def rerun(
     if order.action == order.ATTRIBUTE:
         targets = [[0, rank, order.step, ordinal] for rank, ordinal in ordinals_on(role, order).items()]
         logged = replace(unpaired, trace_to=targets, attempt=order.times)
-        return pb.Replayed(failure=launch(replace(logged, keep_block_of=str(launch(logged).folder))).detail)
+        found = launch(logged)  # It is killed once it has come to the probe.
+        if found.failure and not any(target_file(found.folder, rank).exists() for _, rank, *_ in targets):
+            return pb.Replayed(failure=found.detail)
+        return pb.Replayed(failure=launch(replace(logged, keep_block_of=str(found.folder))).detail)
     replay = Replay(first.by_rank(), order.step, ordinals_on(role, order)).run(launch_again, order.times)
     return pb.Replayed(failure=failures[0]) if failures else to_message(replay)
