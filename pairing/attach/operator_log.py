@@ -39,6 +39,7 @@ _FLAGS = (
     "mkldnn.conv.fp32_precision",
 )
 _IGNORES_ITS_FIRST = re.compile(r"aten\.(copy_|fill_|zero_|new_\w+|\w+_like)\.")
+_SEEDS = ("philox_seed", "philox_offset", "rng_state", "unused")
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
@@ -166,7 +167,8 @@ class _Call:
             if is_written or argument.name in _UNDECLARED_WRITES or (place == 0 and self.name.startswith("c10d.")):
                 self.writes += positions
             is_refilled = place == 0 and (_IGNORES_ITS_FIRST.match(self.name) or (self.is_random and is_written))
-            if argument.is_out or argument.name.startswith("output_tensor") or is_refilled:
+            is_unused_seed = self._lacks_dropout and argument.name in _SEEDS
+            if argument.is_out or argument.name.startswith("output_tensor") or is_refilled or is_unused_seed:
                 self.unread.update(positions)
 
     def kind(self, *, is_view: bool) -> Kind:

@@ -20,9 +20,11 @@ from pairing.probe.keys import Role
 from pairing.store.attribution import Attribution, Float64Check, Tries
 from pairing.store.state import RunState
 from pairing.verdict.arbitration import (
+    Counts,
     devices_of,
     erring_devices,
     has_differed,
+    is_a_race,
     is_beyond_chance,
     own_counts,
     sides_that_vary,
@@ -83,6 +85,12 @@ def _is_settled(found: Attribution) -> bool:
     if not has_differed(found):  # If it took many runs of the block to see it, it may take many here.
         return runs >= max(CLEAN_TRIES, 10 * found.block_tries)
     varying = sides_that_vary(found)
+    if (
+        not varying
+        and not is_a_race(found)
+        and any(Counts.of([each]).varies for each in found.tries if each.threads > 1)
+    ):
+        return False  # A rare fault may not have met a run with one thread yet.
     return runs >= _FEWEST_RUNS and (len(varying) != 1 or is_beyond_chance(found, varying[0]))
 
 
@@ -148,21 +156,18 @@ def _compare(progress: Progress, ranks: list[Rank], varying: list[Role]) -> Step
 
 
 def _num_shuffles_failed(compared: Mapping[Role, Compared], role: Role) -> int:
-    """Those in which the elements that set the sides apart changed on this side alone.
+    """Those in which most of the elements that set the sides apart took the other side's values, on this side alone.
 
-    A healthy kernel may round the end of a row otherwise, so only elements that the other side kept are judged. A
-    fault that is tied to a position must also have struck new elements, once at least.
+    A healthy kernel may round a rotated sum, or the end of a row, otherwise. So a change alone shows nothing. A fault
+    that is tied to a position must also have struck new elements, once at least.
     """
     ours, theirs = compared[role].shuffles, compared[role.peer].shuffles
     differing, num_failed, has_spread = list(map(masks.from_text, compared[role].differing)), 0, False
-    for name in ours.keys() & theirs.keys():
-        if theirs[name].is_close:
-            odd = differing[ours[name].output]
-            changed, changed_there = (masks.from_text(each[name].changed) for each in (ours, theirs))
-            here_alone, there_alone = changed & ~changed_there, changed_there & ~changed
-            if (
-                2 * (here_alone & odd).bit_count() > odd.bit_count()
-                and here_alone.bit_count() > 4 * there_alone.bit_count()
-            ):
-                num_failed, has_spread = num_failed + 1, has_spread or bool(here_alone & ~odd)
+    for name in (name for name in ours.keys() & theirs.keys() if theirs[name].is_close):
+        odd, unlike_theirs = differing[ours[name].output], masks.from_text(ours[name].unlike_theirs)
+        changed, changed_there = (masks.from_text(each[name].changed) for each in (ours, theirs))
+        here_alone, there_alone = changed & ~changed_there, changed_there & ~changed
+        are_most_corrected = 2 * (here_alone & odd & ~unlike_theirs).bit_count() > odd.bit_count()
+        if are_most_corrected and here_alone.bit_count() > 4 * there_alone.bit_count():
+            num_failed, has_spread = num_failed + 1, has_spread or bool(here_alone & ~odd)
     return num_failed * has_spread

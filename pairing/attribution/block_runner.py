@@ -1,5 +1,6 @@
 """Runs a logged block again from its inputs, with no model, autograd or collective around it."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from pairing.attribution.calls import Call, without_repeats
 from pairing.attribution.requests import Layout, OperatorCall, Output
 from pairing.compare.blocks import ALIGNMENT, Block
 from pairing.compare.operators import Kind, Operator, View
+from pairing.hardware.environment import KERNEL_VARIABLES
 
 _ATTEMPTS_AT_INPUTS = 20
 
@@ -54,6 +56,7 @@ class BlockRunner:
                 "outputs": _outputs(operator, memory.run_one(operator, inputs)),
                 "device": kind,
                 "environment": repro.environment_of(repro.device_of(kind, device)),
+                "variables": {name: os.environ.get(name, "") for name in KERNEL_VARIABLES},
             }
         )
         return Call(description, values)

@@ -1,5 +1,6 @@
 """One operator with its inputs: as it was called, or with smaller or random inputs in their place."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,11 @@ from torch import Tensor
 from pairing.attribution import repro
 from pairing.attribution.requests import Layout, OperatorCall
 
+_TAKE_ANY_SIZE = re.compile(
+    r"(add|badd)?b?mm|sum|mean|logsumexp|_(log_)?softmax(_backward_data)?|_foreach_\w+|_fused_adamw?_"
+    r"|(silu|gelu|tanh|sigmoid|threshold)_backward|_to_copy"
+)
+
 
 def to_safetensors(prefix: str, tensors: Iterable[Tensor]) -> bytes:
     copies = (each.to("cpu", copy=True, memory_format=torch.contiguous_format) for each in tensors)
@@ -21,6 +27,18 @@ def to_safetensors(prefix: str, tensors: Iterable[Tensor]) -> bytes:
 def from_safetensors(prefix: str, data: bytes) -> list[Tensor]:
     named = load(data)
     return [named[f"{prefix}{number}"] for number in range(len(named))]
+
+
+def may_be_offsets(tensor: Tensor) -> bool:
+    """Such as where each sequence of a packed batch begins. Kernels trust those to rise from 0."""
+    is_integer = not tensor.is_floating_point() and tensor.dtype is not torch.bool
+    return (
+        is_integer
+        and tensor.ndim == 1
+        and len(tensor) > 1
+        and not tensor[0]
+        and bool((np.diff(tensor.numpy()) >= 0).all())
+    )
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
@@ -47,9 +65,10 @@ class Call:
         return lambda: [run()]
 
     def shrunk(self, longest: int) -> "Call":
-        """Dimensions that were equal stay so. An argument that names a size may then make the operator fail."""
-        if any(not (each.is_floating_point() or each.dtype is torch.bool) and each.numel() for each in self.values):
-            raise ValueError("its indices could point outside smaller tensors")
+        """Dimensions that were equal stay so. Other kernels may trust their sizes, and read outside smaller tensors."""
+        operator = repro.find_operator(self.description.name)
+        if torch.Tag.pointwise not in operator.tags and not _TAKE_ANY_SIZE.fullmatch(operator.overloadpacket.__name__):
+            raise ValueError("it may not take other sizes")
         if all(size <= longest for layout in self.description.inputs for size in layout.shape):
             raise ValueError("its tensors are no larger than that")
         layouts = [_shrunk(layout, longest) for layout in self.description.inputs]
@@ -80,8 +99,8 @@ def _like(real: Tensor, generator: np.random.Generator) -> Tensor:
         drawn: Any = generator.normal(mean, spread, real.shape)
         drawn = np.abs(drawn) if finite.min() >= 0 else drawn
     else:  # They may be indices or offsets, which must stay valid.
-        drawn = generator.integers(min(max(int(finite.min()), 0), int(finite.max())), int(finite.max()) + 1, real.shape)
-        if real.ndim == 1 and (np.diff(finite) >= 0).all():
+        drawn = generator.integers(min(0, int(finite.max())), int(finite.max()) + 1, real.shape)
+        if may_be_offsets(real):
             drawn.sort()
             drawn[[0, -1]] = finite[[0, -1]]
     return torch.from_numpy(np.asarray(drawn)).to(real.dtype)

@@ -52,8 +52,9 @@ def _convolution(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
         x = x.unfold(2 + axis, dilation[axis] * (size - 1) + 1, stride[axis])[..., :: dilation[axis]]
     places = x.shape[2 : 2 + ndim]
     windows = x.reshape(len(x), groups, weight.shape[1], places.numel(), -1).transpose(3, 4).flatten(2, 3)
-    result: Tensor = (weight.reshape(groups, len(weight) // groups, -1) @ windows).flatten(1, 2)
-    return (result if given["bias"] is None else result + given["bias"][:, None]).unflatten(2, places)
+    result = (weight.reshape(groups, len(weight) // groups, -1) @ windows).flatten(1, 2)
+    shifted: Tensor = result if given["bias"] is None else result + given["bias"][:, None]
+    return shifted.view(*shifted.shape[:2], *places)
 
 
 def _for_each(operator: Any, *args: Any, **kwargs: Any) -> Any:

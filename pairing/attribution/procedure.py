@@ -2,7 +2,7 @@
 
 from pairing.attribution.arbitration import arbitrate
 from pairing.attribution.isolation import isolate
-from pairing.attribution.progress import Obstacle, Progress, Rank, RanksGone, Steps
+from pairing.attribution.progress import Nondeterministic, Obstacle, Progress, Rank, RanksGone, Steps
 from pairing.attribution.reproducer import write_reproducer
 from pairing.attribution.trace_vote import let_it_vote
 from pairing.compare.mismatch import STAGE_CHECKSUM, Divergence, first_divergence
@@ -10,9 +10,8 @@ from pairing.compare.trace import Trace
 from pairing.probe.keys import Phase, Role
 from pairing.store.attribution import Attribution, Stage
 from pairing.store.state import RunState
-from pairing.verdict.arbitration import has_erred_again
 from pairing.verdict.causes import have_equal_environments
-from pairing.verdict.evidence import side_at_fault
+from pairing.verdict.evidence import erred_again, side_at_fault
 from pairing.verdict.sources import sources_of_mismatch
 
 _OF_THE_STATE = (Phase.INIT, Phase.UPDATE)
@@ -59,11 +58,15 @@ def attribute(progress: Progress, trace: Trace | None) -> Steps[None]:
             yield from arbitrate(progress, operator.rank, inputs)
             if trace and progress.state.is_script:
                 let_it_vote(trace, progress.journal)
-            if (role := side_at_fault(progress.state)) and has_erred_again(progress.found, role):
+            if (role := side_at_fault(progress.state)) and erred_again(progress.state, progress.found, role):
                 progress.store(stage=Stage.REPRODUCING)
                 yield from write_reproducer(progress, Rank(role, operator.rank))
     except Obstacle as obstacle:
-        progress.store(stage=Stage.DONE, obstacle=obstacle.why, points_to_software=obstacle.points_to_software)
+        # Until an operator is isolated, one that may race is merely somewhere in the block.
+        is_software = (
+            bool(progress.found.operator) if isinstance(obstacle, Nondeterministic) else obstacle.points_to_software
+        )
+        progress.store(stage=Stage.DONE, obstacle=obstacle.why, points_to_software=is_software)
     except RanksGone as gone:
         progress.store(stage=Stage.DONE, obstacle=str(gone))
     else:

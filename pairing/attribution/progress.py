@@ -35,6 +35,10 @@ class Obstacle(Exception):
         self.why, self.points_to_software = why, points_to_software
 
 
+class Nondeterministic(Obstacle):
+    pass
+
+
 class RanksGone(Exception):
     """A script's launch has ended, so nothing more can be asked."""
 
@@ -56,7 +60,7 @@ def expect(rank: Rank, answer: Parcel, kind: type[_Answer]) -> _Answer:
     if isinstance(answer, kind):
         return answer
     if isinstance(answer, Problem) and answer.refused_by:
-        raise Obstacle(f"{answer.refused_by} has no deterministic algorithm", points_to_software=True)
+        raise Nondeterministic(f"{answer.refused_by} has no deterministic algorithm")
     detail = answer.detail if isinstance(answer, Problem) else "it answered out of turn"
     raise Obstacle(f"the {rank.role}'s rank {rank.number} could not run it again ({detail})")
 

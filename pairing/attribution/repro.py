@@ -18,12 +18,17 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.utils.deterministic
-from safetensors.torch import load_file
-from torch import Tensor
-
 RIGHT, WRONG, CANNOT_TELL = 0, 1, 2
+try:
+    import torch
+    import torch.utils.deterministic
+    from safetensors.torch import load_file
+    from torch import Tensor
+except ImportError as error:  # Python's own status for that is 1, which would accuse the device.
+    print(f"CANNOT TELL: {error}; install torch and safetensors")
+    sys.exit(CANNOT_TELL)
+
+_CUDA_STATE_BYTES = 16
 _FLAG = re.compile(r"(cuda|cudnn|mkldnn)(\.matmul|\.conv)?\.(enabled|fp32_precision|allow_\w+)")
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_SHOWN = 8
@@ -67,7 +72,7 @@ def run_operator(call: dict[str, Any], operator: Any, inputs: Sequence[Tensor], 
     """Returns the inputs that it wrote to, then its other results."""
     if call["generator"]:
         state = torch.frombuffer(bytearray(base64.b64decode(call["generator"])), dtype=torch.uint8)
-        torch.cuda.set_rng_state(state, device) if device.type == "cuda" else torch.set_rng_state(state)
+        torch.cuda.set_rng_state(state, device) if len(state) == _CUDA_STATE_BYTES else torch.set_rng_state(state)
     result = operator(**{name: decode(value, inputs, device) for name, value in call["arguments"].items()})
     written = [inputs[position] for position in call["writes"]]
     parts = result if isinstance(result, tuple) else [result]
@@ -210,8 +215,10 @@ def _test(folder: Path, name: str | None, runs: int | None) -> int:
         if samples:
             _show_wrong_bits(samples[0], right)
         is_steady = num_wrong == runs and len(samples) == 1
-        if is_steady and (here := environment_of(device)) != call["environment"]:
-            print(f"  other kernels may round differently: this is {here}, and it was {call['environment']}")
+        then = call["environment"] | call["variables"]
+        now = environment_of(device) | {name: os.environ.get(name, "") for name in call["variables"]}
+        if is_steady and (changes := [f"{k} was {then[k]!r}, and is {now[k]!r}" for k in now if now[k] != then[k]]):
+            print(f"  other kernels may round differently: {'; '.join(changes)}")
             outcomes.add(CANNOT_TELL)
         else:
             outcomes.add(WRONG if num_wrong else RIGHT)
@@ -228,7 +235,7 @@ def main(arguments: Sequence[str] | None = None, folder: Path = Path(__file__).p
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic matmuls need it.
     try:
         outcome = _test(folder, options.device, options.runs)
-    except Exception as error:  # Python's own status for that is 1, which would accuse the device.
+    except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         outcome = CANNOT_TELL
     print(("RIGHT: no run was wrong", "WRONG: this device computes wrongly", "CANNOT TELL")[outcome])

@@ -91,6 +91,8 @@ class OperatorCall(Record):
     outputs: list[Output]
     device: str
     environment: dict[str, str]
+    variables: dict[str, str]
+    """The environment variables that choose kernels. Those that were not set are empty."""
 
 
 class SendOperator(Parcel):
@@ -168,6 +170,8 @@ class Shuffled(Record):
     """The operator treats those rows or columns alike, apart from rounding."""
     changed: str
     """A bit for each element, compressed."""
+    unlike_theirs: str
+    """The same, against the other side's output for inputs that were not rotated."""
 
 
 class Compared(Parcel):

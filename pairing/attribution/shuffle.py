@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pairing.attribution.calls import Call
+from pairing.attribution.calls import Call, may_be_offsets
 from pairing.attribution.masks import to_text
 from pairing.attribution.requests import Shuffled
 from pairing.probe.tensors import as_integers
@@ -30,21 +30,27 @@ def differing(ours: Tensor, theirs: Tensor) -> str:
 
 
 def shuffle(
-    call: Call, device: torch.device, usual: Sequence[Tensor], seconds: float
+    call: Call, device: torch.device, ours: Sequence[Tensor], theirs: Sequence[Tensor], seconds: float
 ) -> Iterator[tuple[str, Shuffled]]:
     deadline = time.monotonic() + seconds
-    for number, rotation in enumerate(_rotations([each.shape for each in call.values])):
-        sizes = {call.values[position].shape[dimension] for position, dimension in rotation.items()}
+    shapes = [torch.Size() if may_be_offsets(each) else each.shape for each in call.values]
+    for number, rotation in enumerate(_rotations(shapes)):
+        sizes = {shapes[position][dimension] for position, dimension in rotation.items()}
         for offset in _OFFSETS if not number or time.monotonic() < deadline else ():
             values = [_roll(each, offset, rotation.get(position)) for position, each in enumerate(call.values)]
-            (outputs,) = Call(call.description, values).on(device)()
-            for index, (output, before) in enumerate(zip(outputs, usual, strict=True)):
-                for dimension in (each for each, size in enumerate(before.shape) if size in sizes):
+            try:
+                (outputs,) = Call(call.description, values).on(device)()
+            except (RuntimeError, IndexError):  # The operator takes no such inputs.
+                break
+            for index, (output, before) in enumerate(zip(outputs, ours, strict=True)):
+                for dimension in (
+                    each for each, size in enumerate(before.shape) if size in sizes and output.shape == before.shape
+                ):
                     back = _roll(output.cpu(), -offset, dimension)
                     # Outputs that are all alike would come back from any rotation.
                     is_close = _is_close(back, before) and not _is_close(_roll(before, offset, dimension), before)
-                    found = Shuffled(output=index, is_close=is_close, changed=differing(back, before))
-                    yield f"{number} {offset} {index} {dimension}", found
+                    masks = {"changed": differing(back, before), "unlike_theirs": differing(back, theirs[index])}
+                    yield f"{number} {offset} {index} {dimension}", Shuffled(output=index, is_close=is_close, **masks)
 
 
 def _rotations(shapes: list[torch.Size]) -> list[_Rotation]:

@@ -127,7 +127,7 @@ class OperatorTester:
         with repro.conditions(call.flags, request.core):
             device = repro.device_of(call.device_kind, self._device)
             seconds = request.shuffle_seconds
-            shuffles = {} if seconds is None else dict(shuffle(call, device, ours, seconds))
+            shuffles = {} if seconds is None else dict(shuffle(call, device, ours, theirs, seconds))
         difference = next((each for each in map(TensorDiff, ours, theirs) if each.elements), None)
         return ask.Compared(
             difference=difference and difference.describe(),
@@ -147,7 +147,7 @@ class OperatorTester:
                 Path(folder, name).write_bytes(content)
             command = [*self._python, str(Path(folder, "repro.py")), "--device", device]
             done = subprocess.run(command, env=environment, timeout=request.seconds, stdout=subprocess.PIPE, text=True)
-            # Python itself exits 1 if it cannot import torch.
+            # Python itself exits 1 if it cannot start.
             return done.returncode if done.stdout else repro.CANNOT_TELL
         return None
 
@@ -165,4 +165,4 @@ def _kernels_of(call: Call, device: torch.device) -> list[str]:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             run()
             torch.cuda.synchronize(device)
-    return sorted({event.name for event in profile.events() if event.device_type is torch.autograd.DeviceType.CUDA})
+    return sorted({event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA})

@@ -75,8 +75,8 @@ def repeat(
     for place in places:
         share = 1 / sharing[share_of(place)]
         deadline = time.monotonic() + request.seconds * share / len(sharing)
-        # Another device may be outside this process's cpuset, or have no memory to spare.
-        unavailable = () if place.is_own else (OSError, torch.OutOfMemoryError)
+        # Another device may be outside this process's cpuset, be held by another, or have no memory to spare.
+        unavailable = () if place.is_own else (OSError, RuntimeError)
         with suppress(*unavailable), repro.conditions(subject.flags, place.core, place.threads):
             kept = samples if place.is_own and place.threads == 1 else None
             counts = _count_results(

@@ -10,21 +10,18 @@ import torch
 import pairing
 from pairing.hardware.inventory import DeviceIdentity, SystemIdentity, cpu, gpus, host_name, system
 
-# Environment variables that choose kernels, or the order of a reduction.
-_FLAGS = (
+KERNEL_VARIABLES = (
     "ATEN_CPU_CAPABILITY",
-    "CUBLAS_WORKSPACE_CONFIG",
     "DNNL_MAX_CPU_ISA",
     "MKL_CBWR",
     "MKL_ENABLE_INSTRUCTIONS",
-    "NCCL_ALGO",
-    "NCCL_PROTO",
     "NVIDIA_TF32_OVERRIDE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
     "ONEDNN_MAX_CPU_ISA",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
-    "XLA_FLAGS",
 )
+"""The environment variables that choose an operator's kernel. The rest choose the order of a reduction."""
+_FLAGS = sorted((*KERNEL_VARIABLES, "CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NCCL_PROTO", "XLA_FLAGS"))
 
 
 @dataclass(frozen=True)

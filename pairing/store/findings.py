@@ -113,6 +113,12 @@ class Findings:
         """The one that is under way."""
         return next((each for each in self.attributions if each.is_under_way), None)
 
+    @property
+    def first_attribution(self) -> Attribution | None:
+        """One that was cut off is done again when the run resumes, and then the new one counts."""
+        whole = (each for each in self.attributions if each.stage is not Stage.CUT_OFF)
+        return next(whole, self.attributions[-1] if self.attributions else None)
+
     def in_step(self, step: int | None) -> list[Mismatch]:
         """Of a step that is still under way."""
         return [mismatch for mismatch in self._open if mismatch.step == step]

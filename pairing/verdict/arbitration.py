@@ -148,6 +148,15 @@ def is_beyond_chance(found: Attribution, role: Role) -> bool:
     return not theirs.varies and len(Role) * chance_of(errors, ours.runs, theirs.runs) < CHANCE_TO_CONVICT
 
 
+def is_a_race(found: Attribution) -> bool:
+    """Whether chance cannot explain that only runs with several threads vary."""
+    for each in (each for each in found.tries if each.threads > 1):
+        counts, alone = Counts.of([each]), own_counts(found, each.role)
+        if not alone.varies and chance_of(counts.other_than(counts.usual), counts.runs, alone.runs) < CHANCE_TO_CONVICT:
+            return True
+    return False
+
+
 def _kernels_agree(found: Attribution) -> bool:
     return len(set(found.kernels.values())) <= 1
 

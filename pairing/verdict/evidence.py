@@ -71,9 +71,10 @@ def side_at_fault(state: RunState) -> Role | None:
 
 def culprit_of(state: RunState) -> Culprit | None:
     """Nobody is named until the first attribution has ended, since it may yet point to software."""
-    if any(each.is_under_way for each in state.findings.attributions[:1]) or not (role := side_at_fault(state)):
+    if ((first := state.findings.first_attribution) and first.is_under_way) or not (role := side_at_fault(state)):
         return None
-    evidence, found = evidence_of(state), _where_it_erred_again(state, role)
+    evidence = evidence_of(state)
+    found = next((each for each in state.findings.attributions if erred_again(state, each, role)), None)
     hosts = {host for each in evidence if (host := _host_of(state, role, each.sources))}
     sources = {found.operator.rank} if found and found.operator else _narrowest_sources(evidence)
     lone = state.handshake.ranks[role].get(min(sources)) if len(sources) == 1 else None
@@ -87,8 +88,13 @@ def culprit_of(state: RunState) -> Culprit | None:
     return Culprit(role, tuple(sorted(hosts)), rank, device, core, tuple(evidence), seen_once, found)
 
 
-def _where_it_erred_again(state: RunState, role: Role) -> Attribution | None:
-    return next((each for each in state.findings.attributions if has_erred_again(each, role)), None)
+def erred_again(state: RunState, found: Attribution, role: Role) -> bool:
+    """Where each side steadily gives its own result, only a test or a vote on that mismatch says whose is wrong."""
+    first, vote = state.findings.first, state.findings.vote
+    is_outvoted = first and vote and vote.against is role and first.mismatch.key == found.mismatch.key
+    return has_erred_again(found, role) and bool(
+        own_counts(found, role).varies or any(tests_against(found, role)) or is_outvoted
+    )
 
 
 def _narrowest_sources(evidence: list[Evidence]) -> set[int]:

@@ -50,6 +50,8 @@ def _what_recurred(found: Attribution) -> str:
     for role in sides_that_vary(found):
         rate = error_rate(found, role, None)
         return f"{name} varied in {rate.wrong:,} of {rate.runs:,} runs on the {role}, too few to rule out chance"
+    if len({own_counts(found, role).usual for role in Role}) == 1:
+        return f"for equal inputs, {name} gives one result on each side with several threads, and the same with one"
     return f"for equal inputs, {name} gives one result on each side in {runs:,} runs, and no test shows which is right"
 
 
@@ -74,10 +76,9 @@ def explain_divergence(state: RunState) -> tuple[str, str]:
     if not (divergence := state.findings.first):
         return "no probe that differed is on record, so nobody is accused", "pair them again"
 
+    found = state.findings.first_attribution
     observed = [*unequal_causes(state, divergence), _repeatability(state, divergence)]
-    why = "; ".join(
-        filter(None, [*observed, *map(describe_outcome, state.findings.attributions[:1]), "nobody is accused"])
-    )
+    why = "; ".join(filter(None, [*observed, describe_outcome(found) if found else "", "nobody is accused"]))
     if state.findings.vote and state.findings.vote.abstained:
         why += f" (the trace did not vote: {state.findings.vote.abstained})"
     action = _next_step(state, divergence)
@@ -124,7 +125,7 @@ def _next_step(state: RunState, divergence: Divergence) -> str:
     varied = sides_that_varied(state)
     if not have_equal_causes(state, divergence):
         return "give both nodes the same seeds, data and software, then pair again"
-    for found in state.findings.attributions[:1]:
+    if found := state.findings.first_attribution:
         if found.points_to_software:
             return _CHECK if state.is_script else "pair each node with a third"
         if sign_of_software(found):

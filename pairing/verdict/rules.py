@@ -101,7 +101,11 @@ def _accusation(state: RunState) -> Judgement | None:
     for found in state.findings.attributions:
         if found.is_under_way:
             reason += f" Attribution is under way for another device: {describe_progress(found)}."
-        elif found.number == 1 and not culprit.attribution and (outcome := describe_outcome(found)):
+        elif (
+            found is state.findings.first_attribution
+            and not culprit.attribution
+            and (outcome := describe_outcome(found))
+        ):
             reason += f" {_sentence(outcome)}"
     return Judgement(Verdict.FAULTY, reason + _later_failure(state), _action_against(state, culprit), culprit)
 

@@ -98,6 +98,17 @@ def test_the_wrong_bits_are_the_operators_own_and_the_culprits_departure(tmp_pat
     assert len({each["bit"] for each in run.result["evidence"]["flips"]}) > 1
 
 
+@pytest.mark.parametrize("bits", [1, 4, 7])
+def test_a_defect_that_hides_a_healthy_kernels_rounding_never_accuses_the_healthy_side(tmp_path, bits):
+    class ClearsLowBits(Defect):
+        def strike(self, output):
+            output.detach().view(torch.int32).numpy()[...] &= -1 << bits
+
+    with broken(ClearsLowBits(ATTENTION), "suspect"):
+        run = run_job(tmp_path, **JOB | {"seq_len": 32})
+    assert run.result["first_divergence"]["op"] == ATTENTION and not run.events("attribution")[-1].shuffles["reference"]
+
+
 @needs_two_cores
 def test_a_core_that_alone_errs_is_named(tmp_path):
     core = max(os.sched_getaffinity(0))

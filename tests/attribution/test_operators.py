@@ -1,6 +1,8 @@
 """One operator at a time: its log, its block, its float64 bound and its reproducer."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -181,6 +183,22 @@ def test_a_reproducer_cannot_tell_without_its_tensors_or_where_other_kernels_may
             assert repro.main([], folder) == code
     (folder / "inputs.safetensors").unlink()
     assert repro.main([], folder) == 2 and "--with-inputs" in capsys.readouterr().err
+
+
+def test_a_reproducer_accuses_no_device_under_another_kernel_variable_or_without_torch(reproducer):
+    folder = reproducer(variables={"MKL_CBWR": "COMPATIBLE"})
+    with planted(Defect(SILU, error="lowest")):
+        assert repro.main([], folder) == 2
+    assert subprocess.run([sys.executable, "-S", "repro.py"], cwd=folder).returncode == 2
+
+
+def test_only_kernels_that_check_their_sizes_get_smaller_inputs_and_random_ones_keep_no_real_value():
+    x, ids = torch.randn(2, 64), torch.tensor([17, 4242, 31337])
+    layer = calls_in(logged_block(lambda: torch.nn.LSTM(64, 8)(x)[0])[0])[-1]
+    with pytest.raises(ValueError, match="other sizes"):
+        layer.shrunk(16)
+    (call,) = calls_in(logged_block(lambda: ids + 1)[0])
+    assert not set(call.randomized().values[0].tolist()) & set(ids.tolist())
 
 
 def test_an_operator_with_no_deterministic_algorithm_is_refused():

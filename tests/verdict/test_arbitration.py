@@ -132,3 +132,8 @@ def test_the_ends_of_the_interval_are_the_rates_that_a_score_test_just_accepts(r
     assert 0 <= low <= wrong / runs <= high <= 1
     for rate in {low, high} - {wrong / runs}:
         assert abs(wrong - rate * runs) == pytest.approx(1.96 * (runs * rate * (1 - rate)) ** 0.5, rel=1e-4)
+
+
+def test_a_difference_that_no_test_settles_does_not_move_the_blame_to_its_rank():
+    culprit = verdict(*ALWAYS, before=attempts(1, "aa", "ba", ranks=(0,))).culprit
+    assert (culprit.rank, culprit.attribution, culprit.seen_once) == (0, None, True)
