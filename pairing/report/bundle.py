@@ -84,8 +84,8 @@ def _how_to_run(reproducer: Reproducer, culprit: Culprit, with_inputs: bool) -> 
     lines = [
         "To see the fault, run this on that host. It needs only torch and safetensors:",
         f"    cd {reproducer.folder} && python repro.py{device}",
-        f"It runs the operator {reproducer.runs:,} times, on {describe_shapes(reproducer.shapes)}, and compares its",
-        "results with a healthy device's. It exits 0 if they are right, 1 if any is wrong, and 2 if it cannot tell.",
+        f"It runs the operator {reproducer.runs:,} times, on {describe_shapes(reproducer.shapes)}.",
+        "It exits 0 if every result is a healthy device's, 1 if any is wrong, and 2 if it cannot tell.",
         "--device cuda:N picks one GPU, --device cpu:N one core, and --runs N the number of runs.",
     ]
     if reproducer.has_real_inputs and with_inputs:

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import shlex
+import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pairing.attribution import repro
+from pairing.cli.main import dispatch
 from pairing.report.schema import Result
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
@@ -292,6 +295,38 @@ def _behind_torchs_back(x, role):
 def test_a_difference_that_no_kernel_of_torchs_made_names_no_operator_and_accuses_nobody(tmp_path, after, words):
     run = run_script(tmp_path, lambda role: train(role, lambda x: after(x, role)), **SCRIPT)
     assert (run.code, run.result["first_divergence"]["op"]) == (10, None) and words in run.result["reason"], run.stdout
+
+
+def test_an_operator_that_races_on_one_side_only_with_several_threads_accuses_nobody(tmp_path):
+    def with_threads(role):
+        torch.set_num_threads(2)
+        train(role)
+
+    try:
+        with broken(Defect(SILU, 0.5, "lowest", "threads"), "suspect"):
+            run = run_script(tmp_path, with_threads, **SCRIPT)
+    finally:
+        torch.set_num_threads(1)
+    assert (run.code, run.result["culprit"]) == (10, None) and "with 2 threads, and not with one" in run.result[
+        "reason"
+    ]
+
+
+def test_a_bundles_own_command_gives_its_verdict(command_here):
+    run = command_here(
+        "run",
+        "--seq-len",
+        "8",
+        "--steps",
+        "1",
+        "--inject",
+        "op=silu,bit=0,role=reference",
+        "--attribution-budget",
+        "20s",
+    )
+    assert dispatch(["report", str(run.folder), "--bundle"]) == 0
+    _, *line = shlex.split(zipfile.ZipFile(run.folder / "bundle.zip").read("reproduce.txt").decode().splitlines()[-1])
+    assert run.code == command_here(*line, out="again").code == 11
 
 
 def test_the_same_defect_on_both_sides_accuses_nobody_even_where_one_replay_singles_out_a_side(tmp_path):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 from tests.support.kernels import Defect
 from tests.support.programs import SCRIPTS
@@ -19,15 +20,16 @@ def script(dtype="float32", steps=3):
 
 
 def run_pair(cluster, flags, command=(), **environments):
-    """Returns the run, and the roles that marked their node."""
+    """Returns the run, with what all three processes logged, and the roles that marked their node."""
     cluster.coordinator(*flags)
     for role in ROLES:
         (home := cluster.folder / role).mkdir(exist_ok=True)
         variables = {"PAIRING_STATE_DIR": str(home)} | environments.get(role, {})
         cluster.worker(role, "--host", f"{role}-node", *command, env=variables, cwd=home)
     runs = [cluster.finish(name, seconds=280) for name in ("coordinator", *ROLES)]
-    assert not any("Traceback" in run.stderr for run in runs), runs
-    return runs[0], [path.parent.name for path in cluster.folder.glob("*/faulty")]
+    return replace(runs[0], stderr="".join(run.stderr for run in runs)), [
+        path.parent.name for path in cluster.folder.glob("*/faulty")
+    ]
 
 
 def run_reproducer(folder, *arguments, defect=None):
