@@ -315,6 +315,8 @@ def test_an_operator_that_races_on_one_side_only_with_several_threads_accuses_no
 def test_a_bundles_own_command_gives_its_verdict(command_here):
     run = command_here(
         "run",
+        "--device",
+        "cpu",
         "--seq-len",
         "8",
         "--steps",
