@@ -49,7 +49,7 @@ class _Function:
         attach = CommandRunner((), self.scratch).prepare(attach)
         with patch.dict(os.environ, PAIRING_RUN=str(number)):
             attach_to_call(self.function, attach)
-        return Outcome.of(Path(attach.folder))
+        return Outcome.of(attach)
 
 
 def check(

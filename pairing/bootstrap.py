@@ -4,50 +4,28 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from importlib.machinery import PathFinder
 
+from pairing.attach.clock import watch_the_clock
+from pairing.attach.files import Leftovers, watch_files
+from pairing.attach.imports import AfterImport
+from pairing.attach.observations import Observations
 from pairing.attach.options import XXHASH_VARIABLE, AttachOptions, Pin
-from pairing.attach.pins import Leftovers, pin_before_torch
+from pairing.attach.pins import pin_before_torch
 from pairing.attach.signals import Signals
-
-
-class _AfterImport:
-    """An import hook that finds nothing itself, and calls back when one module has run."""
-
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name, self._callback = name, callback
-        self._is_finding = False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name or self._is_finding:
-            return None
-        self._is_finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_finding = False
-        if spec and spec.loader:
-            run = spec.loader.exec_module
-
-            def run_then_call_back(module: ModuleType) -> None:
-                run(module)
-                self._callback()
-
-            spec.loader.exec_module = run_then_call_back  # type: ignore[method-assign]
-        return spec
 
 
 def start() -> None:
     options = AttachOptions.from_environment()
-    leftovers = Leftovers(options, hide=Pin.LEFTOVER in options.pins)
-    pin_before_torch(options.pins)
+    observations = Observations(options.folder)
+    pin_before_torch(options)
+    leftovers = Leftovers(options, observations, hide=Pin.LEFTOVER in options.pins)
+    if not options.connects:
+        watch_files(options, observations)
+    if options.logs_draws or Pin.CLOCK in options.pins:
+        watch_the_clock(observations, is_stopped=Pin.CLOCK in options.pins)
     (signals := Signals()).listen()
-    if "torch" in sys.modules:  # A .pth file runs before this, and may have imported it.
-        _attach(options, leftovers, signals)
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", lambda: _attach(options, leftovers, signals)))
+    AfterImport("torch", lambda _: _attach(options, leftovers, signals)).__enter__()
 
 
 def _attach(options: AttachOptions, leftovers: Leftovers, signals: Signals) -> None:

@@ -1,4 +1,4 @@
-"""Connects a source to torch: to module calls, backward passes, optimizer steps and checkpoints."""
+"""Connects a source to torch: to module calls, backward passes, optimizer steps, and the rest of its hooks."""
 
 import functools
 import sys
@@ -12,36 +12,43 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from pairing.attach.compiled import watch_compiled
+from pairing.attach.options import Compiled
+from pairing.attach.pipelines import is_inferring_shapes, watch_receives
 from pairing.attach.recomputation import watch_checkpoints
+from pairing.attach.saves import watch_saves
 from pairing.attach.source import Source
+from pairing.compare.streams import COMPILED
+from pairing.probe.dispatch import never_compiled
 
-_COMPILED = "code under torch.compile was compared from outside only: its inputs, outputs and gradients"
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def _never_compiled(*functions: Callable[..., Any]) -> None:
-    """Has torch.compile pass over these frames, so that it cuts the same graphs as without us."""
-    skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT)
-    for function in functions:
-        eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
 @contextmanager
 def hooked(current: Callable[[], Source]) -> Iterator[None]:
     """`current` gives this process's source, which a fork replaces."""
-    call, backward = nn.Module.__call__, torch.autograd.backward
+    call, backward, grad = nn.Module.__call__, torch.autograd.backward, torch.autograd.grad
     stepping = threading.local()
 
     def watching() -> Source | None:
         source = current()
-        if source.is_closed or torch.utils.data.get_worker_info() or torch._C._get_tracing_state():
+        if (
+            source.is_closed
+            or source.calls.is_unwatched
+            or torch.utils.data.get_worker_info()
+            or torch._C._get_tracing_state()
+        ):
             return None
         if eval_frame.get_eval_frame_callback() is not None:
-            source.notes[_COMPILED] = None
+            source.notes[COMPILED] = None
             return None
         return None if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing() else source
 
@@ -49,23 +56,41 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
     def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (source := watching()) is None:
             return call(module, *args, **kwargs)
-        if module._compiled_call_impl or "_orig_mod" in module._modules:
-            source.notes[_COMPILED] = None
+        if source.calls.site is None and source.takes_every_probe and is_inferring_shapes():
+            with source.calls.unwatched():
+                return call(module, *args, **kwargs)
+        if is_compiled := bool(module._compiled_call_impl or "_orig_mod" in module._modules):
+            source.notes[COMPILED] = None
         site, context = source.enter_module(module, (args, kwargs))
         outer = source.calls.site, source.calls.module, source.calls.call
         source.calls.site, source.calls.module, source.calls.call = site, module, context.call
         try:
+            source.calls.is_unwatched = is_compiled and source.options.compiled == Compiled.EAGER_FROM_OUTSIDE
             outputs = call(module, *args, **kwargs)
         finally:
+            source.calls.is_unwatched = False
             source.calls.site, source.calls.module, source.calls.call = outer
         source.leave_module(site, context, outputs)
         return outputs
 
     @functools.wraps(backward)
     def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and (source := watching()):
-            source.on_backward(tensors, args[0] if args else kwargs.get("grad_tensors"))
+        if torch.compiler.is_compiling() or (source := watching()) is None:
+            return backward(tensors, *args, **kwargs)
+        source.before_backward(tensors, args[0] if args else kwargs.get("grad_tensors"))
         backward(tensors, *args, **kwargs)
+        return source.after_backward()
+
+    @functools.wraps(grad)
+    def watched_grad(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """It is a backward pass of the training only where there is no optimizer to be handed gradients."""
+        source = None if torch.compiler.is_compiling() or kwargs.get("create_graph") else watching()
+        if not source or source.steps.has_optimizer or not source.is_between_calls or is_inferring_shapes():
+            return grad(outputs, *args, **kwargs)
+        source.before_backward(outputs, None, probes_loss=False)
+        gradients = grad(outputs, *args, **kwargs)
+        source.after_backward()
+        return gradients
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         if torch.compiler.is_compiling() or (source := watching()) is None:
@@ -99,12 +124,49 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
         if not torch.compiler.is_compiling():
             current().names.note_parent(parent, name, child)
 
-    _never_compiled(watching, watched_call, watched_backward, before_step, after_step, note_parent, current)
+    def note_owner(module: nn.Module, _name: str, _parameter: object) -> None:
+        if not torch.compiler.is_compiling():
+            current().names.note_module(module)
+
+    def note_copy(source: Source, module: nn.Module) -> None:
+        """A module that is copied or unpickled registers nothing."""
+        source.names.note_module(module)
+        for name, child in module._modules.items() if source.takes_every_probe else ():
+            source.names.note_parent(module, name, child)
+
+    def note_scale(source: Source, scaler: GradScaler) -> None:
+        source.steps.scale = scaler._scale
+
+    def after(owner: type, name: str, note: Callable[[Source, Any], object]) -> Any:
+        @functools.wraps(method := getattr(owner, name))
+        def watched(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            result = method(instance, *args, **kwargs)
+            if not torch.compiler.is_compiling() and (source := watching()):
+                note(source, instance)
+            return result
+
+        never_compiled(watched)
+        return patch.object(owner, name, watched)
+
+    never_compiled(watching, watched_call, watched_backward, watched_grad, before_step, after_step, current)
+    never_compiled(note_parent, note_owner)
     with ExitStack() as stack:
-        stack.enter_context(patch.object(nn.Module, "__call__", watched_call))
-        stack.enter_context(patch.object(torch.autograd, "backward", watched_backward))
-        stack.enter_context(register_optimizer_step_pre_hook(before_step))
-        stack.enter_context(register_optimizer_step_post_hook(after_step))
-        stack.enter_context(register_module_module_registration_hook(note_parent))
-        stack.enter_context(watch_checkpoints(watching))
+        for hook in (
+            patch.object(nn.Module, "__call__", watched_call),
+            patch.object(torch.autograd, "backward", watched_backward),
+            patch.object(torch.autograd, "grad", watched_grad),
+            after(nn.Module, "__setstate__", note_copy),
+            after(Optimizer, "__init__", lambda source, optimizer: source.steps.note_optimizer(optimizer)),
+            after(GradScaler, "scale", note_scale),
+            after(GradScaler, "update", lambda source, _: source.steps.note_scale_update()),
+            register_optimizer_step_pre_hook(before_step),
+            register_optimizer_step_post_hook(after_step),
+            register_module_module_registration_hook(note_parent),
+            register_module_parameter_registration_hook(note_owner),
+            watch_checkpoints(watching),
+            watch_compiled(current, watching),
+            watch_receives(watching),
+            watch_saves(watching),
+        ):
+            stack.enter_context(hook)
         yield

@@ -15,13 +15,15 @@ import xxhash
 
 import pairing
 from pairing.attach.options import OPTIONS_VARIABLE, XXHASH_VARIABLE, AttachOptions
+from pairing.attach.outputs import Output, outputs_of
 from pairing.compare.operators import target_file
-from pairing.compare.streams import Stream, StreamId, read_streams
+from pairing.compare.streams import COMPILED, Stream, StreamId, read_streams
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import Failure, UsageError, file_errors
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit
 from pairing.store.events import Failed
+from pairing.store.from_streams import first_processes
 
 _BOOT = Path(pairing.__file__).parent / "attach" / "boot"
 _OFFLINE = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "offline"}
@@ -45,19 +47,21 @@ def _free_port() -> int:
 
 @dataclass(frozen=True)
 class Outcome:
-    folder: Path
+    options: AttachOptions
     streams: dict[StreamId, Stream]
+    outputs: dict[str, Output]
     failure: Failure | None = None
     detail: str = ""
     output: str = ""
     was_asked_to_stop: bool = False
 
     @classmethod
-    def of(cls, folder: Path, code: int = 0, output: str = "") -> "Outcome":
-        outcome = cls(folder, read_streams(folder), output=output)
+    def of(cls, options: AttachOptions, code: int = 0, output: str = "") -> "Outcome":
+        folder = Path(options.folder)
+        outcome = cls(options, read_streams(folder), outputs_of(options), output=output)
         endings = [stream.ending for stream in outcome.streams.values()]
         errors = [ending.error for ending in endings if ending and ending.error]
-        if (problem := AttachOptions(str(folder)).problem_file).exists():
+        if (problem := options.problem_file).exists():
             return replace(outcome, failure=Failure.USAGE, detail=problem.read_text())
         if not endings and (too_old := folder / "too-old").exists():
             return replace(outcome, failure=Failure.USAGE, detail=f"{too_old.read_text()} is older than Python 3.11")
@@ -76,12 +80,23 @@ class Outcome:
         return outcome
 
     @property
+    def folder(self) -> Path:
+        return Path(self.options.folder)
+
+    @property
+    def file_digests(self) -> dict[str, str]:
+        return {name: each.digest for name, each in self.outputs.items()}
+
+    @property
+    def is_compiled(self) -> bool:
+        return any(stream.ending and COMPILED in stream.ending.notes for stream in self.streams.values())
+
+    @property
     def leftovers(self) -> list[str]:
         return [name for stream in self.streams.values() if stream.ending for name in stream.ending.leftovers]
 
     def by_rank(self) -> dict[int, Stream]:
-        """Each rank's first process."""
-        return {identity.rank: stream for identity, stream in reversed(self.streams.items())}
+        return first_processes(self.streams)
 
     def failed(self, role: Role) -> list[Failed]:
         return [Failed(failure=self.failure, role=role, detail=self.detail, output=self.output)] if self.failure else []
@@ -99,10 +114,10 @@ class CommandRunner:
         now = folder.stat().st_mtime  # The clock that files are stamped with is a coarse one.
         earlier = [self._first_launch, now] if self._first_launch else [now, math.inf] if options.paired else []
         self._first_launch = self._first_launch or now
-        return replace(options, folder=str(folder), earlier_launches=earlier)
+        return replace(options, folder=str(folder), earlier_launches=earlier, launched=now, directory=os.getcwd())
 
     def start(self, options: AttachOptions, variables: Mapping[str, str], log: BinaryIO) -> Child:
-        (run_dir := Path(options.folder, "run_dir")).mkdir()
+        (run_dir := options.run_dir).mkdir()
         port = str(_free_port())
         command = [word.replace("{run_dir}", str(run_dir)).replace("{port}", port) for word in self.command]
         ours = {
@@ -129,13 +144,13 @@ def finish(
     child: Child, options: AttachOptions, deadline: float | None = None, tick: Callable[[], object] = lambda: None
 ) -> Outcome:
     """Waits for a command to end, to ask to be stopped, or to reach the probe that its operators were traced to."""
-    folder = Path(options.folder)
-    targets = [target_file(folder, rank) for _, rank, _, _ in options.trace_to]
+    targets = [target_file(Path(options.folder), rank) for _, rank, _, _ in options.trace_to if not options.goes_on]
     with child:
         while child.poll() is None and not (options.stop_file.exists() or (targets and all(map(Path.exists, targets)))):
             if deadline and time.monotonic() > deadline:
                 raise TimeoutError
             tick()
             time.sleep(0.05)
-    shutil.rmtree(folder / "run_dir", ignore_errors=True)
-    return Outcome.of(folder, 0 if options.stop_file.exists() else child.wait(), child.tail)
+    outcome = Outcome.of(options, 0 if options.stop_file.exists() else child.wait(), child.tail)
+    shutil.rmtree(options.run_dir, ignore_errors=True)
+    return outcome

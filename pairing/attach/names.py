@@ -1,5 +1,6 @@
 """Names a user's modules and parameters as `named_modules()` and `named_parameters()` do."""
 
+import threading
 import weakref
 from collections import Counter
 
@@ -24,10 +25,23 @@ class Names:
         self._owners = WeakIdKeyDictionary()
         self._taken: set[str] = set()
         self._models: Counter[str] = Counter()
+        self._roots = WeakIdKeyDictionary()
+        """Of the models that have run: their prefix."""
+        self._modules = WeakIdKeyDictionary()
         self.num_parameters = 0
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """All that are alive and hold a parameter or a module, in the order in which they were made."""
+        return list(self._modules.keys())
+
+    def note_module(self, module: nn.Module) -> None:
+        if threading.current_thread() is threading.main_thread():  # Another's may be half built when it is looked at.
+            self._modules[module] = None
 
     def note_parent(self, parent: nn.Module, _name: str, child: nn.Module | None) -> None:
         """Lightning, for one, calls a model's parts and never the model."""
+        self.note_module(parent)
         if child is not None and self._parent_of(child) is None:
             self._parents[child] = weakref.ref(parent)
 
@@ -35,12 +49,18 @@ class Names:
         name: str | None = self._names.get(owner)
         return name
 
-    def adopt(self, module: nn.Module) -> list[Tensor]:
-        """Names the whole model that a module is part of, and returns the parameters that are new."""
+    def of_buffer(self, module: nn.Module, name: str) -> str:
+        return f"{self._roots[module]}{name}" if module in self._roots else f"{self.of(module)}.{name}"
+
+    def root_of(self, module: nn.Module) -> nn.Module:
         lineage = [module]
         while (parent := self._parent_of(lineage[-1])) is not None and not any(parent is seen for seen in lineage):
             lineage.append(parent)
-        root = _unwrapped(lineage[-1])
+        return _unwrapped(lineage[-1])
+
+    def adopt(self, module: nn.Module) -> list[Tensor]:
+        """Names the whole model that a module is part of, and returns the parameters that are new."""
+        root = self.root_of(module)
         label = type(root).__name__
         new = [(name, each) for name, each in root.named_parameters() if each not in self._names]
         prefix = ""
@@ -51,11 +71,16 @@ class Names:
                 prefix = f"{label}."
             else:
                 self._taken.update(name for name, _ in new)
+        self._roots.setdefault(root, prefix)
         for name, each in root.named_modules():
             self._names.setdefault(each, prefix + name if name else label)
         self._names.setdefault(module, label if _unwrapped(module) is root else type(module).__name__)
         self._owners.update({each: (weakref.ref(root), prefix) for _, each in new})
         return [self.add_parameter(each, prefix + name) for name, each in new]
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Of every model that has run, saved or not."""
+        return {prefix + name: each for root, prefix in self._roots.items() for name, each in root.named_buffers()}
 
     def buffers_beside(self, parameters: list[Tensor]) -> dict[str, Tensor]:
         """The buffers that are saved with the models that these parameters belong to."""

@@ -4,29 +4,25 @@ import base64
 import math
 import os
 import re
-import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import count
 from operator import attrgetter
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-import pairing
+from pairing.attach.callers import innermost_line
 from pairing.attach.tensors import plain_parts, tensors_in
 from pairing.compare.blocks import MAX_KEPT_BYTES, Block, BlockInput
 from pairing.compare.operators import Kind, Operator, View, allocates, is_collective
 from pairing.probe.digest import digest
-from pairing.probe.dispatch import OperatorMode
+from pairing.probe.dispatch import OperatorMode, arguments_by_name, lacks_dropout
 from pairing.probe.tensors import dtype_name, memory_of, unobserved
 
-_NOT_THE_USERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, pairing))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_TORCH = (os.path.dirname(torch.__file__) + os.sep,)
 _FLAGS = (
     "cuda.matmul.fp32_precision",
     "cuda.matmul.allow_bf16_reduced_precision_reduction",
@@ -129,8 +125,8 @@ class OperatorLog(OperatorMode):
         if not self._notes_lines:
             return None
         if node := torch._C._current_autograd_node():
-            return self._forward_lines.get(node._sequence_nr()) or _innermost_user_line()
-        line = _innermost_user_line()
+            return self._forward_lines.get(node._sequence_nr()) or innermost_line(_TORCH)
+        line = innermost_line(_TORCH)
         # Autograd has just made this operator's node, if it needs one.
         self._forward_lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
         return line
@@ -154,9 +150,10 @@ class _Call:
         self._is_repeatable = self.name.startswith("aten.") and not self.name.startswith("aten.lift_fresh")
 
         schema = operator._schema.arguments
-        self._given = {each.name: value for each, value in zip(schema, args, strict=False)} | kwargs
-        # Attention is marked as random, though without dropout it draws nothing.
-        self._lacks_dropout = any(each.name == "dropout_p" for each in schema) and not self._given.get("dropout_p")
+        self._given, self._lacks_dropout = (
+            arguments_by_name(operator, args, kwargs),
+            lacks_dropout(operator, args, kwargs),
+        )
         for place, argument in enumerate(schema):
             if argument.name not in self._given:
                 continue
@@ -229,14 +226,3 @@ class _Call:
 
 def _flags() -> dict[str, Any]:
     return {"threads": torch.get_num_threads()} | {name: attrgetter(name)(torch.backends) for name in _FLAGS}
-
-
-def _innermost_user_line() -> str | None:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        name = frame.f_code.co_filename
-        is_standard = name.startswith((_STANDARD_LIBRARY, "<frozen")) and "site-packages" not in name
-        if not (name.startswith(_NOT_THE_USERS) or is_standard):
-            return f"{name.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
-        frame = frame.f_back
-    return None

@@ -10,6 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NoReturn
 
+from pairing.compare.streams import TRACE_FORMAT
 from pairing.errors import USAGE_EXIT_CODE
 
 OPTIONS_VARIABLE = "PAIRING_WATCH"
@@ -22,6 +23,7 @@ class Pin(StrEnum):
     TORCH = "unseeded-torch"
     PYTHON = "unseeded-python"
     NUMPY = "unseeded-numpy"
+    CLOCK = "clock-seed"
     HASH = "hash-order"
     DATA = "data"
     MEMORY = "uninitialized-memory"
@@ -29,6 +31,17 @@ class Pin(StrEnum):
     THREADS = "threads"
     ENVIRONMENT = "environment"
     LEFTOVER = "leftover-state"
+
+
+class Compiled(StrEnum):
+    """How a launch treats `torch.compile`. All but the first are for reruns."""
+
+    AS_IS = "as is"
+    EAGER = "eager"
+    EAGER_FROM_OUTSIDE = "eager from outside"
+    """With just the probes that the compiled code has."""
+    BY_GRAPH = "by graph"
+    """Compiled, with a probe on the outputs of each graph."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +52,28 @@ class AttachOptions:
     """The last step to run,"""
     stop_from_process: int = 0
     """in all but a rank's first few processes."""
+    max_passes: int | None = None
+    """While it has made no optimizer: the last backward pass to run."""
     deterministic: bool = False
+    trace_format: int = TRACE_FORMAT
+    """It takes just the probes that a trace of this format holds."""
+    compare: list[str] = field(default_factory=list)
+    """Files that must be the same in every run."""
+    compiled: str = Compiled.AS_IS
+    logs_draws: bool = False
+    """Note the lines that draw from a generator, or seed one from the clock."""
+    reversed_listing: str = ""
+    """A line whose directory listings are to come in reverse."""
+    launched: float = 0
+    directory: str = ""
+    """Where the command starts."""
     pins: list[str] = field(default_factory=list)
     earlier_launches: list[float] = field(default_factory=list)
     """When the first launch and this one began. A file changed between the two is a leftover."""
     trace_to: list[list[int]] = field(default_factory=list)
     """The process, rank, step and ordinal of each probe to trace operators up to. They are all of one step."""
+    goes_on: bool = False
+    """Otherwise the launch ends there."""
     measure_against: str = ""
     """The folder of an earlier operator trace, to measure that probe's tensor against."""
     keep_block_of: str = ""
@@ -69,6 +98,14 @@ class AttachOptions:
     def connects(self) -> bool:
         """Whether its ranks talk to a coordinator."""
         return self.paired or bool(self.keep_block_of)
+
+    @property
+    def run_dir(self) -> Path:
+        return Path(self.folder, "run_dir")
+
+    def display(self, path: str) -> str:
+        """An absolute path as the user would write it, and the same in every launch."""
+        return path.replace(str(self.run_dir), "{run_dir}").removeprefix(self.directory + os.sep)
 
     @property
     def stop_file(self) -> Path:

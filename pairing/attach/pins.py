@@ -1,63 +1,70 @@
-"""Holds one source of nondeterminism still, in a rerun: a generator, the order of listings, or files that an earlier
-launch wrote. The runs under test are never pinned.
+"""Holds one source of nondeterminism still, in a rerun: a generator, or the order of listings.
+
+The runs under test are never pinned.
 """
 
-import errno
+import json
 import os
 import random
-import stat
 import sys
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from pairing.attach.callers import line_that_asked
+from pairing.attach.files import Listing
+from pairing.attach.imports import AfterImport
 from pairing.attach.options import AttachOptions, Pin
 
 
-class Listing:
-    """Stands in for what `os.scandir` returns."""
+def pin_before_torch(options: AttachOptions) -> None:
+    def on_numpy(module: ModuleType) -> None:
+        name, words, *rest = module.get_state()
+        pin_generator(
+            options, Pin.NUMPY, [name, words.tolist(), *rest], lambda state: module.set_state(tuple(state)), module.seed
+        )
 
-    def __init__(self, entries: "list[os.DirEntry[Any]]") -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "Iterator[os.DirEntry[Any]]":
-        return self
-
-    def __next__(self) -> "os.DirEntry[Any]":
-        return next(self._entries)
-
-    def __enter__(self) -> "Listing":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter(())
-
-
-def pin_before_torch(pins: Collection[str]) -> None:
-    if Pin.PYTHON in pins:
-        random.seed(0)
-    if Pin.NUMPY in pins:
-        with suppress(ImportError):
-            import numpy
-
-            numpy.random.seed(0)
-    if Pin.DATA in pins:
-        _sort_listings()
+    pin_generator(
+        options, Pin.PYTHON, random.getstate()[1], lambda words: random.setstate((3, tuple(words), None)), random.seed
+    )
+    AfterImport("numpy.random", on_numpy).__enter__()
+    if Pin.DATA in options.pins:
+        _order_listings(sorted)
         _seed_private_generators()
+    if options.reversed_listing:
+        _order_listings(
+            lambda entries, **_: entries[::-1] if line_that_asked() == options.reversed_listing else entries
+        )
 
 
-def _sort_listings() -> None:
+def pin_generator(
+    options: AttachOptions, pin: Pin, state: object, restore: Callable[[Any], object], seed: Callable[[int], object]
+) -> None:
+    """A pinned generator starts as it did in the first launch, so that a rerun can be compared with that launch.
+
+    A process is known there by its command line and its rank. If it is not found, any fixed start will do.
+    """
+    process = f"{sys.argv} {os.environ.get('RANK')}".replace(options.folder, "")
+    path = Path(options.folder).with_name(f"{pin}-{zlib.crc32(process.encode(errors='replace'))}.json")
+    if pin in options.pins:
+        restore(json.loads(path.read_text())) if path.exists() else seed(0)
+    elif not options.earlier_launches:
+        with suppress(FileExistsError), path.open("x") as file:
+            json.dump(state, file)
+
+
+def _order_listings(order: Callable[..., list[Any]]) -> None:
     listdir, scandir = os.listdir, os.scandir
 
-    def sorted_scandir(path: Any = ".") -> Listing:
+    def ordered_scandir(path: Any = ".") -> Listing:
         with scandir(path) as entries:
-            return Listing(sorted(entries, key=lambda entry: entry.name))
+            return Listing(order(list(entries), key=lambda entry: entry.name))
 
-    vars(os).update(listdir=lambda path=".": sorted(listdir(path)), scandir=sorted_scandir)
+    vars(os).update(listdir=lambda path=".": order(listdir(path)), scandir=ordered_scandir)
 
 
 def _seed_private_generators() -> None:
@@ -72,80 +79,3 @@ def _seed_private_generators() -> None:
         import numpy.random.bit_generator
 
         vars(numpy.random.bit_generator)["randbits"] = lambda _bits: next(seeds)
-
-
-_MOST_NAMED = 20
-_MOST_REMEMBERED = 100_000
-_NOT_STATE = ("/proc/", "/sys/", "/dev/")
-
-
-class Leftovers:
-    """Notices a launch reading what an earlier one wrote, and can hide such files from it."""
-
-    def __init__(self, options: AttachOptions, hide: bool) -> None:
-        self._opened: dict[str, None] = {}
-        self._judges_late = options.paired
-        self._hide, self._stat = hide, os.stat
-        self._scratch = os.path.dirname(options.folder)
-        if options.earlier_launches:
-            self._since, self._until = options.earlier_launches
-            sys.addaudithook(self._audit)
-            if hide:
-                self._hide_from_listings()
-
-    def read(self) -> list[str]:
-        """In a paired run, the files that it read and that a rerun would find changed."""
-        return list(filter(self._is_leftover, self._opened) if self._judges_late else self._opened)[:_MOST_NAMED]
-
-    def _is_leftover(self, path: object) -> bool:
-        if not isinstance(path, str | bytes | os.PathLike):
-            return False
-        name = os.path.abspath(os.fsdecode(path))
-        if name.startswith((self._scratch, *_NOT_STATE)) or "__pycache__" in name:
-            return False
-        try:
-            status = self._stat(name)
-        except (OSError, ValueError):
-            return False
-        return stat.S_ISREG(status.st_mode) and self._since <= status.st_mtime < self._until
-
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY or isinstance(arguments[0], int):
-            return
-        name = os.path.abspath(os.fsdecode(arguments[0]))
-        if os.path.exists(name) if self._judges_late else self._is_leftover(name):
-            if self._hide:
-                self._refuse(name)
-            if len(self._opened) < _MOST_REMEMBERED:
-                self._opened[name] = None
-
-    def _refuse(self, path: Any) -> None:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-
-    def _is_hidden(self, path: Any) -> bool:
-        """A leftover, or a folder of nothing else, such as `checkpoint-500`."""
-        try:
-            with self._scandir(path) as entries:
-                inside = [entry.path for _, entry in zip(range(1000), entries, strict=False)]
-        except OSError:
-            return self._is_leftover(path)
-        return bool(inside) and all(map(self._is_leftover, inside))
-
-    def _hide_from_listings(self) -> None:
-        """Nothing on disk is touched: the files are the user's."""
-        listdir, self._scandir = os.listdir, os.scandir
-
-        def hiding_stat(path: Any, **options: Any) -> os.stat_result:
-            if options.get("dir_fd") is None and self._is_leftover(path):
-                self._refuse(path)
-            return self._stat(path, **options)
-
-        def hiding_listdir(path: Any = ".") -> list[Any]:
-            names = listdir(path)
-            return names if isinstance(path, int) else [n for n in names if not self._is_hidden(os.path.join(path, n))]
-
-        def hiding_scandir(path: Any = ".") -> "Listing":
-            with self._scandir(path) as entries:
-                return Listing([each for each in entries if isinstance(path, int) or not self._is_hidden(each.path)])
-
-        vars(os).update(stat=hiding_stat, listdir=hiding_listdir, scandir=hiding_scandir)

@@ -14,10 +14,13 @@ from typing import Any, NoReturn
 import torch
 import torch.utils.deterministic
 
+from pairing.attach.draws import DrawLog
+from pairing.attach.files import Leftovers
 from pairing.attach.hooks import hooked
+from pairing.attach.observations import Observations
 from pairing.attach.operator_trace import OperatorTrace
 from pairing.attach.options import AttachOptions, Pin
-from pairing.attach.pins import Leftovers
+from pairing.attach.pins import pin_generator
 from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.signals import Signals
 from pairing.attach.sink import Join, Sink, rank_and_world
@@ -76,6 +79,12 @@ def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Sig
     stack.enter_context(hooked(lambda: sources[-1]))
     trace = stack.enter_context(OperatorTrace(options, rank_and_world()[0])) if options.trace_to else None
 
+    def place() -> tuple[int, int] | None:
+        return None if trace and trace.target else (rank_and_world()[0], sources[-1].step)
+
+    if options.logs_draws:
+        stack.enter_context(DrawLog(Observations(options.folder), place))
+
 
 class _Stop(BaseException):
     """Not an Exception, so that the function's own handlers let it through."""
@@ -109,8 +118,7 @@ def pin_torch(options: AttachOptions) -> None:
         torch.use_deterministic_algorithms(True, warn_only=not options.deterministic)
         # That would also fill new memory, which is a cause of its own.
         torch.utils.deterministic.fill_uninitialized_memory = options.deterministic  # type: ignore[attr-defined]
-    if Pin.TORCH in options.pins:
-        torch.manual_seed(0)
+    pin_generator(options, Pin.TORCH, torch.initial_seed(), torch.manual_seed, torch.manual_seed)
     if Pin.THREADS in options.pins:
         torch.set_num_threads(1)
         vars(torch)["set_num_threads"] = lambda _count: None

@@ -1,19 +1,20 @@
 """Notes what fed each probe of a paired script, so that a difference in that is never taken for a fault."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from xxhash import xxh3_64_intdigest
 
 from pairing.attach.generators import generator_states
 from pairing.attach.names import Names
-from pairing.attach.tensors import digest_in, tensors_in
+from pairing.attach.replicas import count_collectives
+from pairing.attach.tensors import digest_of_live, tensors_in
+from pairing.compare.streams import INNER_INPUTS
 from pairing.probe.keys import Call, Context, Phase, ProbeKey
 
 # The probes of these phases come in a row, with none of the script's code between them.
@@ -47,27 +48,28 @@ class ProvenanceLog:
         self, module: nn.Module, site: str, arguments: object, context: Context, is_outermost: bool
     ) -> None:
         attributes, add = vars(module), partial(self._add, is_no_grad := context.call is Call.NO_GRAD)
-        add("module inputs", site, context.inputs, _settings(arguments))
+        add("module inputs", site, context.inputs * is_outermost, _settings(arguments))
+        add(INNER_INPUTS, site, context.inputs)
         add("module settings", site, _settings({name: value for name, value in attributes.items() if name[0] != "_"}))
-        add("buffers", site, _digest([*module._buffers.values(), *attributes.values()]))
+        add("buffers", site, digest_of_live([*module._buffers.values(), *attributes.values()]))
         add("torch's settings", site, _torch_settings())
         # Once a pass, however often it generates.
         if is_outermost and (id(module), is_no_grad) not in self._models_seen:
             self._models_seen.add((id(module), is_no_grad))
-            add("weights", site, sorted((name, _digest([each])) for name, each in module.named_parameters()))
-        self._collectives_at_entry[site] = _count_collectives()
+            add("weights", site, sorted((name, digest_of_live([each])) for name, each in module.named_parameters()))
+        self._collectives_at_entry[site] = count_collectives()
 
     def before_update(self, optimizer: Optimizer, names: Names) -> None:
         for group in optimizer.param_groups:
             values = {name: value for name, value in group.items() if name != "params"}
-            settings = _settings(values), _digest(values.values())
+            settings = _settings(values), digest_of_live(values.values())
             for parameter in group["params"]:
                 name, state = names.of(parameter), list(optimizer.state.get(parameter, {}).values())
                 self._add(False, "optimizer settings", name, settings)
-                self._add(False, "weights", name, _digest([parameter]))
-                self._add(False, "optimizer state", name, _digest(tensors_in(state)))
+                self._add(False, "weights", name, digest_of_live([parameter]))
+                self._add(False, "optimizer state", name, digest_of_live(tensors_in(state)))
 
-    def add_probe(self, key: ProbeKey, call: Call) -> None:
+    def add_probe(self, key: ProbeKey, context: Context) -> None:
         if key.phase is not self._phase or key.phase not in _IN_A_ROW:
             self._generators = generator_states()
         is_loss = (key.phase, key.site) == (Phase.FORWARD, "loss")
@@ -77,10 +79,12 @@ class ProvenanceLog:
         before = self._collectives
         if key.phase is Phase.FORWARD:
             before = self._collectives_at_entry.get(key.site, before)
-        self._phase, self._collectives = key.phase, _count_collectives()
+        self._phase, self._collectives = key.phase, count_collectives()
         has_unseen_operands = is_loss or (key.phase is Phase.BACKWARD and not self._has_seen_a_loss)
         follows_collective = before is None or before != self._collectives
-        operands = self._operands[call is Call.NO_GRAD]
+        operands = self._operands[context.call is Call.NO_GRAD]
+        # For a pipeline's stage, the gradient that it is sent stands for the loss.
+        self._has_seen_a_loss |= key.phase is Phase.BACKWARD and context.is_received
         self._steps[key.step].append(
             ProbeProvenance(self._generators, operands, has_unseen_operands, follows_collective)
         )
@@ -106,12 +110,6 @@ class ProvenanceLog:
                 self._operands[index] = so_far | {kind: so_far.get(kind, 0) ^ digest}
 
 
-def _digest(values: Iterable[object]) -> int:
-    """FSDP frees the memory under tensors that it is not using."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    return digest_in(tensors, lambda part: part.untyped_storage().nbytes() > 0)
-
-
 def _settings(value: object, depth: int = 3) -> object:
     """The numbers and flags in a value. Text is left out, since paths and names may differ by node."""
     if isinstance(value, int | float):
@@ -134,14 +132,3 @@ def _torch_settings() -> tuple[object, ...]:
         [backends.mkldnn.enabled, backends.cudnn.enabled, backends.cudnn.benchmark],
         [backends.cuda.flash_sdp_enabled(), backends.cuda.mem_efficient_sdp_enabled()],
     )
-
-
-def _count_collectives() -> int | None:
-    """None where a backend does not count them."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return 0
-    try:
-        groups: Iterable[Any] = dist.distributed_c10d._world.pg_map
-        return sum(group._get_sequence_number_for_group() for group in groups)
-    except RuntimeError:
-        return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -64,3 +64,9 @@ def digest_in(value: object, wanted: Callable[[Tensor], bool] = lambda _: True) 
     """Over the tensors in a value, each on its own device. Call it unobserved."""
     parts = (part for tensor in tensors_in(value) for part in plain_parts(tensor))
     return xxh3_64_intdigest(array("Q", [digest(part) for part in parts if wanted(part)]))
+
+
+def digest_of_live(values: Iterable[object]) -> int:
+    """FSDP frees the memory under tensors that it is not using."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return digest_in(tensors, lambda part: part.untyped_storage().nbytes() > 0)

@@ -1,5 +1,6 @@
 """Runs a logged block again from its inputs, with no model, autograd or collective around it."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -93,7 +94,10 @@ class _Memory:
         self._storages = {name: each.clone() if name in self._written else each for name, each in self._inputs.items()}
         for operator in self._operators[:stop]:
             if operator.kind is Kind.COMPUTE:
-                self.run_one(operator, list(map(self._tensor, operator.inputs)))
+                results = self.run_one(operator, list(map(self._tensor, operator.inputs)))
+                sizes = zip(operator.outputs, results, strict=False)
+                if any(view.digest and each.numel() < math.prod(view.shape) for view, each in sizes):
+                    return  # A shape that depends on values has changed, so the rest of the log does not fit.
                 yield [self._tensor(view) for view in operator.outputs if view.digest]
 
     def run_up_to(self, position: int) -> list[Tensor]:

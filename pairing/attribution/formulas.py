@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pairing.probe.dispatch import arguments_by_name
+
 
 def formula_for(name: str) -> Callable[..., Any] | None:
     if name.startswith("_scaled_dot_product") and "attention" in name:
@@ -16,17 +18,13 @@ def formula_for(name: str) -> Callable[..., Any] | None:
     return _BY_NAME.get(name)
 
 
-def _by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {each.name: value for each, value in zip(operator._schema.arguments, args, strict=False)} | kwargs
-
-
 def _mean(_operator: Any, x: Tensor, dim: list[int] | None = None, keepdim: bool = False, **_: Any) -> Tensor:
     total = x.sum(dim, keepdim)
     return total / (x.numel() / max(total.numel(), 1))
 
 
 def _var_mean(operator: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    given = _by_name(operator, args, kwargs)
+    given = arguments_by_name(operator, args, kwargs)
     x, dim, keepdim = given["self"], given.get("dim"), given.get("keepdim", False)
     correction = given.get("correction", given.get("unbiased", 1))
     squares = (x - _mean(None, x, dim, keepdim=True)).square().sum(dim, keepdim)
@@ -42,7 +40,7 @@ def _norm(_operator: Any, x: Tensor, ord: float = 2, dim: Any = None, keepdim: b
 
 def _convolution(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
     """As a matmul of the input's windows."""
-    given = _by_name(operator, args, kwargs)
+    given = arguments_by_name(operator, args, kwargs)
     if given["transposed"]:
         raise NotImplementedError
     weight, groups, ndim = given["weight"], given["groups"], given["weight"].ndim - 2
@@ -70,7 +68,7 @@ def _for_each(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _adam(operator: Any, *args: Any, **kwargs: Any) -> None:
-    given = _by_name(operator, args, kwargs)
+    given = arguments_by_name(operator, args, kwargs)
     if given["amsgrad"] or given["maximize"] or given.get("grad_scale") is not None:
         raise NotImplementedError
     lr, beta1, beta2, decay = (given[name] for name in ("lr", "beta1", "beta2", "weight_decay"))
@@ -87,7 +85,7 @@ def _adam(operator: Any, *args: Any, **kwargs: Any) -> None:
 
 def _attention(operator: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """Every kind of fused attention names its arguments alike. The backward pass works from the saved results."""
-    given = _by_name(operator, args, kwargs)
+    given = arguments_by_name(operator, args, kwargs)
     query, scale = given["query"], given.get("scale") or given["query"].shape[-1] ** -0.5
     group = query.shape[1] // given["key"].shape[1]
     key, value = (given[name][:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for name in ("key", "value"))

@@ -1,8 +1,8 @@
 """From a probe that differed to the operator whose inputs are equal on both sides, and whose outputs are not."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice, product, zip_longest
 
 from pairing.attribution.progress import CLEAN_TRIES, Obstacle, Progress, Rank, Steps, ask, ask_one, both_sides
 from pairing.attribution.requests import (
@@ -18,7 +18,8 @@ from pairing.attribution.requests import (
     SendOperator,
 )
 from pairing.compare.blocks import MAX_KEPT_BYTES, Block
-from pairing.compare.operators import Kind, Operator, Origin, allocates, is_collective, origins
+from pairing.compare.operators import Kind, Operator, Origin, allocates, is_collective, origins, unequal_results
+from pairing.compare.streams import COMPILED
 from pairing.probe.keys import Role
 from pairing.store.attribution import IsolatedOperator
 
@@ -34,15 +35,20 @@ def isolate(progress: Progress) -> Steps[OperatorInputs | None]:
         captured = yield from _capture(progress, chunk)
         num_chunks = max(each.num_chunks for each in captured.values())
         seen = {rank: list(_origins(captured, rank)) for rank in progress.found.ranks}
-        arithmetic = [(rank, origin) for rank in seen for origin in seen[rank] if _is_arithmetic(origin)]
-        for rank, origin in arithmetic[:1]:
-            _name(progress, origin.operator, rank)
+        for rank, positions in islice(_arithmetic_differences(captured, seen), 1):
+            block = captured[Rank(Role.REFERENCE, rank)].block
+            assert block
+            _name(progress, block.operators[positions[Role.REFERENCE]], rank)
             holder = _holder(progress, captured, rank)
-            return (yield from ask_one(holder, SendOperator(position=origin.position), OperatorInputs))
+            return (yield from ask_one(holder, SendOperator(position=positions[holder.role]), OperatorInputs))
         _explain_another_difference(progress, captured, seen)
         chunk += 1
         if inputs := (yield from _repeat_blocks(progress, captured, CLEAN_TRIES * chunk // num_chunks)):
             return inputs
+    if progress.state.covered and COMPILED in progress.state.covered.notes and not progress.found.obstacle:
+        progress.store(
+            obstacle="its compiled code was run again eagerly, so no kernel that the compiler made was tried"
+        )
     return None
 
 
@@ -63,6 +69,18 @@ def _origins(captured: Mapping[Rank, Captured], rank: int) -> Iterable[Origin]:
     if not (ours and theirs) or ours.target.digest == theirs.target.digest:
         return ()
     return origins(ours.operators, theirs.operators, ours.target)
+
+
+def _arithmetic_differences(
+    captured: Mapping[Rank, Captured], seen: Mapping[int, list[Origin]]
+) -> Iterator[tuple[int, dict[Role, int]]]:
+    """Each as a rank, and the operator's position in either side's block. Those that led to the probe come first."""
+    for rank, listed in seen.items():
+        yield from ((rank, dict.fromkeys(Role, origin.position)) for origin in listed if _is_arithmetic(origin))
+    for rank in seen:
+        ours, theirs = (captured[each].block for each in both_sides(rank))
+        for positions in unequal_results(ours.operators, theirs.operators) if ours and theirs else ():
+            yield rank, dict(zip(Role, positions, strict=True))
 
 
 def _is_arithmetic(origin: Origin) -> bool:
@@ -162,7 +180,7 @@ def _computing(block: Block) -> list[int]:
 
 
 def _first_to_differ(block: Block, results: set[tuple[int, ...]]) -> int:
-    by_operator = zip(_computing(block), zip(*results, strict=True), strict=True)
+    by_operator = zip(_computing(block), zip_longest(*results), strict=False)
     return next(position for position, digests in by_operator if len(set(digests)) > 1)
 
 

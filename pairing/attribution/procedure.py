@@ -43,11 +43,11 @@ def attribution_due(state: RunState, step: int | None) -> Attribution | None:
 
 def _can_be_computed_again(state: RunState, divergence: Divergence, step: int | None) -> bool:
     mismatch = divergence.mismatch
-    if mismatch.desynchronized or mismatch.site == STAGE_CHECKSUM or mismatch.phase is Phase.INPUT:
+    if mismatch.site == STAGE_CHECKSUM or mismatch.phase is Phase.INPUT:
         return False
     if state.is_script:
         return mismatch.phase is not Phase.INIT
-    return mismatch.phase in _OF_THE_STATE or mismatch.step == step
+    return not mismatch.desynchronized and (mismatch.phase in _OF_THE_STATE or mismatch.step == step)
 
 
 def attribute(progress: Progress, trace: Trace | None) -> Steps[None]:

@@ -58,7 +58,9 @@ class Replay:
                     checksum += checksum_of([pair.reference]) if pair.reference else 1
                 tallies.count(pair)
                 is_in_place = pair.reference and pair.reference.ordinal == pair.ordinal
-                self.took_another_path |= pair.is_desynchronized or not is_in_place
+                # A wrong value can change the shape in question, as when it sends a token to another expert.
+                is_reshaped = pair.is_desynchronized and not (pair.suspect and self._is_in_question(pair.suspect))
+                self.took_another_path |= is_reshaped or bool(pair.only_on) or not is_in_place
             if tallies.first:
                 firsts.append(tallies.first)
         self.checksums.append(checksum % 2**64)

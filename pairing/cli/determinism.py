@@ -1,12 +1,13 @@
 """`pairing check`, `pairing record` and `pairing verify`"""
 
+import re
 import shlex
 import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter, validators
+from cyclopts import Parameter
 
 from pairing.cli.flags import GROUPS, JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
 from pairing.config.job import updated
@@ -29,7 +30,7 @@ def check(
     """
     from pairing.cli import terminal
     from pairing.determinism.check import check_determinism
-    from pairing.determinism.diagnosis import MAX_RERUNS
+    from pairing.determinism.reruns import MAX_RERUNS
     from pairing.determinism.subjects import Command
 
     terminal.configure_logs()
@@ -45,6 +46,7 @@ def record(
     *,
     trace: Path,
     deterministic: bool = False,
+    compare: tuple[str, ...] = (),
     flags: JobFlags = JOB,
     config: ConfigFlag = None,
     output: OutputFlags = OUTPUT,
@@ -55,6 +57,7 @@ def record(
     Args:
         trace: The new file to write.
         deterministic: Turn on torch's deterministic algorithms in the command, now and at each verify.
+        compare: A file that the command writes, and that must be the same at each verify. Repeatable.
     """
     from pairing.cli import terminal
     from pairing.compare.trace import Manifest, check_traceable, check_writable
@@ -64,9 +67,11 @@ def record(
     check_traceable(job)
     terminal.preflight(job, command, paired=False, most_launches=1)
     check_writable(trace)
+    if compare and not command:
+        raise UsageError("--compare is for a command's files; the built-in job writes none")
     if deterministic and not command:
         terminal.log.warning("--deterministic has no effect without a command: the built-in job is deterministic")
-    manifest = Manifest(job=job, command=command, deterministic=deterministic)
+    manifest = Manifest(job=job, command=command, deterministic=deterministic, compare=compare)
     journal = traces.record(trace, manifest, output.out, tuple(sys.argv[1:]), terminal.progress)
     if trace.exists():
         terminal.log.info("trace written", trace=str(trace), bytes=trace.stat().st_size)
@@ -76,7 +81,9 @@ def record(
 def verify(
     *,
     trace: Path,
-    step_offset: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
+    step_offset: str = "0",
+    compare: tuple[str, ...] = (),
+    strict: bool = False,
     vary: tuple[str, ...] = (),
     flags: JobFlags = JOB,
     output: OutputFlags = OUTPUT,
@@ -86,35 +93,47 @@ def verify(
 
     Args:
         trace: A file from `pairing record`.
-        step_offset: The command resumes from the recorded run's state after this step.
+        step_offset: The command resumes from the recorded run's state after this step. auto finds it by the weights.
+        compare: A file that the command writes, and that must be the same as when it was recorded. Repeatable.
+        strict: A warning about the script gives `diverged`.
         vary: A difference in environment that must not matter, such as OMP_NUM_THREADS or torch. Repeatable.
     """
     from pairing.cli import terminal
     from pairing.compare.trace import check_traceable, open_trace
     from pairing.determinism.traces import verify_command, verify_job
+    from pairing.determinism.warnings import MAX_LISTINGS_TRIED
     from pairing.store.events import RunKind, Started
 
-    stored = open_trace(trace)
+    if not re.fullmatch(r"\+?\d+|auto", step_offset := step_offset.strip().lower()):
+        raise UsageError(f"--step-offset {step_offset}: give a step from 0, or auto")
+    stored, offset = open_trace(trace), None if step_offset == "auto" else int(step_offset)
     recorded = stored.manifest
     if recorded.command and not command:
         raise UsageError(
             f"{trace} is of a command, which is never run from a file; add: -- {shlex.join(recorded.command)}"
         )
-    if not recorded.command and (command or step_offset):
-        raise UsageError(f"{trace} is of the built-in job, so it takes no command and no --step-offset")
+    if not recorded.command and (command or offset != 0 or compare):
+        raise UsageError(f"{trace} is of the built-in job, so it takes no command, --step-offset or --compare")
     preset = (job := flags.given()).preset
     if not command:
         not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
         job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True))
     check_traceable(job)
-    terminal.preflight(job, command, paired=False, most_launches=2)
+    terminal.preflight(job, command, paired=False, most_launches=1 + MAX_LISTINGS_TRIED)
     if preset:
         terminal.log.warning("--preset has no effect on verify: the trace decides the job and its length")
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(
-        kind=RunKind.VERIFY, job=job, vary=names, command_line=tuple(sys.argv[1:]), trace_injected=recorded.job.inject
+        kind=RunKind.VERIFY,
+        job=job,
+        vary=names,
+        strict=strict,
+        command_line=tuple(sys.argv[1:]),
+        trace_injected=recorded.job.inject,
     )
     if command:
-        again = recorded.model_copy(update={"job": job, "command": command})
-        return terminal.conclude(verify_command(stored, started, output.out, again, step_offset), output)
+        again = recorded.model_copy(
+            update={"job": job, "command": command, "compare": tuple(dict.fromkeys(recorded.compare + compare))}
+        )
+        return terminal.conclude(verify_command(stored, started, output.out, again, offset), output)
     return terminal.conclude(verify_job(stored, started, output.out, terminal.progress), output)

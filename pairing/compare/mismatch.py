@@ -50,6 +50,8 @@ class Mismatch(Record):
     only_on: Role | None = None
     reference_ordinal: int | None = None
     is_received: bool = False
+    is_saved: bool = False
+    """No probe, but a file that the script wrote, or a tensor in one."""
     inputs_equal: bool | None = None
     difference: Difference | None = None
     fetch_failed: bool = False
@@ -99,7 +101,8 @@ class Divergence:
 
     def __str__(self) -> str:
         ranks = f"rank {self.rank}" if self.rank is not None else f"{len(self.ranks)} ranks together"
-        return f"step {self.mismatch.step}, {ranks}, {self.mismatch.phase} {self.mismatch.site}"
+        mismatch = self.mismatch
+        return f"step {mismatch.step}, {ranks}, {'saved' if mismatch.is_saved else mismatch.phase} {mismatch.site}"
 
 
 def first_divergence(mismatches: Iterable[Mismatch]) -> Divergence | None:

@@ -147,6 +147,32 @@ def origins(ours: Sequence[Operator], theirs: Sequence[Operator], target: View) 
             yield found
 
 
+def unequal_results(ours: Sequence[Operator], theirs: Sequence[Operator]) -> Iterator[tuple[int, int]]:
+    """The positions of calls that are the same in all but their results, wherever in the logs they are.
+
+    A wrong value may have sent one run down another path, and then the logs cannot be read side by side.
+    """
+
+    def call(each: Operator) -> str:
+        return repr(
+            (
+                each.name,
+                [view.digest for view in each.inputs],
+                _layouts(each),
+                each.arguments,
+                each.flags,
+                each.generator,
+            )
+        )
+
+    positions = {call(each): position for position, each in enumerate(theirs) if each.kind is Kind.COMPUTE}
+    for position, each in enumerate(ours):
+        if (other := positions.get(call(each))) is not None:
+            outputs = zip(each.outputs, theirs[other].outputs, strict=False)
+            if any(a.digest and b.digest and a.shape == b.shape and a.digest != b.digest for a, b in outputs):
+                yield position, other
+
+
 def _last_to_differ(ours: Sequence[Operator], theirs: Sequence[Operator], memory: int, before: int) -> Origin | None:
     for position in range(before - 1, -min(len(ours), len(theirs)) - 1, -1):
         one, other = ours[position], theirs[position]

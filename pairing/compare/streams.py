@@ -1,29 +1,38 @@
 """One process's probes as JSON Lines: the inside of a trace. It needs only the standard library.
 
 The first line describes the process, and the last how it ended. Each line between holds a run of probes,
-or closes a step. A run leaves out its keys if they repeat the run before.
+or closes a step. A run leaves out its keys if they repeat the run before. A script's stream also has lines for
+its state, for what it saves and, while it has no optimizer, for each backward pass.
 """
 
 import json
+import math
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pairing.compare.state import Item, Moment, State
 from pairing.probe.keys import Call, Context, Phase, Probe, ProbeKey
 
 _LONGEST_RUN = 4096
 _LONGEST_LINE = 16 << 20
 OPEN_SUFFIX = ".open"
 TRACE_FORMAT = 2
-"""Format 1 does not say which calls had no gradients, and its checksum of a shape also covers the key."""
+"""Format 1 has fewer probes and no state. It does not say which calls had no gradients, and its checksum of a shape
+also covers the key.
+"""
 SCRIPT = "script"
 """The entry of a watched process's environment that holds a digest of its main file."""
 MODULE = "module "
 """Begins the names, among its software, of the modules that are not installed packages."""
+COPY, GRAPH = " (copy)", "compiled graph "
+"""The end of the site of a parameter that is updated by hand, and the start of a compiled graph's."""
+COMPILED = "code under torch.compile was compared from outside only: its inputs, outputs and gradients"
+INNER_INPUTS = "the tensors passed between modules"
 
 Folder = Path | zipfile.Path
 
@@ -32,6 +41,14 @@ class StreamId(NamedTuple):
     process: int
     """A shell wrapper may run several processes, one after another, as the same rank."""
     rank: int
+
+
+class Save(NamedTuple):
+    file: str
+    source: str | None
+    step: int | None
+    """None if another thread made it."""
+    digests: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -77,6 +94,15 @@ class StreamWriter:
         self._run.append(probe)
         if len(self._run) == _LONGEST_RUN:
             self.flush()
+
+    def add_state(self, step: int, moment: Moment, changed: State) -> None:
+        self._write({"state": [step, moment, [[*key, value] for key, value in changed.items()]]})
+
+    def add_save(self, save: Save) -> None:
+        self._write({"saved": save})
+
+    def add_pass(self, loss: float | None) -> None:
+        self._write({"pass": loss})
 
     def end_step(self, end: StepEnd) -> None:
         self.flush()
@@ -134,7 +160,21 @@ class Stream:
                     yield Probe(key, line["ordinal"] + offset, elements, signature, digest, context)
 
     def step_ends(self) -> Iterator[StepEnd]:
-        return (StepEnd(**json.loads(line)["step_end"]) for line in self._lines() if line.startswith(b'{"step_end"'))
+        return (StepEnd(**each) for each in self._entries("step_end"))
+
+    def saves(self) -> Iterator[Save]:
+        return map(Save._make, self._entries("saved"))
+
+    def pass_losses(self) -> Iterator[float | None]:
+        return self._entries("pass")
+
+    def state_at(self, step: float = math.inf, moment: Moment = Moment.END) -> State:
+        so_far = takewhile(lambda entry: (entry[0], entry[1]) <= (step, moment), self._entries("state"))
+        return {(Item(item), name): value for *_, changed in so_far for item, name, value in changed}
+
+    def _entries(self, kind: str) -> Iterator[Any]:
+        start = f'{{"{kind}"'.encode()
+        return (json.loads(line)[kind] for line in self._lines() if line.startswith(start))
 
     def _lines(self) -> Iterator[bytes]:
         with self._path.open("rb") as file:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from pydantic import Field
+
 from pairing.compare.mismatch import Record
 from pairing.compare.streams import TRACE_FORMAT, Stream, StreamId, read_streams
 from pairing.config.job import Job
@@ -27,6 +29,10 @@ class Manifest(_Version):
     """For the record only: a command that comes from a file is never run."""
     deterministic: bool = False
     num_streams: int = 0
+    files: dict[str, str] = Field(default_factory=dict)
+    """The digests of those that the command wrote."""
+    compare: tuple[str, ...] = ()
+    """Those that must be the same."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ def open_trace(path: Path) -> Trace:
         trace = Trace(manifest, read_streams(zipfile.Path(archive)), path)
         is_whole = len(trace.streams) == trace.manifest.num_streams > 0
         if not is_whole or not all(
-            stream.ending and sum(1 for _ in chain(stream, stream.step_ends())) for stream in trace.streams.values()
+            stream.ending and sum(1 for _ in chain(stream, stream.step_ends(), stream.saves(), stream.state_at()))
+            for stream in trace.streams.values()
         ):
             raise ValueError("a stream is missing or unfinished")
     except UsageError:

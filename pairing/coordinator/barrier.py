@@ -63,7 +63,11 @@ class StepBarrier:
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._ranks)
+        return bool(self._ranks) and self._ready == self._ranks
+
+    def missing_ranks(self) -> list[tuple[Role, int | None]]:
+        """Those of a script that have not joined, once another has."""
+        return [(each.role, each.rank) for each in sorted(self._ranks - self._ready, key=lambda each: each.rank or 0)]
 
     def is_waiting(self, peer_id: PeerId) -> bool:
         """Whether a rank has done its part, and only waits for a decision."""
@@ -129,7 +133,7 @@ class StepBarrier:
         self._journal.record(Ended(cut_short=interruption or self._why_stopped))
 
     def _gather(self, stage: str, peer_id: PeerId, body: object, then: Callable[[dict[PeerId, Any]], None]) -> None:
-        if peer_id not in self._ranks:
+        if peer_id not in self._ready or not self._ranks:
             raise ValueError("a report came before the handshake")
         self._arrived[stage][peer_id] = body
         if len(self._arrived[stage]) == len(self._ranks):
@@ -148,6 +152,12 @@ class StepBarrier:
         expected = {PeerId(role, rank) for role in self._state.kind.roles for rank in range(joined.num_ranks)}
         if self._state.handshake.differences(in_job):
             self.end("the sides run different jobs")
+        elif self._state.is_script:
+            # A pipeline's later stage has its first probe only once the earlier one has run. So each pair starts alone.
+            self._ranks, self._began = expected, time.monotonic()
+            if self._ready.issuperset(pair := [PeerId(role, peer_id.rank) for role in Role]):
+                for each in pair:
+                    self._router.connections[each].post(pb.Message(decision=pb.Decision()))
         elif self._ready == expected:
             self._ranks, self._began = expected, time.monotonic() - self._state.training.stepping_seconds
             self._tell_ranks(pb.Decision())

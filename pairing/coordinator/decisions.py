@@ -53,7 +53,7 @@ def order_inspection(state: RunState, step: int, *, differs: bool) -> Decision |
     if not (differs and (first := findings.first)):
         return None
     if state.is_script:
-        is_fresh = not findings.provenance and not first.mismatch.desynchronized and first.mismatch.step >= step - 1
+        is_fresh = not findings.provenance and not first.mismatch.only_on and first.mismatch.step >= step - 1
         return _about(first.firsts, Decision.INSPECT) if is_fresh else None
     # A state check goes with every replay, and with as many mismatches again that are not replayed.
     replayed, checked = ({each.step for each in events} for events in (findings.replays, findings.state_checks))
@@ -65,7 +65,7 @@ def order_inspection(state: RunState, step: int, *, differs: bool) -> Decision |
 def order_reruns(state: RunState) -> Decision | None:
     """After a paired script has ended: what both workers are to run again, if anything."""
     first = state.findings.first
-    if not (state.is_script and first and state.job.max_replays) or first.mismatch.desynchronized:
+    if not (state.is_script and first and state.job.max_replays):
         return None
     return _about(first.mismatches, Decision.REPLAY, times=state.job.reruns)
 

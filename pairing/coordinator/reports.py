@@ -13,6 +13,7 @@ from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import to_tally
 from pairing.store.events import Replayed, Step
+from pairing.store.from_streams import total_loss
 
 T = TypeVar("T")
 Reports = dict[PeerId, pb.Report]
@@ -24,8 +25,8 @@ def of_side(role: Role, messages: Mapping[PeerId, T]) -> list[T]:
 
 
 def losses_of(computed: Reports) -> dict[Role, float]:
-    shares = {role: [each.loss for each in of_side(role, computed) if each.HasField("loss")] for role in Role}
-    return {role: sum(losses) for role, losses in shares.items() if losses}
+    shares = {role: [each.loss if each.HasField("loss") else None for each in of_side(role, computed)] for role in Role}
+    return {role: loss for role in Role if (loss := total_loss(shares[role])) is not None}
 
 
 def check_checksums(reports: Reports) -> Iterator[Mismatch]:

@@ -21,12 +21,13 @@ from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import ALL_PROBES
 from pairing.report.summary import headline
-from pairing.store.events import Covered, Failed, Sized
+from pairing.store.events import BackwardPasses, Covered, Failed, Sized, Warned, parse_event
 from pairing.store.folder import Journal
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 
 log = structlog.get_logger()
+_FROM_WORKERS = BackwardPasses | Covered | Warned
 _SHUTDOWN_SECONDS = 3
 _GRACE_SECONDS = 5
 _GRACE_SECONDS_AT_START = 30
@@ -61,8 +62,8 @@ class WorkerSupervisor:
             self.barrier.on_message(peer_id, message)
         elif message.HasField("exit"):
             self._on_exit(peer_id, message.exit)
-        elif message.HasField("event"):
-            self._journal.record(Covered.model_validate_json(message.event))
+        elif message.HasField("event") and isinstance(event := parse_event(message.event), _FROM_WORKERS):
+            self._journal.record(event)
         elif message.HasField("replayed"):
             self._on_rerun(peer_id, message.replayed)
         else:

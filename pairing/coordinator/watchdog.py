@@ -22,12 +22,14 @@ class Watchdog:
     def __init__(self, router: Router, barrier: StepBarrier, state: RunState, options: ServerOptions) -> None:
         self._router, self._barrier, self._state = router, barrier, state
         self._timeout, self._reconnect = parse_duration(options.timeout), parse_duration(options.reconnect)
-        self._awake = time.monotonic()
+        self._awake, self._loading_seconds = time.monotonic(), 0.0
 
     def allow_for_own_pause(self) -> None:
         """A coordinator that was frozen has heard nothing meanwhile, and that is no worker's fault."""
         now = time.monotonic()
         paused, self._awake = now - self._awake, now
+        if not (self._router.missing_roles() or self._barrier.has_begun):
+            self._loading_seconds += paused
         if paused > max(self._timeout, _SILENT_SECONDS):  # The workers have given up, or are about to.
             self._barrier.end(f"the coordinator itself was frozen for {paused:.0f} s, longer than --timeout")
         elif paused > HEARTBEAT_SECONDS:
@@ -82,9 +84,20 @@ class Watchdog:
     def _stuck(self, limit: float) -> Failed | None:
         barrier, idle = self._barrier, time.monotonic() - self._router.progressed
         is_loading = not any(connection.progress for connection in self._needed()) or not self._needs_ranks()
+        allowance = _LOADING_SECONDS * is_loading
+        if self._state.is_script:  # A rank has joined, and may be waiting. A rerun takes as long to load as that did.
+            allowance = 0
+            limit += 2 * self._loading_seconds * (not self._needs_ranks())
         limit += barrier.attribution.seconds_granted
-        if idle <= max(limit, _LOADING_SECONDS * is_loading) or not self._needed():
+        if idle <= max(limit, allowance) or not self._needed():
             return None
+        for role, rank in barrier.missing_ranks():
+            return Failed(
+                failure=Failure.STALLED,
+                role=role,
+                rank=rank,
+                detail=f"has not come to its first probe, and others have waited for {idle:.0f} s",
+            )
         # The others are waiting for the rank that is furthest behind.
         last = min(self._needed(), key=lambda each: (each.is_worker, barrier.is_waiting(each.peer_id), each.progress))
         return _failed(Failure.STALLED, last, f"has made no progress for {idle:.0f} s")

@@ -4,172 +4,209 @@ A cause is confirmed only if a rerun as it is shows the divergence again, and on
 pinned does not. The pin then stays, and the search goes on to the next divergence.
 """
 
-import json
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from pairing.attach.launcher import Outcome
-from pairing.attach.options import AttachOptions, Pin
-from pairing.compare.mismatch import Difference
-from pairing.compare.operators import Origin, allocates, origins, read_operators, target_file
-from pairing.determinism.subjects import Runs, Subject
+from pairing.attach.observations import Seen, read_observations
+from pairing.attach.options import AttachOptions, Compiled, Pin
+from pairing.compare import generators
+from pairing.compare.operators import Origin, allocates
+from pairing.compare.state import Item, entries
+from pairing.compare.streams import StreamId
+from pairing.determinism import causes, placing
+from pairing.determinism.causes import cause
+from pairing.determinism.explanation import Explanation
+from pairing.determinism.reruns import Reruns, is_gone, up_to
+from pairing.determinism.subjects import Runs, last_step_of
 from pairing.probe.keys import Phase, Role
-from pairing.store.events import Cause, Diagnosed
+from pairing.store.events import Cause, Diagnosed, RunKind
 from pairing.store.from_streams import StreamMismatch
 
-MAX_RERUNS = 60
-
-_EXPLANATIONS: dict[str, tuple[str, str]] = {
-    Pin.TORCH: ("torch's generator is used before it is seeded", "call torch.manual_seed(0) before building the model"),
-    Pin.PYTHON: ("Python's random module is used before it is seeded", "call random.seed(0) at the start"),
-    Pin.NUMPY: ("NumPy's global generator is used before it is seeded", "call numpy.random.seed(0) at the start"),
-    Pin.HASH: ("the order of a set, or a string's hash, changes the result", "sort it, or set PYTHONHASHSEED=0"),
-    Pin.DATA: ("the input differs between runs", "sort directory listings, and seed every private generator"),
-    Pin.MEMORY: ("memory is read before it is written", "use torch.zeros in place of torch.empty, or fill it"),
-    Pin.OPERATOR: (
-        "an operator's result depends on timing",
-        "call torch.use_deterministic_algorithms(True) at the start",
-    ),
-    Pin.THREADS: ("the result depends on the CPU threads", "fix their number with torch.set_num_threads(N)"),
-    Pin.ENVIRONMENT: ("a variable named in --vary changes the result", "keep it out of the computation, or fix it"),
-    Pin.LEFTOVER: ("a run reads what an earlier one wrote", "give each run a fresh folder, such as {run_dir}"),
-    "recomputation": (
-        "a checkpointed block gives other values when it is recomputed, so its gradients are wrong",
-        "keep preserve_rng_state=True, and keep other randomness and changing state out of the block",
-    ),
-    "unknown": ("the cause was not found", "look for clocks, process ids, threads and outside state at that line"),
-}
-
-
-def cause(kind: str, confirmed: bool, evidence: str = "") -> Cause:
-    detail, fix = _EXPLANATIONS[kind]
-    return Cause(kind=kind, detail=f"{detail} ({evidence})" if evidence else detail, confirmed=confirmed, fix=fix)
+_PIN_OF = {generators.TORCH: Pin.TORCH, generators.PYTHON: Pin.PYTHON, generators.NUMPY: Pin.NUMPY}
+# These say more than that a variable named in --vary matters.
+_SEEN_IN_STATE = (causes.GENERATOR_STATE, causes.ARRIVAL_ORDER, causes.DATA_POSITION, causes.RECOMPUTATION)
 
 
 def first_guess(divergence: StreamMismatch, runs: Runs) -> Diagnosed:
-    """What can be said with no rerun."""
+    """What can be said with no rerun. A difference in state may have an earlier cause, so it is not yet confirmed."""
     if divergence.recomputed:
-        guess = cause("recomputation", confirmed=True)
+        stream = runs.first.streams.get(StreamId(divergence.process, divergence.mismatch.rank))
+        buffer = next(iter(entries(stream.state_at(), Item.REWRITTEN)), None) if stream else None
+        guess = cause(causes.RECOMPUTATION, True, f"it writes the buffer {buffer} twice" if buffer else "")
     elif runs.other and runs.other.leftovers:
         guess = cause(Pin.LEFTOVER, False, runs.other.leftovers[0])
-    elif divergence.mismatch.phase is Phase.INPUT:
-        guess = cause(Pin.DATA, False)
+    elif in_state := Explanation(runs.pair(), divergence, RunKind.CHECK).causes():
+        guess = in_state[0].model_copy(update={"confirmed": False})
     else:
-        guess = cause("unknown", False)
-    return Diagnosed(mismatch=divergence.mismatch, cause=guess)
+        guess = cause(Pin.DATA if divergence.mismatch.phase is Phase.INPUT else causes.UNKNOWN, False)
+    return Diagnosed(mismatch=divergence.mismatch, cause=guess, source=divergence.source)
 
 
-@dataclass
-class Diagnosis:
-    subject: Subject
-    attach: AttachOptions
-    number: int
-    """Of the run that differed from the first."""
-    deadline: float
-    num_reruns: int = 0
+def diagnose(runs: Runs, attach: AttachOptions, reruns: Reruns) -> Iterator[Diagnosed]:
+    """If it is cut short, what it has learned so far comes last."""
+    while divergences := runs.pair(attach.stop_after).first_divergence():
+        # Reruns stop before the end of the script, where it saves and uploads, unless what it saves is in question.
+        last_step = attach.stop_after or (None if runs.pair().output_mismatches() else last_step_of(runs.first))
+        attach = replace(attach, stop_after=last_step, stop_from_process=divergences[0].process)
+        search = _Search(divergences[0], runs, attach, reruns)
+        try:
+            search.run()
+        except TimeoutError:
+            yield from search.findings("the budget for reruns ran out")
+            return
+        except KeyboardInterrupt:
+            yield from search.findings("the search was interrupted")
+            raise
+        yield from search.findings()
+        if not search.pins or search.has_cleared_the_rest:
+            return
+        attach = replace(attach, pins=[*attach.pins, *search.pins])
+        try:
+            runs = reruns.both(attach, "looking for a further cause")
+        except TimeoutError:
+            return
 
-    def diagnose(self, runs: Runs) -> Iterator[Diagnosed]:
-        while divergences := runs.pair(self.attach.stop_after).first_divergence():
-            divergence, self._found = divergences[0], first_guess(divergences[0], runs)
-            try:
-                pins = self._explain(divergence, runs)
-            except TimeoutError:
-                yield self._remark("the budget for reruns ran out")
-                return
-            if not pins:
-                yield self._found
-                return
-            for pin in pins:
-                evidence = runs.other.leftovers[0] if pin is Pin.LEFTOVER and runs.other else ""
-                yield self._found.model_copy(update={"cause": cause(pin, True, evidence)})
-            last_step = self.attach.stop_after or _last_step(runs)
-            pinned = [*self.attach.pins, *pins]
-            self.attach = replace(self.attach, pins=pinned, stop_after=last_step, stop_from_process=divergence.process)
-            try:
-                runs = self._rerun(self.attach)
-            except TimeoutError:
-                return
 
-    def _explain(self, divergence: StreamMismatch, runs: Runs) -> list[Pin]:
-        """The fewest pins that remove a divergence. It adds what else it learns to `_found`."""
-        if divergence.recomputed:
-            return []
-        attach = replace(self.attach, stop_after=divergence.mismatch.step, stop_from_process=divergence.process)
+class _Search:
+    """For the cause of one divergence."""
+
+    def __init__(self, divergence: StreamMismatch, runs: Runs, attach: AttachOptions, reruns: Reruns) -> None:
+        self.pins: list[Pin] = []
+        self.has_cleared_the_rest = False
+        self._divergence, self._runs, self._reruns = divergence, runs, reruns
+        self._onwards, self._attach = attach, up_to(divergence, attach)
+        self._found, self._remarks = first_guess(divergence, runs), list[str]()
+
+    def run(self) -> None:
+        if self._divergence.recomputed or self._try_hiding_leftovers() or self._try_generators():
+            return
+        if self._runs.first.is_compiled and not self._divergence.mismatch.is_saved:
+            self._look_inside_compiled_code()
+        self._try_pins()
+
+    def findings(self, *remarks: str) -> Iterator[Diagnosed]:
+        for each in map(self._cause_of, self.pins) if self.pins else [self._found.cause]:
+            detail = "; ".join([each.detail, *self._remarks, *remarks])
+            yield self._found.model_copy(update={"cause": each.model_copy(update={"detail": detail})})
+
+    def _cause_of(self, pin: Pin) -> Cause:
+        if pin is Pin.ENVIRONMENT and self._found.cause.kind in _SEEN_IN_STATE:
+            return self._found.cause.model_copy(update={"confirmed": True})
+        found = cause(pin, True, self._runs.other.leftovers[0] if pin is Pin.LEFTOVER and self._runs.other else "")
+        if pin is Pin.DATA and read_observations(self._runs.first.folder, Seen.LISTED):
+            return found.model_copy(update={"fix": f"sort directory listings, and {found.fix}"})
+        return found
+
+    def _learn(self, **fields: object) -> None:
+        self._found = self._found.model_copy(update=fields)
+
+    def _pinned(self, *pins: Pin) -> AttachOptions:
+        return replace(self._attach, pins=[*self._attach.pins, *pins])
+
+    def _try_hiding_leftovers(self) -> bool:
+        """Later launches may all resume alike, so only the first run shows what a fresh start gives."""
         if self._found.cause.kind == Pin.LEFTOVER:
-            # Later launches may all resume alike, so only the first run shows what a fresh start gives.
-            attach = replace(attach, pins=[*attach.pins, Pin.LEFTOVER])
-            if _is_gone(divergence, Runs(runs.first, self._launch(self.number, attach), self.number)):
-                return [Pin.LEFTOVER]
+            self._attach = self._pinned(Pin.LEFTOVER)
+            fresh = self._reruns.against(self._runs.first, self._attach, "hiding what earlier launches wrote")
+            self.pins = [Pin.LEFTOVER] * is_gone(self._divergence, fresh)
+        return bool(self.pins)
 
-        recurs, blamed = self._trace_operators(divergence, attach)
-        if not recurs:
-            self._remark("it did not recur in a rerun")
-            return []
-
-        def is_removed_by(pins: list[Pin]) -> bool:
-            return _is_gone(divergence, self._rerun(replace(attach, pins=[*attach.pins, *pins])))
-
-        candidates: list[Pin] = [pin for pin in self.subject.pins if pin not in attach.pins and pin is not Pin.LEFTOVER]
-        candidates.sort(key=lambda pin: pin not in _likely(blamed))
-        if pins := fewest_that_suffice(candidates, is_removed_by):
-            return pins
-        if candidates:
-            self._remark("no pin removes it")
-        return []
-
-    def _remark(self, remark: str) -> Diagnosed:
-        guess = self._found.cause
-        remarked = guess.model_copy(update={"detail": f"{guess.detail}; {remark}"})
-        self._found = self._found.model_copy(update={"cause": remarked})
-        return self._found
-
-    def _trace_operators(self, divergence: StreamMismatch, attach: AttachOptions) -> tuple[bool, Origin | None]:
-        """Whether the divergence comes again with nothing more pinned, and which operator begins it."""
-        mismatch = divergence.mismatch
-        if not mismatch.desynchronized:
-            first, later = (
-                [divergence.process, mismatch.rank, mismatch.step, mismatch.ordinal_on(role)] for role in Role
-            )
-            ours = self._launch(1, replace(attach, trace_to=[first])).folder
-            theirs = self._launch(self.number, replace(attach, trace_to=[later], measure_against=str(ours))).folder
-            if all(target_file(folder, mismatch.rank).exists() for folder in (ours, theirs)):
-                (our_log, right), (their_log, wrong) = (read_operators(each, mismatch.rank) for each in (ours, theirs))
-                if right.digest != wrong.digest:
-                    blamed = next(origins(our_log, their_log, right), None)
-                    measured = json.loads(target_file(theirs, mismatch.rank).read_text()).get("difference")
-                    difference = measured and Difference.model_validate(measured)
-                    self._found = self._found.model_copy(update={"difference": difference, **_place(blamed)})
-                    return True, blamed
-        return not _is_gone(divergence, self._rerun(attach)), None
-
-    def _rerun(self, attach: AttachOptions) -> Runs:
-        return Runs(self._launch(1, attach), self._launch(self.number, attach), self.number)
-
-    def _launch(self, number: int, attach: AttachOptions) -> Outcome:
-        if self.num_reruns == MAX_RERUNS or time.monotonic() > self.deadline:
-            raise TimeoutError
-        self.num_reruns += 1
-        return self.subject.run(number, attach, self.deadline)
-
-
-def _is_gone(divergence: StreamMismatch, runs: Runs) -> bool:
-    """Both reruns got as far as the divergence, and agree up to and including it."""
-    if runs.first.failure or not runs.other or runs.other.failure or not runs.first.streams:
+    def _try_generators(self) -> bool:
+        """The commonest cause takes two launches: one that starts a generator as run 1 did, and one that does not."""
+        differing = Explanation(self._runs.pair(), self._divergence, RunKind.CHECK).generators_that_differ()
+        for name, states in differing.items():
+            pin = _PIN_OF.get(name)
+            is_open = pin in self._reruns.subject.pins and pin not in self._attach.pins
+            if pin and is_open and generators.have_other_seeds(*states) is not False and self._try_generator(name, pin):
+                return True
         return False
-    stream, mismatch = (divergence.process, divergence.mismatch.rank), divergence.mismatch
-    remaining = runs.pair(mismatch.step).first_mismatches()
-    return all(
-        each.mismatch.position > mismatch.position for each in remaining if (each.process, each.mismatch.rank) == stream
-    )
 
+    def _try_generator(self, name: str, pin: Pin) -> bool:
+        divergence, first = self._divergence, self._runs.first
+        # Under a log of operators, torch would run compiled code eagerly, and so round otherwise than run 1.
+        trace_to = [] if first.is_compiled else placing.targets(divergence, Role.SUSPECT)
+        attach = replace(self._onwards, pins=self._pinned(pin).pins, trace_to=trace_to, goes_on=True)
+        pinned = self._reruns.against(first, attach, f"starting {name} as in run 1")
+        if not (pinned.other and is_gone(divergence, pinned)):
+            return False
+        logged = replace(self._attach, trace_to=trace_to, logs_draws=True, compiled=Compiled.EAGER)
+        plain = self._reruns.launch(
+            replace(logged, measure_against=str(pinned.other.folder)), "finding the line that draws"
+        )
+        if place := placing.place_of(divergence, pinned.other, plain):
+            self._learn(**place.fields())
+        elif trace_to or is_gone(divergence, replace(pinned, other=plain)):
+            return False
+        if not self._found.op:
+            self._learn(
+                source=next((each.line for each in placing.draws_of(divergence, plain) if each.generator == name), None)
+            )
+        self.pins, self.has_cleared_the_rest = [pin], not pinned.pair(self._onwards.stop_after).first_divergence()
+        return True
 
-def _place(blamed: Origin | None) -> dict[str, str | None]:
-    if not blamed:
-        return {}
-    operator = blamed.operator if blamed.is_same_call else blamed.other
-    return {"op": None if blamed.is_unseen else operator.name, "source": operator.source}
+    def _look_inside_compiled_code(self) -> None:
+        """If an eager rerun differs too, the search goes on with that."""
+        step, eagerly = self._attach.stop_after, replace(self._attach, compiled=Compiled.EAGER)
+        eager = self._reruns.both(eagerly, "running compiled code eagerly")
+        if not eager.has_failed and (placed := eager.pair(step).first_divergence()):
+            self._divergence, self._attach = placed[0], up_to(placed[0], eagerly)
+            self._found = first_guess(placed[0], eager).model_copy(update={"is_from_eager_rerun": True})
+            return
+        by_graph = self._reruns.both(replace(self._attach, compiled=Compiled.BY_GRAPH), "probing each compiled graph")
+        if not by_graph.has_failed and (placed := by_graph.pair(step).first_divergence()):
+            how = "the eager rerun failed" if eager.has_failed else "it shows only when compiled"
+            graph = placing.graph_at(placed[0], by_graph.first)
+            self._remarks.append(f"{how}, and it begins in {graph}" if graph else how)
+
+    def _try_pins(self) -> None:
+        """Finds the fewest that remove the divergence, trying the likeliest first."""
+        divergence, is_seen_in_state = self._divergence, self._found.cause.kind in _SEEN_IN_STATE
+        logged, place = self._log_both()
+        if not place and is_gone(
+            divergence, self._reruns.both(self._attach, "running it again") if logged.first.options.trace_to else logged
+        ):
+            self._remarks.append("it did not recur in a rerun")
+            return
+        assert logged.other
+        clock_line = placing.line_that_seeds_by_clock(logged.other)
+        likely = [
+            *[Pin.CLOCK] * bool(clock_line),
+            *[Pin.ENVIRONMENT] * is_seen_in_state,
+            *_likely(place and place.origin),
+        ]
+        candidates = [pin for pin in self._reruns.subject.pins if pin not in (*self._attach.pins, Pin.LEFTOVER)]
+        candidates.sort(key=lambda pin: likely.index(pin) if pin in likely else len(likely))
+
+        def suffice(pins: list[Pin]) -> bool:
+            return is_gone(divergence, self._reruns.both(self._pinned(*pins), f"pinning {', '.join(pins)}"))
+
+        self.pins = fewest_that_suffice(candidates, suffice)
+        if Pin.CLOCK in self.pins:
+            self._learn(source=clock_line or self._found.source, op=None)
+        elif is_seen_in_state and self.pins in ([], [Pin.ENVIRONMENT]):
+            self._confirm_state(placing.line_of_the_extra_draw(divergence, logged.first, logged.other))
+        elif candidates and not self.pins:
+            self._remarks.append("no pin removes it")
+
+    def _log_both(self) -> tuple[Runs, placing.Place | None]:
+        divergence, attach = self._divergence, self._attach
+        if self._runs.first.is_compiled and attach.compiled == Compiled.AS_IS:  # A log would make it run eagerly.
+            return self._reruns.both(attach, "running it again"), None
+        attach = replace(attach, logs_draws=True, trace_to=placing.targets(divergence, Role.REFERENCE))
+        ours = self._reruns.launch(attach, "logging operators", as_first=True)
+        attach = replace(attach, measure_against=str(ours.folder), trace_to=placing.targets(divergence, Role.SUSPECT))
+        logged = self._reruns.against(ours, attach, "logging operators")
+        if place := logged.other and placing.place_of(divergence, ours, logged.other):
+            self._learn(**place.fields())
+        return logged, place
+
+    def _confirm_state(self, extra_draw: str | None) -> None:
+        """It has recurred, and has no earlier cause. A generator's state must also be traced to a draw."""
+        is_generator = self._found.cause.kind == causes.GENERATOR_STATE
+        if is_generator and extra_draw:
+            self._learn(source=extra_draw, op=None)
+        self._learn(cause=self._found.cause.model_copy(update={"confirmed": bool(extra_draw) or not is_generator}))
 
 
 def _likely(blamed: Origin | None) -> tuple[Pin, ...]:
@@ -180,11 +217,6 @@ def _likely(blamed: Origin | None) -> tuple[Pin, ...]:
     if blamed and blamed.inputs_equal and not blamed.operator.name.startswith("aten.lift_fresh"):
         return (Pin.PYTHON, Pin.NUMPY, Pin.OPERATOR, Pin.THREADS)
     return ()
-
-
-def _last_step(runs: Runs) -> int:
-    """Reruns stop there, before the end of the script, where it saves and uploads."""
-    return max((end.step for stream in runs.first.streams.values() for end in stream.step_ends()), default=1)
 
 
 def fewest_that_suffice(candidates: list[Pin], suffice: Callable[[list[Pin]], bool]) -> list[Pin]:

@@ -13,9 +13,13 @@ class CheckOptions(Options):
     runs: Annotated[int, Field(ge=2)] = 2
     """How often to run the command. Each run is compared with the first."""
     steps: Count | None = None
-    """Stop each run after this many optimizer steps."""
+    """Stop each run after this many optimizer steps, or backward passes if it makes no optimizer."""
     vary: tuple[str, ...] = ()
     """NAME=A,B: an environment variable that must not matter. Each run takes the next value. Repeatable."""
+    compare: tuple[str, ...] = ()
+    """A file that the command writes, and that must be the same in every run too. Repeatable."""
+    strict: bool = False
+    """A warning about the script gives `diverged`."""
     deterministic: bool = False
     """Turn on torch's deterministic algorithms in the command."""
     no_diagnose: bool = False

@@ -7,8 +7,9 @@ from typing import Protocol
 
 from pairing.attach.launcher import CommandRunner, Outcome
 from pairing.attach.options import AttachOptions, Pin
+from pairing.errors import Failure
 from pairing.probe.keys import Role
-from pairing.store.events import Event
+from pairing.store.events import Event, Failed
 from pairing.store.from_streams import StreamPair, joined_events
 
 
@@ -48,19 +49,43 @@ class Runs:
     other: Outcome | None
     number: int
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.first.failure or not self.other or self.other.failure or not self.first.streams)
+
     def pair(self, last_step: int | None = None) -> StreamPair:
         other = self.other or self.first
-        return StreamPair(self.first.streams, other.streams, last_step, is_cut_short=bool(other.failure))
+        files = {
+            name: (self.first.file_digests.get(name), other.file_digests.get(name)) for name in other.options.compare
+        }
+        return StreamPair(self.first.streams, other.streams, last_step, is_cut_short=bool(other.failure), files=files)
 
     def events(self) -> list[Event]:
         if self.other is None:
-            return [*joined_events(Role.REFERENCE, self.first.streams), *self.first.failed(Role.REFERENCE)]
+            failed = self.first.failed(Role.REFERENCE) + unwritten_files(self.first, Role.REFERENCE)
+            return [*joined_events(Role.REFERENCE, self.first.streams), *failed]
         return [*self.pair().events(), *self.other.failed(Role.SUSPECT)]
+
+
+def last_step_of(outcome: Outcome) -> int:
+    return max((end.step for stream in outcome.streams.values() for end in stream.step_ends()), default=1)
+
+
+def unwritten_files(outcome: Outcome, role: Role) -> list[Failed]:
+    """A file that `--compare` names and the command does not write would pass unseen."""
+    missing = [name for name in outcome.options.compare if name not in outcome.outputs and not outcome.failure]
+    stopped = ", or --steps stopped it first" * bool(outcome.options.stop_after)
+    return [
+        Failed(
+            failure=Failure.USAGE, role=role, detail=f"--compare {name}: the command did not write that file{stopped}"
+        )
+        for name in missing[:1]
+    ]
 
 
 def run_until_different(subject: Subject, num_runs: int, attach: AttachOptions) -> Runs:
     runs = Runs(subject.run(1, attach), None, 1)
-    for number in range(2, num_runs + 1):
+    for number in () if unwritten_files(runs.first, Role.REFERENCE) else range(2, num_runs + 1):
         if runs.first.failure or (runs.other and (runs.other.failure or runs.pair().first_divergence())):
             break
         runs = Runs(runs.first, subject.run(number, attach), number)

@@ -77,7 +77,7 @@ def _fields_that_apply(state: RunState) -> Iterator[tuple[str, Any]]:
         yield "wcnts", training.wcnts
     if step := training.last_drift:
         yield from {"drift": step.drift, "drift_by_layer": step.drift_by_layer}.items()
-    if state.kind is RunKind.CHECK:
+    if state.kind in (RunKind.CHECK, RunKind.VERIFY):
         yield "cause", diagnoses[0].cause if diagnoses else None
         yield "causes", [vars(each.cause) | _location(each.mismatch, each) for each in diagnoses]
     if state.covered:

@@ -14,7 +14,7 @@ from pairing.store.events import Device, Diagnosed
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
-from pairing.verdict.rules import Judgement, host_of, judge
+from pairing.verdict.rules import Judgement, host_of, judge, length_of
 from pairing.verdict.warnings import warnings_of
 
 _ALARMS_SHOWN = 8
@@ -61,17 +61,21 @@ def culprit_row(culprit: Culprit) -> tuple[str, str]:
     return "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}{core}"
 
 
-def _diagnosis(found: Diagnosed, is_first: bool) -> Iterator[tuple[str, str]]:
+def _diagnosis(found: Diagnosed, is_elsewhere: bool) -> Iterator[tuple[str, str]]:
     mismatch, cause = found.mismatch, found.cause
-    if not is_first:
+    if is_elsewhere:
         yield "also", f"step {mismatch.step}, rank {mismatch.rank}, {mismatch.phase} {mismatch.site}"
     if found.op:
         yield "operator", f"{found.op} at {found.source or 'an unknown line'}"
+    elif found.source:
+        yield "line", found.source
+    if found.is_from_eager_rerun:
+        yield "placed", "by a rerun without torch.compile"
     if difference := found.difference:
         largest = number(difference.largest)
         yield "difference", f"{difference.elements:,} of {difference.size:,} elements, by up to {largest}"
     yield "cause", f"{cause.kind}, {'confirmed' if cause.confirmed else 'not confirmed'}: {cause.detail}"
-    yield "fix", cause.fix
+    yield "fix" if cause.confirmed else "to try", cause.fix
 
 
 def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
@@ -80,8 +84,8 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
     yield from attribution_rows(state, judgement.culprit)
     if state.findings.first and (equal := state.findings.first.mismatch.inputs_equal) is not None:
         yield "its inputs", "equal" if equal else "already differ"
-    for index, found in enumerate(state.findings.diagnoses):
-        yield from _diagnosis(found, is_first=not index)
+    for found in state.findings.diagnoses:
+        yield from _diagnosis(found, is_elsewhere=found.mismatch != state.findings.diagnoses[0].mismatch)
     if (mismatched := state.findings.mismatched_overall()).tensors:
         measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
         yield "mismatched", count(mismatched.tensors, "tensor") + measured
@@ -106,8 +110,7 @@ def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]
 
 def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
     if (compared := state.findings.compared.overall()).tensors:
-        steps = state.findings.steps_compared
-        yield "compared", f"{compared.tensors:,} tensors, {compared.elements:,} elements, {steps:,} steps"
+        yield "compared", f"{compared.tensors:,} tensors, {compared.elements:,} elements, {length_of(state)}"
     for failed in state.interruptions:
         yield "resumed", f"after the {failed.role} {failed.detail}" if failed else "after a stop"
     if covered := state.covered:
@@ -166,7 +169,10 @@ def as_table(rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 def warning_lines(state: RunState) -> list[str]:
-    return [f"Warning ({warning.kind}): {warning.detail}." for warning in warnings_of(state)]
+    return [
+        f"Warning ({each.kind}){f' at {each.source}' * bool(each.source)}: {each.detail}."
+        for each in warnings_of(state)
+    ]
 
 
 def summary(state: RunState) -> str:

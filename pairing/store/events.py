@@ -49,6 +49,8 @@ class Started(Record):
     """Environment variables that differ on purpose."""
     trace_injected: tuple[str, ...] = ()
     """The faults that were planted when the trace was recorded."""
+    strict: bool = False
+    """A warning about the script gives `diverged`."""
     command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
 
     @computed_field  # type: ignore[prop-decorator]
@@ -202,7 +204,7 @@ class Provenance(Record):
     role: Role
     rank: int
     generators: dict[str, str] = {}
-    """Each as `SEED:STATE`, with no seed where it is not known. Empty if it has not been drawn from."""
+    """As `compare/generators.py` describes."""
     operands: dict[str, str] = {}
     has_unseen_operands: bool = False
     """It comes from the loss's code, whose labels no probe has seen."""
@@ -227,6 +229,24 @@ class Covered(Record):
     notes: tuple[str, ...] = ()
 
 
+class Warned(Record):
+    """Something wrong with a script, though its runs may agree."""
+
+    event: Literal["warned"] = "warned"
+    kind: Literal["replicas-differ", "unsorted-listing", "reads-earlier-run", "files-differ"]
+    detail: str
+    source: str | None = None
+
+
+class BackwardPasses(Record):
+    """Of a script with no optimizer, which is one long step."""
+
+    event: Literal["backward-passes"] = "backward-passes"
+    role: Role
+    count: int
+    losses: tuple[float, ...]
+
+
 class Cause(Record):
     kind: str
     detail: str
@@ -243,6 +263,8 @@ class Diagnosed(Record):
     op: str | None = None
     source: str | None = None
     difference: Difference | None = None
+    is_from_eager_rerun: bool = False
+    """Its mismatch lies inside compiled code, where the runs themselves had no probe."""
 
 
 class Alarm(Record):
@@ -311,6 +333,8 @@ Event = Annotated[
     | Voted
     | Attribution
     | Covered
+    | Warned
+    | BackwardPasses
     | Diagnosed
     | Alarm
     | Scores

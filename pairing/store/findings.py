@@ -19,6 +19,7 @@ from pairing.store.events import (
     StateChecked,
     Step,
     Voted,
+    Warned,
 )
 
 MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
@@ -97,6 +98,7 @@ class Findings:
         self.provenance: dict[tuple[Role, int], Provenance] = {}
         self.vote: Voted | None = None
         self.attributions: list[Attribution] = []
+        self.warnings: list[Warned] = []
         self.diagnoses: list[Diagnosed] = []
         self._mode, self._last_step = mode, -1
         self._first: Divergence | None = None
@@ -167,7 +169,11 @@ class Findings:
             case Ended() | Resumed():
                 self.cut_off_attribution()
             case Diagnosed():
+                if event.is_from_eager_rerun and not self.diagnoses:
+                    self._first = first_divergence([event.mismatch])
                 self.diagnoses.append(event)
+            case Warned():
+                self.warnings.append(event)
 
     def _add_mismatch(self, mismatch: Mismatch) -> None:
         detected = self._unmeasured.pop((mismatch.order, mismatch.rank), None)

@@ -1,21 +1,25 @@
 """Turns stored streams of probes into the same events that a live run gives."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from heapq import merge
-from itertools import chain, groupby, islice, takewhile, tee
+from itertools import chain, groupby, islice, takewhile, zip_longest
 from operator import itemgetter
 from typing import Any
 
 from pairing.compare.alignment import align
-from pairing.compare.mismatch import Mismatch, first_divergence
-from pairing.compare.streams import StepEnd, Stream, StreamId
+from pairing.compare.mismatch import WHOLE_STAGE, Mismatch, first_divergence
+from pairing.compare.replicas import unequal_replicas
+from pairing.compare.saves import unequal_saves
+from pairing.compare.streams import COPY, StepEnd, Stream, StreamId
 from pairing.compare.tallies import Tallies
 from pairing.probe.keys import Call, Phase, Probe, Role
-from pairing.store.events import Covered, Event, Finished, Joined, Step
+from pairing.store.events import BackwardPasses, Covered, Event, Finished, Joined, Step, Warned
 
 Streams = Mapping[StreamId, Stream]
+_AFTER_ALL_PROBES = WHOLE_STAGE - 1
+_MOST_PASS_LOSSES = 100_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class StreamMismatch:
     mismatch: Mismatch
     recomputed: bool = False
     """The run differs from itself: a checkpointed block was recomputed differently."""
+    source: str | None = None
+    """The line that saved it."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,28 @@ class StreamPair:
     """The suspect resumed from the reference's state after this step."""
     is_cut_short: bool = False
     """The suspect failed, so it is no mismatch that it did not finish a step."""
+
+    files: Mapping[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    """Those that must be the same, with each side's digest if it wrote one."""
+
+    def output_mismatches(self) -> list[StreamMismatch]:
+        """In the tensors that were saved, and then in those files."""
+        ends = (end.step for stream in self.suspect.values() for end in stream.step_ends())
+        after_the_end, found = self.step_offset + max(ends, default=0) + 1, []
+
+        def add(identity: StreamId, site: str, step: int | None, source: str | None = None) -> None:
+            place = {"step": after_the_end if step is None else step, "rank": identity.rank, "site": site}
+            mismatch = Mismatch(ordinal=_AFTER_ALL_PROBES, phase=Phase.UPDATE, is_saved=True, **place)
+            found.append(StreamMismatch(identity.process, mismatch, source=source))
+
+        for identity in sorted(self.reference.keys() & self.suspect.keys()):
+            ours, theirs = self.reference[identity].saves(), self.suspect[identity].saves()
+            for save, name in unequal_saves(ours, theirs, self.step_offset):
+                add(identity, f"{name} in {save.file}", save.step, save.source)
+        for name, (our_digest, their_digest) in self.files.items():
+            if our_digest != their_digest and not self.is_cut_short:
+                add(min(self.suspect, default=StreamId(0, 0)), name, None)
+        return [each for each in found if self._is_wanted(each.mismatch.step)]
 
     def first_mismatches(self) -> list[StreamMismatch]:
         found = []
@@ -53,7 +81,7 @@ class StreamPair:
 
     def first_divergence(self) -> list[StreamMismatch]:
         """One for each of its ranks. A rank's processes run one after another, so the first process decides."""
-        found = self.first_mismatches()
+        found = self.first_mismatches() or self.output_mismatches()
         found = [each for each in found if each.process == found[0].process]
         first = first_divergence(each.mismatch for each in found)
         return [each for each in found if first and each.mismatch in first.mismatches]
@@ -68,6 +96,9 @@ class StreamPair:
         parts: Iterator[Any] = merge(*map(self._tallies, self._identities()), *after_resume, key=itemgetter(0))
         yield from _step_events(takewhile(lambda part: self._is_wanted(part[0]), parts), sides)
         yield coverage(self.suspect)
+        for role, streams in sides.items():
+            yield from backward_passes(role, streams)
+        yield from replica_warnings(self.suspect)
         steps = (end.step for streams in sides.values() for stream in streams.values() for end in stream.step_ends())
         if not self.is_cut_short and all(map(self._is_wanted, steps)):
             for role, streams in sides.items():
@@ -85,7 +116,8 @@ class StreamPair:
         if not all(stream.knows_calls for stream in streams if stream):
             reference, suspect = map(_without_calls, reference), map(_without_calls, suspect)
         if self.step_offset:
-            reference, suspect = _resumed(reference, suspect, self.step_offset)
+            reference, suspect = _resumed(reference, streams[1] or (), self.step_offset)
+            suspect = suspect if streams[0] and streams[0].knows_calls else map(_without_calls, suspect)
         ends = streams[1].step_ends() if streams[1] and self.is_cut_short else ()
         last_whole = max((end.step + self.step_offset for end in ends if end.complete), default=-1)
         for step, pairs in groupby(align(reference, suspect), key=lambda pair: pair.probe.key.step):
@@ -93,6 +125,8 @@ class StreamPair:
                 return
             tallies = Tallies(identity.rank)
             for pair in pairs:
+                if self.step_offset and pair.only_on and pair.probe.key.site.endswith(COPY):
+                    continue  # It is probed only once it has been seen to change.
                 if pair.suspect or not self.is_cut_short or step <= last_whole:
                     tallies.count(pair)
             yield step, tallies
@@ -102,7 +136,7 @@ def _without_calls(probe: Probe) -> Probe:
     return probe._replace(context=probe.context._replace(call=Call.TRAINING))
 
 
-def _resumed(reference: Iterator[Probe], suspect: Iterator[Probe], offset: int) -> tuple[Iterator[Probe], ...]:
+def _resumed(reference: Iterator[Probe], suspect: Iterable[Probe], offset: int) -> tuple[Iterator[Probe], ...]:
     """The resumed run's initial weights are compared with the unbroken run's after step `offset`."""
     weights: dict[str, int] = {}
     for probe in reference:
@@ -111,9 +145,18 @@ def _resumed(reference: Iterator[Probe], suspect: Iterator[Probe], offset: int) 
             break
         if probe.key.phase in (Phase.INIT, Phase.UPDATE) and not probe.key.occurrence:
             weights[probe.key.site] = probe.digest
-    initial, shifted = tee(probe._replace(key=probe.key._replace(step=probe.key.step + offset)) for probe in suspect)
-    loaded = list(takewhile(lambda probe: probe.key.step == offset, initial))
-    return chain([probe._replace(digest=weights.get(probe.key.site, 0)) for probe in loaded], reference), shifted
+
+    def shifted() -> Iterator[Probe]:
+        return (probe._replace(key=probe.key._replace(step=probe.key.step + offset)) for probe in suspect)
+
+    # A second model first runs in a later step, but it too was loaded.
+    initial = (each for each in shifted() if each.key.phase is Phase.INIT)
+    loaded = [
+        each._replace(digest=weights.get(each.key.site, 0))
+        for each in initial
+        if each.key.step == offset or each.key.site in weights
+    ]
+    return merge(loaded, reference, key=lambda probe: probe.key.step), shifted()
 
 
 def _step_ends(role: Role, streams: Streams, offset: int = 0) -> Iterator[tuple[int, tuple[Role, StepEnd]]]:
@@ -121,15 +164,19 @@ def _step_ends(role: Role, streams: Streams, offset: int = 0) -> Iterator[tuple[
     return ((end.step + offset, (role, end)) for end in ends)
 
 
+def total_loss(shares: Sequence[float | None]) -> float | None:
+    """Each rank has divided its own by the number of ranks. In a pipeline, only the last stage has one."""
+    known = [each for each in shares if each is not None]
+    return sum(known) * (len(shares) / len(known)) if known else None
+
+
 def _step_events(parts: Iterable[tuple[int, Tallies | tuple[Role, StepEnd]]], roles: Iterable[Role]) -> Iterator[Step]:
     for step, of_step in groupby(parts, key=itemgetter(0)):
         listed = [part for _, part in of_step]
         ranks = [part for part in listed if isinstance(part, Tallies)]
         ends = [part for part in listed if not isinstance(part, Tallies)]
-        losses: dict[Role, float] = defaultdict(float)
-        for role, end in ends:
-            if end.loss is not None:
-                losses[role] += end.loss
+        shares = {role: [end.loss for each, end in ends if each is role] for role in roles}
+        losses = {role: loss for role in roles if (loss := total_loss(shares[role])) is not None}
         yield Step(
             step=step,
             complete={role for role, end in ends if end.complete} == set(roles),
@@ -146,6 +193,8 @@ def recorded_events(streams: Streams) -> Iterator[Event]:
     yield from joined_events(Role.REFERENCE, streams)
     yield from _step_events(_step_ends(Role.REFERENCE, streams), [Role.REFERENCE])
     yield coverage(streams)
+    yield from backward_passes(Role.REFERENCE, streams)
+    yield from replica_warnings(streams)
     yield from finished_events(Role.REFERENCE, streams)
 
 
@@ -159,6 +208,30 @@ def finished_events(role: Role, streams: Streams) -> Iterator[Finished]:
     endings = [stream.ending for stream in streams.values()]
     if endings and all(endings):
         yield Finished.of_ranks(role, [ending.final_digest for ending in endings if ending])
+
+
+def first_processes(streams: Streams) -> dict[int, Stream]:
+    return {identity.rank: stream for identity, stream in reversed(list(streams.items()))}
+
+
+def backward_passes(role: Role, streams: Streams) -> Iterator[BackwardPasses]:
+    """Each loss is the mean over the ranks that have one."""
+    by_rank = [stream.pass_losses() for stream in first_processes(streams).values()]
+    count, losses = 0, []
+    for count, of_ranks in enumerate(zip_longest(*by_rank), start=1):
+        if count <= _MOST_PASS_LOSSES and (known := [loss for loss in of_ranks if loss is not None]):
+            losses.append(sum(known) / len(known))
+    if count:
+        yield BackwardPasses(role=role, count=count, losses=losses)
+
+
+def replica_warnings(streams: Streams, most_probes: int | None = None) -> Iterator[Warned]:
+    if found := unequal_replicas(first_processes(streams), most_probes):
+        detail = (
+            f"ranks {found.ranks[0]} and {found.ranks[1]} should hold the same {found.site}, but it differs after step "
+            f"{found.step}; check that every gradient is reduced, and that the model is called through its DDP wrapper"
+        )
+        yield Warned(kind="replicas-differ", detail=detail)
 
 
 def coverage(streams: Streams, most_probes: int | None = None) -> Covered:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from pairing.probe.keys import Role
-from pairing.store.events import Alarm, Event, Finished, Resumed, Scores, Step
+from pairing.store.events import Alarm, BackwardPasses, Event, Finished, Resumed, Scores, Step
 
 HISTORY = 20
 _SHORTEST_HISTORY = 4
@@ -30,6 +30,8 @@ def is_spike(loss: float, earlier: Sequence[float]) -> bool:
 class Training:
     def __init__(self, roles: tuple[Role, ...]) -> None:
         self.steps = 0
+        self.num_passes = 0
+        """Backward passes, for a script with no optimizer."""
         self.last_step: Step | None = None
         self.losses = {role: array("d") for role in roles}
         self.spikes: dict[Role, list[int]] = {role: [] for role in roles}
@@ -51,6 +53,8 @@ class Training:
         match event:
             case Step():
                 self._add_step(event)
+            case BackwardPasses() if not self.steps:
+                self.num_passes, self.losses[event.role] = event.count, array("d", event.losses)
             case Alarm():
                 self.alarms.append(event)
             case Scores():

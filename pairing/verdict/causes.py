@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from pairing.compare.generators import describe_difference
 from pairing.compare.mismatch import Divergence
-from pairing.compare.streams import MODULE, SCRIPT
+from pairing.compare.streams import INNER_INPUTS, MODULE, SCRIPT
 from pairing.probe.keys import Phase, Role
 from pairing.store.events import RunKind
 from pairing.store.findings import MANTISSA_BITS
@@ -48,7 +49,12 @@ def unequal_causes(state: RunState, divergence: Divergence) -> list[str]:
 
 def _by_phase(state: RunState, divergence: Divergence) -> Iterator[str]:
     if divergence.mismatch.phase is Phase.INPUT and not divergence.mismatch.only_on:
-        yield "that is an input, so their data differ"
+        is_sent = divergence.mismatch.is_received
+        yield (
+            "that came from another rank, which was not seen to differ"
+            if is_sent
+            else "that is an input, so their data differ"
+        )
     elif divergence.mismatch.phase is Phase.INIT and state.is_script:
         yield "the script starts from other weights"
 
@@ -62,19 +68,11 @@ def _by_provenance(state: RunState, divergence: Divergence) -> Iterator[str]:
         if not (ours and theirs):
             continue
         for name, states in differing_where_known(ours.generators, theirs.generators).items():
-            yield f"the state of {name} differs ({_how_generators_differ(*states)})"
-        if operands := differing_where_known(ours.operands, theirs.operands):
+            yield f"the state of {name} differs ({describe_difference(*states, *Role)})"
+        operands = differing_where_known(ours.operands, theirs.operands)
+        if divergence.mismatch.desynchronized:  # Those are how a wrong value inside a module shows as a shape.
+            operands.pop(INNER_INPUTS, None)
+        if operands:
             yield f"they also differ in {', '.join(operands)}"
         if ours.has_unseen_operands or theirs.has_unseen_operands:
             yield "labels and other data first show there, and were not compared"
-
-
-def _how_generators_differ(ours: str, theirs: str) -> str:
-    if not (ours and theirs):
-        return f"only the {Role.REFERENCE if ours else Role.SUSPECT} has drawn from it"
-    seeds = [state.partition(":")[0] for state in (ours, theirs)]
-    if not all(seeds):
-        return "another seed, or an extra draw on one side"
-    if seeds[0] != seeds[1]:
-        return f"seed {seeds[0]} against {seeds[1]}"
-    return "the same seed, so one side has made an extra draw or loaded another state"

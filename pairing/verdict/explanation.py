@@ -61,8 +61,11 @@ def _runs_on_each_side(found: Attribution) -> int:
 
 def explain_divergence(state: RunState) -> tuple[str, str]:
     if state.findings.diagnoses:
-        cause = state.findings.diagnoses[0].cause
-        return cause.detail if cause.confirmed or cause.kind == "unknown" else f"perhaps {cause.detail}", cause.fix
+        cause, source = state.findings.diagnoses[0].cause, state.findings.diagnoses[0].source
+        if cause.confirmed:
+            return cause.detail, cause.fix
+        action = f"no cause is confirmed; start from {source or 'the first difference'}"
+        return cause.detail if cause.kind == "unknown" else f"perhaps {cause.detail}", action
     if not state.is_pair:
         if sides_that_varied(state):
             return "this run does not repeat itself, so it is not deterministic", "find the cause with `pairing check`"

@@ -13,7 +13,13 @@ from pairing.store.state import RunState
 from pairing.verdict.causes import environment_differences
 from pairing.verdict.evidence import Culprit, culprit_of, evidence_of, sides_that_varied
 from pairing.verdict.explanation import describe_outcome, describe_progress, explain_accusation, explain_divergence
-from pairing.verdict.warnings import advice_on_a_lone_crash, describe_failure, sides_share_a_device
+from pairing.verdict.warnings import (
+    advice_on_a_lone_crash,
+    describe_failure,
+    sides_share_a_device,
+    warnings_about_the_script,
+    warnings_of,
+)
 
 # The ranks' own clocks and the coordinator's can disagree by this much on how long a run took.
 _CLOCK_SLACK_SECONDS = 0.5
@@ -62,6 +68,7 @@ def judge(state: RunState) -> Judgement:
         or _divergence(state)
         or _workload_failure(state)
         or _cut_short(state)
+        or _strict_warning(state)
         or _agreement(state)
     )
 
@@ -192,6 +199,18 @@ def _cut_short(state: RunState) -> Judgement | None:
     return Judgement(Verdict.INCONCLUSIVE, reason, f"this clears nothing; {action}")
 
 
+def _strict_warning(state: RunState) -> Judgement | None:
+    for warning in warnings_about_the_script(state)[:1] if state.started.strict else ():
+        reason = f"No tensor differs, but --strict makes the warning {warning.kind} a failure."
+        return Judgement(Verdict.DIVERGED, reason, "fix what the warning below names")
+    return None
+
+
+def length_of(state: RunState) -> str:
+    steps, passes = state.findings.steps_compared, state.training.num_passes
+    return f"{passes:,} backward passes" if passes and not steps else f"{steps:,} steps"
+
+
 def _agreement(state: RunState) -> Judgement:
     if caught := {alarm.step for alarm in state.training.alarms if alarm.outcome in ("corruption", "unresolved")}:
         reason = f"Ran {state.training.steps:,} steps under guard; in {len(caught):,} of them a computation went wrong."
@@ -204,7 +223,7 @@ def _agreement(state: RunState) -> Judgement:
 
     steps, is_one_device = state.findings.steps_compared, sides_share_a_device(state)
     tensors = state.findings.compared.overall().tensors
-    reason = f"No fault seen: all {tensors:,} tensors of {steps:,} steps agree bit for bit"
+    reason = f"No fault seen: all {tensors:,} tensors of {length_of(state)} agree bit for bit"
     if steps > 3 and state.kind is not RunKind.CHECK:  # The rule of three.
         rate = "rate of faults that strike one side alone" if is_one_device else "fault rate"
         reason += f", which bounds the {rate} at {3 / steps:.2g} a step with 95% confidence"
@@ -212,7 +231,7 @@ def _agreement(state: RunState) -> Judgement:
     reason += f", but {shortfall}" if shortfall else ""
     limits += ["both ran on the same device, so a fault that repeats there cannot show"] * is_one_device
     if not state.is_pair:
-        action = "nothing to fix"
+        action = "read the warning below" if warnings_of(state) else "nothing to fix"
     else:
         action = "pair it with another node" if is_one_device else "soak it for longer to catch rarer faults"
     seen = f"no fault seen, but {', and '.join(limits)}" if limits else "no fault seen"
@@ -222,7 +241,7 @@ def _agreement(state: RunState) -> Judgement:
 def _shortfall(state: RunState) -> str | None:
     """How far a script fell short of `--steps` and `--duration`, if it ended before either."""
     job, steps, seconds = state.job, state.findings.steps_compared, state.training.seconds
-    if not state.is_script or (job.steps and steps >= job.steps):
+    if not state.is_script or (job.steps and (steps or state.training.num_passes) >= job.steps):
         return None
     if job.duration_seconds and seconds >= job.duration_seconds - _CLOCK_SLACK_SECONDS:
         return None

@@ -1,4 +1,4 @@
-"""What a reader must know beside the verdict, though it does not change it."""
+"""What a reader must know beside the verdict, though only `--strict` lets it change that."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,14 +14,29 @@ HARDWARE_LOGS = "its hardware logs (dmesg, Xid and ECC errors)"
 
 @dataclass(frozen=True)
 class RunWarning:
-    kind: Literal["same-device", "side-failed", "unmatched-probes"]
+    kind: Literal[
+        "same-device",
+        "side-failed",
+        "unmatched-probes",
+        "replicas-differ",
+        "unsorted-listing",
+        "reads-earlier-run",
+        "files-differ",
+    ]
     detail: str
     source: str | None = None
     """A line of the user's script."""
 
 
 def warnings_of(state: RunState) -> list[RunWarning]:
-    return [*_shared_hardware(state), *_failures(state), *_unmatched_probes(state)]
+    return [*_shared_hardware(state), *_failures(state), *warnings_about_the_script(state)]
+
+
+def warnings_about_the_script(state: RunState) -> list[RunWarning]:
+    return [
+        *_unmatched_probes(state),
+        *(RunWarning(each.kind, each.detail, each.source) for each in state.findings.warnings),
+    ]
 
 
 def sides_share_a_device(state: RunState) -> bool:

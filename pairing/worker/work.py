@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 
 from pairing.attach.launcher import CommandRunner, Outcome, finish
-from pairing.attach.options import AttachOptions, Pin
+from pairing.attach.options import AttachOptions, Compiled, Pin
 from pairing.attribution.replay import Attempt, Replay
 from pairing.compare.operators import target_file
 from pairing.errors import Failure
@@ -21,7 +21,7 @@ from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit, launcher_command, rank_environment
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import announce, ordinals_on, to_message
-from pairing.store.from_streams import coverage
+from pairing.store.from_streams import backward_passes, coverage, replica_warnings
 from pairing.worker.link import EXIT_FILE, PLAN_FILE, Deliver, Plan
 
 # Of each rank. Reading all of a long soak would take minutes.
@@ -53,7 +53,9 @@ class Script:
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
         faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
         self._options = self._runner.prepare(
-            AttachOptions(paired=True, has_limit=has_limit, inject=faults, seed=plan.job.seed)
+            AttachOptions(
+                paired=True, has_limit=has_limit, max_passes=plan.job.steps, inject=faults, seed=plan.job.seed
+            )
         )
         self._child = self._start(self._options)
 
@@ -65,6 +67,9 @@ class Script:
             )
         if self._role is Role.SUSPECT and outcome.streams:
             self._send(announce(coverage(outcome.streams, _PROBES_FOR_COVERAGE)))
+        warnings = replica_warnings(outcome.streams, _PROBES_FOR_COVERAGE) if self._role is Role.REFERENCE else ()
+        for event in (*backward_passes(self._role, outcome.streams), *warnings):
+            self._send(announce(event))
         return pb.Exit()
 
     def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:
@@ -104,7 +109,7 @@ def rerun(
         return pb.Replayed(failure="" if order.action == order.REPLAY else "was left out, since its files have changed")
     if order.action == order.ATTRIBUTE:
         targets = [[0, rank, order.step, ordinal] for rank, ordinal in ordinals_on(role, order).items()]
-        logged = replace(unpaired, trace_to=targets, attempt=order.times)
+        logged = replace(unpaired, trace_to=targets, attempt=order.times, compiled=Compiled.EAGER_FROM_OUTSIDE)
         found = launch(logged)  # It is killed once it has come to the probe.
         if found.failure and not any(target_file(found.folder, rank).exists() for _, rank, *_ in targets):
             return pb.Replayed(failure=found.detail)

@@ -270,7 +270,7 @@ def run_script(folder, script, *faults, **options):
             with suppress(_Stop), trace or nullcontext():
                 script(plan.role)
                 threads.source.close()
-            return Outcome.of(Path(options.folder))
+            return Outcome.of(options)
 
         options = AttachOptions(paired=True, inject=plan.job.faults_for(plan.role, paired=True))
         first = launch(options)

@@ -34,7 +34,7 @@ class Preloaded:
             file=server.stdin,
             flush=True,
         )
-        return Outcome.of(Path(options.folder), int(server.stdout.readline()), Path(log.name).read_text())
+        return Outcome.of(options, int(server.stdout.readline()), Path(log.name).read_text())
 
     def close(self):
         for server in self._servers.values():

@@ -1,0 +1,95 @@
+"""Watches what `torch.compile` makes from outside, so that it cuts the same graphs as without us."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from pairing.attach.imports import AfterImport
+from pairing.attach.options import Compiled
+from pairing.attach.source import Source
+from pairing.compare.streams import COMPILED, GRAPH
+from pairing.probe.dispatch import never_compiled
+from pairing.probe.keys import NO_CONTEXT
+
+
+@contextmanager
+def watch_compiled(current: Callable[[], Source], watching: Callable[[], Source | None]) -> Iterator[None]:
+    @functools.wraps(compile_ := torch.compile)
+    def watched_compile(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile_(*args, **kwargs)
+        if torch.compiler.is_compiling() or not (source := watching()):
+            return compiled
+        if source.options.compiled in (Compiled.EAGER, Compiled.EAGER_FROM_OUTSIDE) and not eager:
+            eager.append(stack.enter_context(torch.compiler.set_stance("force_eager")))
+        # A module is seen when it is called. With nothing to compile, torch gives a decorator, which calls this.
+        is_a_function = not isinstance(compiled, nn.Module) and (args or kwargs.get("model"))
+        return _watched_function(compiled, watching) if is_a_function else compiled
+
+    def on_dynamo(module: ModuleType) -> None:
+        compile_graph = module.OutputGraph.call_user_compiler
+
+        def watched(output: Any, *args: Any, **kwargs: Any) -> Any:
+            return _watched_graph(compile_graph(output, *args, **kwargs), _name_of(output), current)
+
+        if current().options.compiled == Compiled.BY_GRAPH:
+            stack.enter_context(patch.object(module.OutputGraph, "call_user_compiler", watched))
+
+    eager: list[object] = []
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(torch, "compile", watched_compile))
+        stack.enter_context(AfterImport("torch._dynamo.output_graph", on_dynamo))
+        yield
+
+
+def _watched_function(compiled: Callable[..., Any], watching: Callable[[], Source | None]) -> Callable[..., Any]:
+    site = getattr(compiled, "__name__", "compiled")
+
+    @functools.wraps(compiled)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not (source := watching()):
+            return compiled(*args, **kwargs)
+        source.notes[COMPILED] = None
+        if not source.is_between_calls:  # Whatever called it is probed.
+            with source.calls.unwatched(source.options.compiled == Compiled.EAGER_FROM_OUTSIDE):
+                return compiled(*args, **kwargs)
+        context, before = source.enter_function(site, (args, kwargs)), _versions(source)
+        with source.calls.unwatched(source.options.compiled == Compiled.EAGER_FROM_OUTSIDE):
+            outputs = compiled(*args, **kwargs)
+        source.leave_module(site, context, outputs)
+        for optimizer, version in _versions(source).items() if source.options.compiled != Compiled.EAGER else ():
+            if version != before.get(optimizer, version):  # No hook has seen this step.
+                source.after_update(optimizer)
+        return outputs
+
+    never_compiled(watched)
+    return watched
+
+
+def _versions(source: Source) -> dict[Optimizer, int]:
+    """Each write to a tensor, compiled or not, raises its version."""
+    return {
+        optimizer: sum(each._version for group in optimizer.param_groups for each in group["params"])
+        for optimizer in source.steps.optimizers
+    }
+
+
+def _name_of(output: Any) -> str:
+    code, number = output.root_tx.f_code, torch._guards.CompileContext.current_compile_id()
+    return f"{GRAPH}{number} ({code.co_name} at {code.co_filename.rpartition('/')[2]}:{code.co_firstlineno})"
+
+
+def _watched_graph(run: Callable[..., Any], site: str, current: Callable[[], Source]) -> Callable[..., Any]:
+    def watched(*args: Any) -> Any:
+        outputs = run(*args)
+        if not current().is_closed:
+            current().leave_module(site, NO_CONTEXT, outputs)
+        return outputs
+
+    return watched

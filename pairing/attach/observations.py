@@ -1,0 +1,42 @@
+"""What any process of a launch, a DataLoader's worker too, does besides computing. They all append to one file."""
+
+import json
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+FILE = "observed.log"
+_MOST_NOTED = 20_000
+
+
+class Seen(StrEnum):
+    WROTE = "wrote"
+    """The file, where in it the writing began, and the line."""
+    RENAMED = "renamed"
+    READ_LEFTOVER = "read leftover"
+    LISTED = "listed"
+    SEEDED_BY_CLOCK = "seeded by clock"
+    DREW = "drew"
+    """The generator, the line, the rank, the step, and how often that line has drawn in it."""
+
+
+class Observations:
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, FILE)
+        self._noted: set[tuple[object, ...]] = set()
+
+    def note(self, kind: Seen, *values: object) -> None:
+        if (entry := (kind, *values)) in self._noted or len(self._noted) >= _MOST_NOTED:
+            return
+        self._noted.add(entry)
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+        os.write(descriptor, json.dumps(entry).encode() + b"\n")
+        os.close(descriptor)
+
+
+def read_observations(folder: Path, *kinds: Seen) -> list[tuple[Any, ...]]:
+    """In order, and each once. With several kinds, each entry begins with its own."""
+    lines = (folder / FILE).read_text().splitlines() if (folder / FILE).exists() else []
+    entries = (tuple(json.loads(line)) for line in dict.fromkeys(lines) if line.endswith("]"))
+    return [entry[len(kinds) == 1 :] for entry in entries if entry[0] in kinds]

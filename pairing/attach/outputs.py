@@ -1,0 +1,49 @@
+"""After a launch: the digests of the files that it wrote."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_64
+
+from pairing.attach.observations import Seen, read_observations
+from pairing.attach.options import AttachOptions
+
+MAX_FILES = 1000
+MAX_UNASKED_BYTES = 256 << 20
+
+
+class Output(NamedTuple):
+    digest: str
+    source: str | None
+    """The line that wrote it."""
+
+
+def outputs_of(options: AttachOptions) -> dict[str, Output]:
+    """Those that the script's own code wrote, and those named by `--compare`. A file left from before is none."""
+    folder, written = Path(options.folder), dict[str, tuple[int, str | None]]()
+    for kind, name, *rest in read_observations(folder, Seen.WROTE, Seen.RENAMED):
+        if kind == Seen.WROTE:
+            written.setdefault(name, (rest[0], rest[1]))
+        elif name in written:
+            written[rest[0]] = written.pop(name)
+    asked = {os.path.abspath(name.replace("{run_dir}", str(options.run_dir))): name for name in options.compare}
+    outputs = {}
+    for path in dict.fromkeys([*asked, *list(written)[:MAX_FILES]]):
+        start, source = written.get(path, (0, None))
+        with suppress(OSError):
+            status = os.stat(path)
+            is_new = status.st_mtime >= options.launched and os.path.isfile(path)
+            if is_new and (path in asked or status.st_size - start <= MAX_UNASKED_BYTES):
+                outputs[asked.get(path) or options.display(path)] = Output(_digest(path, start), source)
+    return outputs
+
+
+def _digest(path: str, start: int) -> str:
+    digest = xxh3_64()
+    with open(path, "rb") as file:
+        file.seek(start)
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

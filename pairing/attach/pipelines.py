@@ -1,0 +1,39 @@
+"""What watching must know of a pipeline: which tensors another stage sent, and which calls only find out shapes."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+from torch import Tensor
+
+from pairing.attach.source import Source
+
+_STAGES = "torch.distributed.pipelining.stage"
+
+
+def is_inferring_shapes() -> bool:
+    """A stage is first run on uninitialized memory, and the results are thrown away."""
+    if not (stages := sys.modules.get(_STAGES)):
+        return False
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_filename == stages.__file__ and code.co_name.endswith("_inference") for code in codes)
+
+
+@contextmanager
+def watch_receives(watching: Callable[[], Source | None]) -> Iterator[None]:
+    def noting(receive: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(group: object, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+            if source := watching():
+                source.received.update(each.untyped_storage() for each in tensors)
+            return receive(group, tensors, *args, **kwargs)
+
+        return watched
+
+    with ExitStack() as stack:
+        for name in ("recv", "recv_anysource") if dist.is_available() else ():
+            stack.enter_context(patch.object(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name))))
+        yield

@@ -1,0 +1,51 @@
+"""The launches that follow a divergence, within their budget."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from pairing.attach.launcher import Outcome
+from pairing.attach.options import AttachOptions
+from pairing.determinism.subjects import Runs, Subject
+from pairing.store.from_streams import StreamMismatch
+
+MAX_RERUNS = 60
+
+
+@dataclass
+class Reruns:
+    subject: Subject
+    number: int
+    """Of the run that differed from the first."""
+    deadline: float
+    tell: Callable[[str], object]
+    count: int = 0
+
+    def launch(self, attach: AttachOptions, doing: str, *, as_first: bool = False) -> Outcome:
+        if self.count == MAX_RERUNS or time.monotonic() > self.deadline:
+            raise TimeoutError
+        self.count += 1
+        self.tell(f"rerun {self.count}: {doing}")
+        return self.subject.run(1 if as_first else self.number, attach, self.deadline)
+
+    def both(self, attach: AttachOptions, doing: str) -> Runs:
+        return Runs(self.launch(attach, doing, as_first=True), self.launch(attach, doing), self.number)
+
+    def against(self, first: Outcome, attach: AttachOptions, doing: str) -> Runs:
+        return Runs(first, self.launch(attach, doing), self.number)
+
+
+def up_to(divergence: StreamMismatch, attach: AttachOptions) -> AttachOptions:
+    return replace(attach, stop_after=divergence.mismatch.step, stop_from_process=divergence.process)
+
+
+def is_gone(divergence: StreamMismatch, runs: Runs) -> bool:
+    """Both reruns got as far as the divergence, and agree up to and including it."""
+    if runs.has_failed:
+        return False
+    stream, mismatch = (divergence.process, divergence.mismatch.rank), divergence.mismatch
+    pair = runs.pair(mismatch.step)
+    remaining = pair.first_mismatches() + (pair.output_mismatches() if mismatch.is_saved else [])
+    return all(
+        each.mismatch.position > mismatch.position for each in remaining if (each.process, each.mismatch.rank) == stream
+    )
