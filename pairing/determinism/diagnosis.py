@@ -197,7 +197,7 @@ class _Search:
         ours = self._reruns.launch(attach, "logging operators", as_first=True)
         attach = replace(attach, measure_against=str(ours.folder), trace_to=placing.targets(divergence, Role.SUSPECT))
         logged = self._reruns.against(ours, attach, "logging operators")
-        if place := logged.other and placing.place_of(divergence, ours, logged.other):
+        if place := placing.place_of(divergence, ours, logged.other or ours):
             self._learn(**place.fields())
         return logged, place
 

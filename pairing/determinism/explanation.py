@@ -112,7 +112,7 @@ class Explanation:
             if before.get(name) != after.get(name):
                 how = describe_difference(*found[name], self._our_name, self._their_name)
                 if self._offset:
-                    fix = "restore its state last, just before the first step; making a DataLoader's iterator draws too"
+                    fix = "restore the generator last, after whatever draws from it, such as a DataLoader's iterator"
                 elif have_other_seeds(*found[name]) is False:
                     fix = "give whatever draws besides training, such as an evaluation's DataLoader, its own generator"
                 else:

@@ -50,7 +50,7 @@ class StreamPair:
 
     def output_mismatches(self) -> list[StreamMismatch]:
         """In the tensors that were saved, and then in those files."""
-        ends = (end.step for stream in self.suspect.values() for end in stream.step_ends())
+        ends = (end.step for stream in self.suspect.values() for end in stream.step_ends() if end.complete)
         after_the_end, found = self.step_offset + max(ends, default=0) + 1, []
 
         def add(identity: StreamId, site: str, step: int | None, source: str | None = None) -> None:

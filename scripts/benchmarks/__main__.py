@@ -6,7 +6,7 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import convictions, digests, page, pair, ranks, shares, unpaired
+from scripts.benchmarks import checks, convictions, digests, page, pair, ranks, shares, unpaired
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
@@ -18,6 +18,8 @@ BENCHMARKS = {
     "profile": shares.of_a_step,
     "digests": digests.throughput,
     "script": unpaired.script,
+    "launches": checks.launches,
+    "check-memory": checks.memory,
     "guards": unpaired.guards,
     "start": pair.start_up,
     "page": page.scale,
@@ -27,7 +29,7 @@ USUAL_PARTS = {"cpu": list(BENCHMARKS), "cuda": ["pair", "faults", "digests", "s
 
 
 def _figure(ratio: float) -> str:
-    return f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.2f}"
+    return f"{ratio:,.0f}" if ratio >= 100 or isinstance(ratio, int) else f"{ratio:.2f}"
 
 
 def main() -> None:

@@ -10,7 +10,8 @@ import numpy
 import torch
 
 flaws = sys.argv[1:]
-torch.manual_seed(0)
+if "torch" not in flaws:
+    torch.manual_seed(0)
 model, inputs, state = torch.nn.Linear(8, 8), torch.ones(8), Path("state.pt")
 if "leftover" in flaws and state.exists():
     model.load_state_dict(torch.load(state))
