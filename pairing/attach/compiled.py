@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from pairing.attach.imports import AfterImport
 from pairing.attach.options import Compiled
 from pairing.attach.source import Source
 from pairing.compare.streams import COMPILED, GRAPH
@@ -26,25 +24,26 @@ def watch_compiled(current: Callable[[], Source], watching: Callable[[], Source 
         compiled = compile_(*args, **kwargs)
         if torch.compiler.is_compiling() or not (source := watching()):
             return compiled
-        if source.options.compiled in (Compiled.EAGER, Compiled.EAGER_FROM_OUTSIDE) and not eager:
-            eager.append(stack.enter_context(torch.compiler.set_stance("force_eager")))
+        if (mode := source.options.compiled) not in (Compiled.AS_IS, *modes_entered):
+            modes_entered.add(mode)
+            stack.enter_context(by_graph() if mode == Compiled.BY_GRAPH else torch.compiler.set_stance("force_eager"))
         # A module is seen when it is called. With nothing to compile, torch gives a decorator, which calls this.
         is_a_function = not isinstance(compiled, nn.Module) and (args or kwargs.get("model"))
         return _watched_function(compiled, watching) if is_a_function else compiled
 
-    def on_dynamo(module: ModuleType) -> None:
-        compile_graph = module.OutputGraph.call_user_compiler
+    def by_graph() -> Any:
+        from torch._dynamo.output_graph import OutputGraph
+
+        compile_graph = OutputGraph.call_user_compiler
 
         def watched(output: Any, *args: Any, **kwargs: Any) -> Any:
             return _watched_graph(compile_graph(output, *args, **kwargs), _name_of(output), current)
 
-        if current().options.compiled == Compiled.BY_GRAPH:
-            stack.enter_context(patch.object(module.OutputGraph, "call_user_compiler", watched))
+        return patch.object(OutputGraph, "call_user_compiler", watched)
 
-    eager: list[object] = []
+    modes_entered: set[str] = set()
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch, "compile", watched_compile))
-        stack.enter_context(AfterImport("torch._dynamo.output_graph", on_dynamo))
         yield
 
 

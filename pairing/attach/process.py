@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
@@ -56,6 +57,8 @@ def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Sig
 
     def open_sink(options: AttachOptions, device: torch.device, provenance: ProvenanceLog | None) -> Sink:
         def close(source: Source = sources[-1]) -> None:
+            if not (options.connects or source.is_closed):
+                threading._shutdown()  # type: ignore[attr-defined]  # A thread may still be saving.
             error = getattr(sys, "last_value", None)  # A wrapper script may hide the exit status.
             signal = signals.that_stopped_it(has_planned_end=bool(options.stop_after or options.has_limit))
             source.close(f"{type(error).__name__}: {error}" if error else "", signal)

@@ -1,4 +1,4 @@
-"""Trains for 6 steps and saves after the third. Each argument is a habit or a mistake; `resume` goes on from the save."""
+"""Trains for 6 steps and saves after the third. Each argument is a habit or a mistake, or `resume`."""
 
 import copy
 import json
