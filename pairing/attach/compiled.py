@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from pairing.attach.calls import Entered
 from pairing.attach.options import Compiled
 from pairing.attach.source import Source
 from pairing.compare.streams import COMPILED, GRAPH
 from pairing.probe.dispatch import never_compiled
-from pairing.probe.keys import NO_CONTEXT
 
 
 @contextmanager
@@ -58,10 +58,10 @@ def _watched_function(compiled: Callable[..., Any], watching: Callable[[], Sourc
         if not source.is_between_calls:  # Whatever called it is probed.
             with source.calls.unwatched(source.options.compiled == Compiled.EAGER_FROM_OUTSIDE):
                 return compiled(*args, **kwargs)
-        context, before = source.enter_function(site, (args, kwargs)), _versions(source)
+        entered, before = source.enter_function(site, (args, kwargs)), _versions(source)
         with source.calls.unwatched(source.options.compiled == Compiled.EAGER_FROM_OUTSIDE):
             outputs = compiled(*args, **kwargs)
-        source.leave_module(site, context, outputs)
+        source.leave_module(entered, outputs)
         for optimizer, version in _versions(source).items() if source.options.compiled != Compiled.EAGER else ():
             if version != before.get(optimizer, version):  # No hook has seen this step.
                 source.after_update(optimizer)
@@ -87,8 +87,8 @@ def _name_of(output: Any) -> str:
 def _watched_graph(run: Callable[..., Any], site: str, current: Callable[[], Source]) -> Callable[..., Any]:
     def watched(*args: Any) -> Any:
         outputs = run(*args)
-        if not current().is_closed:
-            current().leave_module(site, NO_CONTEXT, outputs)
+        if current().is_on:
+            current().leave_module(Entered(site), outputs)
         return outputs
 
     return watched

@@ -13,6 +13,7 @@ from pairing.attach.callers import users_line
 from pairing.attach.imports import AfterImport
 from pairing.attach.observations import Observations, Seen
 from pairing.compare.generators import NUMPY, PYTHON, TORCH
+from pairing.hardware.gpus import gpu_module
 from pairing.probe.dispatch import OperatorMode, draws
 
 _NOT_DRAWS = {"seed", "getstate", "setstate", "get_state", "set_state"}
@@ -52,5 +53,5 @@ class DrawLog(OperatorMode):
 
 
 def _is_private(generator: torch.Generator | None) -> bool:
-    defaults = torch.default_generator, *torch.cuda.default_generators
-    return generator is not None and all(generator._cdata != each._cdata for each in defaults)  # type: ignore[attr-defined]
+    defaults = torch.default_generator, *gpu_module().default_generators
+    return generator is not None and all(generator._cdata != each._cdata for each in defaults)  # type: ignore[attr-defined, union-attr]

@@ -11,6 +11,7 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 from pairing.compare.generators import NUMPY, PYTHON, TORCH
+from pairing.hardware.gpus import gpu_kind, gpu_module
 from pairing.probe.tensors import memory_of
 
 # Python's and NumPy's are Mersenne Twisters: 624 words, then the position of the next.
@@ -26,9 +27,9 @@ def generator_states() -> dict[str, str]:
     Most scripts never seed a generator that they do not use, so it differs between any two runs, and harmlessly.
     """
     states = {TORCH: _torch(torch.default_generator), PYTHON: _python(), NUMPY: _numpy()}
-    for index, generator in enumerate(torch.cuda.default_generators):  # None until CUDA has started.
+    for index, generator in enumerate(gpu_module().default_generators):  # None until CUDA has started.
         offset = generator.get_offset()
-        states[f"{TORCH} on cuda:{index}"] = f"{generator.initial_seed()}:+{offset}" if offset else ""
+        states[f"{TORCH} on {gpu_kind()}:{index}"] = f"{generator.initial_seed()}:+{offset}" if offset else ""
     return states
 
 

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from pairing.attach.compiled import watch_compiled
+from pairing.attach.graphs import watch_graphs
 from pairing.attach.options import Compiled
 from pairing.attach.pipelines import is_inferring_shapes, watch_receives
 from pairing.attach.recomputation import watch_checkpoints
@@ -41,7 +42,7 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
     def watching() -> Source | None:
         source = current()
         if (
-            source.is_closed
+            not source.is_on
             or source.calls.is_unwatched
             or torch.utils.data.get_worker_info()
             or torch._C._get_tracing_state()
@@ -50,27 +51,25 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
         if eval_frame.get_eval_frame_callback() is not None:
             source.notes[COMPILED] = None
             return None
-        return None if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing() else source
+        return source
 
     # torch's global forward hooks would not see keyword arguments, and torch.compile traces into them.
     def watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (source := watching()) is None:
             return call(module, *args, **kwargs)
-        if source.calls.site is None and source.takes_every_probe and is_inferring_shapes():
-            with source.calls.unwatched():
+        outer = (calls := source.calls).innermost
+        if outer is None and source.takes_every_probe and is_inferring_shapes():
+            with calls.unwatched():
                 return call(module, *args, **kwargs)
         if is_compiled := bool(module._compiled_call_impl or "_orig_mod" in module._modules):
             source.notes[COMPILED] = None
-        site, context = source.enter_module(module, (args, kwargs))
-        outer = source.calls.site, source.calls.module, source.calls.call
-        source.calls.site, source.calls.module, source.calls.call = site, module, context.call
+        calls.innermost = entered = source.enter_module(module, args, kwargs)
         try:
-            source.calls.is_unwatched = is_compiled and source.options.compiled == Compiled.EAGER_FROM_OUTSIDE
+            calls.is_unwatched = is_compiled and source.options.compiled == Compiled.EAGER_FROM_OUTSIDE
             outputs = call(module, *args, **kwargs)
         finally:
-            source.calls.is_unwatched = False
-            source.calls.site, source.calls.module, source.calls.call = outer
-        source.leave_module(site, context, outputs)
+            calls.innermost, calls.is_unwatched = outer, False
+        source.leave_module(entered, outputs)
         return outputs
 
     @functools.wraps(backward)
@@ -93,7 +92,11 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
         return gradients
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        if torch.compiler.is_compiling() or (source := watching()) is None:
+        if torch.compiler.is_compiling():
+            return None
+        if (source := watching()) is None:
+            if (captured := current().captured) is not None:
+                captured.add(optimizer)
             return None
         # An exception skips the hook after a step, so look at the stack and keep no count.
         if any(frame is getattr(stepping, "frame", None) for frame, _ in traceback.walk_stack(sys._getframe(1))):
@@ -165,6 +168,7 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
             register_module_parameter_registration_hook(note_owner),
             watch_checkpoints(watching),
             watch_compiled(current, watching),
+            watch_graphs(current, watching),
             watch_receives(watching),
             watch_saves(watching),
         ):

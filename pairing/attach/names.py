@@ -20,7 +20,8 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 class Names:
     def __init__(self) -> None:
-        self._names = WeakIdKeyDictionary()
+        self._names: dict[int, str] = {}
+        """By `id`, for as long as its owner lives. A weak dictionary would take longer than a small digest."""
         self._parents = WeakIdKeyDictionary()
         self._owners = WeakIdKeyDictionary()
         self._taken: set[str] = set()
@@ -28,7 +29,7 @@ class Names:
         self._roots = WeakIdKeyDictionary()
         """Of the models that have run: their prefix."""
         self._modules = WeakIdKeyDictionary()
-        self.num_parameters = 0
+        self._num_parameters = 0
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -46,8 +47,7 @@ class Names:
             self._parents[child] = weakref.ref(parent)
 
     def of(self, owner: nn.Module | Tensor) -> str | None:
-        name: str | None = self._names.get(owner)
-        return name
+        return self._names.get(id(owner))
 
     def of_buffer(self, module: nn.Module, name: str) -> str:
         return f"{self._roots[module]}{name}" if module in self._roots else f"{self.of(module)}.{name}"
@@ -62,9 +62,9 @@ class Names:
         """Names the whole model that a module is part of, and returns the parameters that are new."""
         root = self.root_of(module)
         label = type(root).__name__
-        new = [(name, each) for name, each in root.named_parameters() if each not in self._names]
+        new = [(name, each) for name, each in root.named_parameters() if not self.of(each)]
         prefix = ""
-        if new and root not in self._names:
+        if new and not self.of(root):
             self._models[label] += 1
             if any(name in self._taken for name, _ in new):  # A second model, with parts named as the first's.
                 label = f"{label}#{self._models[label]}"
@@ -73,10 +73,10 @@ class Names:
                 self._taken.update(name for name, _ in new)
         self._roots.setdefault(root, prefix)
         for name, each in root.named_modules():
-            self._names.setdefault(each, prefix + name if name else label)
-        self._names.setdefault(module, label if _unwrapped(module) is root else type(module).__name__)
+            self._name(each, prefix + name if name else label)
+        self._name(module, label if _unwrapped(module) is root else type(module).__name__)
         self._owners.update({each: (weakref.ref(root), prefix) for _, each in new})
-        return [self.add_parameter(each, prefix + name) for name, each in new]
+        return [self._add_parameter(each, prefix + name) for name, each in new]
 
     def buffers(self) -> dict[str, Tensor]:
         """Of every model that has run, saved or not."""
@@ -94,10 +94,20 @@ class Names:
             if buffer is not None and name not in module._non_persistent_buffers_set
         }
 
-    def add_parameter(self, parameter: Tensor, name: str) -> Tensor:
-        self._names[parameter] = name
-        self.num_parameters += 1
+    def name_loose(self, parameter: Tensor) -> str:
+        """One that belongs to no module that has run."""
+        self._add_parameter(parameter, name := f"parameter#{self._num_parameters}")
+        return name
+
+    def _add_parameter(self, parameter: Tensor, name: str) -> Tensor:
+        self._name(parameter, name)
+        self._num_parameters += 1
         return parameter
+
+    def _name(self, owner: nn.Module | Tensor, name: str) -> None:
+        if id(owner) not in self._names:
+            self._names[id(owner)] = name
+            weakref.finalize(owner, self._names.pop, id(owner)).atexit = False
 
     def _parent_of(self, module: nn.Module) -> nn.Module | None:
         parent: weakref.ref[nn.Module] | None = self._parents.get(module)

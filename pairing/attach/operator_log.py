@@ -18,6 +18,7 @@ from pairing.attach.callers import innermost_line
 from pairing.attach.tensors import plain_parts, tensors_in
 from pairing.compare.blocks import MAX_KEPT_BYTES, Block, BlockInput
 from pairing.compare.operators import Kind, Operator, View, allocates, is_collective
+from pairing.hardware.gpus import gpu_module, is_gpu
 from pairing.probe.digest import digest
 from pairing.probe.dispatch import OperatorMode, arguments_by_name, lacks_dropout
 from pairing.probe.tensors import dtype_name, memory_of, unobserved
@@ -193,7 +194,7 @@ class _Call:
         if generator := self._given.get("generator"):
             state = generator.get_state()
         else:
-            state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+            state = gpu_module().get_rng_state(device) if is_gpu(device.type) else torch.get_rng_state()
         return base64.b64encode(memory_of(state)).decode()
 
     def _parts(self, tensors: Iterable[Tensor]) -> list[Tensor]:

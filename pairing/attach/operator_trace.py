@@ -56,7 +56,7 @@ class OperatorTrace(OperatorLog):
         elif (path := Path(against, _TENSOR_FILE)).exists() and path.stat().st_size == dense.nbytes:
             earlier = torch.empty_like(dense)
             memory_of(earlier)[:] = path.read_bytes()
-            target["difference"] = TensorDiff(earlier, dense).describe()
+            target["difference"] = TensorDiff.between(earlier, dense).describe()
         # The launcher ends the command as soon as every rank's exists.
         (partial := self._folder / f"target-{self._stream.rank}.partial").write_text(json.dumps(target))
         partial.replace(target_file(self._folder, self._stream.rank))

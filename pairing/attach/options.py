@@ -60,6 +60,8 @@ class AttachOptions:
     compare: list[str] = field(default_factory=list)
     """Files that must be the same in every run."""
     compiled: str = Compiled.AS_IS
+    reuses_digests: bool = False
+    """A module's input may take the digest just made of it. That misses a write through `.data`, so no rerun does."""
     logs_draws: bool = False
     """Note the lines that draw from a generator, or seed one from the clock."""
     reversed_listing: str = ""
@@ -68,6 +70,8 @@ class AttachOptions:
     directory: str = ""
     """Where the command starts."""
     pins: list[str] = field(default_factory=list)
+    pins_leniently: bool = False
+    """An operator that has no deterministic form runs all the same."""
     earlier_launches: list[float] = field(default_factory=list)
     """When the first launch and this one began. A file changed between the two is a leftover."""
     trace_to: list[list[int]] = field(default_factory=list)

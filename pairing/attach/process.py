@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 import torch.utils.deterministic
 
+from pairing.attach.calls import Entered
 from pairing.attach.draws import DrawLog
 from pairing.attach.files import Leftovers
 from pairing.attach.hooks import hooked
@@ -28,8 +29,8 @@ from pairing.attach.sink import Join, Sink, rank_and_world
 from pairing.attach.source import Source
 from pairing.compare.operators import allocates
 from pairing.compare.streams import OPEN_SUFFIX
+from pairing.probe.digest import Digests
 from pairing.probe.dispatch import OperatorMode
-from pairing.probe.keys import NO_CONTEXT
 
 _SIBLING_SECONDS = 20
 
@@ -55,7 +56,9 @@ def leave_process(options: AttachOptions) -> NoReturn:
 def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Signals, join: Join | None) -> None:
     """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
 
-    def open_sink(options: AttachOptions, device: torch.device, provenance: ProvenanceLog | None) -> Sink:
+    def open_sink(
+        options: AttachOptions, device: torch.device, digests: Digests, provenance: ProvenanceLog | None
+    ) -> Sink:
         def close(source: Source = sources[-1]) -> None:
             if not (options.connects or source.is_closed):
                 threading._shutdown()  # type: ignore[attr-defined]  # A thread may still be saving.
@@ -65,7 +68,7 @@ def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Sig
 
         # Unlike atexit, this also runs in a forked multiprocessing child.
         multiprocessing.util.Finalize(None, close, exitpriority=100)
-        return Sink(options, device, provenance, trace, join)
+        return Sink(options, device, digests, provenance, trace, join)
 
     def start_afresh() -> None:
         for inherited in sources:
@@ -105,7 +108,7 @@ def attach_to_call(function: Callable[[], object], options: AttachOptions) -> No
         stack.callback(source.close)
         stack.enter_context(hooked(lambda: source))
         stack.enter_context(trace or nullcontext())
-        source.leave_module("return", NO_CONTEXT, function())
+        source.leave_module(Entered("return"), function())
 
 
 class _ZeroNewMemory(OperatorMode):
@@ -118,7 +121,11 @@ def pin_torch(options: AttachOptions) -> None:
     """The pins that need torch, and `--deterministic`."""
     if options.deterministic or Pin.OPERATOR in options.pins:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=not options.deterministic)
+        # If it may only warn, attention does so, and keeps its nondeterministic backward pass.
+        torch.use_deterministic_algorithms(True, warn_only=options.pins_leniently and not options.deterministic)
+        torch.backends.cudnn.benchmark = False
+        ignore = vars(torch._C)["_set_cudnn_benchmark"] = lambda _enabled: None  # The script may turn it on later.
+        vars(type(torch.backends.cudnn))["benchmark"].setter = ignore
         # That would also fill new memory, which is a cause of its own.
         torch.utils.deterministic.fill_uninitialized_memory = options.deterministic  # type: ignore[attr-defined]
     pin_generator(options, Pin.TORCH, torch.initial_seed(), torch.manual_seed, torch.manual_seed)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -10,15 +11,15 @@ from torch import nn
 from torch.optim import Optimizer
 from xxhash import xxh3_64_intdigest
 
+from pairing.attach.calls import Entered
 from pairing.attach.generators import generator_states
 from pairing.attach.names import Names
 from pairing.attach.replicas import count_collectives
 from pairing.attach.tensors import digest_of_live, tensors_in
 from pairing.compare.streams import INNER_INPUTS
-from pairing.probe.keys import Call, Context, Phase, ProbeKey
-
-# The probes of these phases come in a row, with none of the script's code between them.
-_IN_A_ROW = (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
+from pairing.hardware.gpus import gpu_kind
+from pairing.probe.digest import Digest, Digests
+from pairing.probe.keys import IN_A_ROW, Call, Context, Phase, ProbeKey
 
 
 class ProbeProvenance(NamedTuple):
@@ -29,11 +30,24 @@ class ProbeProvenance(NamedTuple):
     follows_collective: bool
 
 
-class ProvenanceLog:
-    """Of the step under way and the one before, since an update's mismatch is asked about a step later."""
+class _Operand(NamedTuple):
+    is_no_grad: bool
+    """It fed a call without gradients, and so nothing that trains."""
+    kind: str
+    site: str | None
+    settings: object
+    tensors: Digest
 
-    def __init__(self) -> None:
-        self._steps: dict[int, list[ProbeProvenance]] = defaultdict(list)
+
+class ProvenanceLog:
+    """Of the step under way and the one before, since an update's mismatch is asked about a step later.
+
+    Few probes are ever asked about, so their operands are only added up then.
+    """
+
+    def __init__(self, digests: Digests) -> None:
+        self._digests = digests
+        self._steps: dict[int, list[tuple[ProbeProvenance, list[_Operand], int, bool]]] = defaultdict(list)
         self._begin_step()
         self._generators: dict[str, str] = {}
         self._collectives_at_entry: dict[str, int | None] = {}
@@ -41,36 +55,43 @@ class ProvenanceLog:
         self._phase: Phase | None = None
 
     def at(self, step: int, ordinal: int) -> ProbeProvenance | None:
-        probes = self._steps.get(step, [])
-        return probes[ordinal] if ordinal < len(probes) else None
+        if ordinal >= len(probes := self._steps.get(step, [])):
+            return None
+        found, of_step, count, is_no_grad = probes[ordinal]
+        fed = (each for each in of_step[:count] if is_no_grad or not each.is_no_grad)
+        operands: dict[str, int] = {}
+        for kind, text in dict.fromkeys((each.kind, repr((*each[1:4], int(each.tensors)))) for each in fed):
+            operands[kind] = operands.get(kind, 0) ^ xxh3_64_intdigest(text.encode())
+        return found._replace(operands=operands)
 
-    def enter_module(
-        self, module: nn.Module, site: str, arguments: object, context: Context, is_outermost: bool
-    ) -> None:
-        attributes, add = vars(module), partial(self._add, is_no_grad := context.call is Call.NO_GRAD)
-        add("module inputs", site, context.inputs * is_outermost, _settings(arguments))
-        add(INNER_INPUTS, site, context.inputs)
-        add("module settings", site, _settings({name: value for name, value in attributes.items() if name[0] != "_"}))
-        add("buffers", site, digest_of_live([*module._buffers.values(), *attributes.values()]))
-        add("torch's settings", site, _torch_settings())
+    def enter_module(self, module: nn.Module, entered: Entered, arguments: object, is_outermost: bool) -> None:
+        attributes, inputs, is_no_grad = vars(module), entered.inputs or 0, entered.call is Call.NO_GRAD
+        add = partial(self._add, is_no_grad, entered.site)
+        add("module inputs", _settings(arguments), inputs if is_outermost else 0)
+        add(INNER_INPUTS, None, inputs)
+        add("module settings", _settings({name: value for name, value in attributes.items() if name[0] != "_"}))
+        add("buffers", None, digest_of_live(self._digests, [*module._buffers.values(), *attributes.values()]))
+        add("torch's settings", _torch_settings())
         # Once a pass, however often it generates.
         if is_outermost and (id(module), is_no_grad) not in self._models_seen:
             self._models_seen.add((id(module), is_no_grad))
-            add("weights", site, sorted((name, digest_of_live([each])) for name, each in module.named_parameters()))
-        self._collectives_at_entry[site] = count_collectives()
+            weights = dict(sorted(module.named_parameters(), key=itemgetter(0)))
+            add("weights", list(weights), digest_of_live(self._digests, weights.values()))
+        self._collectives_at_entry[entered.site] = count_collectives()
 
     def before_update(self, optimizer: Optimizer, names: Names) -> None:
+        digest = partial(digest_of_live, self._digests)
         for group in optimizer.param_groups:
             values = {name: value for name, value in group.items() if name != "params"}
-            settings = _settings(values), digest_of_live(values.values())
+            settings = _settings(values), digest(values.values())
             for parameter in group["params"]:
-                name, state = names.of(parameter), list(optimizer.state.get(parameter, {}).values())
-                self._add(False, "optimizer settings", name, settings)
-                self._add(False, "weights", name, digest_of_live([parameter]))
-                self._add(False, "optimizer state", name, digest_of_live(tensors_in(state)))
+                add, state = partial(self._add, False, names.of(parameter)), optimizer.state.get(parameter, {})
+                add("optimizer settings", *settings)
+                add("weights", None, digest([parameter]))
+                add("optimizer state", None, digest(tensors_in(list(state.values()))))
 
     def add_probe(self, key: ProbeKey, context: Context) -> None:
-        if key.phase is not self._phase or key.phase not in _IN_A_ROW:
+        if key.phase is not self._phase or key.phase not in IN_A_ROW:
             self._generators = generator_states()
         is_loss = (key.phase, key.site) == (Phase.FORWARD, "loss")
         if is_loss:
@@ -82,12 +103,10 @@ class ProvenanceLog:
         self._phase, self._collectives = key.phase, count_collectives()
         has_unseen_operands = is_loss or (key.phase is Phase.BACKWARD and not self._has_seen_a_loss)
         follows_collective = before is None or before != self._collectives
-        operands = self._operands[context.call is Call.NO_GRAD]
         # For a pipeline's stage, the gradient that it is sent stands for the loss.
         self._has_seen_a_loss |= key.phase is Phase.BACKWARD and context.is_received
-        self._steps[key.step].append(
-            ProbeProvenance(self._generators, operands, has_unseen_operands, follows_collective)
-        )
+        found = ProbeProvenance(self._generators, {}, has_unseen_operands, follows_collective)
+        self._steps[key.step].append((found, self._operands, len(self._operands), context.call is Call.NO_GRAD))
 
     def end_step(self, step: int) -> None:
         self._steps.pop(step - 1, None)
@@ -95,19 +114,12 @@ class ProvenanceLog:
             self._begin_step()
 
     def _begin_step(self) -> None:
-        # What has fed training, and that together with what has fed calls without gradients.
-        self._operands: list[dict[str, int]] = [{}, {}]
-        self._seen: list[set[int]] = [set(), set()]
+        self._operands: list[_Operand] = []
         self._models_seen: set[tuple[int, bool]] = set()
         self._has_seen_a_loss = False
 
-    def _add(self, is_no_grad: bool, kind: str, *values: object) -> None:
-        digest = xxh3_64_intdigest(repr((kind, values)).encode())
-        for index in range(is_no_grad, 2):
-            if digest not in self._seen[index]:
-                self._seen[index].add(digest)
-                so_far = self._operands[index]  # Earlier probes keep theirs.
-                self._operands[index] = so_far | {kind: so_far.get(kind, 0) ^ digest}
+    def _add(self, is_no_grad: bool, site: str | None, kind: str, settings: object, tensors: Digest = 0) -> None:
+        self._operands.append(_Operand(is_no_grad, kind, site, settings, tensors))
 
 
 def _settings(value: object, depth: int = 3) -> object:
@@ -127,7 +139,7 @@ def _torch_settings() -> tuple[object, ...]:
         torch.get_num_threads(),
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
-        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")],
+        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", gpu_kind())],
         [backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision],  # type: ignore[attr-defined]
         [backends.mkldnn.enabled, backends.cudnn.enabled, backends.cudnn.benchmark],
         [backends.cuda.flash_sdp_enabled(), backends.cuda.mem_efficient_sdp_enabled()],

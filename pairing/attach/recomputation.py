@@ -15,13 +15,13 @@ from torch.utils import checkpoint
 
 from pairing.attach.source import Source
 from pairing.attach.tensors import digest_in
-from pairing.probe.tensors import unobserved
+from pairing.probe.digest import Digest
 
 
-def _digest(value: object) -> int:
+def _digest(source: Source, value: object) -> Digest:
     # Integer tensors are left out: kernels save workspaces of them, which they fill only in part.
-    with unobserved():
-        return digest_in(value, lambda part: part.is_floating_point() or part.dtype is torch.bool)
+    with source.observing:
+        return digest_in(source.digests, value, lambda part: part.is_floating_point() or part.dtype is torch.bool)
 
 
 class _Saved:
@@ -29,16 +29,16 @@ class _Saved:
 
     def __init__(self, metadata: object, tensor: Tensor, source: Source) -> None:
         # Batch norm saves its running statistics, which each pass moves on and its gradients do not use.
-        module = source.calls.module
+        module = source.calls.innermost and source.calls.innermost.module
         is_statistic = isinstance(module, _NormBase) and tensor.data_ptr() in map(Tensor.data_ptr, module.buffers())
-        self._metadata, self._digest = metadata, 0 if is_statistic else _digest(tensor)
+        self._metadata, self._digest = metadata, None if is_statistic else _digest(source, tensor)
         self._source, self._site = source, source.calls.site or "checkpoint"
 
     def __ne__(self, other: object) -> bool:
         if not isinstance(other, _Saved):
             return self._metadata != other
-        if self._digest and self._digest != other._digest:
-            self._source.on_unrepeated_block(self._site)
+        if self._digest is not None and other._digest is not None:
+            self._source.on_recomputed(self._site, self._digest, other._digest)
         return self._metadata != other._metadata
 
     def __repr__(self) -> str:
@@ -57,11 +57,12 @@ def watch_checkpoints(watching: Callable[[], Source | None]) -> Iterator[None]:
         if source := watching():
             owner = getattr(function, "__self__", function)
             site = (source.names.of(owner) if isinstance(owner, torch.nn.Module) else None) or source.calls.site
-            first = _digest(outputs)
+            first = _digest(source, outputs)
 
             def run_again(*inputs: Any) -> Any:
-                if _digest(again := function(*inputs)) != first:
-                    source.on_unrepeated_block(site or "checkpoint")
+                again = function(*inputs)
+                if source.is_on:
+                    source.on_recomputed(site or "checkpoint", first, _digest(source, again))
                 return again
 
             ctx.run_function = run_again

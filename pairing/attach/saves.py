@@ -18,6 +18,7 @@ from pairing.attach.imports import AfterImport
 from pairing.attach.source import Source
 from pairing.attach.tensors import digest_of_live
 from pairing.compare.streams import Save
+from pairing.probe.digest import Digests
 from pairing.probe.tensors import unobserved
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -65,7 +66,9 @@ def watch_saves(watching: Callable[[], Source | None]) -> Iterator[None]:
 
 def _note(source: Source, value: object, target: object) -> None:
     with unobserved():
-        digests = {name: digest_of_live([tensor]) for name, tensor in _named_tensors(value, "")}
+        taken = Digests()
+        pending = {name: digest_of_live(taken, [tensor]) for name, tensor in _named_tensors(value, "")}
+        digests = {name: int(each) for name, each in pending.items()}
     path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", getattr(target, "path", None))
     file = source.options.display(os.path.abspath(path)) if isinstance(path, str | os.PathLike) else "memory"
     # Another thread saves at no fixed step.

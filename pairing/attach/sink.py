@@ -20,11 +20,14 @@ from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.software import loaded_software
 from pairing.compare.streams import SCRIPT, Ending, StepEnd, StreamWriter
 from pairing.hardware.environment import describe_machine
-from pairing.probe.digest import algorithm
+from pairing.probe.digest import Digest, Digests, algorithm, notes_on_digests
 from pairing.probe.faults import parse_fault
 from pairing.probe.injector import Injector
 from pairing.probe.keys import Context, Phase, ProbeKey, Workload
 from pairing.probe.prober import Prober
+
+# A long evaluation must not fill memory. Where resolving means waiting for a device, it is put off for longer.
+_MOST_UNRESOLVED, _MOST_PENDING = 1 << 12, 1 << 16
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -46,7 +49,9 @@ def _script_digest() -> str:
 class Peer(Protocol):
     """The other side of a pair. It takes the probes, and answers each stage with whether to stop."""
 
-    def __call__(self, key: ProbeKey, tensor: Tensor, context: Context, /) -> Tensor: ...
+    prober: Prober
+
+    def on_probe(self, key: ProbeKey, tensor: Tensor) -> None: ...
 
     def end_compute(self, step: int, loss: float | None) -> bool: ...
 
@@ -65,29 +70,48 @@ class Sink:
         self,
         options: AttachOptions,
         device: torch.device,
+        digests: Digests,
         provenance: ProvenanceLog | None,
         trace: OperatorTrace | None = None,
         join: Join | None = None,
     ) -> None:
-        self.options, self.provenance, self.trace = options, provenance, trace
+        self.options, self.digests, self.provenance, self.trace = options, digests, provenance, trace
         self.device, (self.rank, self.world) = device, rank_and_world()
         self.machine, self.identity = describe_machine(device), {"digest algorithm": algorithm(device.type)}
         self.machine.environment[SCRIPT] = _script_digest()
         self.machine.software.update(loaded_software())
+        self.machine.notes.extend(notes_on_digests(device))
         header = asdict(self.machine) | {"identity": self.identity, "workload": Workload.SCRIPT}
         self.stream = StreamWriter(Path(options.folder), self.rank, header)
         if trace:
             trace.follow(self.stream.id)
         self._injector = Injector(options.inject, options.seed, options.attempt)
         self._peer = join(self) if join else None
-        self._probe = self._peer or Prober(self.stream.add, immediate=frozenset(Phase))
+        self._prober = self._peer.prober if self._peer else Prober(self.stream.add, (), digests)
         self._unfinished_loss: float | None = None
+        self._added: dict[ProbeKey, tuple[Tensor, Tensor]] = {}
+        """Those that may have to be replaced: each as the script has it, and as it was probed."""
 
-    def __call__(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context) -> Tensor:
-        kept = self._probe(key, tensor := self._injector(key, tensor), context)
+    def add(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context, inputs: Digest | None) -> Digest:
+        probed = self._injector(key, tensor) if self.options.inject else tensor
+        if self._peer or probed is not tensor:
+            self._added[key] = tensor, probed
+        if self._peer:
+            self._peer.on_probe(key, probed)
         if self.trace:
-            self.trace.on_probe(key.step, ordinal, tensor)
-        return kept if self._peer else tensor
+            self.trace.on_probe(key.step, ordinal, probed)
+        return self._prober.add(key, probed, context, inputs)
+
+    def replacements(self, step: int, phase: Phase, *, waits: bool = False) -> list[tuple[Tensor, Tensor]]:
+        """Of the probes added since the last call: each tensor that must give way, and what to put in its place."""
+        most = _MOST_PENDING if self.digests.is_pending else _MOST_UNRESOLVED
+        resolves = waits or phase in self._prober.immediate or self._prober.num_unresolved > most
+        overwrites = self._prober.resolve(step) if resolves else {}
+        if not self._added:
+            return []
+        added, self._added = self._added, {}
+        pairs = ((tensor, overwrites.get(key, probed)) for key, (tensor, probed) in added.items())
+        return [(tensor, right) for tensor, right in pairs if right is not tensor]
 
     def end_compute(self, step: int, loss: float | None) -> bool:
         return bool(self._peer and self._peer.end_compute(step, loss and loss / self.world))

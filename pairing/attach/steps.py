@@ -1,23 +1,26 @@
 """Keeps count of a script's optimizers, backward passes and losses, and says where a step is not what one expects."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pairing.attach.tensors import plain_parts
+from pairing.probe.digest import Digests
 
 _MOST_OPTIMIZERS_NAMED = 4
 
 
 class Steps:
-    def __init__(self, max_passes: int | None) -> None:
+    def __init__(self, digests: Digests, max_passes: int | None) -> None:
+        self._digests = digests
         self.optimizers: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         """Those that are alive, in the order in which they were made."""
         self.has_optimizer = False
         self.loss: float | None = None
-        """Of the step so far."""
+        """Of the step so far, as of the last wait for the device."""
         self.scale: Tensor | None = None
         """GradScaler's, for the next backward pass."""
         self.last_scale: float | None = None
@@ -37,16 +40,23 @@ class Steps:
     def note_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizers[optimizer], self.has_optimizer = None, True
 
-    def note_backward(self, roots: Iterable[Tensor]) -> float | None:
-        """Returns its loss, without the scale."""
+    def note_backward(self, roots: Iterable[Tensor], on_loss: Callable[[float | None], object] | None) -> None:
+        """`on_loss` is given this pass's loss, without the scale, once the device has delivered it."""
         self._num_passes, self._in_a_row = self._num_passes + 1, 0
-        scale, self.scale = 1.0 if self.scale is None else float(self.scale), None
-        self.last_scale = scale if scale != 1 or self.last_scale else None
-        if not (parts := [part for root in roots if root.numel() == 1 for part in plain_parts(root)]):
-            return None
-        loss = sum(float(part.sum()) for part in parts) / (scale or 1)
-        self.loss = (self.loss or 0.0) + loss
-        return loss
+        read_scale, self.scale = None if self.scale is None else self._digests.number(self.scale), None
+        parts = [part for root in roots if root.numel() == 1 for part in plain_parts(root)]
+        numbers = [self._digests.number(part if part.numel() == 1 else part.sum()) for part in parts]
+
+        def add_loss() -> None:
+            scale, loss = read_scale() if read_scale else 1.0, None
+            self.last_scale = scale if scale != 1 or self.last_scale else None
+            if numbers:
+                loss = sum(read() for read in numbers) / (scale or 1)
+                self.loss = (self.loss or 0.0) + loss
+            if on_loss:
+                on_loss(loss)
+
+        self._digests.then(add_loss)
 
     def note_step(self, optimizer: Optimizer) -> None:
         self.note_optimizer(optimizer)
@@ -55,7 +65,7 @@ class Steps:
 
     def note_scale_update(self) -> None:
         """If GradScaler has skipped the optimizer's step, that batch is no part of the next one's loss."""
-        self.loss = None
+        self._digests.then(partial(setattr, self, "loss", None))
 
     def name_of(self, optimizer: Optimizer) -> str:
         """Its class, with a number from the second of that class to step."""

@@ -1,34 +1,48 @@
 """Finds the plain, dense tensors inside whatever a user's code passes around."""
 
 import dataclasses
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
-from torch import Tensor
-from xxhash import xxh3_64_intdigest
+from torch import Tensor, nn
 
-from pairing.probe.digest import digest
+from pairing.probe.digest import Combined, Digests
 
 _DEEPEST = 8
+_HOLD_NONE = {type(None), bool, int, float, str}
+_ORDINARY_TYPES = {Tensor, nn.Parameter}
+_ordinary_keys: set[int] = set()
+"""The dispatch keys of tensors that were found to be their own one part. They tell every special kind but complex."""
 
 
-def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
+def tensors_in(value: object, depth: int = 0) -> list[Tensor]:
     if isinstance(value, Tensor):
-        yield value
-    elif depth < _DEEPEST:
-        if isinstance(value, Mapping):
+        return [value]
+    if depth == _DEEPEST or type(value) in _HOLD_NONE:
+        return []
+    if not isinstance(value, (tuple, list)):
+        if isinstance(value, (dict, Mapping)):
             # By key, because the order of a dictionary that was built from a set changes nothing.
             value = [value[key] for key in sorted(value, key=lambda key: key if isinstance(key, str) else "")]
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        if isinstance(value, list | tuple):
-            for item in value:
-                yield from tensors_in(item, depth + 1)
+        else:
+            return []
+    return [tensor for item in value for tensor in tensors_in(item, depth + 1)]
 
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """Views of the memory that holds a tensor's values; none if it has no values. Call it unobserved."""
+    if type(tensor) not in _ORDINARY_TYPES or tensor.is_complex():
+        return _unwrapped_parts(tensor)
+    if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _ordinary_keys:
+        if len(parts := _unwrapped_parts(tensor)) != 1 or parts[0] is not tensor:
+            return parts
+        _ordinary_keys.add(keys)
+    return [tensor]
+
+
+def _unwrapped_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or isinstance(tensor, torch._subclasses.FakeTensor):
         return []
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -40,7 +54,8 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
         return [part for each in inner if isinstance(each, Tensor) for part in plain_parts(each)]
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return []
-    tensor = tensor.detach()
+    if type(tensor) not in _ORDINARY_TYPES:
+        tensor = tensor.detach()
     if tensor.is_sparse:
         return [tensor._indices(), *plain_parts(tensor._values())]
     if tensor.is_nested:
@@ -60,13 +75,25 @@ def overwrite(part: Tensor, values: Tensor) -> None:
         part.data[once].copy_(values[once])
 
 
-def digest_in(value: object, wanted: Callable[[Tensor], bool] = lambda _: True) -> int:
+def digest_in(digests: Digests, value: object, wanted: Callable[[Tensor], bool]) -> Combined:
     """Over the tensors in a value, each on its own device. Call it unobserved."""
-    parts = (part for tensor in tensors_in(value) for part in plain_parts(tensor))
-    return xxh3_64_intdigest(array("Q", [digest(part) for part in parts if wanted(part)]))
+    return Combined(digests.add(part) for tensor in tensors_in(value) for part in plain_parts(tensor) if wanted(part))
 
 
-def digest_of_live(values: Iterable[object]) -> int:
+def digest_of_live(digests: Digests, values: Iterable[object]) -> Combined:
     """FSDP frees the memory under tensors that it is not using."""
     tensors = [value for value in values if isinstance(value, Tensor)]
-    return digest_in(tensors, lambda part: part.untyped_storage().nbytes() > 0)
+    return digest_in(digests, tensors, lambda part: part.untyped_storage().nbytes() > 0)
+
+
+def is_computed(tensor: Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # Raised for a view that was made, and then written to, without gradients.
+        return False
+
+
+def fused_gradient(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """Megatron and Transformer Engine add it straight to `main_grad`, and hand autograd none, or unwritten memory."""
+    is_fused = gradient is None or getattr(parameter, "grad_added_to_main_grad", False)
+    return getattr(parameter, "main_grad", None) if is_fused else None

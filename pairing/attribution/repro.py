@@ -28,7 +28,7 @@ except ImportError as error:  # Python's own status for that is 1, which would a
     print(f"CANNOT TELL: {error}; install torch and safetensors")
     sys.exit(CANNOT_TELL)
 
-_CUDA_STATE_BYTES = 16
+_GPU_STATE_BYTES = 16
 _FLAG = re.compile(r"(cuda|cudnn|mkldnn)(\.matmul|\.conv)?\.(enabled|fp32_precision|allow_\w+)")
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_SHOWN = 8
@@ -72,7 +72,10 @@ def run_operator(call: dict[str, Any], operator: Any, inputs: Sequence[Tensor], 
     """Returns the inputs that it wrote to, then its other results."""
     if call["generator"]:
         state = torch.frombuffer(bytearray(base64.b64decode(call["generator"])), dtype=torch.uint8)
-        torch.cuda.set_rng_state(state, device) if len(state) == _CUDA_STATE_BYTES else torch.set_rng_state(state)
+        if len(state) == _GPU_STATE_BYTES:
+            torch.get_device_module(device).set_rng_state(state, device)
+        else:
+            torch.set_rng_state(state)
     result = operator(**{name: decode(value, inputs, device) for name, value in call["arguments"].items()})
     written = [inputs[position] for position in call["writes"]]
     parts = result if isinstance(result, tuple) else [result]
@@ -136,8 +139,8 @@ def conditions(flags: dict[str, Any], core: int | None, threads: int = 1) -> Ite
 
 def environment_of(device: torch.device) -> dict[str, str]:
     """A healthy device gives the stored bits if these are as they were."""
-    if device.type == "cuda":
-        return {"torch": str(torch.__version__), "device": torch.cuda.get_device_name(device)}
+    if device.type != "cpu":
+        return {"torch": str(torch.__version__), "device": torch.get_device_module(device).get_device_name(device)}
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     name = f"{model[1] if model else 'a CPU'}, {torch.backends.cpu.get_cpu_capability()}"
@@ -188,7 +191,7 @@ def _show_wrong_bits(outputs: list[Tensor], expected: list[Tensor]) -> None:
 def _devices(name: str) -> list[tuple[torch.device, int | None]]:
     """Each with its core, if it is a CPU."""
     if (device := torch.device(name)).type != "cpu":
-        numbers = range(torch.cuda.device_count()) if device.index is None else [device.index]
+        numbers = range(torch.get_device_module(device).device_count()) if device.index is None else [device.index]
         return [(torch.device(device.type, number), None) for number in numbers]
     if device.index is not None or not hasattr(os, "sched_getaffinity"):
         return [(torch.device("cpu"), device.index)]

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from pairing.probe.digest import digest, digests_on
-from pairing.probe.tensors import to_host
+from pairing.probe.digest import Digests, digest, digest_on_host
 from pairing.store.events import Corrupted
 from pairing.workload.trainer import Trainer
 
@@ -17,11 +16,9 @@ class StateCheck:
     def __init__(self, trainer: Trainer, last_digests: Mapping[tuple[str, int], int]) -> None:
         """`last_digests` follows the updates. Until the first, the state is checked against how it is now."""
         self._trainer, self._last_digests = trainer, last_digests
-        self._initial = digests_on(trainer.device)
-        for tensor in self._state().values():
-            self._initial.add(tensor)
-        self._initial.launch()
-        self._initial_digests: dict[tuple[str, int], int] = {}
+        digests = Digests()
+        self._initial_digests = {key: digests.add(tensor) for key, tensor in self._state().items()}
+        digests.launch()
 
     def __call__(self) -> list[Corrupted]:
         """Every rank of a side must call this together."""
@@ -37,10 +34,8 @@ class StateCheck:
         return {(name, part): each for name in optimizer.masters for part, each in enumerate(optimizer.state_of(name))}
 
     def _optimizer_state(self) -> Iterator[Corrupted]:
-        state = self._state()
-        self._initial_digests = self._initial_digests or dict(zip(state, self._initial.read(), strict=True))
-        for (name, part), tensor in state.items():
-            if _has_changed(tensor, (self._last_digests or self._initial_digests)[name, part]):
+        for (name, part), tensor in self._state().items():
+            if _has_changed(tensor, int((self._last_digests or self._initial_digests)[name, part])):
                 yield Corrupted(rank=self._trainer.mesh.all_ranks.rank, site=name, part=_PARTS[part])
 
     def _working_weights(self) -> Iterator[Corrupted]:
@@ -52,4 +47,4 @@ class StateCheck:
 
 def _has_changed(tensor: Tensor, expected: int) -> bool:
     """The device picks out what to copy, and the host has the last word."""
-    return digest(tensor) != expected and digest(to_host(tensor)[0], as_on=tensor.device) != expected
+    return digest(tensor) != expected and digest_on_host(tensor, tensor.device.type) != expected

@@ -128,7 +128,7 @@ class OperatorTester:
             device = repro.device_of(call.device_kind, self._device)
             seconds = request.shuffle_seconds
             shuffles = {} if seconds is None else dict(shuffle(call, device, ours, theirs, seconds))
-        difference = next((each for each in map(TensorDiff, ours, theirs) if each.elements), None)
+        difference = next((each for each in map(TensorDiff.between, ours, theirs) if each.elements), None)
         return ask.Compared(
             difference=difference and difference.describe(),
             differing=list(map(differing, ours, theirs)),
@@ -158,7 +158,7 @@ def _inputs_of(call: Call) -> ask.OperatorInputs:
 
 def _kernels_of(call: Call, device: torch.device) -> list[str]:
     """On a CPU, the environment says which kernels run."""
-    if call.device_kind == "cpu":
+    if call.device_kind != "cuda":
         return []
     with repro.conditions(call.flags, None):
         run = call.on(device)

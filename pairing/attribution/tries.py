@@ -3,23 +3,20 @@
 import math
 import os
 import time
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_64_intdigest
 
 from pairing.attribution import repro
 from pairing.attribution.requests import Repeat, Results
 from pairing.compare.blocks import MAX_KEPT_BYTES
-from pairing.hardware.environment import gpu_id
+from pairing.hardware.gpus import gpu_id, gpu_module
 from pairing.hardware.inventory import cpu, physical_cores, usable_cores
-from pairing.probe.digest import digests_on
+from pairing.probe.digest import Combined, Digests
 
 _LONGEST_BATCH = 250
 _LOAD_SIZE = 2048
@@ -49,9 +46,9 @@ class Place(NamedTuple):
 
 def places_for(subject: Subject, own: torch.device, request: Repeat) -> list[Place]:
     if subject.device_kind != "cpu":
-        model = torch.cuda.get_device_name(own)
-        gpus = [torch.device("cuda", number) for number in range(torch.cuda.device_count()) if number != own.index]
-        others = [Place(each, gpu_id(each), False) for each in gpus if torch.cuda.get_device_name(each) == model]
+        model_of, numbers = gpu_module().get_device_name, range(gpu_module().device_count())
+        gpus = [torch.device(own.type, number) for number in numbers if number != own.index]
+        others = [Place(each, gpu_id(each), False) for each in gpus if model_of(each) == model_of(own)]
         others = [each for each in others if request.on_other_devices and each.id not in request.held]
         return [Place(own, gpu_id(own), True), *others]
     device, name, usable = torch.device("cpu"), cpu().id, usable_cores()
@@ -94,23 +91,20 @@ def _count_results(
 ) -> Counter[tuple[int, ...]]:
     """A GPU is waited for once a batch, and a matmul between the tries keeps it under load."""
     counts: Counter[tuple[int, ...]] = Counter()
-    digests, batch = digests_on(device), 1
+    digests, batch = Digests(), 1
     load = torch.randn(_LOAD_SIZE, _LOAD_SIZE, device=device, dtype=torch.half) if device.type != "cpu" else None
     while counts.total() < runs and (not counts or time.monotonic() < deadline):
         tries = []
         for _ in range(min(batch, runs - counts.total())):
-            sizes, outputs = [], []
+            taken, outputs = [], []
             for outputs in run():
-                for output in outputs:
-                    digests.add(output.to(device))
+                taken.append(Combined(digests.add(output.to(device)) for output in outputs))
                 digests.launch()
-                sizes.append(len(outputs))
-            tries.append((sizes, outputs if samples is not None else []))
+            tries.append((taken, outputs if samples is not None else []))
             if load is not None:
                 load.mm(load)
-        values = iter(digests.read())
-        for sizes, outputs in tries:
-            counts[result := tuple(xxh3_64_intdigest(array("Q", islice(values, size))) for size in sizes)] += 1
+        for taken, outputs in tries:
+            counts[result := tuple(map(int, taken))] += 1
             if samples is not None and len(samples) < 2 and result[0] not in samples:
                 samples[result[0]] = [each.cpu() for each in outputs]
         if load is not None:

@@ -71,22 +71,24 @@ class Tallies:
     def mismatched(self) -> list[Tally]:
         return [Tally(self._rank, *group, **vars(total)) for group, total in self._mismatched.items()]
 
-    def count(self, pair: Pair, wrong_elements: int = 0, severity: float | None = None) -> bool:
-        """Returns whether it is the earliest mismatch so far."""
+    def count(self, pair: Pair, wrong_elements: int = 0, severity: float | None = None) -> None:
         key = pair.probe.key
         if pair.is_excused and (role := pair.only_on):
             so_far = self.unmatched.get(role, Unmatched(role, key.site, 0))
             self.unmatched[role] = so_far._replace(tensors=so_far.tensors + 1)
-            return False
+            return
         self._compared[key.phase, kind_of(key.site), None].add(1, pair.probe.elements)
         if not pair.differs:
-            return False
+            return
         layer = layer_of(key.site) if self._by_layer else None
         self._mismatched[key.phase, kind_of(key.site), layer].add(1, wrong_elements, severity)
-        if self.first and ((key.step, pair.ordinal) > self.first.position or pair.mismatch().order >= self.first.order):
-            return False
-        self.first = pair.mismatch()
-        return True
+        if self.is_earliest(pair):
+            self.first = pair.mismatch()
+
+    def is_earliest(self, pair: Pair) -> bool:
+        """Whether a mismatch comes before all that have been counted."""
+        first, position = self.first, (pair.probe.key.step, pair.ordinal)
+        return not first or (position <= first.position and pair.mismatch().order < first.order)
 
 
 class Totals:

@@ -50,6 +50,7 @@ def check_determinism(
             compare=list(options.compare),
             stop_after=options.steps,
             max_passes=options.steps,
+            reuses_digests=True,
         )
         runs = run_until_different(subject, options.num_runs, attach)
         for event in runs.events():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pairing.attach.launcher import Outcome
-from pairing.attach.options import AttachOptions
+from pairing.attach.options import AttachOptions, Pin
 from pairing.determinism.subjects import Runs, Subject
 from pairing.store.from_streams import StreamMismatch
 
@@ -20,13 +20,19 @@ class Reruns:
     deadline: float
     tell: Callable[[str], object]
     count: int = 0
+    pins_leniently: bool = False
 
     def launch(self, attach: AttachOptions, doing: str, *, as_first: bool = False) -> Outcome:
         if self.count == MAX_RERUNS or time.monotonic() > self.deadline:
             raise TimeoutError
         self.count += 1
         self.tell(f"rerun {self.count}: {doing}")
-        return self.subject.run(1 if as_first else self.number, attach, self.deadline)
+        attach = replace(attach, reuses_digests=False, pins_leniently=self.pins_leniently)
+        outcome = self.subject.run(1 if as_first else self.number, attach, self.deadline)
+        if outcome.failure and Pin.OPERATOR in attach.pins and not (self.pins_leniently or attach.deterministic):
+            self.pins_leniently = True  # The operator that torch refused need not be the one that differs.
+            return self.launch(attach, f"{doing}, with operators that have no deterministic form", as_first=as_first)
+        return outcome
 
     def both(self, attach: AttachOptions, doing: str) -> Runs:
         return Runs(self.launch(attach, doing, as_first=True), self.launch(attach, doing), self.number)

@@ -33,6 +33,7 @@ from pairing.verdict.rules import Verdict, judge
 def _attach_options(manifest: Manifest, steps: int | None) -> AttachOptions:
     job = manifest.job
     return AttachOptions(
+        reuses_digests=True,
         stop_after=steps,
         max_passes=steps,
         deterministic=manifest.deterministic,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pairing.guards.guard import Guard
-from pairing.probe.digest import Digests, digests_on
+from pairing.probe.digest import Digest, Digests
 from pairing.probe.keys import Phase, ProbeKey
 from pairing.probe.tap import Compute, Tensors
 from pairing.workload.loop import Trainable
@@ -18,22 +18,19 @@ class QkRecompute(Guard):
     is_proof = True
 
     def begin(self, trainer: Trainable, step: int) -> None:
-        self._digests: Digests | None = None
+        self._digests, self._pairs = Digests(), list[tuple[Digest, Digest]]()
 
     def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
         def twice() -> Tensor:
             first = compute()
-            self._digests = self._digests or digests_on(first.device)
             with torch.no_grad():
-                self._digests.add(first.detach())
-                self._digests.add(compute())
+                self._pairs.append((self._digests.add(first), self._digests.add(compute())))
             return first
 
         return twice
 
     def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
-        values = self._digests.read() if self._digests else []
-        return values[::2] != values[1::2]
+        return any(int(first) != int(second) for first, second in self._pairs)
 
 
 class ShadowReplica(Guard):
@@ -45,7 +42,7 @@ class ShadowReplica(Guard):
     def begin(self, trainer: Trainable, step: int) -> None:
         assert isinstance(trainer, Trainer)
         replicas = trainer.mesh.dp_with_spare
-        self._digests = digests_on(trainer.device)
+        self._taken: list[Digest] = []
         self._target = step % (replicas.size - 1)
         if trainer.mesh.is_spare:
             trainer.replica = self._target
@@ -55,13 +52,12 @@ class ShadowReplica(Guard):
 
     def together(self, tensors: Tensors) -> Tensors:
         if next(iter(tensors)).phase is Phase.GRADIENT:
-            for tensor in tensors.values():
-                self._digests.add(tensor)
-            self._digests.launch()
+            self._taken += map((digests := Digests()).add, tensors.values())
+            digests.launch()
         return tensors
 
     def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
-        mine = torch.tensor([[value >> 1 for value in self._digests.read()]], device=gradients.loss.device)
+        mine = torch.tensor([[int(each) >> 1 for each in self._taken]], device=gradients.loss.device)
         gathered = trainer.mesh.dp_with_spare.all_gather(mine)
         return not gathered[self._target].equal(gathered[-1])
 

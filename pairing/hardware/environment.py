@@ -3,11 +3,12 @@
 import ctypes
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 import pairing
+from pairing.hardware.gpus import gpu_id, gpu_module, is_gpu
 from pairing.hardware.inventory import DeviceIdentity, SystemIdentity, cpu, gpus, host_name, system
 
 KERNEL_VARIABLES = (
@@ -32,6 +33,7 @@ class Machine:
     environment: dict[str, str]
     system: SystemIdentity
     software: dict[str, str]
+    notes: list[str] = field(default_factory=list)
 
 
 def describe_machine(device: torch.device) -> Machine:
@@ -43,8 +45,8 @@ def describe_machine(device: torch.device) -> Machine:
         "threads": str(torch.get_num_threads()),
         "CPU capability": torch.backends.cpu.get_cpu_capability(),
     }
-    if device.type == "cuda":
-        unlisted = DeviceIdentity("cuda", gpu_id(device), torch.cuda.get_device_properties(device).name)
+    if is_gpu(device.type):
+        unlisted = DeviceIdentity(device.type, gpu_id(device), gpu_module().get_device_properties(device).name)
         identity = next((gpu for gpu in accelerators if gpu.id == unlisted.id), unlisted)
         environment |= {"driver": driver, "CUDA": str(torch.version.cuda)}
     elif device.type == "xla":
@@ -63,10 +65,6 @@ def describe_machine(device: torch.device) -> Machine:
     environment |= {name: os.environ[name] for name in _FLAGS if name in os.environ}
     software = cuda_libraries() if device.type == "cuda" else {}
     return Machine(host_name(), identity, [processor, *accelerators], environment, system(), software)
-
-
-def gpu_id(device: torch.device) -> str:
-    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
 
 
 def cuda_libraries() -> dict[str, str]:

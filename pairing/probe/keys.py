@@ -33,6 +33,10 @@ class Phase(StrEnum):
     UPDATE = "update"
 
 
+IN_A_ROW = frozenset({Phase.INIT, Phase.REDUCED, Phase.UPDATE})
+"""The probes of each of these come together, with none of the workload's code between them."""
+
+
 class ProbeKey(NamedTuple):
     """Steps count from 1, and step 0 is the initial state. Everything else counts from 0."""
 

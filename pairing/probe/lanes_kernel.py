@@ -1,6 +1,10 @@
 """The same lanes as one Triton kernel, which reads each word once."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import torch
 import triton
@@ -42,10 +46,30 @@ def lanes_kernel(
     tl.atomic_add(sums + 2 * row + 1, tl.sum(tl.where(inside, second, 0)), sem="relaxed")
 
 
+_compiled: set[tuple[object, ...]] = set()
+
+
 def lanes_of_rows(rows: Sequence[Tensor]) -> Tensor:
     """[rows, 2], in one launch. The rows are of one length and type."""
-    words = torch.stack(list(rows)) if rows[1:] else rows[0]
+    words, length = torch.stack(list(rows)) if rows[1:] else rows[0], len(rows[0])
     sums = torch.zeros(len(rows), 2, dtype=torch.int32, device=words.device)
-    if length := len(rows[0]):
-        lanes_kernel[triton.cdiv(length, BLOCK), len(rows)](words, sums, length, **CONSTANTS)
+    # What Triton compiles another kernel for.
+    variant = words.device, words.dtype, not words.data_ptr() % 16, not length % 16, length == 1, length >= 2**31
+    if length:
+        with torch.cuda.device(words.device if words.is_cuda else -1), _own_cache(variant):
+            lanes_kernel[triton.cdiv(length, BLOCK), len(rows)](words, sums, length, **CONSTANTS)
     return sums
+
+
+@contextmanager
+def _own_cache(variant: tuple[object, ...]) -> Iterator[None]:
+    """Triton's cache lies in the home folder, often on NFS, where ranks that compile at once break each other's files.
+
+    A kernel is in memory once it has run. A script's own kernels keep the cache that it has chosen.
+    """
+    if variant in _compiled:
+        yield
+        return
+    with TemporaryDirectory(prefix="pairing-triton-") as folder, patch.dict(os.environ, TRITON_CACHE_DIR=folder):
+        yield
+    _compiled.add(variant)

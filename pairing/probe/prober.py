@@ -1,17 +1,14 @@
 """The tap that takes probes. Pairs, traces, checks, replays and guards all get theirs from it."""
 
-import zlib
 from collections import deque
 from collections.abc import Callable, Container
-from itertools import count
 
-import torch
 from torch import Tensor
 
-from pairing.probe.digest import Digests, digests_on
+from pairing.probe.digest import Digest, Digests, Layout, layout_of
 from pairing.probe.keys import NO_CONTEXT, Context, Phase, Probe, ProbeKey
 from pairing.probe.tap import Tap, Tensors
-from pairing.probe.tensors import is_lazy, replaceable, to_host
+from pairing.probe.tensors import is_lazy, replaceable
 
 ProbeSink = Callable[[Probe], object]
 
@@ -23,64 +20,67 @@ class Prober(Tap):
     those alone, and not on the side or on any mismatch.
     """
 
-    def __init__(self, sink: ProbeSink, immediate: Container[Phase] = (Phase.INIT,)) -> None:
-        self._sink, self._immediate = sink, immediate
-        self._digests: Digests | None = None
-        self._device: torch.device | None = None
-        self._values: deque[int] = deque()
-        self._unresolved: deque[tuple[ProbeKey, int, int, Context, Tensor | None]] = deque()
-        self._step, self._ordinals = 0, count()
+    def __init__(
+        self, sink: ProbeSink, immediate: Container[Phase] = (Phase.INIT,), digests: Digests | None = None
+    ) -> None:
+        self._sink, self.immediate, self._digests = sink, immediate, digests or Digests()
+        self._unresolved: deque[tuple[ProbeKey, Layout, Digest, Context, Digest | None, Tensor | None]] = deque()
+        self._step = self._ordinal = 0
 
-    def __call__(self, key: ProbeKey, tensor: Tensor, context: Context = NO_CONTEXT) -> Tensor:
-        return self.together({key: tensor}, context)[key]
+    def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
+        return self.together({key: tensor})[key]
 
-    def together(self, tensors: Tensors, context: Context = NO_CONTEXT) -> Tensors:
+    def together(self, tensors: Tensors) -> Tensors:
         first = next(iter(tensors))
         if first.phase is not Phase.UPDATE:  # The optimizer's state is overwritten in place.
             tensors = {key: replaceable(tensor) for key, tensor in tensors.items()}
         for key, tensor in tensors.items():
-            if self._digests is None or tensor.device != self._device:
-                self._read()
-                self._digests, self._device = digests_on(tensor.device), tensor.device
-            self._digests.add(tensor)
-            signature = zlib.crc32(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            self._unresolved.append((key, tensor.numel(), signature, context, tensor if self._keeps(key) else None))
-        if first.phase in self._immediate:
+            self.add(key, tensor)
+        if first.phase in self.immediate:
             return tensors | self.resolve(first.step)
-        if self._digests and (first.phase is Phase.UPDATE or (first.phase is Phase.REDUCED and not is_lazy(tensor))):
+        if first.phase is Phase.UPDATE or (first.phase is Phase.REDUCED and not is_lazy(tensor)):
             self._digests.launch()  # These are about to be written to.
         return tensors
 
-    def wait(self, figures: Tensor) -> list[float]:
+    def add(self, key: ProbeKey, tensor: Tensor, context: Context = NO_CONTEXT, inputs: Digest | None = None) -> Digest:
+        """Takes a probe, and leaves launching and resolving to the caller."""
+        digest, layout = self._digests.add(tensor), layout_of(tensor.dtype, tensor.shape)
+        self._unresolved.append((key, layout, digest, context, inputs, tensor if self._keeps(key) else None))
+        return digest
+
+    @property
+    def num_unresolved(self) -> int:
+        return len(self._unresolved)
+
+    def wait(self, *figures: Tensor) -> list[float]:
         """Waits for the device once, for these and for every probe that has been taken."""
-        return (self._digests.wait(figures) if self._digests else to_host(figures))[0].tolist()
+        return [number() for number in list(map(self._digests.number, figures))]
 
     def resolve(self, step: int) -> Tensors:
-        self._read()
-        overwrites = {}
-        while self._unresolved and self._unresolved[0][0].step == step:
-            if step != self._step:
-                self._step, self._ordinals = step, count()
-            key, elements, signature, context, tensor = self._unresolved.popleft()
-            self._sink(probe := Probe(key, next(self._ordinals), elements, signature, self._values.popleft(), context))
+        self._digests.wait()
+        if step != self._step:
+            self._step, self._ordinal = step, 0
+        overwrites, unresolved = {}, self._unresolved
+        while unresolved and unresolved[0][0].step == step:
+            key, layout, digest, context, inputs, tensor = unresolved.popleft()
+            if inputs is not None:
+                context = Context(context.call, context.is_received, int(inputs))
+            self._sink(probe := Probe(key, self._ordinal, layout.elements, layout.signature, int(digest), context))
+            self._ordinal += 1
             if (right := self._compare(probe, tensor)) is not None:
                 overwrites[key] = right
         return overwrites
 
     def discard(self, step: int) -> None:
-        self._read()
-        self._values.clear()
+        self._digests.wait()
         self._unresolved.clear()
-
-    def _read(self) -> None:
-        self._values += self._digests.read() if self._digests else []
 
     def _keeps(self, key: ProbeKey) -> bool:
         """Whether `_compare` needs this probe's tensor."""
         return False
 
     def _compare(self, probe: Probe, tensor: Tensor | None) -> Tensor | None:
-        """For the sides of a pair. Returns the tensor to go on with, if it is another."""
+        """For the sides of a pair. If the tensor was wrong, returns the right one, which may be itself, mended."""
         return None
 
 
@@ -90,5 +90,5 @@ class NoProber(Prober):
     def __init__(self) -> None:
         super().__init__(lambda _: None)
 
-    def together(self, tensors: Tensors, context: Context = NO_CONTEXT) -> Tensors:
+    def together(self, tensors: Tensors) -> Tensors:
         return tensors

@@ -1,8 +1,6 @@
-"""A tensor as its bits, and how it moves between the host and a device that runs behind it."""
+"""Looks at a tensor's bits and memory, unseen by the code that owns it."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -10,11 +8,30 @@ from torch import Tensor
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Keeps our own operations out of autograd, out of the operator log, and out of the user's modes and subclasses."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
+class unobserved:
+    """Keeps our own operations out of autograd, out of the operator log, and out of the user's modes and subclasses.
+
+    It is entered at every probe, and a generator with three `with` statements would take longer than most digests.
+    """
+
+    __slots__ = "_dispatch", "_function", "_had_gradients"
+
+    def __enter__(self) -> None:
+        self._function, self._dispatch = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self._function.__enter__()
+        self._dispatch.__enter__()
+        self._had_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._had_gradients)
+        self._dispatch.__exit__(None, None, None)
+        self._function.__exit__(None, None, None)
+
+
+def flattened(tensor: Tensor) -> Tensor:
+    """With a stride of 1, which torch does not promise of a contiguous tensor of one element."""
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
 
 
 def as_integers(tensor: Tensor) -> Tensor:
@@ -45,43 +62,4 @@ def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:
 
 def is_lazy(tensor: Tensor) -> bool:
     """An XLA tensor is a node of a graph until that is cut. It has no memory to share."""
-    return tensor.device.type == "xla"
-
-
-def start_work(device: torch.device) -> None:
-    """On XLA this cuts the graph, without waiting for it. Other devices start on their own."""
-    if device.type == "xla":
-        from pairing.probe import xla
-
-        xla.cut()
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From memory that is not pinned, a copy to a GPU may wait for it."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
-
-def to_host(*tensors: Tensor) -> list[Tensor]:
-    """Tensors of one device, with one wait for all that it has been given."""
-    if not tensors:
-        return []
-    start_work(device := tensors[0].device)
-    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    return copies
-
-
-def keep(tensor: Tensor, *, copy: bool) -> Tensor:
-    """A tensor whose digest has been read, for another thread to fetch later with `fetched`."""
-    if is_lazy(tensor):  # Lazy tensors are not safe to read from a second thread.
-        return tensor.cpu()
-    if copy and (tensor := tensor.clone()).is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
-    return tensor
-
-
-def fetched(tensor: Tensor) -> Tensor:
-    """On the CPU, and contiguous. A GPU's own stream may be stuck in a collective, so this takes another."""
-    with torch.cuda.stream(torch.cuda.Stream(tensor.device)) if tensor.is_cuda else nullcontext():
-        return tensor.cpu().contiguous()
+    return bool(tensor.is_xla)  # type: ignore[attr-defined]

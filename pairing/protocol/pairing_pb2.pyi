@@ -278,7 +278,7 @@ class End(_message.Message):
     def __init__(self, exit_code: _Optional[int] = ..., headline: _Optional[str] = ..., restart: bool = ..., is_culprit: bool = ...) -> None: ...
 
 class PeerMessage(_message.Message):
-    __slots__ = ("digests", "release", "fetch", "chunk")
+    __slots__ = ("digests", "release", "fetch", "block")
     class Descriptor(_message.Message):
         __slots__ = ("id", "micro_batch", "phase", "site", "occurrence", "elements", "signature", "call", "is_received", "window_bytes")
         ID_FIELD_NUMBER: _ClassVar[int]
@@ -325,18 +325,31 @@ class PeerMessage(_message.Message):
         numbers: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, below: _Optional[int] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
     class Fetch(_message.Message):
-        __slots__ = ("index", "offset")
+        __slots__ = ("index", "block", "checksum")
         INDEX_FIELD_NUMBER: _ClassVar[int]
-        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_FIELD_NUMBER: _ClassVar[int]
+        CHECKSUM_FIELD_NUMBER: _ClassVar[int]
         index: int
-        offset: int
-        def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
+        block: int
+        checksum: int
+        def __init__(self, index: _Optional[int] = ..., block: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
+    class Block(_message.Message):
+        __slots__ = ("tensor_digest", "checksum", "data", "failure")
+        TENSOR_DIGEST_FIELD_NUMBER: _ClassVar[int]
+        CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        FAILURE_FIELD_NUMBER: _ClassVar[int]
+        tensor_digest: int
+        checksum: int
+        data: bytes
+        failure: str
+        def __init__(self, tensor_digest: _Optional[int] = ..., checksum: _Optional[int] = ..., data: _Optional[bytes] = ..., failure: _Optional[str] = ...) -> None: ...
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
-    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
     digests: PeerMessage.Digests
     release: PeerMessage.Release
     fetch: PeerMessage.Fetch
-    chunk: bytes
-    def __init__(self, digests: _Optional[_Union[PeerMessage.Digests, _Mapping]] = ..., release: _Optional[_Union[PeerMessage.Release, _Mapping]] = ..., fetch: _Optional[_Union[PeerMessage.Fetch, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    block: PeerMessage.Block
+    def __init__(self, digests: _Optional[_Union[PeerMessage.Digests, _Mapping]] = ..., release: _Optional[_Union[PeerMessage.Release, _Mapping]] = ..., fetch: _Optional[_Union[PeerMessage.Fetch, _Mapping]] = ..., block: _Optional[_Union[PeerMessage.Block, _Mapping]] = ...) -> None: ...

@@ -16,7 +16,7 @@ PROTOCOL = 3
 SERVICE = "pairing.v1.Coordinator"
 METHOD = "Session"
 MAX_FRAME_BYTES = 4 << 20
-CHUNK_BYTES = 1 << 20
+_PART_BYTES = 512 << 10
 MAX_PARCEL_BYTES = MAX_KEPT_BYTES + (256 << 20)
 ALL_PROBES = 2**63
 HEARTBEAT_SECONDS = 1.0
@@ -69,7 +69,7 @@ class Mailbox:
 
 def in_parts(parcel: Parcel) -> Iterator[pb.Message]:
     text, tensors = parcel.pack()
-    for start in (starts := range(0, max(len(text), len(tensors)), size := CHUNK_BYTES // 2)):
+    for start in (starts := range(0, max(len(text), len(tensors)), size := _PART_BYTES)):
         part = pb.Part(
             text=text[start : start + size], tensors=tensors[start : start + size], is_last=start == starts[-1]
         )

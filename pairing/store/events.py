@@ -119,6 +119,7 @@ class Joined(Record):
     system: System | None = None
     software: dict[str, str] = {}
     """The versions of what it has loaded. A name that is missing here is unknown, and so no difference."""
+    notes: tuple[str, ...] = ()
     workload: Workload
 
     @model_validator(mode="before")

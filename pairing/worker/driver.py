@@ -58,7 +58,7 @@ class Driver(Stepper[Trainer]):
     def _attempt(self, trainer: Trainer, step: int, tap: Tap, prober: Prober) -> tuple[Gradients, list[float]]:
         gradients = self._inner.compute(trainer, step, Chain(tap, prober))
         assert gradients
-        return gradients, prober.wait(torch.stack([gradients.loss, gradients.square]))
+        return gradients, prober.wait(gradients.loss, gradients.square)
 
     def _end_update(self, trainer: Trainer, step: int) -> bool:
         """Returns whether any rank of this side was overwritten after its weights had been gathered."""

@@ -1,4 +1,4 @@
-"""What two paired ranks say to each other: digests one way, and a tensor only when it is asked for.
+"""What two paired ranks say to each other: digests one way, and a tensor's blocks only where they differ.
 
 The publisher never waits for an answer. It keeps each tensor until the subscriber releases it, and is
 held back only when those fill its window.
@@ -6,20 +6,23 @@ held back only when those fill its window.
 
 import threading
 import time
+import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice, takewhile, zip_longest
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
-from pairing.probe.digest import digest
+from pairing.probe.digest import digest_on_host
 from pairing.probe.keys import Call, Context, Phase, Probe, ProbeKey
-from pairing.probe.tensors import fetched, is_lazy, memory_of
+from pairing.probe.tensors import is_lazy, memory_of
+from pairing.probe.transfers import Kept, split_in_blocks
 from pairing.protocol.pairing_pb2 import PeerMessage
-from pairing.protocol.wire import CHUNK_BYTES
 
 Send = Callable[[PeerMessage], None]
 Defer = Callable[[Callable[[], None]], None]
@@ -29,17 +32,39 @@ T = TypeVar("T")
 _LINGER_SECONDS = 0.004
 _MAX_BATCH = 10_000
 _MAX_DESCRIPTORS = 100_000
-_CHUNKS_IN_FLIGHT = 8
+_BLOCKS_IN_FLIGHT = 16
 _FETCH_ATTEMPTS = 3
 
 
 class DamagedTensor(ConnectionError):
     """The peer's tensor never arrived with the digest that the peer had published for it."""
 
-    def __init__(self, digest: int) -> None:
-        super().__init__(f"a tensor from the peer failed its digest {_FETCH_ATTEMPTS} times")
-        self.digest = digest
-        """Of what arrived last."""
+    def __init__(self, block: PeerMessage.Block) -> None:
+        super().__init__(block.failure or f"a tensor from the peer failed its digest {_FETCH_ATTEMPTS} times")
+        self.digest = block.tensor_digest
+        """What the peer's host found it to have."""
+
+
+class _Served:
+    """A kept tensor that is being fetched. The host first checks all of it against the digest that was published."""
+
+    def __init__(self, kept: Kept, published: int) -> None:
+        self._blocks = split_in_blocks(kept.tensor)
+        for _ in range(_FETCH_ATTEMPTS):
+            self._checksums: list[int] = []
+            self._digest = digest_on_host(kept.tensor, kept.device.type, map(self._note, self._blocks))
+            if self._digest == published:
+                break
+
+    def answer(self, fetch: PeerMessage.Fetch) -> PeerMessage:
+        message = PeerMessage(block={"checksum": self._checksums[fetch.block], "tensor_digest": self._digest})
+        if message.block.checksum != fetch.checksum:
+            message.block.data = bytes(memory_of(_on_host := self._blocks[fetch.block].cpu()))
+        return message
+
+    def _note(self, block: Tensor) -> Tensor:
+        self._checksums.append(xxh3_64_intdigest(memory_of(on_host := block.cpu())))
+        return on_host
 
 
 class Publisher:
@@ -50,25 +75,27 @@ class Publisher:
         self._is_wanted = threading.Event()
         self._ids: dict[tuple[object, ...], int] = {}
         self._count = self._released = 0
-        self._held: dict[int, Tensor] = {}
+        self._held: dict[int, tuple[Kept, int]] = {}
         self._costs: dict[int, int] = {}
-        self._on_host: dict[int, Tensor] = {}
+        self._served: dict[int, _Served] = {}
         """The one that was last fetched."""
+        self._fetches: SimpleQueue[PeerMessage.Fetch] = SimpleQueue()
         self.held_bytes = 0
-        threading.Thread(target=self._send_when_wanted, daemon=True).start()
+        for work in (self._send_when_wanted, self._serve_fetches):
+            threading.Thread(target=work, daemon=True).start()
 
-    def publish(self, probe: Probe, tensor: Tensor | None, *, is_free: bool = False) -> None:
+    def publish(self, probe: Probe, kept: Kept | None, *, is_free: bool = False) -> None:
         """With a tensor, which must not change until it is released, the digest leaves at once.
 
         A tensor that is free takes no room in the window.
         """
-        cost = 0 if tensor is None or is_free else tensor.nbytes
+        cost = 0 if kept is None or is_free else kept.tensor.nbytes
         with self._changed:
             self._add_to_batch(probe, cost)
             self._count += 1
-            if tensor is None or self._count <= self._released:
+            if kept is None or self._count <= self._released:
                 return
-            self._held[self._count - 1] = tensor
+            self._held[self._count - 1] = kept, probe.digest
             self._is_wanted.set()
             if cost:
                 self._costs[self._count - 1] = cost
@@ -85,22 +112,31 @@ class Publisher:
             self._released = max(self._released, release.below)
             for number in [*release.numbers, *takewhile(lambda number: number < release.below, self._held)]:
                 self._held.pop(number, None)
+                self._served.pop(number, None)
                 self.held_bytes -= self._costs.pop(number, 0)
             self._changed.notify_all()
 
     def on_fetch(self, fetch: PeerMessage.Fetch) -> None:
-        with self._changed:
-            held = self._held[fetch.index]
-
-        def serve() -> None:
-            if fetch.index not in self._on_host:
-                self._on_host = {fetch.index: fetched(held)}
-            self._send(PeerMessage(chunk=bytes(memory_of(self._on_host[fetch.index])[fetch.offset :][:CHUNK_BYTES])))
-
-        if is_lazy(held):  # It is not safe to read from a second thread.
-            self._on_main_thread(serve)
+        if is_lazy(self._held[fetch.index][0].tensor):  # It is not safe to read from a second thread.
+            self._on_main_thread(partial(self._serve, fetch))
         else:
-            serve()
+            self._fetches.put(fetch)
+
+    def _serve_fetches(self) -> None:
+        while True:
+            self._serve(self._fetches.get())
+
+    def _serve(self, fetch: PeerMessage.Fetch) -> None:
+        try:
+            kept, published = self._held[fetch.index]
+            with kept.reading():
+                if not (served := self._served.get(fetch.index)):
+                    self._served = {fetch.index: (served := _Served(kept, published))}
+                answer = served.answer(fetch)
+        except Exception as error:  # The peer waits for an answer, whatever the device raises.
+            traceback.print_exc()
+            answer = PeerMessage(block={"failure": f"the peer could not read its tensor: {error!r}"[:500]})
+        self._send(answer)
 
     def _add_to_batch(self, probe: Probe, cost: int) -> None:
         if len(self._batch.values) == _MAX_BATCH:
@@ -137,7 +173,7 @@ class Subscriber:
     def __init__(self, send: Send, window_bytes: int, rank: int) -> None:
         self._send, self._window_bytes, self.rank = send, window_bytes, rank
         self.batches: SimpleQueue[PeerMessage.Digests] = SimpleQueue()
-        self.chunks: SimpleQueue[bytes] = SimpleQueue()
+        self.blocks: SimpleQueue[PeerMessage.Block] = SimpleQueue()
         self.waiting_seconds = 0.0
         self._descriptors: dict[int, tuple[Probe, int]] = {}
         self._arrived: deque[tuple[Probe, int]] = deque()
@@ -183,21 +219,37 @@ class Subscriber:
     def can_fetch(self, probe: Probe) -> bool:
         return probe.ordinal in self._held
 
-    def fetch(self, published: Probe, like: Tensor) -> Tensor:
-        """The publisher's tensor, on the CPU. It is checked there, out of reach of this side's device."""
-        tensor = torch.zeros(like.shape, dtype=like.dtype, device="cpu")
-        memory, offsets = memory_of(tensor), range(0, tensor.nbytes, CHUNK_BYTES)
-        for _ in range(_FETCH_ATTEMPTS):
-            unasked = iter(offsets)
-            for offset in offsets:
-                for wanted in islice(unasked, 1 if offset else _CHUNKS_IN_FLIGHT):
-                    self._send(PeerMessage(fetch={"index": self._held[published.ordinal][0], "offset": wanted}))
-                chunk, target = self.wait_for(self.chunks), memory[offset:][:CHUNK_BYTES]
-                if len(chunk) == len(target):
-                    target[:] = chunk
-            if (arrived := digest(tensor, as_on=like.device)) == published.digest:
-                return tensor
-        raise DamagedTensor(arrived)
+    def fetch(self, published: Probe, ours: tuple[Tensor, ...]) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """For each of our blocks that differs from the publisher's: its number, theirs and ours, both on the host.
+
+        They are checked there, out of reach of this side's device. Only a few are held at a time.
+        """
+        unasked, asked = enumerate(ours), deque[tuple[int, Tensor, int, int]]()
+
+        def ask(number: int, block: Tensor, attempt: int = 1) -> None:
+            checksum = xxh3_64_intdigest(memory_of(block := block.cpu()))
+            asked.append((number, block, checksum, attempt))
+            index = self._held[published.ordinal][0]
+            self._send(PeerMessage(fetch={"index": index, "block": number, "checksum": checksum}))
+
+        while True:
+            for number, block in islice(unasked, _BLOCKS_IN_FLIGHT - len(asked)):
+                ask(number, block)
+            if not asked:
+                return
+            (number, block, checksum, attempt), answer = asked.popleft(), self.wait_for(self.blocks)
+            is_usable, data = answer.tensor_digest == published.digest and not answer.failure, answer.data
+            if is_usable and answer.checksum == checksum:
+                continue
+            if is_usable and len(data) == block.nbytes and xxh3_64_intdigest(data) == answer.checksum:
+                memory_of(theirs := torch.empty_like(block))[:] = data
+                yield number, theirs, block
+            elif is_usable and attempt < _FETCH_ATTEMPTS:
+                ask(number, block, attempt + 1)
+            else:
+                for _ in asked:  # Their answers are on the way, and must not be taken for the next fetch's.
+                    self.wait_for(self.blocks)
+                raise DamagedTensor(answer)
 
     def wait_for(self, queue: SimpleQueue[T], timeout: float | None = None) -> T:
         started = time.perf_counter()
@@ -234,8 +286,8 @@ class Exchange:
         match message.WhichOneof("body"):
             case "digests":
                 self.subscriber.batches.put(message.digests)
-            case "chunk":
-                self.subscriber.chunks.put(message.chunk)
+            case "block":
+                self.subscriber.blocks.put(message.block)
             case "release":
                 self.publisher.on_release(message.release)
             case "fetch":

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -101,6 +102,10 @@ class Link:
                     if error.code() in _REFUSALS:
                         refusal = f"the coordinator refused this worker: {self._trouble}"
                         self._end(pb.End(exit_code=USAGE_EXIT_CODE, headline=refusal))
+                except Exception as error:  # Without this thread, the process would wait in silence.
+                    traceback.print_exc()
+                    headline = f"INCONCLUSIVE: a message from the coordinator could not be handled ({error!r})"
+                    self._end(pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=headline))
                 self._broken_since = self._broken_since or time.monotonic()
                 time.sleep(0.1)
 

@@ -1,9 +1,11 @@
 """What each side of a pair does at a probe, in each mode."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -11,9 +13,11 @@ from pairing.compare.alignment import Alignment, Pair
 from pairing.compare.tallies import Tallies
 from pairing.config.job import Job, Mode
 from pairing.probe.difference import TensorDiff
-from pairing.probe.keys import Call, Phase, Probe, ProbeKey, Role, Workload, layer_of
+from pairing.probe.digest import Digests
+from pairing.probe.keys import IN_A_ROW, Call, Phase, Probe, ProbeKey, Role, Workload, layer_of
 from pairing.probe.prober import Prober, ProbeSink
-from pairing.probe.tensors import in_place_of, is_lazy, keep
+from pairing.probe.tensors import in_place_of, is_lazy
+from pairing.probe.transfers import Kept, split_in_blocks
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import announce
 from pairing.store.events import Detected
@@ -41,20 +45,22 @@ class Policy:
 
 
 def policy_for(job: Job, workload: Workload) -> Policy:
-    every, state = frozenset(Phase), (Phase.INIT, Phase.REDUCED, Phase.UPDATE)
+    every, state = frozenset(Phase), IN_A_ROW
     policy = {
         Mode.LOCKSTEP: Policy(overwritten=every, immediate=every),
         Mode.PARAM_SYNC: Policy(overwritten=state, applied_pass=int(job.sam_rho > 0)),
         Mode.DRIFT: Policy(),
     }[job.mode]
-    return replace(policy, immediate=every, retained=(), copied=every) if workload is Workload.SCRIPT else policy
+    if workload is Workload.SCRIPT:  # It writes to its tensors when it likes.
+        return replace(policy, immediate={*policy.immediate, *state}, retained=(), copied=every)
+    return policy
 
 
 class Side(Prober):
     """What the reference and the suspect have in common."""
 
-    def __init__(self, policy: Policy, sink: ProbeSink) -> None:
-        super().__init__(sink, policy.immediate)
+    def __init__(self, policy: Policy, sink: ProbeSink, digests: Digests) -> None:
+        super().__init__(sink, policy.immediate, digests)
         self.decision = pb.Decision()
         self.state_digests: dict[tuple[str, int], int] = {}
         """By site and occurrence: the digest of what the latest update, or its overwrite, left there."""
@@ -75,8 +81,8 @@ class Side(Prober):
 class Reference(Side):
     """Publishes each digest, keeps the tensor in case it is asked for, and goes on."""
 
-    def __init__(self, policy: Policy, sink: ProbeSink, publisher: Publisher) -> None:
-        super().__init__(policy, sink)
+    def __init__(self, policy: Policy, sink: ProbeSink, digests: Digests, publisher: Publisher) -> None:
+        super().__init__(policy, sink, digests)
         self._publisher = publisher
 
     def end_stage(self, report: pb.Report) -> None:
@@ -85,19 +91,21 @@ class Reference(Side):
     def _compare(self, probe: Probe, tensor: Tensor | None) -> None:
         self._note_state(probe)
         phase, policy = probe.key.phase, self._policy
-        is_free = phase in policy.retained
+        is_free, copy = phase in policy.retained, phase in policy.copied
         if tensor is not None and is_lazy(tensor):
             # Only the main thread can serve it, so that must reach its next decision without the suspect's help.
             is_free &= phase not in policy.immediate and not self.decision.last
-        kept = tensor if tensor is None or is_free else keep(tensor, copy=phase in policy.copied)
-        self._publisher.publish(probe, kept, is_free=is_free)
+            copy = not is_free
+        self._publisher.publish(probe, None if tensor is None else Kept(tensor, copy=copy), is_free=is_free)
 
 
 class Suspect(Side):
     """Compares each digest with the reference's. If they differ, it fetches the right tensor and goes on with that."""
 
-    def __init__(self, policy: Policy, sink: ProbeSink, subscriber: Subscriber, send: Deliver) -> None:
-        super().__init__(policy, sink)
+    def __init__(
+        self, policy: Policy, sink: ProbeSink, digests: Digests, subscriber: Subscriber, send: Deliver
+    ) -> None:
+        super().__init__(policy, sink, digests)
         self._subscriber, self._send = subscriber, send
         # Only if everything is overwritten is each mismatch an error of its own, and not the spread of the first.
         self._isolates_errors = len(policy.overwritten) == len(Phase)
@@ -119,19 +127,33 @@ class Suspect(Side):
     def _fetch_and_measure(self, pair: Pair, theirs: Probe, tensor: Tensor) -> Tensor | None:
         if not self._tallies.first and not self.decision.quiet:  # On record before the fetch, which may never end.
             self._send(announce(Detected(mismatch=pair.mismatch())))
+        is_overwritten = theirs.key.phase in self._policy.overwritten
+        diff = TensorDiff(tensor, is_described=is_overwritten and self._is_described(pair))
         try:
-            right = self._subscriber.fetch(theirs, like=tensor)
+            right = self._fetch(theirs, tensor, diff, is_overwritten)
         except DamagedTensor as damaged:
+            print(f"{theirs.key}: {damaged}", file=sys.stderr)
             # If it is this side's very tensor, only the reference's digest was wrong, and nothing needs overwriting.
             self._count(pair, fetch_failed=damaged.digest != pair.probe.digest)
             return None
-        self._add_to_norms(theirs.key, diff := TensorDiff(right, tensor))
-        if theirs.key.phase not in self._policy.overwritten:
-            self._count(pair)
-            return None
-        self._count(pair, diff)
-        self._note_state(theirs)
-        return in_place_of(tensor, right) if diff.elements else None
+        self._add_to_norms(theirs.key, diff)
+        self._count(pair, diff if is_overwritten else None)
+        if is_overwritten:
+            self._note_state(theirs)
+        return right if is_overwritten and diff.elements else None
+
+    def _fetch(self, theirs: Probe, tensor: Tensor, diff: TensorDiff, is_overwritten: bool) -> Tensor:
+        """Gradients and state are mended in place, as there may be no room for a second copy. Others may be shared."""
+        dense = tensor.cpu().contiguous() if is_lazy(tensor) else tensor.contiguous()
+        if dense is tensor and is_overwritten and theirs.key.phase not in (Phase.REDUCED, Phase.UPDATE):
+            dense = tensor.clone()
+        blocks = split_in_blocks(dense.data)
+        with torch.inference_mode(dense.is_inference()):
+            for number, right, wrong in self._subscriber.fetch(theirs, blocks):
+                diff.add(number * len(blocks[0]), right, wrong)
+                if is_overwritten:
+                    blocks[number].copy_(right)
+        return dense if dense.stride() == tensor.stride() and not is_lazy(tensor) else in_place_of(tensor, dense)
 
     def end_stage(self, report: pb.Report) -> None:
         while theirs := self._subscriber.next(report.step):
@@ -166,16 +188,20 @@ class Suspect(Side):
         if key.phase not in self._policy.overwritten:
             layer = layer_of(key.site)
             name = key.site.partition(".")[0] if layer is None else f"layers.{layer}"
-            self._drift_squares[name] += diff.squared_error()
+            self._drift_squares[name] += diff.squared_error
         elif key.phase is Phase.REDUCED and key.occurrence >= self._policy.applied_pass:
-            self._noise_square += diff.squared_error()
+            self._noise_square += diff.squared_error
+
+    def _is_described(self, pair: Pair) -> bool:
+        has_room = self._isolates_errors and self._num_described < MAX_DESCRIBED
+        return pair.differs and not self.decision.quiet and (has_room or self._tallies.is_earliest(pair))
 
     def _count(self, pair: Pair, diff: TensorDiff | None = None, *, fetch_failed: bool = False) -> None:
         if pair.reference:
             self._subscriber.release(pair.reference.ordinal)
-        is_first = self._tallies.count(pair, diff.elements, diff.severity()) if diff else self._tallies.count(pair)
-        is_described = is_first or (pair.differs and self._isolates_errors and self._num_described < MAX_DESCRIBED)
-        if fetch_failed or (is_described and not self.decision.quiet):
+        is_described = self._is_described(pair)
+        self._tallies.count(pair, *(diff.elements, diff.severity()) if diff else ())
+        if fetch_failed or is_described:
             self._num_described += 1
             message = announce(pair.mismatch(difference=diff and diff.describe(), fetch_failed=fetch_failed))
             self._send(pb.Message(event=message.event, sample=save(diff.sample()) if diff else None))

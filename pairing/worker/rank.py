@@ -19,13 +19,14 @@ from pairing.config.preflight import check_save_models
 from pairing.errors import Failure, UsageError
 from pairing.experiments.scores import save_and_score
 from pairing.hardware.environment import describe_machine
-from pairing.probe.digest import algorithm, digest, digest_of_all
+from pairing.probe.digest import algorithm, digest, digest_of_all, notes_on_digests
 from pairing.probe.faults import parse_fault
 from pairing.probe.injector import FaultyKernels, Injector
 from pairing.probe.keys import Phase, Probe, ProbeKey, Role
 from pairing.probe.prober import NoProber
 from pairing.probe.tap import Chain
-from pairing.probe.tensors import keep
+from pairing.probe.tensors import is_lazy
+from pairing.probe.transfers import Kept, split_in_blocks
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import announce
 from pairing.worker.driver import Driver
@@ -51,6 +52,7 @@ def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) ->
 
 def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, python: list[str]) -> None:
     job, rank, machine = plan.job, mesh.all_ranks.rank, describe_machine(device)
+    machine.notes.extend(notes_on_digests(device))
     if job.mode is Mode.PARAM_SYNC and plan.role is Role.SUSPECT:
         mesh = mesh.with_cpu_group()
     if device.type == "xla":
@@ -99,13 +101,18 @@ def _hand_over_final_models(trainer: Trainer, session: Session, num_steps: int) 
     if session.plan.role is Role.SUSPECT:
         for ordinal, (name, shard) in enumerate(ours.items()):
             key = ProbeKey(num_steps, 0, Phase.UPDATE, name, 0, session.rank)
-            publisher.publish(Probe(key, ordinal, shard.numel(), 0, digest(shard)), keep(shard, copy=False))
+            publisher.publish(Probe(key, ordinal, shard.numel(), 0, digest(shard)), Kept(shard, copy=is_lazy(shard)))
         publisher.end_stage()
         return
     theirs = {}
     while session.plan.paired and (probe := subscriber.next(num_steps)):
         like = ours[probe.key.site]
-        theirs[probe.key.site] = like if probe.digest == digest(like) else subscriber.fetch(probe, like).to(like.device)
+        theirs[probe.key.site] = like
+        if probe.digest != digest(like):
+            blocks = split_in_blocks(copy := like.to("cpu", copy=True))
+            for number, block, _ in subscriber.fetch(probe, blocks):
+                blocks[number].copy_(block)
+            theirs[probe.key.site] = copy.to(like.device)
         subscriber.release(probe.ordinal)
     if (scores := save_and_score(trainer, theirs, num_steps, session.progress)) and session.rank == 0:
         session.send(announce(scores))

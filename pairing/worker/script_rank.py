@@ -1,6 +1,7 @@
 """One rank of a user's script in a paired run: its probes go through the same session and policies."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from pairing.attach.software import loaded_software
 from pairing.attribution.tester import Logged, OperatorTester
 from pairing.compare.streams import Ending
 from pairing.config.job import Mode
-from pairing.probe.keys import Context, Phase, ProbeKey
+from pairing.hardware.gpus import gpu_module, is_gpu
+from pairing.probe.keys import Phase, ProbeKey, Role
+from pairing.probe.prober import Prober
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import announce, ordinals_on
 from pairing.store.events import Provenance
@@ -27,28 +30,31 @@ class ScriptSession:
         self._plan, self._sink, self._refuse = plan, sink, sink.options.refuse
         if sink.stream.id.process:
             self._refuse(f"two processes of the command are both rank {sink.rank}; pair one training job at a time")
-        self._session = Session(plan, sink.rank, sink.stream)
+        self._session = Session(plan, sink.rank, sink.stream, sink.digests)
+        self.prober = self._session.prober
         self._session.inspect = self._provenance
         machine = replace(sink.machine, environment=sink.machine.environment | {"command": plan.command_line})
         self._session.handshake(sink.world, machine, sink.identity | {"ranks": str(sink.world)})
-        self._step, self._gradient_square = 0, 0.0
+        self._step, self._gradient_norms = 0, list[Callable[[], float]]()
+        self._measures_gradients = plan.job.mode is Mode.PARAM_SYNC and plan.role is Role.REFERENCE
         self._sites: dict[str, None] = {}
         self._device_kinds: set[str] = set()
         self._is_over = False
 
-    def __call__(self, key: ProbeKey, tensor: Tensor, context: Context) -> Tensor:
+    def on_probe(self, key: ProbeKey, tensor: Tensor) -> None:
         self._sites[key.site] = None
         self._device_kinds.add(tensor.device.type)
-        tensor = self._session.prober(key, self._session.progress(key, tensor), context)
-        if key.phase is Phase.REDUCED and self._plan.job.mode is Mode.PARAM_SYNC and tensor.is_floating_point():
-            self._gradient_square += torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2
-        return tensor
+        self._session.progress(key, tensor)
+        if key.phase is Phase.REDUCED and self._measures_gradients and tensor.is_floating_point():
+            self._gradient_norms.append(
+                self._sink.digests.number(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+            )
 
     def end_compute(self, step: int, loss: float | None, *, final: bool = False) -> bool:
         if (wanted := self._plan.job.device) not in ("auto", *self._device_kinds):
             used = " and ".join(sorted(self._device_kinds))
             self._refuse(f"the command computes on {used}, not on {wanted}; to test that, pass --device {used}")
-        square, self._gradient_square = self._gradient_square, 0.0
+        square, self._gradient_norms = sum(read() * read() for read in self._gradient_norms), []
         decision = self._session.end_compute(pb.Report(step=step, loss=loss, gradient_square=square, final=final))
         self._is_over = final or decision.action == pb.Decision.STOP
         return self._is_over
@@ -89,14 +95,14 @@ class LoggedRerun:
         trace = sink.trace
         assert trace
         self._sink, self._is_over = sink, threading.Event()
-        self._session = Session(plan, sink.rank)
+        self._session, self.prober = Session(plan, sink.rank), Prober(lambda _: None, (), sink.digests)
         self._session.tester = OperatorTester(sink.device, lambda _: Logged(trace, trace.target, trace.target_digest))
         # A thread of its own has none of the script's autocast and modes. It could not start once Python is exiting.
         self._thread = threading.Thread(target=self._answer_requests, daemon=True)
         self._thread.start()
 
-    def __call__(self, key: ProbeKey, tensor: Tensor, context: Context) -> Tensor:
-        return self._session.progress(key, tensor)
+    def on_probe(self, key: ProbeKey, tensor: Tensor) -> None:
+        self._session.progress(key, tensor)
 
     def end_compute(self, step: int, loss: float | None) -> bool:
         return False
@@ -110,8 +116,8 @@ class LoggedRerun:
 
     def _answer_requests(self) -> None:
         self._is_over.wait()
-        if self._sink.device.type == "cuda":
-            torch.cuda.set_device(self._sink.device)
+        if is_gpu(self._sink.device.type):
+            gpu_module().set_device(self._sink.device)
         self._session.await_decision()
 
 

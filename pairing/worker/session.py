@@ -14,6 +14,7 @@ from pairing.attribution.tester import OperatorTester
 from pairing.compare.streams import StreamWriter
 from pairing.hardware.environment import Machine
 from pairing.hardware.health import read_health
+from pairing.probe.digest import Digests
 from pairing.probe.keys import Probe, ProbeKey, Role, checksum_of
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Tap
@@ -43,7 +44,9 @@ class Session:
     tester: OperatorTester
     """Likewise, for the requests of attribution."""
 
-    def __init__(self, plan: Plan, rank: int, stream: StreamWriter | None = None) -> None:
+    def __init__(
+        self, plan: Plan, rank: int, stream: StreamWriter | None = None, digests: Digests | None = None
+    ) -> None:
         self.plan, self.rank, self.decision = plan, rank, pb.Decision()
         self.probes: list[Probe] = []
         """This side's own, of the step so far, from before any overwrite."""
@@ -55,13 +58,13 @@ class Session:
         self._link = plan.connect(hello, self._deliver)
         self.send, self.progress = self._link.send, _Progress(self._link)
         self.exchange = Exchange(self._relay, plan.job.window_mib << 20, rank, self._inbox.put)
-        policy = policy_for(plan.job, plan.workload)
+        policy, digests = policy_for(plan.job, plan.workload), digests or Digests()
         self.side: Side | None = None
         if plan.role is Role.SUSPECT:
-            self.side = Suspect(policy, self._keep, self.exchange.subscriber, self.send)
+            self.side = Suspect(policy, self._keep, digests, self.exchange.subscriber, self.send)
         elif plan.paired:
-            self.side = Reference(policy, self._keep, self.exchange.publisher)
-        self.prober = self.side or Prober(self._keep, policy.immediate)
+            self.side = Reference(policy, self._keep, digests, self.exchange.publisher)
+        self.prober = self.side or Prober(self._keep, policy.immediate, digests)
         self._link.start()
 
     def handshake(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pairing.probe.tensors import to_host
+from pairing.probe.transfers import to_host
 
 # The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)

@@ -10,7 +10,8 @@ from torch import Tensor
 from pairing.config.job import Job
 from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap, Tensors
-from pairing.probe.tensors import is_lazy, start_work, to_device
+from pairing.probe.tensors import is_lazy
+from pairing.probe.transfers import start_work, to_device
 from pairing.workload.flow import Flow
 from pairing.workload.inputs import JobInputs
 from pairing.workload.mesh import Mesh

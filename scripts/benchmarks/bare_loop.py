@@ -10,7 +10,7 @@ import torch
 
 from pairing.config.job import Job
 from pairing.probe.tap import Tap
-from pairing.probe.tensors import to_host
+from pairing.probe.transfers import to_host
 from pairing.workload.devices import open_device
 from pairing.workload.inputs import load_inputs
 from pairing.workload.loop import train

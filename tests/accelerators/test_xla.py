@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pairing.config.job import Job, Mode
-from pairing.probe.digest import digest
+from pairing.probe.digest import digest, digest_on_host
 from pairing.probe.keys import Phase, Workload
 from pairing.probe.prober import Prober
 from pairing.probe.tensors import in_place_of
@@ -26,8 +26,8 @@ def device(no_cloud_lookups):
 def test_the_digest_in_the_graph_is_that_of_the_plain_form(device, dtype):
     tensor = (torch.randn(33, 8, generator=torch.Generator().manual_seed(0)) * 1e3).to(dtype)
     for other in (tensor > 9, tensor[:, 1:], tensor[0, 0], tensor[:0]):
-        assert digest(other.to(device)) == digest(other, as_on=device)
-    assert digest(tensor.to(device)) == digest(tensor, as_on=device) != digest(tensor.flip(0).to(device))
+        assert digest(other.to(device)) == digest_on_host(other, "xla")
+    assert digest(tensor.to(device)) == digest_on_host(tensor, "xla") != digest(tensor.flip(0).to(device))
 
 
 @pytest.mark.parametrize("mode", [Mode.LOCKSTEP, Mode.PARAM_SYNC])

@@ -2,6 +2,7 @@ import random
 import signal
 import sys
 from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 from types import ModuleType
 
 import numpy
@@ -16,6 +17,7 @@ from pairing.attach.generators import generator_states
 from pairing.attach.hooks import hooked
 from pairing.attach.options import AttachOptions
 from pairing.attach.signals import Signals
+from pairing.attach.sink import Sink
 from pairing.attach.software import loaded_software
 from pairing.attach.source import Source
 
@@ -39,17 +41,10 @@ def test_a_generator_counts_once_it_has_been_drawn_from_and_each_draw_shows(name
     assert state_after(0) == "" != state_after(num_draws) == state_after(num_draws) != state_after(num_draws + 1)
 
 
-class Sink:
-    rank = 0
-
-    def __init__(self):
-        self.probes = []
-
-    def __call__(self, key, ordinal, tensor, context):
-        self.probes.append(key)
-        return tensor
-
-    end_compute = end_step = close = lambda *_: None
+class KeySink(Sink):
+    def add(self, key, *rest):
+        vars(self).setdefault("keys", []).append(key)
+        return super().add(key, *rest)
 
 
 def provenance_at(phase, site, change=lambda model, optimizer: {}, between=nn.Identity):
@@ -65,14 +60,15 @@ def provenance_at(phase, site, change=lambda model, optimizer: {}, between=nn.Id
             return self.dropout(self.between(self.first(x)) * self.cached / temperature)
 
     torch.manual_seed(0)
-    sink, model = Sink(), Model()
+    model = Model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    source = Source(AttachOptions(paired=True), None, lambda *_, **__: sink)
-    with hooked(lambda: source):
+    with TemporaryDirectory() as folder, hooked(lambda: source):
+        source = Source(AttachOptions(folder, paired=True), None, KeySink)
         for step in (1, 2):
             model(torch.ones(4), **(change(model, optimizer) or {} if step == 2 else {})).sum().backward()
             optimizer.step()
-    places = [(key.phase, key.site) for key in sink.probes if key.step == 2]
+        source.close()
+    places = [(key.phase, key.site) for key in source._sink.keys if key.step == 2]
     return source.provenance.at(2, places.index((phase, site)))
 
 

@@ -4,21 +4,16 @@ import sys
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from pairing.probe.digest import Lanes, Xxh3
-from pairing.probe.lanes import lanes
+from pairing.probe.digest import digest, digest_on_host
+from pairing.probe.lanes import lanes_of_rows
 from pairing.probe.tensors import as_integers
+from tests.support.tensors import copy_by_elements, strided_tensors
 
-every_digest = pytest.mark.parametrize("kind", [Xxh3, Lanes])
+every_digest = pytest.mark.parametrize("kind", ["cpu", "cuda"])
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.uint8]
-
-
-def digest(kind, tensor):
-    digests = kind()
-    digests.add(tensor)
-    return digests.read()
 
 
 @st.composite
@@ -44,12 +39,12 @@ def test_any_change_of_bits_changes_the_digest(kind, drawn, change, bit):
         mask = (torch.tensor(1) << bit % (8 * tensor.element_size())).to(bits.dtype)
         bits[[first, second] if change == "two flips" else [first]] ^= mask
     assume(not as_integers(changed).equal(as_integers(tensor)))
-    assert digest(kind, changed) != digest(kind, tensor)
+    assert digest_on_host(changed, kind) != digest_on_host(tensor, kind)
 
 
 @every_digest
-def test_shape_and_type_count_and_strides_do_not(kind):
-    zeros, matrix = torch.zeros(12), torch.arange(12.0).view(3, 4)
+def test_shape_and_type_count(kind):
+    zeros = torch.zeros(12)
     others = [
         zeros,
         zeros.view(3, 4),
@@ -61,9 +56,23 @@ def test_shape_and_type_count_and_strides_do_not(kind):
         zeros[:1],
         -zeros,
     ]
-    assert len({digest(kind, each)[0] for each in others}) == len(others)
-    assert digest(kind, matrix.t().contiguous().t()) == digest(kind, matrix)
-    assert digest(kind, matrix[:, 1]) == digest(kind, torch.tensor([1.0, 5, 9]))
+    assert len({digest_on_host(each, kind) for each in others}) == len(others)
+
+
+@settings(max_examples=400)
+@given(strided_tensors())
+@example(torch.arange(5)[None][:, -1])
+@example(torch.tensor(5).expand(1))
+def test_a_digest_is_that_of_the_elements_whatever_their_strides(tensor):
+    dense = copy_by_elements(tensor)
+    assert digest(tensor) == digest(dense) == digest_on_host(tensor, "cpu")
+    assert digest_on_host(tensor, "cuda") == digest_on_host(dense, "cuda")
+
+
+@every_digest
+def test_a_tensor_of_many_blocks_has_the_digest_of_the_whole(kind):
+    tensor = torch.arange(700_001.0)
+    assert digest_on_host(tensor, kind) == digest_on_host(tensor, kind, [tensor])
 
 
 @given(st.lists(st.integers(-(2**31), 2**31 - 1), max_size=20))
@@ -76,34 +85,31 @@ def test_the_lanes_are_what_their_definition_says(words):
     expected = [
         sum(mix((w + n * key) % 2**32) for n, w in enumerate(words, 1)) % 2**32 for key in (0x9E3779B1, 0x27D4EB2F)
     ]
-    assert [lane % 2**32 for lane in lanes(torch.tensor(words, dtype=torch.int32)).tolist()] == expected
+    assert [lane % 2**32 for lane in lanes_of_rows([torch.tensor(words, dtype=torch.int32)])[0].tolist()] == expected
 
 
 IN_THE_INTERPRETER = """
-import torch
-from pairing.probe import lanes_kernel
-from pairing.probe.digest import KernelLanes, Lanes
+import os, torch
+from hypothesis import given, settings
+from pairing.probe import lanes, lanes_kernel
+from tests.support.tensors import strided_tensors
 
-torch.manual_seed(0)
-tensors = [torch.randn(7) for _ in range(20)] + [torch.randn(70_001), torch.randn(90, 99).bfloat16().t()]
-tensors += [torch.randint(-2**60, 2**60, (9,)), torch.rand(5) > 0.5, torch.empty(0), torch.tensor(1.5), torch.randn(7)]
-launches, launch = [], lanes_kernel.lanes_of_rows
-lanes_kernel.lanes_of_rows = lambda rows: launches.append(len(rows)) or launch(rows)
-kernel, plain = KernelLanes(), Lanes()
-for tensor in tensors:
-    kernel.add(tensor), plain.add(tensor)
-assert kernel.read() == plain.read() and sorted(launches) == [1] * 6 + [21]
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(strided_tensors())
+def agree(tensor):
+    rows = [lanes.words_of(tensor), lanes.words_of(tensor).flip(0)]
+    assert all(lanes_kernel.lanes_of_rows(each).equal(lanes.lanes_of_rows(each)) for each in (rows, rows[:1]))
+
+agree()
+agree.hypothesis.inner_test(torch.randn(70_001))
+assert os.environ["TRITON_CACHE_DIR"] == "the script's own"
 """
 
 
-def test_the_kernel_gives_the_same_values_in_few_launches():
+def test_the_kernel_gives_the_same_values():
     pytest.importorskip("triton")
-    assert (
-        subprocess.run(
-            [sys.executable, "-c", IN_THE_INTERPRETER], env=os.environ | {"TRITON_INTERPRET": "1"}
-        ).returncode
-        == 0
-    )
+    variables = os.environ | {"TRITON_INTERPRET": "1", "TRITON_CACHE_DIR": "the script's own"}
+    assert subprocess.run([sys.executable, "-c", IN_THE_INTERPRETER], env=variables).returncode == 0
 
 
 @pytest.mark.parametrize("words", ["*i32", "*i16"])

@@ -1,8 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pairing.probe.transfers import BLOCK_BYTES
 from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import CHUNK_BYTES, MAX_FRAME_BYTES, Mailbox
+from pairing.protocol.wire import MAX_FRAME_BYTES, Mailbox
 
 
 @given(st.lists(st.sampled_from(["post", "send", "arrive", "acknowledge", "break"]), min_size=20, max_size=200))
@@ -29,5 +30,5 @@ def test_each_message_arrives_once_and_in_order_however_streams_break(moves):
 def test_frames_stay_under_the_limit():
     mailbox = Mailbox()
     for _ in range(8):
-        mailbox.post(pb.Message(relay=bytes(CHUNK_BYTES)))
+        mailbox.post(pb.Message(relay=bytes(BLOCK_BYTES)))
     assert mailbox.next_frame().ByteSize() < MAX_FRAME_BYTES and mailbox.has_unsent

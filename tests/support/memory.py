@@ -272,7 +272,9 @@ def run_script(folder, script, *faults, **options):
                 threads.source.close()
             return Outcome.of(options)
 
-        options = AttachOptions(paired=True, inject=plan.job.faults_for(plan.role, paired=True))
+        options = AttachOptions(
+            paired=True, max_passes=plan.job.planned_steps, inject=plan.job.faults_for(plan.role, paired=True)
+        )
         first = launch(options)
         order = yield pb.Message(exit=pb.Exit())
         while True:
