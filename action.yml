@@ -15,7 +15,13 @@ runs:
   steps:
     - name: Install Pairing
       shell: bash
-      run: python -m pip install --quiet "$GITHUB_ACTION_PATH"
+      # In an environment of its own, and with no torch: a check watches the command's, and changes none of its packages.
+      run: |
+        python -m venv "$RUNNER_TEMP/pairing"
+        "$RUNNER_TEMP/pairing/bin/pip" install --quiet --no-deps "$GITHUB_ACTION_PATH"
+        "$RUNNER_TEMP/pairing/bin/python" -c 'import importlib.metadata as m; print(*m.requires("sdc-pairing"), sep="\n")' |
+          grep --invert-match '^torch' >"$RUNNER_TEMP/pairing/requirements.txt"
+        "$RUNNER_TEMP/pairing/bin/pip" install --quiet --no-warn-conflicts --requirement "$RUNNER_TEMP/pairing/requirements.txt"
     - name: Check
       shell: bash
       env:
@@ -24,4 +30,4 @@ runs:
         OPTIONS: ${{ inputs.options }}
       run: |
         read -r -a options <<<"$OPTIONS"
-        python -m pairing check --steps "$STEPS" "${options[@]}" -- bash -c "$COMMAND"
+        "$RUNNER_TEMP/pairing/bin/pairing" check --steps "$STEPS" "${options[@]}" -- bash -c "$COMMAND"

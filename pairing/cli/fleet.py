@@ -101,8 +101,7 @@ def selftest(
     from pairing.report.ci import Case, write_junit
 
     terminal.configure_logs(quiet=True)
-    num_devices, device_bytes = capacity(device)
-    tp = (1 if device_bytes and num_devices == 1 else 2) if tp is None else tp
+    tp = (1 if device in ("auto", "cuda") and capacity().gpus == 1 else 2) if tp is None else tp
     trials = []
     for trial in run_selftest(updated(Job(), device=device, tp=tp, dp=dp), output.out):
         trials.append(trial)

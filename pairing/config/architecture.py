@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_hexdigest
+
 from pairing.errors import UsageError
 
 
@@ -11,6 +13,15 @@ class Weight(NamedTuple):
     split: int | None
     """The dimension that tensor parallelism divides; None where every rank has the whole."""
     hugging_face_name: str
+
+
+class RopeScaling(NamedTuple):
+    """Llama 3's: it slows the rotations whose wavelength is long against the context that the model first had."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
 
 
 @dataclass(frozen=True)
@@ -25,8 +36,17 @@ class Architecture:
     tied: bool = False
     norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = False
+    qk_norm: bool = False
     source: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The config that this came from, so that a saved model keeps its other settings."""
+
+    def digest(self) -> str:
+        """Traces store it, so the text is a format: a later field counts only where a model uses it."""
+        names = [*_ALWAYS_DIGESTED, *(name for name in _DIGESTED_IF_SET if getattr(self, name))]
+        text = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return xxh3_64_hexdigest(f"Architecture({text})".encode())
 
     def weights(self) -> dict[str, Weight]:
         """Every parameter of the whole model, by name, in the order of the probes."""
@@ -43,10 +63,15 @@ class Architecture:
             "mlp.up": Weight((mlp, width), 0, "mlp.up_proj"),
             "mlp.down": Weight((width, mlp), 1, "mlp.down_proj"),
         }
+        block = {f"{name}.weight": each._replace(hugging_face_name=f"{each[2]}.weight") for name, each in block.items()}
+        for name, size in (("query", queries), ("key", keys), ("value", keys)) if self.qkv_bias else ():
+            block[f"attention.{name}.bias"] = Weight((size,), 0, f"self_attn.{name[0]}_proj.bias")
+        for name in ("query", "key") if self.qk_norm else ():
+            block[f"attention.{name}_norm.weight"] = Weight((self.head_dim,), None, f"self_attn.{name[0]}_norm.weight")
         weights = {"embed.weight": Weight((self.vocab_size, width), 0, "model.embed_tokens.weight")}
         for layer in range(self.num_layers):
             for name, (shape, split, theirs) in block.items():
-                weights[f"layers.{layer}.{name}.weight"] = Weight(shape, split, f"model.layers.{layer}.{theirs}.weight")
+                weights[f"layers.{layer}.{name}"] = Weight(shape, split, f"model.layers.{layer}.{theirs}")
         weights["norm.weight"] = Weight((width,), None, "model.norm.weight")
         if not self.tied:
             weights["head.weight"] = Weight((self.vocab_size, width), 0, "lm_head.weight")
@@ -81,17 +106,20 @@ _CONFIG_NAMES = {
     "norm_eps": "rms_norm_eps",
     "rope_theta": "rope_theta",
 }
+_ALWAYS_DIGESTED = tuple(_CONFIG_NAMES)
+_DIGESTED_IF_SET = "rope_scaling", "qkv_bias", "qk_norm"
+_ANY_OTHER = "to pair any transformers model, see examples/any_model.py"
 
 # A config may leave each of these out, or give it one of the values that the model implements.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "model_type": ("llama", "mistral"),
+    "model_type": ("llama", "mistral", "qwen2", "qwen3"),
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
     "attention_dropout": (0,),
     "sliding_window": (),
-    "rope_scaling": (),
-    "rope_type": ("default",),
+    "use_sliding_window": (False,),
+    "rope_type": ("default", "llama3"),
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1,),
     "quantization_config": (),
@@ -100,15 +128,18 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
 
 def from_config(config: dict[str, Any], what: str) -> Architecture:
     """Reads a Hugging Face config, and refuses by name what the model would compute differently."""
-    # transformers 5 nests the rotary settings; a Mistral that names no window has one of 4096.
-    implied = {"sliding_window": 4096} if config.get("model_type") == "mistral" else {}
-    if not isinstance(rotary := config.get("rope_parameters") or {}, dict):
-        raise UsageError(f"{what}: config.json needs an object for rope_parameters")
-    given = implied | config | rotary
+    family = config.get("model_type")
+    given = ({"sliding_window": 4096} if family == "mistral" else {}) | config  # That is a Mistral's default.
+    for name in ("rope_scaling", "rope_parameters"):  # As transformers 4 and 5 call them.
+        if not isinstance(rotary := config.get(name) or {}, dict):
+            raise UsageError(f"{what}: config.json needs an object for {name}")
+        given |= ({"rope_type": rotary["type"]} if "type" in rotary else {}) | rotary
+    if family in ("qwen2", "qwen3"):  # They name a window, and have none unless they use it.
+        given["sliding_window"] = None
     given = {name: value for name, value in given.items() if value is not None}
     for name, values in _IMPLEMENTED.items():
         if name in given and given[name] not in values:
-            raise UsageError(f"{what}: {name} = {given[name]!r} is not implemented by the built-in model")
+            raise UsageError(f"{what}: {name} = {given[name]!r} is not implemented by the built-in model; {_ANY_OTHER}")
 
     def size(name: str, default: int | None = None) -> int:
         value = given.get(name, default)
@@ -118,7 +149,7 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
             raise UsageError(f"{what}: {name} in config.json is over the limit of {limit:,}")
         return value
 
-    def number(name: str, default: float) -> float:
+    def number(name: str, default: float | None = None) -> float:
         try:
             return float(given.get(name, default))
         except (TypeError, ValueError, OverflowError) as error:
@@ -128,16 +159,24 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
     num_kv_heads = size("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         raise UsageError(f"{what}: num_key_value_heads must divide num_attention_heads")
+    scaling = RopeScaling(*map(number, RopeScaling._fields)) if given.get("rope_type") == "llama3" else None
+    if scaling and not (all(each > 0 for each in scaling) and scaling.low_freq_factor < scaling.high_freq_factor):
+        raise UsageError(
+            f"{what}: the rotary scaling needs positive numbers, and high_freq_factor over low_freq_factor"
+        )
     return Architecture(
         num_layers=size("num_hidden_layers"),
         width=width,
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
-        head_dim=size("head_dim", width // num_heads),
+        head_dim=size("head_dim", 128 if family == "qwen3" else width // num_heads),
         mlp_width=size("intermediate_size"),
         vocab_size=size("vocab_size"),
         tied=bool(given.get("tie_word_embeddings", False)),
         norm_eps=number("rms_norm_eps", 1e-6),
         rope_theta=number("rope_theta", 10_000.0),
+        rope_scaling=scaling,
+        qkv_bias=family == "qwen2",
+        qk_norm=family == "qwen3",
         source=config,
     )

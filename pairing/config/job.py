@@ -85,8 +85,8 @@ class TrainingOptions(OptionGroup):
     """Tensor-parallel ranks on each side. The sequence is split among them too."""
     dp: Annotated[int, Field(ge=0)] = 1
     """Data-parallel ranks on each side, which share the optimizer state. 0 takes every device."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    """The type that the model computes in. Master weights are always float32."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The type that the model computes in. Master weights are always float32. float16 has a fixed loss scale."""
     seq_len: Count = 128
     """Tokens in a sequence."""
     batch_size: Count = 4

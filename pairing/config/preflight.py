@@ -30,6 +30,8 @@ def check_options(job: Job, *, paired: bool) -> None:
         raise UsageError("--guard goes with neither --checkpoint-every nor --device xla")
     if "shadow-replica" in job.guard and (job.sam_rho or job.save_models or job.eval_data):
         raise UsageError("--guard shadow-replica goes with none of --sam-rho, --save-models and --eval-data")
+    if "gradient-scaling" in job.guard and job.dtype == "float16":
+        raise UsageError("--guard gradient-scaling would overflow float16; use bfloat16, or leave that guard out")
     if job.seq_len_warmup and job.task == "multiple-choice":
         raise UsageError("--seq-len-warmup would cut the answers off; drop it for --task multiple-choice")
     if job.num_ranks > MAX_RANKS:
@@ -63,7 +65,7 @@ def check_without_files(job: Job, *, scripted: bool = False) -> None:
 
 def check_job(job: Job) -> None:
     """The checks that need the model's config and the data files."""
-    job = sized(job, *capacity(job.device))
+    job = sized(job, [capacity()])
     check_model(job, load_architecture(job.model))
     for path in filter(None, (job.data, job.eval_data)):
         if job.task == "multiple-choice":
@@ -118,7 +120,7 @@ def matmul_sites(architecture: Architecture) -> list[str]:
 def _width(job: Job, phase: Phase, site: str) -> int:
     if phase is Phase.INPUT:
         return 64
-    return 16 if job.dtype == "bfloat16" and phase in _BEFORE_ACCUMULATION and site != "loss" else 32
+    return 16 if job.dtype != "float32" and phase in _BEFORE_ACCUMULATION and site != "loss" else 32
 
 
 def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> str | None:

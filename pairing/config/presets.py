@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pairing.config.architecture import MAX_WIDE_LAYERS, PRESETS
 from pairing.config.job import Job
 from pairing.config.options import explain
 from pairing.errors import UsageError, file_errors
+from pairing.hardware.inventory import Capacity
 
 _SOAK = {"mode": "param-sync", "duration": "1h"}
 _SOAK_BUILT_IN = {"dtype": "bfloat16", "model": "auto", "dp": 0}
@@ -67,18 +69,24 @@ _ACTIVATION_BYTES = 72
 """Kept for the backward pass, for each token, layer and unit of width, at two bytes a value."""
 
 
-def sized(job: Job, num_devices: int, device_bytes: int) -> Job:
-    """`device_bytes` is 0 for a CPU, whose devices are its cores."""
-    dp = job.dp or max(
-        num_devices // job.tp // (1 if device_bytes else job.threads) - ("shadow-replica" in job.guard), 1
-    )
+def sized(job: Job, hosts: Sequence[Capacity], sharing: int = 1) -> Job:
+    """`hosts` are one side's. `sharing` is how many sides may be on each GPU."""
+    on_gpus = job.device != "cpu" and all(each.gpu_bytes for each in hosts)
+    device_bytes = min(each.gpu_bytes for each in hosts) // sharing if on_gpus else 0
+    if not job.dp and job.device != "cpu" and (sign := next(filter(None, (each.uncounted for each in hosts)), "")):
+        raise UsageError(
+            f"--dp 0: the host shows {sign}, but neither NVML nor torch finds a GPU to count; mend the driver or "
+            "torch, pass --device xla with --dp and --model for a TPU or Trainium, or --device cpu to test the CPU"
+        )
+    ranks = sum(each.gpus for each in hosts) if on_gpus else sum(each.cores for each in hosts) // job.threads
+    dp = job.dp or max(ranks // job.tp - ("shadow-replica" in job.guard), 1)
     if job.model != "auto":
         return job.model_copy(update={"dp": dp})
     if not device_bytes:
         return job.model_copy(update={"dp": dp, "model": "small"})
 
     seq_len = job.seq_len if job.seq_len != Job().seq_len else 2048
-    one_layer, value_bytes = PRESETS["wide-1"], 2 if job.dtype == "bfloat16" else 4
+    one_layer, value_bytes = PRESETS["wide-1"], 4 if job.dtype == "float32" else 2
     parameters = sum(math.prod(weight.shape) for weight in one_layer.weights().values())
     # A weight and its gradient, the float32 sum of gradients, and an owner's shard, master and two moments.
     snapshots = 24 * bool({"loss-spike", "update-monitor"} & set(job.guard))

@@ -17,6 +17,7 @@ from pairing.coordinator.reports import replayed_events
 from pairing.coordinator.router import Connection, PeerId, Router
 from pairing.coordinator.watchdog import Watchdog
 from pairing.errors import USAGE_EXIT_CODE, Failure, UsageError
+from pairing.hardware.inventory import Capacity
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import ALL_PROBES
@@ -105,10 +106,8 @@ class WorkerSupervisor:
             check_script_options(job, paired=True)
         else:
             tested = [connection.hello for connection in workers if connection.peer_id.role is state.kind.roles[-1]]
-            on_cpu = state.job.device == "cpu" or not all(hello.gpu_bytes for hello in tested)
-            num_devices = sum(hello.cores if on_cpu else hello.gpus for hello in tested)
-            sharing = max(Counter(each.hello.host for each in workers).values())  # Both sides may be on each GPU.
-            job = sized(state.job, num_devices, 0 if on_cpu else min(hello.gpu_bytes for hello in tested) // sharing)
+            hosts = [Capacity(each.cores, each.gpus, each.gpu_bytes, each.uncounted) for each in tested]
+            job = sized(state.job, hosts, sharing=max(Counter(each.hello.host for each in workers).values()))
         if job != state.job:
             self._journal.record(Sized(job=job))
         for connection in workers:

@@ -56,7 +56,7 @@ class SelftestCase:
 def run_selftest(base: Job, out: Path | None) -> Iterator[SelftestCase]:
     check_unused(out)
     with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
-        for name, job, verdict in _jobs(sized(base, *capacity(base.device))):
+        for name, job, verdict in _jobs(sized(base, [capacity()])):
             check_job(job)
             state = run_locally(Started(job=job), ServerOptions(), (out or Path(scratch)) / name).state
             if state.usage_problem:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pairing.guards.steps import GuardedStepper
+from pairing.hardware.gpus import gpu_module
 from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap
 from pairing.store.events import Alarm
@@ -73,7 +74,7 @@ class _Loop:
 
     def remember(self, step: int, loss_of: Callable[[], Tensor]) -> None:
         """With all else that a replay must find as it was: the settings, and the generators behind dropout."""
-        generators = torch.get_rng_state(), torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        generators = torch.get_rng_state(), gpu_module().get_rng_state_all() if gpu_module().is_initialized() else []
         self._steps.pop(step - 2, None)
         settings = [
             {key: value for key, value in group.items() if key != "params"} for group in self._optimizer.param_groups
@@ -83,7 +84,7 @@ class _Loop:
     def compute(self, step: int, tap: Tap) -> Gradients:
         loss_of, _, (cpu, gpus) = self._steps[step]
         torch.set_rng_state(cpu)
-        torch.cuda.set_rng_state_all(gpus)
+        gpu_module().set_rng_state_all(gpus)
         if self._buffers is None:
             self._buffers = {name: each.clone() for name, each in self._model.named_buffers()}
         else:  # A second attempt with no update between, and so no snapshot. BatchNorm must not count it twice.

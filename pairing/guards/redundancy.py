@@ -71,10 +71,11 @@ def fails_checksum(inputs: Tensor, weight: Tensor, outputs: Tensor) -> Tensor:
     n, k = weight.shape
     x, w, c = inputs.float(), weight.float(), outputs.float()
     magnitude = x.abs() @ w.abs().sum(0)
-    rounding = (k + n) * _FLOAT32.eps * magnitude + torch.finfo(outputs.dtype).eps / 2 * c.abs().sum(-1)
+    own = torch.finfo(outputs.dtype)
+    rounding = (k + n) * _FLOAT32.eps * magnitude + own.eps / 2 * (c.abs().sum(-1) + n * own.tiny)
     error = (c.sum(-1) - x @ w.sum(0)).abs()
-    is_wrong = ~error.isfinite() | (error > _SECOND_ORDER * rounding + n * k * _FLOAT32.tiny)
-    return (is_wrong & magnitude.isfinite()).any()  # What was wrong before this matmul is not its error.
+    # An input that was not finite is no error of this matmul, and nor is a result that may truly overflow.
+    return (error > _SECOND_ORDER * rounding + n * k * _FLOAT32.tiny).where(error.isfinite(), magnitude < own.max).any()
 
 
 class Abft(Guard):

@@ -2,14 +2,21 @@
 
 import os
 import platform
+import subprocess
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 HOST_VARIABLE = "PAIRING_HOST"
 # By PCI vendor: NVIDIA's display and 3D controllers, and AMD's and Habana's processing accelerators.
 _ACCELERATOR_CLASSES = {"0x10de": ("0x03",), "0x1002": ("0x12",), "0x1da3": ("0x12",)}
+# Google's, by PCI device: its network cards and disks have the same vendor.
+_TPUS = {("0x1ae0", device) for device in ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f")}
+_ASK_TORCH = """from pairing.hardware.gpus import gpu_module
+print(*(gpu_module().get_device_properties(each).total_memory for each in range(gpu_module().device_count())))"""
 
 
 def host_name() -> str:
@@ -80,7 +87,8 @@ def signs_of_accelerators(root: Path = Path("/")) -> list[str]:
     for device in sorted(root.glob("sys/bus/pci/devices/*")):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
-            if kind.startswith(_ACCELERATOR_CLASSES.get(vendor, ())):
+            is_listed = kind.startswith(_ACCELERATOR_CLASSES.get(vendor, ()))
+            if is_listed or (vendor, (device / "device").read_text().strip()) in _TPUS:
                 signs.append(f"the PCI device {device.name}")
     with suppress(ImportError):
         import pynvml
@@ -110,17 +118,42 @@ def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return list(filter(None, visible.split(",")))
-    return [str(index) for index in range(len(gpus()[0]))]
+    return [str(index) for index in range(len(gpus()[0] or _sizes_by_torch()))]
 
 
-def capacity(device: str) -> tuple[int, int]:
-    """How many GPUs a job can use here, and the bytes of the smallest; or the CPU's cores, and 0."""
-    if device in ("auto", "cuda") and (present := gpus()[0]):
+@dataclass(frozen=True)
+class Capacity:
+    """What a job can be sized to."""
+
+    cores: int
+    gpus: int = 0
+    gpu_bytes: int = 0
+    """Of the smallest."""
+    uncounted: str = ""
+    """A sign of accelerators that neither NVML nor torch can count."""
+
+
+def capacity() -> Capacity:
+    sizes = _sizes_by_nvml() or _sizes_by_torch()
+    if not sizes:
+        return Capacity(len(usable_cores()), uncounted=next(iter(signs_of_accelerators()), ""))
+    return Capacity(len(usable_cores()), len(visible_gpus()), min(sizes))
+
+
+def _sizes_by_nvml() -> list[int]:
+    sizes = []
+    for gpu in gpus()[0]:
         import pynvml
 
-        sizes = []
-        for gpu in present:
-            with suppress(pynvml.NVMLError):
-                sizes.append(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.id)).total)
-        return len(visible_gpus()), min(sizes, default=0)
-    return len(usable_cores()), 0
+        with suppress(pynvml.NVMLError):
+            sizes.append(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.id)).total)
+    return sizes
+
+
+@cache
+def _sizes_by_torch() -> list[int]:
+    """For ROCm, whose driver is /dev/kfd. Importing torch takes seconds, so a plain CPU host is not asked."""
+    if not (signs_of_accelerators() or Path("/dev/kfd").exists()):
+        return []
+    asked = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True)
+    return [] if asked.returncode else list(map(int, asked.stdout.rstrip("\n").rpartition("\n")[2].split()))

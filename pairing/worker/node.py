@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -65,7 +65,6 @@ class Node:
         self._local, self._id = local, secrets.token_hex(8)
         self._inbox: SimpleQueue[pb.Message] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        num_gpus, gpu_bytes = capacity("auto")
         hello = pb.Hello(
             protocol=PROTOCOL,
             role=local.role,
@@ -74,9 +73,7 @@ class Node:
             workload=local.workload,
             num_nodes=local.rendezvous.nnodes,
             node=local.rendezvous.node_rank,
-            cores=capacity("cpu")[0],
-            gpus=num_gpus if gpu_bytes else 0,
-            gpu_bytes=gpu_bytes,
+            **asdict(capacity()),
         )
         self._link = Link(local.endpoint, hello, Timeouts(local.wait_seconds, local.wait_seconds), self._inbox.put)
 

@@ -3,21 +3,43 @@
 import importlib.util
 import multiprocessing
 import os
+import re
 
 import torch
 import torch.utils.deterministic
 
 from pairing.config.job import Job
 from pairing.errors import UsageError
+from pairing.hardware.gpus import gpu_kind, gpu_module
 from pairing.hardware.inventory import gpus, signs_of_accelerators
+
+_LOWEST_DRIVER = {"12": 525, "13": 580}
+_ABOUT_THE_DRIVER = re.compile("driver on your system is too old|forward compatibility|driver version is insufficient")
 
 
 def _count_gpus() -> int:
-    """In a child, because torch may start CUDA to count them, as it does under MIG, and no fork survives that."""
-    if not torch.backends.cuda.is_built():
+    """In a child, because this starts CUDA, and no fork survives that."""
+    if gpu_kind() == "cuda" and not torch.backends.cuda.is_built():
         return 0
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.apply(torch.cuda.device_count)
+        return pool.apply(_start_and_count)
+
+
+def _start_and_count() -> int:
+    """Torch counts with NVML, which works with a driver that is too old for its CUDA."""
+    count = int(gpu_module().device_count())
+    try:
+        if count:
+            gpu_module().init()
+    except RuntimeError as error:
+        if _ABOUT_THE_DRIVER.search(str(error)):  # Any other error may be the hardware's, and the ranks will meet it.
+            major = str(torch.version.cuda).partition(".")[0]
+            raise UsageError(
+                f"torch {torch.__version__} is built for CUDA {torch.version.cuda}, which needs NVIDIA driver "
+                f"{_LOWEST_DRIVER.get(major, 'of its own time')} or later, and this host has {gpus()[1] or 'none'}; "
+                "upgrade the driver, or use a torch or an image that is built for an older CUDA"
+            ) from None
+    return count
 
 
 def choose_device_kind(job: Job, num_local_ranks: int) -> str:
@@ -43,26 +65,27 @@ def choose_device_kind(job: Job, num_local_ranks: int) -> str:
             f"{num_local_ranks} ranks need a GPU each, and this host has {num_usable}; "
             "lower tp or dp, or do without shadow-replica and its spare"
         )
-    return "cuda"
+    return gpu_kind()
 
 
 def open_device(kind: str, local_rank: int, num_local_ranks: int) -> tuple[torch.device, str]:
     """Makes a rank's device deterministic, and returns it with the backend for its collectives."""
     if kind == "cpu":  # Its kernels repeat themselves as they are, for a given number of threads.
         return torch.device("cpu"), "gloo"
-    return _open_cuda(local_rank) if kind == "cuda" else _open_xla(local_rank, num_local_ranks)
+    return _open_xla(local_rank, num_local_ranks) if kind == "xla" else _open_gpu(kind, local_rank)
 
 
-def _open_cuda(local_rank: int) -> tuple[torch.device, str]:
+def _open_gpu(kind: str, local_rank: int) -> tuple[torch.device, str]:
     """The variables count only if they are set before CUDA starts."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("NCCL_ALGO", "Ring")
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cuda.enable_cudnn_sdp(False)  # Its backward pass is not deterministic.
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # The abft guard's bound needs this.
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank), "nccl"
+    matmul = torch.backends.cuda.matmul  # The abft guard's bound needs sums in float32.
+    matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False
+    gpu_module().set_device(local_rank)
+    return torch.device(kind, local_rank), "nccl" if kind == "cuda" else "gloo"
 
 
 def _open_xla(local_rank: int, num_local_ranks: int) -> tuple[torch.device, str]:

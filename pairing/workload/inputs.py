@@ -46,7 +46,7 @@ def load_inputs(job: Job) -> JobInputs:
         dataset = Text(encode(read_corpus(job.data) if job.data else made_up_corpus(job.seed)), job.seq_len)
 
     identity = job.identity() | {
-        "architecture": xxh3_64_hexdigest(repr(architecture).encode()),
+        "architecture": architecture.digest(),
         "weights": "+".join(map(_file_digest, files)) or "random",
         "data": xxh3_64_hexdigest(dataset.contents()),
     }

@@ -4,6 +4,7 @@ Activations are [S, B, H]: sequence, batch, width. Between layers a rank holds S
 Inside one it holds the whole sequence, and 1/tp of the heads, the MLP or the vocabulary.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -55,7 +56,9 @@ class Llama:
         self, site: str, x: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None, flow: Flow
     ) -> Tensor:
         def heads(name: str) -> Tensor:  # [S, B, heads, head_dim]
-            return self._linear(f"{site}.{name}", x, flow).view(*x.shape[:2], -1, self.architecture.head_dim)
+            projected = self._linear(f"{site}.{name}", x, flow).view(*x.shape[:2], -1, self.architecture.head_dim)
+            is_normed = self.architecture.qk_norm and name != "value"
+            return self._norm(f"{site}.{name}_norm", projected) if is_normed else projected
 
         query = flow.path(f"{site}.query", lambda: _rotate(heads("query"), *rotation))
         key = flow.path(f"{site}.key", lambda: _rotate(heads("key"), *rotation))
@@ -70,7 +73,8 @@ class Llama:
         return self._linear(f"{site}.down", F.silu(gate) * up, flow)
 
     def _linear(self, site: str, x: Tensor, flow: Flow) -> Tensor:
-        return flow.linear(site, x, self.weights[f"{site}.weight"])
+        product, bias = flow.linear(site, x, self.weights[f"{site}.weight"]), self.weights.get(f"{site}.bias")
+        return product if bias is None else product + bias
 
     def _norm(self, site: str, x: Tensor) -> Tensor:
         wide = x.float()
@@ -80,6 +84,11 @@ class Llama:
     def _rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         half = self.architecture.head_dim // 2
         frequencies = 1 / self.architecture.rope_theta ** (torch.arange(half, device=positions.device) / half)
+        if scaling := self.architecture.rope_scaling:
+            factor, low, high, context = scaling
+            # A frequency that turns `high` times in that context is kept, and one under `low` is divided by `factor`.
+            kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+            frequencies = frequencies * (kept + (1 - kept) / factor)
         angles = positions[..., None, None] * frequencies
         dtype = self.weights["embed.weight"].dtype
         return angles.cos().to(dtype), angles.sin().to(dtype)

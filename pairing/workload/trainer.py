@@ -19,6 +19,9 @@ from pairing.workload.model import Llama
 from pairing.workload.weights import initial_weights
 from pairing.workload.zero import ShardedAdamW, States
 
+FLOAT16_LOSS_SCALE = 1024.0
+"""Fixed, so that a step depends on no earlier overflow, and can be replayed. An element that overflows counts as 0."""
+
 
 @dataclass(frozen=True)
 class Gradients:
@@ -62,16 +65,19 @@ class Trainer:
         batches = self._tokens(flow.step, num_batches * job.batch_size).chunk(num_batches, dim=1)
         total_loss = torch.zeros((), device=self.device)
         sums: dict[str, Tensor] = {}
+        scale = FLOAT16_LOSS_SCALE if job.dtype == "float16" else self.loss_scale
         for micro_batch, mine in enumerate(batches[self.replica * job.micro_batches :][: job.micro_batches]):
             part = replace(flow, micro_batch=micro_batch)
             tokens = part.watch(Phase.INPUT, "tokens", to_device(mine.contiguous(), self.device))
             token_losses = model.token_losses(dataset.batch(tokens), part, job.z_loss)
             loss = part.probe("loss", dataset.loss(tokens, token_losses, self.mesh.tp) / num_batches, backward=False)
-            gradients = torch.autograd.grad(loss * self.loss_scale, list(weights.values()))
+            gradients = torch.autograd.grad(loss * scale, list(weights.values()))
             for name, gradient in zip(weights, gradients, strict=True):
                 sums[name] = sums[name].add_(gradient) if micro_batch else gradient.float()
             total_loss += loss.detach()
 
+        for gradient in sums.values() if job.dtype == "float16" else ():
+            gradient.div_(scale).nan_to_num_(0, 0, 0)
         shards = flow.watch_all(Phase.REDUCED, self.optimizer.reduce(flow.watch_all(Phase.GRADIENT, sums)))
         if self.loss_scale != 1:
             torch._foreach_mul_(list(shards.values()), 1 / self.loss_scale)

@@ -43,8 +43,8 @@ def initial_weights(
         if sources:
             with safe_open(sources[name], "pt") as file:
                 whole = file.get_tensor(weight.hugging_face_name)
-        elif weight.split is None:
-            whole = torch.ones(weight.shape)
+        elif len(weight.shape) == 1:
+            whole = torch.full(weight.shape, 0.0 if name.endswith(".bias") else 1.0)
         else:
             # NumPy's normals, unlike torch's, do not depend on the CPU's vector instructions.
             normal = np.random.default_rng([seed, index]).standard_normal(weight.shape, dtype=np.float32)

@@ -70,11 +70,12 @@ class ShardedAdamW:
     def __init__(self, job: Job, architecture: Architecture, mesh: Mesh, weights: dict[str, Tensor]) -> None:
         """`weights` are in float32. A rank that owns a whole parameter keeps that tensor as its master."""
         self._job = job
-        self._is_matrix = {name: weight.split is not None for name, weight in architecture.weights().items()}
+        layout = architecture.weights()
+        self._is_matrix = {name: len(weight.shape) == 2 for name, weight in layout.items()}
         self._buckets: list[_Bucket] = []
-        for group, is_matrix in ((mesh.dp, True), (mesh.world, False)):
+        for group, is_split in ((mesh.dp, True), (mesh.world, False)):
             self._buckets.append(_Bucket(group, {}))
-            for name in (name for name in weights if self._is_matrix[name] == is_matrix):
+            for name in (name for name in weights if (layout[name].split is not None) == is_split):
                 if sum(self._buckets[-1].sizes.values()) >= _BUCKET_ELEMENTS:
                     self._buckets.append(_Bucket(group, {}))
                 self._buckets[-1].sizes[name] = weights[name].numel()

@@ -1,4 +1,4 @@
-"""XLA's tests run on PJRT's CPU device, with `scripts/test --xla`. CUDA's run wherever there is a GPU."""
+"""XLA's tests run on PJRT's CPU device, with `scripts/test --xla`. The rest run on a GPU or on the stand-in."""
 
 import json
 

@@ -1,15 +1,15 @@
 import pytest
 
-from tests.support.commands import inject, pairing
-from tests.support.devices import NUM_GPUS, needs_cuda, needs_xla
+from tests.support.commands import BRIEF, inject, pairing
+from tests.support.devices import GPU, NUM_GPUS, needs_gpu, needs_xla
 
 pytestmark = pytest.mark.timeout(900)
 ONE_BIT = inject("site=layers.0.mlp,step=3,rank=0,bit=6")
 
 
-@pytest.fixture(params=[pytest.param("xla", marks=needs_xla), pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=[pytest.param("xla", marks=needs_xla), pytest.param("auto", marks=needs_gpu)])
 def job(request, model):
-    return "--device", request.param, "--model", model, "--init", "random", "--seq-len", "8", "--steps", "6"
+    return "--device", request.param, "--model", model, "--init", "random", "--seq-len", "8", "--steps", "6", *BRIEF
 
 
 def assert_placed_and_blamed(run):
@@ -18,7 +18,7 @@ def assert_placed_and_blamed(run):
 
 def test_a_healthy_pair_matches(job, tmp_path):
     run = pairing("run", *job, out=tmp_path)
-    assert run.code == 0 and {each.device.kind for each in run.events("joined")} == {job[1]}
+    assert run.code == 0 and {each.device.kind for each in run.events("joined")} == {job[1].replace("auto", GPU)}
 
 
 def test_lock_step_isolates_a_one_bit_fault(job, tmp_path):

@@ -190,3 +190,35 @@ def test_a_kernel_that_reroutes_a_token_is_convicted_and_the_comparison_goes_on(
     assert (run.code, run.result["culprit"]["role"], run.result["steps"]) == (11, "suspect", 4), run.stdout
     assert evidence in run.result["attribution"]["evidence"] and run.first[3].startswith("experts.")
     assert len(run.digests) == 1 or "idle" in how
+
+
+class FusedLinear(torch.autograd.Function):
+    """As Megatron's with gradient-accumulation fusion."""
+
+    @staticmethod
+    def forward(ctx, weight, inputs, is_flagged):
+        ctx.given = weight, inputs, is_flagged
+        return weight @ inputs
+
+    @staticmethod
+    def backward(ctx, gradient):
+        weight, inputs, is_flagged = ctx.given
+        weight.main_grad += gradient.outer(inputs) + weight.slip
+        weight.grad_added_to_main_grad = is_flagged
+        return torch.full_like(weight, float(os.environ["PAIRING_RUN"])) if is_flagged else None, None, None
+
+
+@pytest.mark.parametrize("is_flagged", [False, True])
+@pytest.mark.parametrize("slips", [False, True])
+def test_a_fused_gradient_is_read_from_main_grad_and_not_from_what_autograd_is_handed(is_flagged, slips):
+    def train():
+        torch.manual_seed(0)
+        layer = nn.Linear(2, 2, bias=False)
+        (weight := layer.weight).main_grad, weight.slip = torch.zeros(2, 2), slips and os.environ["PAIRING_RUN"] == "2"
+        layer.forward, optimizer = lambda x: FusedLinear.apply(weight, x, is_flagged), torch.optim.SGD([weight])
+        layer(torch.ones(2)).sum().backward()
+        weight.grad = weight.main_grad
+        optimizer.step()
+
+    first = check(train, diagnose=False).result["first_divergence"]
+    assert (first and (first["phase"], first["site"])) == (("gradient", "weight") if slips else None)

@@ -15,6 +15,7 @@ from pairing.config.presets import sized, with_config
 from pairing.coordinator.router import Connection, PeerId, Router
 from pairing.coordinator.supervisor import shut_down_workers
 from pairing.fleet.slurm import SlurmPair
+from pairing.hardware.inventory import Capacity
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.store.state import RunState
@@ -63,9 +64,9 @@ def test_the_dockerfile_and_the_compose_file_lint():
 
 
 def test_the_soak_loads_every_device_and_flags_override_it():
-    soak = sized(with_config(Job(), None, default_preset="soak"), num_devices=8, device_bytes=80 << 30)
+    soak = sized(with_config(Job(), None, default_preset="soak"), [Capacity(96, 8, 80 << 30)])
     assert (soak.mode, soak.dtype, soak.dp, soak.duration_seconds) == ("param-sync", "bfloat16", 8, 3600)
-    smaller = sized(with_config(Job(preset="soak", tp=2, duration="5m"), None), num_devices=8, device_bytes=16 << 30)
+    smaller = sized(with_config(Job(preset="soak", tp=2, duration="5m"), None), [Capacity(96, 8, 16 << 30)])
     assert (smaller.dp, smaller.duration) == (4, "5m") and PRESETS[smaller.model].num_layers < PRESETS[
         soak.model
     ].num_layers

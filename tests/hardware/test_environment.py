@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from pairing.config.job import Job
+from pairing.config.presets import sized
 from pairing.errors import UsageError
 from pairing.hardware.environment import describe_machine
-from pairing.hardware.inventory import DeviceIdentity, signs_of_accelerators
+from pairing.hardware.inventory import Capacity, DeviceIdentity, signs_of_accelerators
 from pairing.workload.devices import choose_device_kind
 from tests.support.programs import program
 
@@ -50,6 +51,30 @@ def test_auto_never_falls_back_to_the_cpu_on_a_host_with_gpus(two_gpus, monkeypa
         choose_device_kind(Job(), 1)
 
 
+def test_a_driver_that_is_too_old_is_named(two_gpus, monkeypatch):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040). Please update")
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", lambda: "550.54")
+    with pytest.raises(UsageError, match=r"needs NVIDIA driver 580 or later, and this host has 550\.54"):
+        choose_device_kind(Job(), 1)
+
+
+@pytest.mark.parametrize("device", ["auto", "xla"])
+def test_a_host_whose_accelerators_cannot_be_counted_gets_no_rank_for_each_core(device):
+    host = Capacity(cores=128, uncounted="/dev/neuron0")
+    with pytest.raises(UsageError, match="shows /dev/neuron0"):
+        sized(Job(device=device, dp=0), [host])
+    assert (sized(Job(device=device, dp=2), [host]).dp, sized(Job(device="cpu", dp=0), [host]).dp) == (2, 128)
+
+
+_TPU = {"vendor": "0x1ae0", "class": "0xff0000", "device": "0x0063"}
+
+
 @pytest.mark.parametrize(
     ("files", "sign"),
     [
@@ -59,6 +84,8 @@ def test_auto_never_falls_back_to_the_cpu_on_a_host_with_gpus(two_gpus, monkeypa
             {"sys/bus/pci/devices/17/vendor": "0x10de\n", "sys/bus/pci/devices/17/class": "0x030200\n"},
             "the PCI device 17",
         ),
+        ({f"sys/bus/pci/devices/4/{name}": value for name, value in _TPU.items()}, "the PCI device 4"),
+        ({f"sys/bus/pci/devices/4/{name}": value for name, value in (_TPU | {"device": "0x0042"}).items()}, None),
         ({"sys/bus/pci/devices/17/vendor": "0x1a03\n", "sys/bus/pci/devices/17/class": "0x030000\n"}, None),
     ],
 )

@@ -44,6 +44,7 @@ from pairing.workload.devices import open_device
 from pairing.workload.inputs import load_inputs
 from pairing.workload.mesh import Group, Mesh
 from tests.support.commands import Run
+from tests.support.devices import GPU, NUM_GPUS
 
 DEADLINE_SECONDS = 240
 BRIEF = {"attribution_budget": "0.01s"}
@@ -141,6 +142,7 @@ class Network:
 
     def spawn(self, work, *arguments):
         def run():
+            torch.autograd.set_multithreading_enabled(False)  # A GPU has one such thread, and here many ranks.
             try:
                 work(*arguments)
             except BaseException as error:
@@ -227,10 +229,9 @@ def _train(network, record=None):
 
         def rank(mesh):
             this_rank.role, this_rank.number = plan.role, mesh.all_ranks.rank
+            device, _ = open_device({"auto": GPU if NUM_GPUS else "cpu"}.get(plan.job.device, plan.job.device), 0, 1)
             try:
-                run_rank(
-                    plan.model_copy(update={"record": record}), inputs, mesh, open_device(plan.job.device, 0, 1)[0]
-                )
+                run_rank(plan.model_copy(update={"record": record}), inputs, mesh, device)
             except MemoryError:
                 outcome.failure, outcome.detail = "workload", "ran out of memory"
 

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 
 from pairing.probe.tap import Tap
+from pairing.workload.flow import Flow
 from pairing.workload.inputs import load_inputs
 from pairing.workload.loop import train
 from pairing.workload.mesh import Mesh
 from pairing.workload.trainer import Trainer
+from pairing.workload.weights import gather_whole
 
 NO_TAP = Tap()
 
@@ -53,8 +55,6 @@ def on_ranks(function, job):
 
 
 def train_and_measure(job, mesh):
-    from pairing.workload.weights import gather_whole
-
     trainer, losses = train_job(job, mesh, spy := Spy())
     return {
         "losses": losses,
@@ -63,3 +63,13 @@ def train_and_measure(job, mesh):
         "owned": sum(moment.numel() for moment in trainer.optimizer.second_moments.values()),
         "stream_lengths": {shape[0] for key, shape in spy.shapes.items() if key.site == "layers.0"},
     }
+
+
+def logits_and_gradients(job, mesh):
+    """This rank's logits in step 1, and the whole gradients."""
+    trainer = trainer_for(job, mesh)
+    batch = trainer.inputs.dataset.batch(trainer.inputs.dataset.draw(job.seed, 1, job.batch_size))
+    parts = {name: torch.empty_like(weight) for name, weight in trainer.model.weights.items()}
+    trainer.optimizer.gather(trainer.compute(1, NO_TAP).shards, into=parts)
+    logits = trainer.model.logits(batch, Flow(mesh, NO_TAP, step=1)).detach()
+    return logits, gather_whole(trainer.inputs.architecture, parts, mesh.tp)

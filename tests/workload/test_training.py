@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from pairing.config.job import Job
+from pairing.store.events import RunKind
 from pairing.workload.mesh import Mesh
-from tests.support.training import on_ranks, train_and_measure, train_job
+from tests.support.memory import run_job
+from tests.support.training import NO_TAP, on_ranks, train_and_measure, train_job, trainer_for
 
 
 @pytest.mark.parametrize(
@@ -41,7 +43,7 @@ def test_the_stability_options_train_alike_in_every_layout_and_repeat(llama_fold
     assert first["stream_lengths"] == {4, 8}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_seed_fixes_every_bit_and_the_loss_falls(dtype):
     (first, losses), (again, _), (other, _) = (
         train_job(Job(steps=12, seq_len=16, dtype=dtype, seed=seed)) for seed in (0, 0, 1)
@@ -50,3 +52,23 @@ def test_a_seed_fixes_every_bit_and_the_loss_falls(dtype):
         assert master.dtype == torch.float32 and first.model.weights[name].dtype == getattr(torch, dtype)
         assert master.equal(again.optimizer.masters[name]) and not master.equal(other.optimizer.masters[name])
     assert losses[-1] < losses[0] - 1
+
+
+def test_float16_keeps_small_gradients_and_survives_an_overflow(monkeypatch):
+    def gradient(dtype):
+        return trainer_for(Job(seq_len=64, dtype=dtype)).compute(1, NO_TAP).shards["layers.3.attention.query.weight"]
+
+    right, scaled = gradient("float32"), gradient("float16")
+    monkeypatch.setattr("pairing.workload.trainer.FLOAT16_LOSS_SCALE", 1.0)
+    assert (scaled - right).norm() < min(right.norm() / 100, (gradient("float16") - right).norm() / 2)
+    monkeypatch.setattr("pairing.workload.trainer.FLOAT16_LOSS_SCALE", 2.0**30)
+    trainer, _ = train_job(Job(steps=2, seq_len=16, dtype="float16"))
+    assert all(each.isfinite().all() for each in trainer.state().values())
+
+
+def test_float16_is_overwritten_like_any_other_type_and_raises_no_false_alarm(tmp_path):
+    run = run_job(
+        tmp_path / "pair", "site=layers.1.mlp,step=2,bit=13", dtype="float16", mode="param-sync", dp=2, steps=3
+    )
+    guarded = run_job(tmp_path / "alone", kind=RunKind.TRAIN, dtype="float16", guard=["abft"], dp=2, steps=3)
+    assert (run.code, guarded.code, run.digests) == (11, 0, guarded.digests) and not guarded.events("alarm")

@@ -1,0 +1,156 @@
+"""Every operator, by running the CPU's kernel on the device's memory.
+
+STANDIN_DEFECT, as in `aten.silu.out 0`, has one device flip a bit in each result of that operator.
+"""
+
+import os
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from standin.device import default_generators
+from standin.runtime import OFF_HOST
+from standin.streams import current_stream, lock, settings
+
+aten = torch.ops.aten
+_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
+_WAITS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_INDEXES = {aten.index, aten._index_put_impl_}
+_DEFECT = os.environ.get("STANDIN_DEFECT", "").split()
+_libraries = []
+
+
+def register():
+    _libraries.extend([rest := torch.library.Library("_", "IMPL"), named := torch.library.Library("aten", "IMPL")])
+    rest.fallback(_run, "PrivateUse1")
+    named.impl("_copy_from", _copy, "PrivateUse1")
+    named.impl("resize_", _resize, "PrivateUse1")
+    named.impl("convolution_overrideable", partial(_run, aten.convolution.default), "PrivateUse1")
+    named.impl("native_dropout", partial(_run, aten.native_dropout.default), "PrivateUse1")
+
+
+def _is_ours(value):
+    return isinstance(value, Tensor) and value.device.type == "standin"
+
+
+def _on_host(tensor):
+    """The same memory."""
+    if not _is_ours(tensor):
+        return tensor
+    storage, alias = tensor.untyped_storage(), torch.empty(0, dtype=tensor.dtype, device="cpu")
+    if not tensor.numel():
+        return alias.resize_(tensor.shape)
+    memory = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr() ^ OFF_HOST, alias.device, storage.nbytes()
+    )
+    return alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _storages(tensors):
+    return [each.untyped_storage() for each in tensors if _is_ours(each)]
+
+
+def _resize(tensor, size, memory_format=None):
+    fresh = torch.empty(size, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format)
+    if fresh.numel() > tensor.numel():
+        return tensor.set_(fresh.untyped_storage(), 0, fresh.shape, fresh.stride())
+    return tensor if tensor.shape == fresh.shape else tensor.as_strided_(size, fresh.stride())
+
+
+def _copy(source, target, non_blocking=False):
+    if settings["graph"] and (non_blocking or (_is_ours(source) and _is_ours(target))):
+        settings["graph"].kernels.append(partial(_copy, source, target, True))
+        return target
+    stream = current_stream((source if _is_ours(source) else target).device)
+    stream.launch(_storages([source]), _storages([target]))
+    if non_blocking and not _is_ours(target):
+        stream.deliver_later(partial(target.data.copy_, _on_host(source).clone()))
+        target.fill_(85)
+    else:
+        _on_host(target).copy_(_on_host(source))
+    if _is_ours(source) and _is_ours(target):
+        current_stream(target.device).wait_stream(stream)
+    elif not non_blocking:
+        stream.synchronize()
+    return target
+
+
+@cache
+def _written(operator):
+    arguments = enumerate(operator._schema.arguments)
+    return [(position, each.name) for position, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+@cache
+def _tensor_positions(operator):
+    return [position for position, each in enumerate(operator._schema.arguments) if str(each.type) == "Tensor"]
+
+
+def _device_of(operator, tensors, kwargs):
+    """A number on the host may join in, and so may indices."""
+    may_mix = operator.overloadpacket in _INDEXES
+    devices = {each.device for each in tensors if _is_ours(each) or (each.ndim and not may_mix)}
+    if len(devices) > 1:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {operator} found {devices}")
+    return devices.pop() if devices else kwargs["device"]
+
+
+@contextmanager
+def _drawing(generator):
+    with lock:
+        before = torch.default_generator.get_state()
+        torch.default_generator.manual_seed(hash((generator.seed, generator.offset)) % 2**63)
+        generator.offset += 4
+        yield
+        torch.default_generator.set_state(before)
+
+
+def _run(operator, *args, **kwargs):
+    if operator.is_view or operator.overloadpacket in (aten.set_, aten.is_set_to):
+        return operator.redispatch(_CPU, *args, **kwargs)
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    stream = current_stream(device := _device_of(operator, tensors, kwargs))
+    written = tree_leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in _written(operator)])
+    written = [each for each in written if each is not None]
+    stream.launch(_storages(tensors), _storages(written))
+    if _WAITS & set(operator.tags) and operator.overloadpacket not in _INDEXES:
+        stream.synchronize()
+
+    # A kernel that is captured runs on copies, only to find the shapes of its results.
+    graph, aliases = settings["graph"], {id(each): _on_host(each) for each in tensors}
+    aliases |= {id(each): aliases[id(each)].clone() for each in written if graph}
+    host_args, host_kwargs = tree_map_only(Tensor, lambda each: aliases[id(each)], (args, kwargs))
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags
+    with _drawing(default_generators[device.index]) if is_random else nullcontext():
+        # Python is given a number where C++ had wrapped one in a tensor, and that takes another overload.
+        has_number = any(isinstance(args[at], int | float) for at in _tensor_positions(operator) if at < len(args))
+        results = (operator.overloadpacket if has_number else operator)(
+            *host_args, **host_kwargs | ({"device": "cpu"} if "device" in kwargs else {})
+        )
+    if [str(operator), str(device.index)] == _DEFECT and (wrong := tree_leaves(results)[0]).numel():
+        wrong.as_strided((1,), (1,)).view(torch.uint8)[-1:].bitwise_xor_(4)
+
+    def on_device(result):
+        given = next((each for each in written if aliases[id(each)] is result), None)
+        if given is not None and given.shape == result.shape:
+            return given
+        if given is None:
+            given = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=device)
+        stream.wrote(_storages([_resize(given, result.shape)]))
+        if not graph:
+            _on_host(given).copy_(result)
+        return given
+
+    results = tree_map_only(Tensor, on_device, results)
+    if graph:
+        graph.kernels.append(partial(_replay, operator, args, kwargs, results))
+    return results
+
+
+def _replay(operator, args, kwargs, results):
+    for result, again in zip(tree_leaves(results), tree_leaves(_run(operator, *args, **kwargs)), strict=True):
+        if result is not again:
+            _copy(again, result)
