@@ -1,5 +1,6 @@
 """Attaches to a whole process of a user's command, through its forks and to its end, or to one call of a function."""
 
+import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
@@ -81,7 +82,8 @@ def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Sig
     os.register_at_fork(after_in_child=start_afresh)
     signals.current_step = lambda: sources[-1].step
     pin_torch(options)
-    vars(torch)["_pairing_hooks"] = stack = ExitStack()  # Collecting the stack would unhook.
+    # Collecting the stack would unhook, and that fails once Python is shutting down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(stack := ExitStack()))
     stack.enter_context(hooked(lambda: sources[-1]))
     trace = stack.enter_context(OperatorTrace(options, rank_and_world()[0])) if options.trace_to else None
 

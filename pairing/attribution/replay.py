@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import chain, takewhile
 from typing import Self
 
-from pairing.compare.alignment import Pair, align
+from pairing.compare.alignment import Pair, align, checksum_of
 from pairing.compare.mismatch import WHOLE_STAGE, Mismatch
 from pairing.compare.tallies import Tallies
-from pairing.probe.keys import Probe, checksum_of
+from pairing.probe.keys import Probe
 
 Attempt = Mapping[int, Iterable[Probe]]
 """Each rank's probes. Those of a first attempt are read once for each replay."""

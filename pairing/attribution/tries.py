@@ -19,7 +19,6 @@ from pairing.hardware.inventory import cpu, physical_cores, usable_cores
 from pairing.probe.digest import Combined, Digests
 
 _LONGEST_BATCH = 250
-_LOAD_SIZE = 2048
 
 
 class Subject(Protocol):
@@ -82,6 +81,12 @@ def repeat(
             yield Results(**place._asdict() | {"device": place.id, "counts": list(counts.items())})
 
 
+def _load_for(device: torch.device) -> Tensor:
+    """A larger GPU takes a larger matrix to keep busy: 2048 rows at 80 GB."""
+    size = 1 << gpu_module().get_device_properties(device).total_memory.bit_length() // 2 - 7
+    return torch.randn(size, size, device=device, dtype=torch.half)
+
+
 def _count_results(
     run: Callable[[], Iterable[list[Tensor]]],
     device: torch.device,
@@ -92,7 +97,7 @@ def _count_results(
     """A GPU is waited for once a batch, and a matmul between the tries keeps it under load."""
     counts: Counter[tuple[int, ...]] = Counter()
     digests, batch = Digests(), 1
-    load = torch.randn(_LOAD_SIZE, _LOAD_SIZE, device=device, dtype=torch.half) if device.type != "cpu" else None
+    load = _load_for(device) if device.type != "cpu" else None
     while counts.total() < runs and (not counts or time.monotonic() < deadline):
         tries = []
         for _ in range(min(batch, runs - counts.total())):

@@ -10,6 +10,8 @@ from heapq import merge
 from itertools import groupby, repeat, starmap
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from pairing.compare.mismatch import Mismatch
 from pairing.probe.keys import Call, Phase, Probe, Role
 
@@ -124,3 +126,8 @@ def align(reference: Iterable[Probe], suspect: Iterable[Probe]) -> Iterator[Pair
     for _, of_step in groupby(abreast, key=lambda entry: entry[1].key.step):
         yield from filter(None, starmap(alignment.add, of_step))
         yield from alignment.finish()
+
+
+def checksum_of(probes: Iterable[Probe]) -> int:
+    """Of some probes' sites and digests, in any order. The checksums of parts add up, modulo 2⁶⁴."""
+    return sum(xxh3_64_intdigest(probe.key.site.encode(), probe.digest) for probe in probes) % 2**64

@@ -149,7 +149,7 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
             raise UsageError(f"{what}: {name} in config.json is over the limit of {limit:,}")
         return value
 
-    def number(name: str, default: float | None = None) -> float:
+    def number(name: str, default: Any = None) -> float:
         try:
             return float(given.get(name, default))
         except (TypeError, ValueError, OverflowError) as error:

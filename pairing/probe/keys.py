@@ -1,12 +1,9 @@
-"""A probe, and its names: who took it, when, and where."""
+"""A probe, and its names: who took it, when, and where. It needs only the standard library."""
 
 import re
-from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
-
-from xxhash import xxh3_64_intdigest
 
 
 class Role(StrEnum):
@@ -107,8 +104,3 @@ class Probe(NamedTuple):
     """A checksum of its shape and type, or 0 where that is not known."""
     digest: int
     context: Context = NO_CONTEXT
-
-
-def checksum_of(probes: Iterable[Probe]) -> int:
-    """Of some probes' sites and digests, in any order. The checksums of parts add up, modulo 2⁶⁴."""
-    return sum(xxh3_64_intdigest(probe.key.site.encode(), probe.digest) for probe in probes) % 2**64

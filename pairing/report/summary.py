@@ -118,8 +118,8 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
         sites = f"{count(covered.modules, 'module')}, {count(covered.parameters, 'parameter')}"
         yield "covered", f"{ranks}, {sites}; phases: {', '.join(covered.phases) or 'none'}"
         yield from (("note", note) for note in covered.notes)
-    for role, ranks in state.handshake.ranks.items():
-        for note in dict.fromkeys(note for joined in ranks.values() for note in joined.notes):
+    for role, side in state.handshake.ranks.items():
+        for note in dict.fromkeys(note for joined in side.values() for note in joined.notes):
             yield "note", f"{state.kind.name_of(role)}: {note}"
     if judge(state).verdict == "match":
         for name, (ours, theirs) in state.handshake.differences(in_environment).items():

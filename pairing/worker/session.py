@@ -11,11 +11,12 @@ from torch import Tensor
 
 from pairing.attribution.requests import Parcel
 from pairing.attribution.tester import OperatorTester
+from pairing.compare.alignment import checksum_of
 from pairing.compare.streams import StreamWriter
 from pairing.hardware.environment import Machine
 from pairing.hardware.health import read_health
 from pairing.probe.digest import Digests
-from pairing.probe.keys import Probe, ProbeKey, Role, checksum_of
+from pairing.probe.keys import Probe, ProbeKey, Role
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Tap
 from pairing.protocol import pairing_pb2 as pb

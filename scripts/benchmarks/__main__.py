@@ -6,7 +6,7 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import checks, convictions, digests, page, pair, ranks, shares, unpaired
+from scripts.benchmarks import checks, convictions, digests, first_release, page, pair, ranks, shares, unpaired
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
@@ -14,6 +14,9 @@ BENCHMARKS = {
     "attribution": pair.idle_attribution,
     "cores": pair.equal_cores,
     "faults": pair.with_faults,
+    "param-sync": pair.wrong_forward,
+    "fetch": first_release.fetch,
+    "probe": first_release.host_time,
     "link": pair.long_link,
     "profile": shares.of_a_step,
     "digests": digests.throughput,
@@ -25,7 +28,11 @@ BENCHMARKS = {
     "page": page.scale,
     "ranks": ranks.many_ranks,
 }
-USUAL_PARTS = {"cpu": list(BENCHMARKS), "cuda": ["pair", "faults", "digests", "script", "guards"], "xla": ["pair"]}
+USUAL_PARTS = {
+    "cpu": list(BENCHMARKS),
+    "cuda": ["pair", "faults", "param-sync", "digests", "script", "guards"],
+    "xla": ["pair"],
+}
 
 
 def _figure(ratio: float) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from pairing.probe.digest import digests_on
+from pairing.probe.digest import Digests
 from scripts.benchmarks.runs import Ratio, Settings
 
 
@@ -24,8 +24,8 @@ def throughput(settings: Settings) -> Iterator[Ratio]:
     wait = torch.cuda.synchronize if settings.device == "cuda" else lambda: None
     for mib in (4, 256):
         tensor = torch.randn(mib << 18, device=settings.device)
-        digests = digests_on(tensor.device)
-        readers = (partial(digests.add, tensor), digests.read), (tensor.sum, wait), (tensor.hash_tensor, wait)
+        digests = Digests()
+        readers = (partial(digests.add, tensor), digests.wait), (tensor.sum, wait), (tensor.hash_tensor, wait)
         times = [[_seconds(*reader, 256 // mib) for reader in readers] for _ in range(5 * settings.rounds)]
         ours, summing, hashing = np.reshape(times, (settings.rounds, 5, 3)).min(1).T
         yield f"digest throughput ÷ `torch.sum`, {mib} MiB", "≥ 0.8", summing / ours

@@ -71,6 +71,19 @@ def with_faults(settings: Settings) -> Iterator[Ratio]:
         yield "the same: step time", "report", seconds["all"] / seconds["none"]
 
 
+def wrong_forward(settings: Settings) -> Iterator[Ratio]:
+    """It spreads to every gradient, so all of them are fetched."""
+    job = "run", "--mode", "param-sync", "--max-replays", "0"
+    faults = {"none": (), "one": ("--inject", "site=layers.1.mlp,bit=22")}
+    pairs = {name: settings.contender(settings.small(*job, *each)) for name, each in faults.items()}
+    with in_turns(pairs, settings.rounds) as seconds:
+        yield (
+            "a param-sync step with one wrong forward value ÷ a healthy one",
+            "≤ 1.3",
+            seconds["one"] / seconds["none"],
+        )
+
+
 def long_link(settings: Settings) -> Iterator[Ratio]:
     def pair(one_way_seconds: float) -> Contender:
         address = free_address()

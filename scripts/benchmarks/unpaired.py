@@ -24,7 +24,7 @@ def script(settings: Settings) -> Iterator[Ratio]:
         yield "our tokens a second ÷ `transformers` with fused AdamW", "≥ 1.0", seconds["plain"] / seconds["ours"]
         yield (
             "a watched step of that `transformers` script ÷ a plain one",
-            "≤ 1.15",
+            "≤ 1.07",
             seconds["watched"] / seconds["plain"],
         )
         yield "`DebugMode` with tensor hashes ÷ a plain step", "for comparison", seconds["debugged"] / seconds["plain"]

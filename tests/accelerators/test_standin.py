@@ -47,7 +47,7 @@ def test_a_copy_arrives_only_with_a_wait_and_each_wait_counts():
 
 def test_gpus_that_nvml_does_not_know_are_counted_by_torch(monkeypatch):
     monkeypatch.setattr("pairing.hardware.inventory.signs_of_accelerators", lambda: ["/dev/accel0"])
-    assert _sizes_by_torch.__wrapped__() == [1 << 30] * 4
+    assert _sizes_by_torch.__wrapped__() == [64 << 20] * 4
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ def reproducer_in_this_thread(monkeypatch):
     """A new process would not have the thread's defect."""
 
     def run(command, **_):
-        return SimpleNamespace(returncode=repro.main(command[2:], Path(command[1]).parent), stdout="…")
+        return SimpleNamespace(returncode=repro.main(command[-2:], Path(command[-3]).parent), stdout="…")
 
     monkeypatch.setattr(
         "pairing.attribution.tester.subprocess", SimpleNamespace(run=run, PIPE=0, TimeoutExpired=OSError)

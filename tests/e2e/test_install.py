@@ -1,7 +1,12 @@
+import json
+import os
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.commands import QUICK
 from tests.support.programs import ROOT, program
@@ -33,3 +38,14 @@ def test_wheels_built_from_a_git_url_install_with_no_index_and_run_outside_the_c
 
     assert installed("run", *QUICK, "--steps", "2", "--out", "run").startswith("MATCH")
     assert installed("report", "run").strip() == "run/report.html"
+
+
+def test_the_github_action_checks_a_script_and_installs_no_torch(tmp_path):
+    variables = {"GITHUB_ACTION_PATH": ROOT, "RUNNER_TEMP": tmp_path, "STEPS": 2, "OPTIONS": "--out run"}
+    variables |= {"COMMAND": shlex.join([sys.executable, str(ROOT / "examples/repeatable.py")])}
+    variables |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PIP_NO_COMPILE": 0}
+    for step in yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]:
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], env=environment, cwd=tmp_path, check=True)
+    assert json.loads((tmp_path / "run/result.json").read_text())["verdict"] == "match"
+    assert not list(tmp_path.glob("pairing/lib/*/site-packages/torch"))

@@ -104,7 +104,7 @@ def get_device_name(_device=None):
 def get_device_properties(device=None):
     """STANDIN_HOST gives each side of a pair devices of its own."""
     uuid = f"{os.environ.get('STANDIN_HOST', 'standin')}-{index_of(device)}"
-    return SimpleNamespace(name=get_device_name(), uuid=uuid, total_memory=1 << 30)
+    return SimpleNamespace(name=get_device_name(), uuid=uuid, total_memory=64 << 20)
 
 
 def set_sync_debug_mode(mode):

@@ -9,7 +9,6 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from standin.device import default_generators
 from standin.runtime import OFF_HOST
@@ -20,20 +19,38 @@ _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _WAITS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _INDEXES = {aten.index, aten._index_put_impl_}
 _DEFECT = os.environ.get("STANDIN_DEFECT", "").split()
-_libraries = []
+_library = torch.library.Library("_", "IMPL")
 
 
 def register():
-    _libraries.extend([rest := torch.library.Library("_", "IMPL"), named := torch.library.Library("aten", "IMPL")])
-    rest.fallback(_run, "PrivateUse1")
-    named.impl("_copy_from", _copy, "PrivateUse1")
-    named.impl("resize_", _resize, "PrivateUse1")
-    named.impl("convolution_overrideable", partial(_run, aten.convolution.default), "PrivateUse1")
-    named.impl("native_dropout", partial(_run, aten.native_dropout.default), "PrivateUse1")
+    _library.fallback(_dispatch, "PrivateUse2")
+
+
+def _dispatch(operator, *args, **kwargs):
+    with torch._C.DisableTorchFunction():
+        return _kernel_of(operator)(*args, **kwargs)
+
+
+@cache
+def _kernel_of(operator):
+    if operator.is_view or operator.overloadpacket in (aten.set_, aten.is_set_to):
+        return partial(operator.redispatch, _CPU)
+    return {aten._copy_from: _copy, aten.resize_: _resize}.get(operator.overloadpacket, partial(_run, operator))
+
+
+def _tensors_in(values):
+    nested = (value if isinstance(value, list | tuple) else [value] for value in values)
+    return [each for value in nested for each in value if isinstance(each, Tensor)]
+
+
+def _mapped(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)(_mapped(function, each) for each in value)
+    return function(value) if isinstance(value, Tensor) else value
 
 
 def _is_ours(value):
-    return isinstance(value, Tensor) and value.device.type == "standin"
+    return not value.is_cpu
 
 
 def _on_host(tensor):
@@ -109,12 +126,9 @@ def _drawing(generator):
 
 
 def _run(operator, *args, **kwargs):
-    if operator.is_view or operator.overloadpacket in (aten.set_, aten.is_set_to):
-        return operator.redispatch(_CPU, *args, **kwargs)
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = _tensors_in((*args, *kwargs.values()))
     stream = current_stream(device := _device_of(operator, tensors, kwargs))
-    written = tree_leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in _written(operator)])
-    written = [each for each in written if each is not None]
+    written = _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in _written(operator)])
     stream.launch(_storages(tensors), _storages(written))
     if _WAITS & set(operator.tags) and operator.overloadpacket not in _INDEXES:
         stream.synchronize()
@@ -122,7 +136,8 @@ def _run(operator, *args, **kwargs):
     # A kernel that is captured runs on copies, only to find the shapes of its results.
     graph, aliases = settings["graph"], {id(each): _on_host(each) for each in tensors}
     aliases |= {id(each): aliases[id(each)].clone() for each in written if graph}
-    host_args, host_kwargs = tree_map_only(Tensor, lambda each: aliases[id(each)], (args, kwargs))
+    host_args, *values = _mapped(lambda each: aliases[id(each)], (args, *kwargs.values()))
+    host_kwargs = dict(zip(kwargs, values, strict=True))
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     with _drawing(default_generators[device.index]) if is_random else nullcontext():
         # Python is given a number where C++ had wrapped one in a tensor, and that takes another overload.
@@ -130,7 +145,7 @@ def _run(operator, *args, **kwargs):
         results = (operator.overloadpacket if has_number else operator)(
             *host_args, **host_kwargs | ({"device": "cpu"} if "device" in kwargs else {})
         )
-    if [str(operator), str(device.index)] == _DEFECT and (wrong := tree_leaves(results)[0]).numel():
+    if _DEFECT and [str(operator), str(device.index)] == _DEFECT and (wrong := _tensors_in([results])[0]).numel():
         wrong.as_strided((1,), (1,)).view(torch.uint8)[-1:].bitwise_xor_(4)
 
     def on_device(result):
@@ -144,13 +159,13 @@ def _run(operator, *args, **kwargs):
             _on_host(given).copy_(result)
         return given
 
-    results = tree_map_only(Tensor, on_device, results)
+    results = _mapped(on_device, results)
     if graph:
         graph.kernels.append(partial(_replay, operator, args, kwargs, results))
     return results
 
 
 def _replay(operator, args, kwargs, results):
-    for result, again in zip(tree_leaves(results), tree_leaves(_run(operator, *args, **kwargs)), strict=True):
+    for result, again in zip(_tensors_in([results]), _tensors_in([_run(operator, *args, **kwargs)]), strict=True):
         if result is not again:
             _copy(again, result)

@@ -1,10 +1,13 @@
 // What torch needs of a device in C++: its memory, and each thread's current device and streams.
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 #include <unistd.h>
 
@@ -83,6 +86,17 @@ at::Tensor empty_strided(IntArrayRef size, IntArrayRef stride, std::optional<Sca
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", empty_strided);
+}
+
+// kernels.py has the rest, under a spare key. Torch would hand a kernel in Python to any dispatch mode on the stack.
+void run_in_python(const OperatorHandle& op, torch::jit::Stack* stack) {
+  auto restore = make_scope_exit([modes = impl::TorchDispatchModeTLS::get_state()] { impl::TorchDispatchModeTLS::set_state(modes); });
+  impl::TorchDispatchModeTLS::set_state({});
+  op.callBoxedForDispatchKey(DispatchKey::PrivateUse2, *stack);
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_in_python>());
 }
 
 }  // namespace
