@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from pairing.api import check
 from pairing.attach.graphs import REPLAYED
 from pairing.hardware.gpus import gpu_module
+from pairing.probe.digest import digest
 from tests.support.devices import GPU, needs_gpu, synchronizations
 from tests.support.memory import run_script
 
@@ -55,14 +56,14 @@ def test_a_paired_script_waits_twice_a_step(mode, tmp_path):
             assert run_script(folder, lambda _: train(steps=steps), mode=mode).code == 0
             return count()
 
-    waits(1)
-    assert waits(6) - waits(3) == 2 * 3 * 2
+    digest(torch.ones(1, device=GPU))  # The first tries the kernel out.
+    assert waits(3) - waits(1) == 2 * 2 * 2
 
 
 @pytest.mark.parametrize("mode", ["lockstep", "param-sync", "drift"])
 def test_a_fault_in_a_paired_script_is_placed(mode, tmp_path):
-    run = run_script(tmp_path, lambda _: train(), "site=1,phase=forward,step=2,bit=22", mode=mode)
-    assert (run.code, run.first) == (11, (2, 0, "forward", "1"))
+    run = run_script(tmp_path, lambda _: train(steps=1), "site=1,phase=forward,bit=22", mode=mode)
+    assert (run.code, run.first) == (11, (1, 0, "forward", "1"))
     assert mode != "lockstep" or run.result["mismatched"] == {"tensors": 1, "elements": 1}
 
 

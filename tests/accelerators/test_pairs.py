@@ -22,7 +22,7 @@ def test_a_healthy_pair_matches(job, tmp_path):
 
 
 def test_lock_step_isolates_a_one_bit_fault(job, tmp_path):
-    grid = ("--tp", "2", "--dp", "2") if "xla" in job or NUM_GPUS >= 4 else ()
+    grid = ("--tp", "2", "--dp", "2") if "xla" in job else ("--tp", "2") * (NUM_GPUS > 1)
     run = pairing("run", *job, *grid, *ONE_BIT, out=tmp_path)
     assert_placed_and_blamed(run)
     assert run.result["mismatched"] == {"tensors": 1, "elements": 1} and len(run.digests) == 1

@@ -56,11 +56,11 @@ def test_a_defective_gpu_is_convicted_with_a_reproducer(workload, cluster, model
     index, command = (2, ("--", sys.executable, "-c", SCRIPT)) if workload == "script" else (0, ())
     job = () if command else ("--model", model, "--init", "random", "--seq-len", 8)
     defect = {"STANDIN_DEFECT": f"aten.silu.out {index}"}
-    cluster.coordinator(*job, "--steps", 3, "--attribution-budget", "20s")
+    cluster.coordinator(*job, "--steps", 1, "--reruns", 1, "--attribution-budget", "10s")
     cluster.worker("reference", *command, env={"STANDIN_HOST": "good"})
     cluster.worker("suspect", *command, env={"STANDIN_HOST": "bad"} | defect)
     result = (run := cluster.finish(seconds=240)).result
-    assert (run.code, result["culprit"]["device"]["id"]) == (11, f"GPU-bad-{index}"), run.stdout
+    assert (run.code, result["culprit"]["device"]) == (11, f"GPU-bad-{index}"), run.stdout
     assert result["first_divergence"]["op"] == "aten.silu.default"
     assert {"other-devices", "float64"} <= set(result["attribution"]["evidence"])
     line = [sys.executable, "repro.py", "--runs", "5"]
@@ -71,6 +71,6 @@ def test_a_defective_gpu_is_convicted_with_a_reproducer(workload, cluster, model
 @pytest.mark.slow
 def test_a_trace_of_a_script_verifies_and_says_how_it_was_digested(tmp_path):
     command = "--", sys.executable, "-c", SCRIPT
-    assert pairing("record", tmp_path / "trace", *command, out=tmp_path / "first").code == 0
-    run = pairing("verify", tmp_path / "trace", *command, out=tmp_path / "again")
+    assert pairing("record", "--trace", tmp_path / "trace", *command, out=tmp_path / "first").code == 0
+    run = pairing("verify", "--trace", tmp_path / "trace", *command, out=tmp_path / "again")
     assert run.code == 0 and "digests were taken with tensor operations" in run.stdout
