@@ -41,7 +41,7 @@ def host_time(settings: Settings) -> Iterator[Ratio]:
 def fetch(settings: Settings) -> Iterator[Ratio]:
     def measure(command: tuple[str, ...]) -> list[float]:
         with tempfile.TemporaryDirectory() as folder:
-            flags = "--mode", "param-sync", "--max-replays", "0", "--reruns", "0", "--timeout", "10m"
+            flags = "--mode", "param-sync", "--max-replays", "0", "--reruns", "1", "--timeout", "10m"
             script = sys.executable, Path(__file__).with_name("wrong_gradients.py"), "figures"
             subprocess.run([*command, "run", *flags, "--", *script], cwd=folder, capture_output=True)
             return json.loads(Path(folder, "figures").read_text())
