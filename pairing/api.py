@@ -16,7 +16,8 @@ from pairing.determinism.subjects import Command, Subject
 from pairing.errors import UsageError
 from pairing.report.result import result_json
 from pairing.report.summary import summary
-from pairing.verdict.rules import Verdict, judge
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.rules import judge
 
 __all__ = ["CheckResult", "Verdict", "check"]
 

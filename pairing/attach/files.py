@@ -115,9 +115,9 @@ class Leftovers:
         if event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY or isinstance(arguments[0], int):
             return
         name = _absolute(arguments[0])
+        if self._hide and self._is_leftover(name):
+            self._refuse(name)
         if os.path.exists(name) if self._judges_late else self._is_leftover(name):
-            if self._hide:
-                self._refuse(name)
             if len(self._opened) < _MOST_REMEMBERED:
                 self._opened[name] = None
             if not self._judges_late and (line := line_that_asked()):

@@ -109,6 +109,10 @@ class CommandRunner:
         self.command, self._scratch = tuple(command), scratch
         self._first_launch: float | None = None
 
+    @property
+    def has_launched(self) -> bool:
+        return self._first_launch is not None
+
     def prepare(self, options: AttachOptions) -> AttachOptions:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         now = folder.stat().st_mtime  # The clock that files are stamped with is a coarse one.

@@ -34,7 +34,7 @@ def campaign(
     from pairing.experiments.report import as_cells, write_report
     from pairing.report.summary import as_table
     from pairing.store.folder import fresh_path
-    from pairing.verdict.rules import EXIT_CODES, Verdict
+    from pairing.verdict.judgement import EXIT_CODES, Verdict
 
     terminal.configure_logs()
     chosen, folder = read_campaign(plan), out or fresh_path()

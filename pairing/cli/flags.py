@@ -11,6 +11,7 @@ from pairing.config.job import (
     InputOptions,
     Job,
     NodeOptions,
+    RoundOptions,
     RunOptions,
     StepOptions,
     TrainingOptions,
@@ -51,6 +52,7 @@ def _flags(title: str) -> Parameter:
 class JobFlags:
     run: Annotated[RunOptions, _flags("Run")] = field(default_factory=RunOptions)
     step: Annotated[StepOptions, _flags("Run")] = field(default_factory=StepOptions)
+    rounds: Annotated[RoundOptions, _flags("Run")] = field(default_factory=RoundOptions)
     inputs: Annotated[InputOptions, _flags("Model and data")] = field(default_factory=InputOptions)
     training: Annotated[TrainingOptions, _flags("Training")] = field(default_factory=TrainingOptions)
     comparison: Annotated[ComparisonOptions, _flags("Comparison")] = field(default_factory=ComparisonOptions)

@@ -5,24 +5,28 @@ import shlex
 import shutil
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from pairing.cli.flags import JOB, OUTPUT, SERVER, ConfigFlag, JobFlags, OutputFlags, ServerFlags, UserCommand
 from pairing.config.job import Job
+from pairing.config.network import parse_nodes
 from pairing.config.options import as_flags
-from pairing.config.preflight import check_without_files
+from pairing.config.preflight import check_sweep, check_without_files
 from pairing.config.presets import with_config
-from pairing.errors import USAGE_EXIT_CODE
+from pairing.errors import USAGE_EXIT_CODE, UsageError
 from pairing.hardware.inventory import capacity
 from pairing.probe.keys import Role
 
 
 def slurm(
     *,
-    suspect: str,
-    reference: str,
+    suspect: str | None = None,
+    reference: str | None = None,
+    nodes: str | None = None,
+    save_trace: Path | None = None,
     sbatch: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
     port: int = 7411,
     dry_run: bool = False,
@@ -32,49 +36,72 @@ def slurm(
     output: OutputFlags = OUTPUT,
     command: UserCommand = (),
 ) -> int:
-    """Submit a pair to Slurm, follow it, and exit with its verdict. The default is `--preset soak`.
+    """Submit a pair or a sweep to Slurm, follow it, and exit with its verdict. The default is `--preset soak`.
 
     Args:
         suspect: The flagged node.
         reference: A healthy node of the same kind. It also runs the coordinator.
+        nodes: In place of those two, the nodes to sweep, such as 'node-[01-64]'. The first also runs the coordinator.
+        save_trace: In a sweep, keep the majority's digests in this new file.
         sbatch: An option for sbatch, as in --sbatch=--partition=gpu. Repeatable.
-        port: The coordinator's port on the reference.
+        port: The coordinator's port.
         dry_run: Print the sbatch command and its script, and submit nothing.
     """
     from pairing.cli import terminal
+    from pairing.compare.trace import check_writable
     from pairing.coordinator.resuming import job_to_run
-    from pairing.fleet.slurm import NodeUnavailable, SlurmPair, follow
+    from pairing.fleet.slurm import NodeUnavailable, SlurmJob, expand_host_list, follow
     from pairing.report.status import read_run
     from pairing.store.folder import RunFolder, check_unused, fresh_path
-    from pairing.verdict.rules import EXIT_CODES, Verdict
+    from pairing.verdict.judgement import EXIT_CODES, Verdict
 
     terminal.configure_logs()
-    job = with_config(flags.given(), config, default_preset=None if server.resume else "soak", scripted=bool(command))
-    job = job_to_run(job, server.resume)
-    check_without_files(job, scripted=bool(command))
+    is_sweep = nodes is not None
+    if is_sweep == bool(suspect or reference) or bool(suspect) != bool(reference) or (save_trace and not is_sweep):
+        raise UsageError(
+            "give --suspect and --reference for a pair, or else --nodes for a sweep, which may --save-trace"
+        )
+    if suspect and suspect == reference:
+        raise UsageError("--suspect and --reference must be different nodes")
+    preset = None if server.resume or (is_sweep and server.trace) else "soak"
+    job, server_flags = with_config(flags.given(), config, preset, bool(command), is_sweep), as_flags(server)
+    roles: dict[str, Role | None] = {reference or "": Role.REFERENCE, suspect or "": Role.SUSPECT}
+    if nodes is None:
+        check_without_files(job := job_to_run(job, server.resume), scripted=bool(command))
+    else:
+        check_sweep(job, server, saves_trace=bool(save_trace), scripted=bool(command))
+        roles = dict.fromkeys(parse_nodes(",".join(expand_host_list(nodes)) + ",", fewest=1 if server.trace else 2))
+        # A sweep takes these differently when they are given, even at their usual values.
+        given = [name for name in ("dp", "model") if name in job.model_fields_set - set(job.built_in_options())]
+        server_flags += [f"--{name}={getattr(job, name)}" for name in given]
+        if job.preset == "soak" and not command:  # The preset's type is not one that was asked for.
+            job = job.model_copy(update={"dtype": Job().dtype})
+    if save_trace:
+        check_writable(save_trace, "--save-trace")
+        server_flags.append(f"--save-trace={save_trace.resolve()}")
     check_unused(output.out)
     out = server.resume or output.out or fresh_path()
-    nodes = {Role.REFERENCE: reference, Role.SUSPECT: suspect}
-    pair = SlurmPair(nodes, job, out.resolve(), command, as_flags(server), sbatch, port)
+    batch = SlurmJob(roles, job, out.resolve(), command, server_flags, sbatch, port)
     try:
         if dry_run and not shutil.which("scontrol"):
             terminal.log.warning("Slurm is not installed here, so this script lacks the request for the nodes' GPUs")
-            address = reference
+            address = batch.first_node
         else:
-            pair, address = pair.on_these_nodes(is_resumed=bool(server.resume))
+            batch, address = batch.on_these_nodes(is_resumed=bool(server.resume))
         if dry_run:
-            print(f"{shlex.join(pair.sbatch_line())} <<'SCRIPT'\n{pair.script(address)}SCRIPT")
+            print(f"{shlex.join(batch.sbatch_line())} <<'SCRIPT'\n{batch.script(address)}SCRIPT")
             return 0
-        job_id = pair.submit(address)
+        job_id = batch.submit(address)
     except NodeUnavailable as advice:
         print(f"pairing: {advice}", file=sys.stderr)
         return USAGE_EXIT_CODE
 
-    terminal.log.info("submitted; it goes on if you leave", job=job_id, out=str(out), log=str(pair.log_file))
+    terminal.log.info("submitted; it goes on if you leave", job=job_id, out=str(out), log=str(batch.log_file))
     follow(job_id, lambda state: terminal.log.info("slurm", job=job_id, state=state))
     folder = RunFolder(out)
     if not folder.events_file.exists():
-        print(f"INCONCLUSIVE {suspect}: job {job_id} ended before the run began; read {pair.log_file}", file=sys.stderr)
+        why = f"job {job_id} ended before the run began; read {batch.log_file}"
+        print(f"INCONCLUSIVE {suspect or nodes}: {why}", file=sys.stderr)
         return EXIT_CODES[Verdict.INCONCLUSIVE]
     return terminal.conclude_stored(read_run(out)[0], out, output)
 

@@ -21,7 +21,7 @@ _INTERRUPTED_EXIT_CODE = 13
 def build_app() -> "App":
     from cyclopts import App, Group, Parameter
 
-    from pairing.cli import campaign, determinism, flags, fleet, results, run, worker
+    from pairing.cli import campaign, determinism, flags, fleet, history, results, run, sweep, worker
 
     app = App(
         name="pairing",
@@ -31,12 +31,12 @@ def build_app() -> "App":
         group_parameters=flags.GROUPS["Parameters"],
         result_action="return_value",
     )
-    launch = App(name="launch", help="Submit a pair to a cluster.")
+    launch = App(name="launch", help="Submit a pair or a sweep to a cluster.")
     launch.command(fleet.slurm)
     subjects: dict[str, list[Any]] = {
-        "Test a node": [run.run, launch, run.coordinator, worker.worker, fleet.selftest],
+        "Test a node": [run.run, sweep.sweep, launch, run.coordinator, worker.worker, fleet.selftest],
         "Test a script": [determinism.check, determinism.record, determinism.verify],
-        "Read a result": [results.status, results.report],
+        "Read a result": [results.status, results.report, history.history],
         "Train without a partner": [run.train, campaign.campaign],
     }
     for order, (title, commands) in enumerate(subjects.items()):

@@ -13,8 +13,6 @@ from pairing.errors import UsageError, file_errors
 if TYPE_CHECKING:
     from pairing.report.status import Status
 
-_GRAVEST_FIRST = (11, 10, 14, 12, 13, 0)
-
 
 def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = False) -> int:
     """Print the verdict so far, and exit with its code. With several runs, print a row for each node.
@@ -25,6 +23,7 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
     """
     from pairing.report.status import ROW_HEADER
     from pairing.report.summary import as_table
+    from pairing.verdict.judgement import GRAVEST_FIRST
 
     if not runs:
         raise UsageError("name a run folder, or the address of a live page")
@@ -36,7 +35,7 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
         print("\n".join(as_table([(*ROW_HEADER, "run"), *rows])))
     else:
         print(found[0].text)
-    return min((each.exit_code for each in found), key=_GRAVEST_FIRST.index)
+    return min((each.exit_code for each in found), key=GRAVEST_FIRST.index)
 
 
 def _read(path: Path) -> "Status":
@@ -62,17 +61,21 @@ def _fetch(url: str) -> "Status":
         raise UsageError(f"no status from {url} ({why}); if the run has ended, name its folder") from error
 
 
-def report(run_dir: Path, /, *, bundle: bool = False, with_inputs: bool = False, csv: bool = False) -> int:
+def report(
+    run_dir: Path, /, *, bundle: bool = False, with_inputs: bool = False, csv: bool = False, ocp: bool = False
+) -> int:
     """Write a run's page as one self-contained file, report.html in its folder.
 
     Args:
         run_dir: The folder of a finished, running or killed run.
-        bundle: Also pack what a vendor needs to take the hardware back, as bundle.zip.
+        bundle: Also pack what a vendor needs to take the hardware back, as bundle.zip. In a sweep, for each pairing.
         with_inputs: Make the bundle, with a reproducer's real inputs too. They may hold weights or training data.
         csv: Also export every series, under csv/.
+        ocp: Also write the result in the Open Compute Project's test output format, as ocp.jsonl.
     """
     from pairing.report.bundle import write_bundle
     from pairing.report.exports import write_csv
+    from pairing.report.ocp import ocp_output
     from pairing.report.page import report_page
     from pairing.report.status import read_run
     from pairing.store.folder import RunFolder
@@ -81,8 +84,14 @@ def report(run_dir: Path, /, *, bundle: bool = False, with_inputs: bool = False,
     with file_errors(str(run_dir)):
         folder.write("report.html", report_page(state, liveness).encode())
         print(run_dir / "report.html")
-        if bundle or with_inputs:
+        if (bundle or with_inputs) and not state.sweep:
             print(write_bundle(folder, state, liveness, with_inputs=with_inputs))
         if csv:
-            print(write_csv(folder))
+            print(write_csv(folder, state))
+        if ocp:
+            folder.write("ocp.jsonl", ocp_output(state).encode())
+            print(run_dir / "ocp.jsonl")
+    for pairing in state.sweep.pairings if state.sweep else ():
+        if (run_dir / pairing.folder).is_dir():
+            report(run_dir / pairing.folder, bundle=bundle, with_inputs=with_inputs)
     return 0

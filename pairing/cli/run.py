@@ -16,11 +16,9 @@ from pairing.cli.flags import (
     UserCommand,
 )
 from pairing.config.job import Job
-from pairing.config.network import DEFAULT_ADDRESS, Address, ServerOptions
+from pairing.config.network import DEFAULT_ADDRESS, ServerOptions, listening_address
 from pairing.config.preflight import check_without_files
 from pairing.config.presets import with_config
-from pairing.config.secrets import TOKEN_VARIABLE
-from pairing.errors import UsageError
 
 
 def run_here(job: Job, server: ServerOptions, output: Output, command: tuple[str, ...], *, is_pair: bool) -> int:
@@ -79,12 +77,7 @@ def coordinator(
     terminal.configure_logs()
     job = job_to_run(with_config(flags.given(), config), server.resume)
     check_without_files(job)
-    address, token = Address.parse(listen, "--listen"), security.token()
-    if not (token or no_token or address.is_loopback):
-        raise UsageError(
-            f"--listen {address} lets other hosts overwrite a node's weights; "
-            f"set {TOKEN_VARIABLE} or --token-file, or accept that with --no-token"
-        )
+    address, token = listening_address(listen, security, no_token)
     started = Started(job=job, command_line=tuple(sys.argv[1:]))
     journal = Coordinator(started, server, address, token, output.out, security).run(terminal.progress)
     return terminal.conclude(journal, output)

@@ -20,8 +20,9 @@ from pairing.errors import UsageError
 from pairing.report.ci import Case, report_to_github, write_junit
 from pairing.report.result import result_json
 from pairing.report.summary import summary
+from pairing.report.sweep import progress_of_sweep
 from pairing.store.attribution import Attribution
-from pairing.store.events import Event, Step
+from pairing.store.events import Dissent, Event, NodeEnded, PairingBegan, PairingEnded, RoundsDone, Step
 from pairing.store.folder import Journal
 from pairing.store.state import RunState
 from pairing.verdict.explanation import describe_progress
@@ -79,6 +80,13 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
                 if (event.number, event.stage) not in stages_logged:
                     stages_logged.add((event.number, event.stage))
                     log.info("attribution", stage=event.stage.value, doing=doing)
+            elif (
+                isinstance(event, Dissent) and state.sweep and len((node := state.sweep.nodes[event.node]).dissent) == 1
+            ):
+                log.warning("a node differs", node=node.title, round=event.round, injected=bool(state.injected))
+            elif isinstance(event, RoundsDone | NodeEnded | PairingBegan | PairingEnded) and state.sweep:
+                done, planned, description = progress_of_sweep(state)
+                shown.update(task, completed=done, total=planned, description=description)
             elif isinstance(event, Step):
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
                 if state.compares:

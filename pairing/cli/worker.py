@@ -18,7 +18,7 @@ _ONE_HOST = Rendezvous()
 
 def worker(
     *,
-    role: Role,
+    role: Role | None = None,
     coordinator: str = DEFAULT_ADDRESS,
     wait: str = "10m",
     model: str | None = None,
@@ -31,14 +31,15 @@ def worker(
     ] = _ONE_HOST,
     security: SecurityFlags = SECURITY,
     record: Annotated[Path | None, Parameter(show=False)] = None,
+    part: Annotated[str, Parameter(show=False)] = "",
     command: UserCommand = (),
 ) -> int:
-    """Run one node of a pair. It takes the job from the coordinator, and exits with the verdict's code.
+    """Run one node of a pair or a sweep. It takes the job from the coordinator, and exits with the verdict's code.
 
     With `-- COMMAND` it runs that training script in place of the built-in job.
 
     Args:
-        role: reference on the healthy node, suspect on the flagged one.
+        role: reference on the healthy node, suspect on the flagged one. In a sweep, leave it out.
         coordinator: The coordinator's HOST:PORT.
         wait: How long to keep connecting to a coordinator that is not up yet.
         model: Where this node keeps the job's model, if elsewhere.
@@ -61,11 +62,13 @@ def worker(
     security.pem_files()
     if host:
         os.environ[HOST_VARIABLE] = host
+    if not role and rendezvous.nnodes > 1:
+        raise UsageError("--nnodes is for a side of a pair, and needs --role; in a sweep each host is a node")
     if command:
         check_command(command)
     else:
         rendezvous.endpoint()
-    end = run_worker(WorkerOptions(role, endpoint, parse_duration(wait), overrides, command, record, rendezvous))
+    end = run_worker(WorkerOptions(role, endpoint, parse_duration(wait), overrides, command, record, rendezvous, part))
     if end.exit_code == USAGE_EXIT_CODE:
         raise UsageError(end.headline)
     print(end.headline)

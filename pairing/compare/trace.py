@@ -33,6 +33,8 @@ class Manifest(_Version):
     """The digests of those that the command wrote."""
     compare: tuple[str, ...] = ()
     """Those that must be the same."""
+    rounds: tuple[int, ...] = ()
+    """In a sweep's trace, whose streams hold no probes: the digest of each round."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,10 @@ def check_traceable(job: Job) -> None:
         raise UsageError("a trace needs a fixed length; use --steps in place of --duration")
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, flag: str = "--trace") -> None:
     if path.exists():
-        raise UsageError(f"--trace {path} already exists and is never overwritten; name a new file")
-    with file_errors(f"--trace {path}"):
+        raise UsageError(f"{flag} {path} already exists and is never overwritten; name a new file")
+    with file_errors(f"{flag} {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
         path.unlink()
@@ -70,7 +72,7 @@ def write_trace(path: Path, manifest: Manifest, streams: Path) -> None:
         partial.replace(path)
 
 
-def open_trace(path: Path) -> Trace:
+def open_trace(path: Path, *, of_a_sweep: bool = False) -> Trace:
     """Reads every member to its end, which checks it against its CRC."""
     with file_errors(f"--trace {path}"):
         path.open("rb").close()
@@ -92,4 +94,9 @@ def open_trace(path: Path) -> Trace:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"--trace {path} is truncated, damaged or not a trace; record it again") from error
+    if bool(manifest.rounds) != of_a_sweep:
+        maker = (
+            "`pairing record`; a sweep needs one from --save-trace" if of_a_sweep else "a sweep; use `pairing sweep`"
+        )
+        raise UsageError(f"--trace {path} is from {maker}")
     return trace

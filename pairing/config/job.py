@@ -12,12 +12,15 @@ from pairing.errors import UsageError
 from pairing.probe.faults import parse_fault
 from pairing.probe.keys import Role
 
-DEFAULT_STEPS = 20
+DEFAULT_STEPS = DEFAULT_ROUNDS = 20
+STEPS_PER_ROUND = 2
 MAX_RANKS = 1024
 GuardName = Literal[
     "qk-recompute", "residual-gain", "gradient-scaling", "update-monitor", "loss-spike", "shadow-replica", "abft"
 ]
 GUARD_NAMES: tuple[GuardName, ...] = get_args(GuardName)
+RoundType = Literal["float32", "bfloat16", "float16", "operators"]
+ROUND_TYPES: tuple[RoundType, ...] = get_args(RoundType)
 
 
 class Mode(StrEnum):
@@ -56,9 +59,22 @@ class StepOptions(OptionGroup):
     applies_to_scripts = True
 
     steps: Count | None = None
-    """Optimizer steps. The built-in job takes 20 unless --duration is given."""
+    """Optimizer steps. The built-in job takes 20 unless --duration is given. In rounds: those of each, by default 2."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Seeds the random weights, the order of the data and the injected faults."""
+
+
+class RoundOptions(OptionGroup):
+    """They count towards the identity only of a job that has rounds, so that other jobs' traces still verify."""
+
+    is_identity = False
+
+    rounds: Count | None = None
+    """Run so many short, independent rounds, which go through the data types and the scales of values."""
+    round: tuple[Count, ...] = ()
+    """Run only the round with this number, such as one that a sweep found wrong. Repeatable."""
+    round_type: tuple[RoundType, ...] = ()
+    """What the rounds go through. By default all of these, or the --dtype that is given. Repeatable."""
 
 
 class InputOptions(OptionGroup):
@@ -153,7 +169,7 @@ class NodeOptions(OptionGroup):
     """Where each node keeps its checkpoints. No two runs may share one. By default checkpoints/ in the run folder."""
 
 
-class Job(NodeOptions, ComparisonOptions, StepOptions, TrainingOptions, InputOptions, RunOptions):
+class Job(NodeOptions, ComparisonOptions, RoundOptions, StepOptions, TrainingOptions, InputOptions, RunOptions):
     @property
     def num_ranks(self) -> int:
         return self.tp * (self.dp + ("shadow-replica" in self.guard))
@@ -161,7 +177,27 @@ class Job(NodeOptions, ComparisonOptions, StepOptions, TrainingOptions, InputOpt
     @property
     def planned_steps(self) -> int | None:
         """The built-in job's last step, where that is known beforehand."""
+        if self.has_rounds:
+            return self.planned_rounds and self.planned_rounds * self.steps_per_round
         return self.steps or (None if self.duration else DEFAULT_STEPS)
+
+    @property
+    def has_rounds(self) -> bool:
+        return bool(self.rounds or self.round or self.round_type)
+
+    @property
+    def planned_rounds(self) -> int | None:
+        return self.rounds or (None if self.duration else len(self.round) or DEFAULT_ROUNDS)
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.steps or STEPS_PER_ROUND
+
+    @property
+    def dtypes(self) -> list[str]:
+        """Those that the model computes in."""
+        in_rounds = [each for each in self.round_type or ROUND_TYPES if each != "operators"]
+        return list(in_rounds) if self.has_rounds else [self.dtype]
 
     @property
     def duration_seconds(self) -> float | None:
@@ -175,7 +211,10 @@ class Job(NodeOptions, ComparisonOptions, StepOptions, TrainingOptions, InputOpt
     def identity(self) -> dict[str, str]:
         """By flag: the values that two sides must share to be comparable."""
         values = self.model_dump(exclude=_options_of(lambda group: not group.is_identity))
-        return {flag_of(name): str(value) for name, value in (values | {"steps": self.planned_steps}).items()}
+        values["steps"] = self.steps_per_round if self.has_rounds else self.planned_steps
+        if self.has_rounds:
+            values |= {"round": self.round, "round_type": self.round_type or ROUND_TYPES}
+        return {flag_of(name): str(value) for name, value in values.items()}
 
     def built_in_options(self) -> list[str]:
         """Those that were changed, and that a script would ignore."""

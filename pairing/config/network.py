@@ -2,8 +2,10 @@
 
 import ipaddress
 import os
+import re
 import socket
 import ssl
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -43,6 +45,8 @@ class Address:
 
 
 DEFAULT_ADDRESS = "127.0.0.1:7411"
+MAX_NODES = 4096
+NODE_NAME = r"\w[\w.-]*"
 
 
 class ServerOptions(Options):
@@ -57,7 +61,8 @@ class ServerOptions(Options):
     name: str | None = None
     """The `pair` label of the metrics. By default the run folder's name."""
     trace: Path | None = None
-    """A trace of the same job from `pairing record`. Recorded on a third node, it outvotes a repeatable fault."""
+    """A trace of the same job from `pairing record`. Recorded on a third node, it outvotes a repeatable fault.
+    For a sweep, one from --save-trace."""
     resume: Path | None = None
     """Go on with the run in this folder, from its last checkpoint. Its job and findings are kept."""
     restarts: Annotated[int, Field(ge=0)] = 0
@@ -147,3 +152,29 @@ class Rendezvous(Options):
         if rest or self.nproc_per_node not in (None, share):
             raise UsageError(f"the job's {num_ranks} ranks do not fit --nnodes {self.nnodes} and --nproc-per-node")
         return range(node * share, (node + 1) * share)
+
+
+def listening_address(listen: str, security: Security, no_token: bool) -> tuple[Address, str]:
+    """With the token."""
+    address, token = Address.parse(listen, "--listen"), security.token()
+    if not (token or no_token or address.is_loopback):
+        raise UsageError(
+            f"--listen {address} lets other hosts overwrite a node's weights; "
+            f"set {TOKEN_VARIABLE} or --token-file, or accept that with --no-token"
+        )
+    return address, token
+
+
+def parse_nodes(text: str, fewest: int) -> tuple[str, ...]:
+    """A count gives as many empty names."""
+    names = text.replace(",", " ").split()
+    is_count = bool(re.fullmatch(r"[+-]?\d{1,18}", text.strip()))
+    if not fewest <= (count := int(text) if is_count else len(names)) <= MAX_NODES:
+        raise UsageError(f"--nodes: a sweep takes from {fewest} to {MAX_NODES:,} nodes, and this is {count:,}")
+    if is_count:
+        return ("",) * count
+    for name, times in Counter(names).items():
+        if times > 1 or not re.fullmatch(NODE_NAME, name):
+            why = "is given twice" if times > 1 else "is not one node's name; `pairing launch slurm` takes ranges"
+            raise UsageError(f"--nodes: {name[:80]} {why}")
+    return tuple(names)

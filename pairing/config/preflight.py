@@ -8,20 +8,40 @@ from pairing.config.architecture import PRESETS, Architecture
 from pairing.config.data_files import read_corpus, read_questions
 from pairing.config.job import MAX_RANKS, Job
 from pairing.config.model_files import load_architecture
+from pairing.config.network import ServerOptions
 from pairing.config.options import flag_of
 from pairing.config.presets import sized
+from pairing.config.rounds import OPERATOR_SITES
 from pairing.errors import UsageError
 from pairing.hardware.inventory import capacity
 from pairing.probe.faults import MATMULS, parse_fault
 from pairing.probe.keys import Phase, Role
 
+_NOT_IN_ROUNDS = ("guard", "sam_rho", "seq_len_warmup", "checkpoint_every", "save_models", "eval_data")
 _BEFORE_ACCUMULATION = (Phase.INPUT, Phase.FORWARD, Phase.BACKWARD)
 
 
-def check_options(job: Job, *, paired: bool) -> None:
+def check_rounds(job: Job) -> None:
+    """For a job that has rounds, or is to be swept."""
+    for name in _NOT_IN_ROUNDS:
+        if getattr(job, name):
+            raise UsageError(f"{flag_of(name)} is for one long training run, and rounds are many short ones; drop it")
+    if job.device == "xla":
+        raise UsageError("rounds do not run on --device xla, which would compile each anew; pair without --rounds")
+
+
+def check_options(job: Job, *, paired: bool, is_sweep: bool = False) -> None:
     """The checks that need no file, and hold for a user's script too."""
+    if job.has_rounds or is_sweep:
+        check_rounds(job)
     for spec in job.inject:
         fault = parse_fault(spec)
+        if is_sweep and (fault.role or not fault.node):
+            raise UsageError(
+                f"--inject {spec}: a sweep has no roles; give node=, as a host, or a core's or GPU's number"
+            )
+        if fault.node and not is_sweep:
+            raise UsageError(f"--inject {spec}: node= is for a sweep; drop it, or give role=")
         if fault.role is Role.SUSPECT and not paired:
             raise UsageError(f"--inject {spec}: this run has no suspect; drop role=")
     if job.guard and paired:
@@ -51,6 +71,20 @@ def check_script_options(job: Job, *, paired: bool) -> None:
     for spec in job.inject:
         if parse_fault(spec).op:
             raise UsageError(f"--inject {spec}: op= is for the built-in job; name a site of the script")
+
+
+def check_sweep(job: Job, server: ServerOptions, *, saves_trace: bool, scripted: bool) -> None:
+    check_options(job, paired=True, is_sweep=True)
+    if server.resume or server.restarts:
+        raise UsageError("a sweep takes no --resume or --restarts; its rounds are independent, so begin a new one")
+    if saves_trace and (server.trace or job.inject):
+        raise UsageError("--save-trace keeps what healthy nodes agree on, so it goes with neither --trace nor --inject")
+    if job.round and (saves_trace or server.trace):
+        raise UsageError("--round goes with no trace, whose rounds are the first ones in their order")
+    if scripted:
+        check_script_options(job.model_copy(update={"rounds": None}), paired=True)
+    elif job.model in PRESETS and job.dp:
+        check_model(job.model_copy(update={"inject": ()}), PRESETS[job.model])
 
 
 def check_without_files(job: Job, *, scripted: bool = False) -> None:
@@ -118,9 +152,11 @@ def matmul_sites(architecture: Architecture) -> list[str]:
 
 
 def _width(job: Job, phase: Phase, site: str) -> int:
-    if phase is Phase.INPUT:
+    if phase is Phase.INPUT or site == "matmul.float64":
         return 64
-    return 16 if job.dtype != "float32" and phase in _BEFORE_ACCUMULATION and site != "loss" else 32
+    if site in OPERATOR_SITES:
+        return 32
+    return 16 if "float32" not in job.dtypes and phase in _BEFORE_ACCUMULATION and site != "loss" else 32
 
 
 def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> str | None:
@@ -129,12 +165,13 @@ def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> st
         return f"no rank {fault.rank}; the ranks are 0 to {job.num_ranks - 1}"
     if fault.op:  # Which operators the job calls is known only as it runs.
         return "on XLA no single kernel runs; name a site" if job.device == "xla" else None
-    in_phase = [(phase, site) for phase, site in sites(architecture) if fault.phase in (None, phase)]
+    probed = [*sites(architecture), *((Phase.FORWARD, site) for site in OPERATOR_SITES if job.has_rounds)]
+    in_phase = [(phase, site) for phase, site in probed if fault.phase in (None, phase)]
     aimed = [(phase, site) for phase, site in in_phase if fnmatchcase(site, fault.site)]
     inner = [(Phase.FORWARD, site) for site in matmul_sites(architecture) if fault.phase in (None, Phase.FORWARD)]
     aimed += [(phase, site) for phase, site in inner if fault.names_a_matmul and fnmatchcase(site, fault.site)]
     if not aimed:
-        choices = ", ".join(dict.fromkeys(re.sub(r"\d+", "N", site) for _, site in in_phase + inner))
+        choices = ", ".join(dict.fromkeys(re.sub(r"\b\d+", "N", site) for _, site in in_phase + inner))
         layers = f" (N is 0 to {architecture.num_layers - 1})" if "N" in choices else ""
         return f"no such site in phase {fault.phase or '*'}; the sites are {choices}{layers}"
 

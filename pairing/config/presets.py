@@ -14,6 +14,7 @@ from pairing.config.options import explain
 from pairing.errors import UsageError, file_errors
 from pairing.hardware.inventory import Capacity
 
+_REPEATABLE = ("inject", "guard", "round", "round_type")
 _SOAK = {"mode": "param-sync", "duration": "1h"}
 _SOAK_BUILT_IN = {"dtype": "bfloat16", "model": "auto", "dp": 0}
 
@@ -38,11 +39,15 @@ def read_toml(path: Path, what: str, sections: tuple[str, ...] = ()) -> dict[str
     return table
 
 
-def with_config(flags: Job, config: Path | None, default_preset: str | None = None, scripted: bool = False) -> Job:
+def with_config(
+    flags: Job, config: Path | None, default_preset: str | None = None, scripted: bool = False, is_sweep: bool = False
+) -> Job:
     """The flags that were given, over a TOML file, over a preset."""
     values = read_toml(config, f"--config {config}") if config else {}
-    values |= {name: [values[name]] for name in ("inject", "guard") if isinstance(values.get(name), str)}
+    values |= {name: [values[name]] for name in _REPEATABLE if isinstance(values.get(name), str | int)}
     values |= flags.model_dump(exclude_unset=True)
+    if "dtype" in values and (is_sweep or values.get("rounds") or values.get("round")):
+        values.setdefault("round_type", [values["dtype"]])
     if (values.get("preset") or default_preset) == "soak":
         values = {"preset": "soak", **_SOAK, **({} if scripted else _SOAK_BUILT_IN), **values}
     try:
@@ -86,11 +91,12 @@ def sized(job: Job, hosts: Sequence[Capacity], sharing: int = 1) -> Job:
         return job.model_copy(update={"dp": dp, "model": "small"})
 
     seq_len = job.seq_len if job.seq_len != Job().seq_len else 2048
-    one_layer, value_bytes = PRESETS["wide-1"], 4 if job.dtype == "float32" else 2
+    one_layer, value_bytes = PRESETS["wide-1"], 4 if "float32" in job.dtypes else 2
     parameters = sum(math.prod(weight.shape) for weight in one_layer.weights().values())
     # A weight and its gradient, the float32 sum of gradients, and an owner's shard, master and two moments.
     snapshots = 24 * bool({"loss-spike", "update-monitor"} & set(job.guard))
-    state = parameters * (2 * value_bytes + 4 + (16 + snapshots) / dp)
+    # A round's first step computes with new weights, while the last round's are still there.
+    state = parameters * ((2 + job.has_rounds) * value_bytes + 4 + (16 + snapshots) / dp)
     activations = seq_len * job.batch_size * one_layer.width * _ACTIVATION_BYTES * value_bytes / 2
     layers = min(int(_SHARE_OF_MEMORY * device_bytes * job.tp / (state + activations)), MAX_WIDE_LAYERS)
     return job.model_copy(update={"dp": dp, "seq_len": seq_len, "model": f"wide-{layers}" if layers else "small"})

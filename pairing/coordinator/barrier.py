@@ -240,8 +240,8 @@ class StepBarrier:
     def _record_step(self, updated: Reports) -> None:
         computed, hidden, self._computed, self._hidden = self._computed, self._hidden, {}, []
         if computed or updated:
-            mode, measured = self._state.job.mode, self._decision.measure_drift
-            step = step_event(mode, computed, updated, hidden, measured, self._router.wire_bytes)
+            job, measured = self._state.job, self._decision.measure_drift
+            step = step_event(job, computed, updated, hidden, measured, self._router.wire_bytes)
             # A script's last report may be empty.
             if (step.complete or step.compared or step.unmatched or step.losses) and (
                 news := self._resumed.news_in(step)

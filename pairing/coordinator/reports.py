@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pairing.compare.mismatch import STAGE_CHECKSUM, WHOLE_STAGE, Mismatch, first_divergence
 from pairing.compare.tallies import Tally
-from pairing.config.job import Mode
+from pairing.config.job import Job, Mode
 from pairing.coordinator.router import PeerId
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
@@ -64,12 +64,12 @@ def replayed_events(step: int, replies: dict[PeerId, pb.Replayed]) -> Iterator[R
 
 
 def step_event(
-    mode: Mode, computed: Reports, updated: Reports, hidden: list[Mismatch], measured_drift: bool, wire_bytes: int
+    job: Job, computed: Reports, updated: Reports, hidden: list[Mismatch], measured_drift: bool, wire_bytes: int
 ) -> Step:
     suspect = [*of_side(Role.SUSPECT, computed), *of_side(Role.SUSPECT, updated)]
     waits = [report.waiting_seconds for report in of_side(Role.SUSPECT, updated)]
 
-    noise_to_signal = None
+    noise_to_signal, mode = None, job.mode
     if mode is Mode.PARAM_SYNC and suspect and computed:
         noise = sum(report.noise_square for report in suspect)
         signal = sum(report.gradient_square for report in of_side(Role.REFERENCE, computed))
@@ -99,4 +99,9 @@ def step_event(
         noise_to_signal=noise_to_signal,
         drift=math.sqrt(sum(squares.values())) if knows_drift else None,
         drift_by_layer={layer: math.sqrt(square) for layer, square in squares.items()},
+        checksums={role: _checksum(role, computed, updated) for role in Role} if job.has_rounds and suspect else None,
     )
+
+
+def _checksum(role: Role, *stages: Reports) -> int:
+    return sum(report.checksum for reports in stages for report in of_side(role, reports)) % 2**64

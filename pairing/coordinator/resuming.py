@@ -13,7 +13,8 @@ from pairing.store.events import Detected, Joined, RunKind, Started, Step
 from pairing.store.folder import Journal, RunFolder, check_unused
 from pairing.store.handshake import differing, identifiers, in_environment, in_job
 from pairing.store.state import RunState
-from pairing.verdict.rules import Verdict, judge
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.rules import judge
 
 
 def can_restart(state: RunState) -> bool:

@@ -13,6 +13,8 @@ from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL, Mailbox
 
+_SHUTDOWN_SECONDS = 3
+
 
 class PeerId(NamedTuple):
     role: Role
@@ -32,6 +34,7 @@ class Connection:
     on_post: Callable[[], None] = lambda: None
     stream: "asyncio.Task[None] | None" = None
     heard: float = field(default_factory=time.monotonic)
+    progressed: float = field(default_factory=time.monotonic)
     broken_since: float | None = None
     progress: int = 0
     position: str = ""
@@ -72,12 +75,30 @@ class Router:
         """Those of another launch may then connect."""
         self.connections = {each.peer_id: each for each in self.workers()}
 
+    def allow_for_pause(self, seconds: float) -> None:
+        """A coordinator that was frozen has heard nothing meanwhile, and that is no worker's fault."""
+        now = time.monotonic()
+        self.progressed = min(self.progressed + seconds, now)
+        for connection in self.connections.values():
+            connection.heard = min(connection.heard + seconds, now)
+            connection.progressed = min(connection.progressed + seconds, now)
+            connection.broken_since = connection.broken_since and min(connection.broken_since + seconds, now)
+
     def admit(self, hello: pb.Hello) -> Connection:
         if self.is_closing:
             raise Refusal(Code.UNAVAILABLE, "the run is ending")
         if hello.protocol != PROTOCOL:
             why = f"it speaks protocol version {hello.protocol}, not {PROTOCOL}; install the same Pairing on both"
             raise Refusal(Code.FAILED_PRECONDITION, why)
+        if (peer_id := self._place_of(hello)) not in self.connections:
+            self.connections[peer_id] = Connection(peer_id, hello)
+            self.progressed = time.monotonic()
+            self.on_connected(self.connections[peer_id])
+        return self.connections[peer_id]
+
+    def _place_of(self, hello: pb.Hello) -> PeerId:
+        if not hello.role:
+            raise Refusal(Code.INVALID_ARGUMENT, "this run is no sweep; give --role reference or --role suspect")
         if hello.role not in self._roles or hello.rank >= MAX_RANKS:
             raise Refusal(Code.INVALID_ARGUMENT, f"this run has no such role or rank: {hello.role[:20]}")
         role = Role(hello.role)
@@ -87,16 +108,18 @@ class Router:
         peer_id = PeerId(role, hello.rank) if hello.HasField("rank") else worker or self._free_place(role, hello)
         if peer_id in self.connections and self.connections[peer_id].hello.worker != hello.worker:
             raise Refusal(Code.ALREADY_EXISTS, f"rank {peer_id.rank} of the {role} is taken")
-        if peer_id not in self.connections:
-            self.connections[peer_id] = Connection(peer_id, hello)
-            self.progressed = time.monotonic()
-            self.on_connected(self.connections[peer_id])
-        return self.connections[peer_id]
+        return peer_id
+
+    async def wait_for_hang_ups(self) -> None:
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        while any(connection.stream for connection in self.connections.values()) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
 
     def receive(self, connection: Connection, frame: pb.Frame) -> None:
         connection.heard, connection.position = time.monotonic(), frame.position
         if frame.messages or frame.progress != connection.progress:
-            connection.progress, self.progressed = frame.progress, connection.heard
+            connection.progress = frame.progress
+            self.progressed = connection.progressed = connection.heard
         for message in connection.mailbox.open(frame):
             if not message.HasField("relay"):
                 self.on_message(connection.peer_id, message)

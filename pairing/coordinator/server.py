@@ -16,32 +16,23 @@ from pairing.config.network import Address, Security, ServerOptions
 from pairing.config.options import parse_duration
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.coordinator import web
-from pairing.coordinator.barrier import StepBarrier
 from pairing.coordinator.resuming import can_restart, resume
-from pairing.coordinator.router import Router
+from pairing.coordinator.runs import TICK_SECONDS, Check, PairedRun, Run, Stops
 from pairing.coordinator.service import Service
-from pairing.coordinator.supervisor import WorkerSupervisor, shut_down_workers
 from pairing.errors import UsageError
 from pairing.report.metrics import RunCollector
 from pairing.report.result import result_json
-from pairing.store.events import Failed, Started
+from pairing.store.events import Started
 from pairing.store.folder import Journal, RunFolder, check_unused
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 
 log = structlog.get_logger()
-_TICK_SECONDS = 0.1
 _TEXTFILE_SECONDS = 10
 _PAGE_SECONDS = 2.5
-_FINISHING_SECONDS = 5
 
-Check = Callable[[], Failed | None]
 RunContext = Callable[[Journal, Address], AbstractContextManager[Check | None]]
 """Something that lives as long as the run, such as local workers or a progress bar."""
-
-
-Stops = list[tuple[str, float]]
-"""The name and time of each signal that has asked the coordinator to stop. It reads them when that is safe."""
 
 
 @contextmanager
@@ -65,6 +56,8 @@ class Coordinator:
     token: str
     out: Path | None
     security: Security = field(default_factory=Security)
+    begin: Callable[[Journal], Run] | None = None
+    """For a run that is no pair."""
 
     def run(self, *contexts: RunContext) -> Journal:
         if self.server.http_token and not self.token:
@@ -82,8 +75,8 @@ class Coordinator:
     async def _run(self, contexts: tuple[RunContext, ...], signals: Stops) -> "tuple[Journal, Coordinator | None]":
         """Returns the run as it ended, and the coordinator that is to resume it, if any."""
         server = self.server
-        trace = open_voting_trace(server.trace) if server.trace else None
-        service = Service(router := Router(self.started.roles), self.token)
+        trace = open_voting_trace(server.trace) if server.trace and not self.begin else None
+        service = Service(self.token)
         listener, http = web.bind(Address.parse(server.http, "--http"))
         address = service.bind(self.listen, self.security)
         if server.resume:
@@ -91,10 +84,10 @@ class Coordinator:
         else:
             journal = Journal(RunFolder.create(self.out), self.started, result_json)
         state, path = journal.state, journal.folder.path
-        supervisor = WorkerSupervisor(journal, router, server, trace)
-        liveness, registry = supervisor.watchdog.liveness, CollectorRegistry()
+        run = self.begin(journal) if self.begin else PairedRun(journal, server, trace)
+        service.router_for, liveness, registry = run.router_for, run.liveness, CollectorRegistry()
         registry.register(RunCollector(state, liveness, server.name or path.resolve().name))
-        site = web.Site(state, liveness, registry, self.token if server.http_token else "")
+        site = web.Site(journal, liveness, registry, self.token if server.http_token else "")
 
         async with AsyncExitStack() as stack:
             await service.server.start()
@@ -105,9 +98,9 @@ class Coordinator:
             log.info("listening", page=f"http://{http.for_others()}/", grpc=str(address), out=str(path))
             with ExitStack() as entered:
                 checks = [entered.enter_context(context(journal, address)) for context in contexts]
-                await _supervise(supervisor, state, signals, [supervisor.inspect, *filter(None, checks)])
+                await run.supervise(signals, list(filter(None, checks)))
                 restart = server.restarts > 0 and can_restart(state) and not signals
-                await shut_down_workers(router, state, restart)
+                await run.shut_down(restart)
             if not restart:
                 await self._linger(state, site, signals)
                 return journal, None
@@ -123,26 +116,7 @@ class Coordinator:
             seconds = parse_duration(self.server.linger)
         deadline, num_signals = time.monotonic() + seconds, len(signals)
         while time.monotonic() < deadline and len(signals) == num_signals:
-            await asyncio.sleep(_TICK_SECONDS)
-
-
-async def _supervise(supervisor: WorkerSupervisor, state: RunState, signals: Stops, checks: list[Check]) -> None:
-    barrier, watchdog = supervisor.barrier, supervisor.watchdog
-    while not state.ended:
-        await asyncio.sleep(_TICK_SECONDS)
-        watchdog.allow_for_own_pause()
-        if signals:
-            _stop(barrier, signals)
-        elif failed := next(filter(None, (check() for check in [*checks, watchdog.inspect])), None):
-            barrier.fail(failed)
-
-
-def _stop(barrier: StepBarrier, signals: Stops) -> None:
-    """After its last step a run gets a moment to reach its verdict, unless it is told again to stop."""
-    name, received = signals[0]
-    may_finish = len(signals) == 1 and time.monotonic() < received + _FINISHING_SECONDS
-    if not (barrier.has_done_the_last_step and may_finish):
-        barrier.end(None if barrier.has_finished else f"stopped by {name}")
+            await asyncio.sleep(TICK_SECONDS)
 
 
 async def _keep_writing(textfile: Path, registry: CollectorRegistry) -> None:

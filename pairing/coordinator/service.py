@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -25,8 +26,11 @@ _WINDING_UP_SECONDS = 2
 
 
 class Service:
-    def __init__(self, router: Router, token: str) -> None:
-        self._router, self._token = router, token
+    router_for: Callable[[pb.Hello], Router]
+    """To be set before the server starts."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token
         # With SO_REUSEPORT, gRPC's default, two coordinators would share a port in silence.
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_FRAME_BYTES)]
         handler: Any = grpc.stream_stream_rpc_method_handler(self._session)
@@ -55,7 +59,9 @@ class Service:
         try:
             self._authenticate(context)
             if (first := await self._read(context)) is not None:
-                await self._serve(self._router.admit(first.hello), context)
+                router = self.router_for(first.hello)
+                router.wire_bytes += first.ByteSize()
+                await self._serve(router, router.admit(first.hello), context)
             return
         except Refusal as refusal:
             code, why = refusal.code, refusal.why
@@ -69,34 +75,32 @@ class Service:
         if self._token and not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._token.encode())):
             raise Refusal(Code.UNAUTHENTICATED, f"wrong or missing token; set {TOKEN_VARIABLE}")
 
-    async def _serve(self, connection: Connection, context: _Call) -> None:
+    async def _serve(self, router: Router, connection: Connection, context: _Call) -> None:
         if connection.stream:  # The caller has given up on its old stream before we noticed.
             connection.stream.cancel()
         connection.stream = stream = asyncio.current_task()
         connection.broken_since = None
         connection.mailbox.rewind()
-        writer = asyncio.create_task(self._write(connection, context))
+        writer = asyncio.create_task(self._write(router, connection, context))
         try:
             while (frame := await self._read(context)) is not None:
-                self._router.receive(connection, frame)
+                router.wire_bytes += frame.ByteSize()
+                router.receive(connection, frame)
         finally:
             writer.cancel()
             if connection.stream is stream:
                 connection.stream, connection.broken_since = None, time.monotonic()
 
     async def _read(self, context: _Call) -> pb.Frame | None:
-        if not isinstance(raw := await context.read(), bytes):
-            return None
-        self._router.wire_bytes += len(raw)
-        return pb.Frame.FromString(raw)
+        return pb.Frame.FromString(raw) if isinstance(raw := await context.read(), bytes) else None
 
-    async def _write(self, connection: Connection, context: _Call) -> None:
+    async def _write(self, router: Router, connection: Connection, context: _Call) -> None:
         connection.on_post = (has_mail := asyncio.Event()).set
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The reader sees a break too.
             while True:
                 has_mail.clear()
                 raw = connection.mailbox.next_frame().SerializeToString()
-                self._router.wire_bytes += len(raw)
+                router.wire_bytes += len(raw)
                 await context.write(raw)
                 if not connection.mailbox.has_unsent:
                     heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, has_mail.set)

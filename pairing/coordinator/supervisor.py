@@ -1,6 +1,5 @@
 """The workers of a run: hands them the job, hears how their ranks ended, and orders a script's reruns."""
 
-import asyncio
 import time
 from collections import Counter
 
@@ -16,20 +15,16 @@ from pairing.coordinator.decisions import order_logged_reruns, order_reruns
 from pairing.coordinator.reports import replayed_events
 from pairing.coordinator.router import Connection, PeerId, Router
 from pairing.coordinator.watchdog import Watchdog
-from pairing.errors import USAGE_EXIT_CODE, Failure, UsageError
+from pairing.errors import Failure, UsageError
 from pairing.hardware.inventory import Capacity
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import ALL_PROBES
-from pairing.report.summary import headline
 from pairing.store.events import BackwardPasses, Covered, Failed, Sized, Warned, parse_event
 from pairing.store.folder import Journal
-from pairing.store.state import RunState
-from pairing.verdict.rules import judge
 
 log = structlog.get_logger()
 _FROM_WORKERS = BackwardPasses | Covered | Warned
-_SHUTDOWN_SECONDS = 3
 _GRACE_SECONDS = 5
 _GRACE_SECONDS_AT_START = 30
 _PEER_OUTCOMES = {"passed": "passed", "failed": "also failed in", "unfinished": "had not finished"}
@@ -106,7 +101,7 @@ class WorkerSupervisor:
             check_script_options(job, paired=True)
         else:
             tested = [connection.hello for connection in workers if connection.peer_id.role is state.kind.roles[-1]]
-            hosts = [Capacity(each.cores, each.gpus, each.gpu_bytes, each.uncounted) for each in tested]
+            hosts = list(map(capacity_in, tested))
             job = sized(state.job, hosts, sharing=max(Counter(each.hello.host for each in workers).values()))
         if job != state.job:
             self._journal.record(Sized(job=job))
@@ -181,27 +176,10 @@ class WorkerSupervisor:
         return self._tell_workers(order_logged_reruns(self._state, due.mismatch))
 
 
+def capacity_in(hello: pb.Hello) -> Capacity:
+    return Capacity(hello.cores, hello.gpus, hello.gpu_bytes, hello.uncounted)
+
+
 def _failure_of(role: Role, outcome: pb.Exit) -> Failed:
     rank = outcome.rank if outcome.HasField("rank") else None
     return Failed(failure=outcome.failure, role=role, rank=rank, detail=outcome.detail, output=outcome.output)
-
-
-async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:
-    """Tells every worker the verdict, or to connect again, and gives them a moment to hang up."""
-    router.is_closing = True
-    judgement, problem = judge(state), state.usage_problem
-    culprit = judgement.culprit
-    # In a script, a branch on the clock can look the same as a fault that is seen once.
-    if state.injected or (culprit and culprit.seen_once and state.is_script):
-        culprit = None
-    for peer_id, connection in router.connections.items():
-        end = pb.End(
-            exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
-            headline=problem or f"{headline(state)}\n{judgement.reason}",
-            restart=restart,
-            is_culprit=bool(culprit and culprit.role is peer_id.role and connection.hello.host in culprit.hosts),
-        )
-        connection.post(pb.Message(end=end))
-    deadline = time.monotonic() + _SHUTDOWN_SECONDS
-    while any(connection.stream for connection in router.connections.values()) and time.monotonic() < deadline:
-        await asyncio.sleep(0.01)

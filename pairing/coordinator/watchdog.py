@@ -13,9 +13,9 @@ from pairing.report.status import Liveness
 from pairing.store.events import Failed
 from pairing.store.state import RunState
 
-_SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
+SILENT_SECONDS = 3 * HEARTBEAT_SECONDS
 # Loading a model, perhaps from a hub, shows no progress, so it gets this long whatever the timeout.
-_LOADING_SECONDS = 1800
+LOADING_SECONDS = 1800
 
 
 class Watchdog:
@@ -25,18 +25,14 @@ class Watchdog:
         self._awake, self._loading_seconds = time.monotonic(), 0.0
 
     def allow_for_own_pause(self) -> None:
-        """A coordinator that was frozen has heard nothing meanwhile, and that is no worker's fault."""
         now = time.monotonic()
         paused, self._awake = now - self._awake, now
         if not (self._router.missing_roles() or self._barrier.has_begun):
             self._loading_seconds += paused
-        if paused > max(self._timeout, _SILENT_SECONDS):  # The workers have given up, or are about to.
+        if paused > max(self._timeout, SILENT_SECONDS):  # The workers have given up, or are about to.
             self._barrier.end(f"the coordinator itself was frozen for {paused:.0f} s, longer than --timeout")
         elif paused > HEARTBEAT_SECONDS:
-            self._router.progressed = min(self._router.progressed + paused, now)
-            for connection in self._router.connections.values():
-                connection.heard = min(connection.heard + paused, now)
-                connection.broken_since = connection.broken_since and min(connection.broken_since + paused, now)
+            self._router.allow_for_pause(paused)
 
     def inspect(self) -> Failed | None:
         """What ends the run."""
@@ -53,7 +49,7 @@ class Watchdog:
         """What the page shows, long before the run is given up."""
         usual = self._state.training.latest_step_seconds
         trouble = None if self._state.ended else self._silent() or self._stuck(max(5 * HEARTBEAT_SECONDS, 3 * usual))
-        nodes = {role: self._doing(role) for role in self._state.kind.roles}
+        nodes: dict[str, str] = {role: self._doing(role) for role in self._state.kind.roles}
         if not trouble:
             return Liveness(is_alive=True, nodes=nodes)
         who = f"The {trouble.role}" + ("" if trouble.rank is None else f"'s rank {trouble.rank}")
@@ -76,7 +72,7 @@ class Watchdog:
 
     def _silent(self) -> Failed | None:
         now = time.monotonic()
-        if not (silent := [connection for connection in self._needed() if now - connection.heard > _SILENT_SECONDS]):
+        if not (silent := [connection for connection in self._needed() if now - connection.heard > SILENT_SECONDS]):
             return None
         connection = min(silent, key=lambda connection: (connection.is_worker, connection.heard))
         return _failed(Failure.STALLED, connection, f"has been frozen or cut off for {now - connection.heard:.0f} s")
@@ -84,7 +80,7 @@ class Watchdog:
     def _stuck(self, limit: float) -> Failed | None:
         barrier, idle = self._barrier, time.monotonic() - self._router.progressed
         is_loading = not any(connection.progress for connection in self._needed()) or not self._needs_ranks()
-        allowance = _LOADING_SECONDS * is_loading
+        allowance = LOADING_SECONDS * is_loading
         if self._state.is_script:  # A rank has joined, and may be waiting. A rerun takes as long to load as that did.
             allowance = 0
             limit += 2 * self._loading_seconds * (not self._needs_ranks())

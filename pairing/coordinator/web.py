@@ -13,10 +13,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from pairing.config.network import Address
 from pairing.errors import file_errors
 from pairing.probe.keys import Phase
-from pairing.report.page import live_page, plotly_script
-from pairing.report.status import Liveness, Status
+from pairing.report.page import live_page, plotly_script, report_page
+from pairing.report.status import Liveness, Status, read_run
 from pairing.report.view import view_of
-from pairing.store.state import RunState
+from pairing.store.folder import Journal
 
 
 def bind(address: Address) -> tuple[socket.socket, Address]:
@@ -28,16 +28,17 @@ def bind(address: Address) -> tuple[socket.socket, Address]:
 
 class Site:
     def __init__(
-        self, state: RunState, liveness: Callable[[], Liveness], registry: CollectorRegistry, token: str
+        self, journal: Journal, liveness: Callable[[], Liveness], registry: CollectorRegistry, token: str
     ) -> None:
         """With a `token`, every route but /healthz needs it, as a bearer token or as a password."""
-        self._state, self._liveness, self._registry, self._token = state, liveness, registry, token
+        self._state, self._liveness, self._registry, self._token = journal.state, liveness, registry, token
+        self._folder = journal.folder.path
         self.last_viewed = -float("inf")
 
     async def serve(self, listener: socket.socket) -> web.AppRunner:
         app = web.Application(middlewares=[self._guard])
         routes = {"/": self._page, "/plotly.js": self._plotly, "/view": self._view, "/status": self._status}
-        routes |= {"/metrics": self._metrics, "/healthz": self._health}
+        routes |= {"/metrics": self._metrics, "/healthz": self._health, "/pairings/{number}/report.html": self._pairing}
         app.add_routes(web.get(path, handler) for path, handler in routes.items())
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -57,6 +58,14 @@ class Site:
 
     async def _page(self, _: web.Request) -> web.Response:
         return web.Response(text=live_page(), content_type="text/html")
+
+    async def _pairing(self, request: web.Request) -> web.Response:
+        for pairing in self._state.sweep.pairings if self._state.sweep else ():
+            if str(pairing.number) == request.match_info["number"]:
+                return web.Response(
+                    text=report_page(*read_run(self._folder / pairing.folder)), content_type="text/html"
+                )
+        raise web.HTTPNotFound
 
     async def _plotly(self, _: web.Request) -> web.Response:
         return web.Response(

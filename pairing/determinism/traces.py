@@ -27,7 +27,8 @@ from pairing.probe.keys import Role
 from pairing.store.events import Cause, Diagnosed, Ended, Event, Replayed, RunKind, Started
 from pairing.store.folder import Journal
 from pairing.store.from_streams import StreamMismatch, StreamPair, backward_passes, recorded_events
-from pairing.verdict.rules import Verdict, judge
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.rules import judge
 
 
 def _attach_options(manifest: Manifest, steps: int | None) -> AttachOptions:

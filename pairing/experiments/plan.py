@@ -73,6 +73,9 @@ def read_campaign(source: str) -> Campaign:
         raise UsageError(f"{source} is no file, and no preset; those are {' and '.join(PRESETS)}")
     values = read_toml(Path(source), source, sections=("job",))
     try:
-        return Campaign.model_validate(values)
+        campaign = Campaign.model_validate(values)
     except ValidationError as error:
         raise UsageError(explain(error, prefix=f"{source}: ")) from error
+    if campaign.job.has_rounds:
+        raise UsageError(f"{source}: a campaign's job is one training run, and has no rounds")
+    return campaign

@@ -4,55 +4,80 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from pairing.config.job import Job
 from pairing.config.network import Address, Security, ServerOptions
 from pairing.config.secrets import TOKEN_VARIABLE
-from pairing.coordinator.server import Check, Coordinator, RunContext
+from pairing.coordinator.runs import Check
+from pairing.coordinator.server import Coordinator, RunContext
 from pairing.errors import Failure
 from pairing.hardware.inventory import usable_cores, visible_gpus
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit
 from pairing.store.events import Failed, Started
 from pairing.store.folder import Journal
+from pairing.store.state import RunState
+
+
+@dataclass(frozen=True)
+class LocalWorker:
+    name: str
+    flags: Sequence[str]
+    variables: dict[str, str]
+    cores: list[int]
+    role: Role = Role.SUSPECT
+    node: int | None = None
+    """Its place in a sweep."""
 
 
 def run_locally(
     started: Started, server: ServerOptions, out: Path | None, *contexts: RunContext, worker_flags: Sequence[str] = ()
 ) -> Journal:
+    def workers_of(state: RunState) -> Iterator[LocalWorker]:
+        for role in state.kind.roles:
+            devices = devices_of(role, state.job) if state.is_pair else ({}, [])
+            yield LocalWorker(role, ["--role", role, *worker_flags], *devices, role)
+
+    coordinator = local_coordinator(started, server, out)
+    return coordinator.run(partial(running_workers, coordinator.token, workers_of), *contexts)
+
+
+def local_coordinator(started: Started, server: ServerOptions, out: Path | None) -> Coordinator:
     # Other users of this machine can reach its loopback too.
     token = Security().token() or ("" if server.http_token else secrets.token_urlsafe())
-    coordinator = Coordinator(started, server, Address("127.0.0.1", 0), token, out)
-    return coordinator.run(partial(_workers, token, worker_flags), *contexts)
+    return Coordinator(started, server, Address("127.0.0.1", 0), token, out)
 
 
 @contextmanager
-def _workers(token: str, arguments: Sequence[str], journal: Journal, address: Address) -> Iterator[Check]:
+def running_workers(
+    token: str, workers_of: Callable[[RunState], Iterable[LocalWorker]], journal: Journal, address: Address
+) -> Iterator[Check]:
     with ExitStack() as stack:
-        workers = {}
-        for role in journal.state.kind.roles:
-            command = [sys.executable, "-P", "-m", "pairing", "worker", "--role", role, "--coordinator", str(address)]
-            log = stack.enter_context((journal.folder.logs / f"{role}.log").open("ab"))
-            gpus, cores = devices_of(role, journal.state.job) if journal.state.is_pair else ({}, [])
-            environment = {**os.environ, **gpus, TOKEN_VARIABLE: token}
-            workers[role] = stack.enter_context(Child([*command, "--wait", "20s", *arguments], environment, log))
-            if cores:  # Its threads and ranks start later, and inherit them.
-                os.sched_setaffinity(workers[role].pid, cores)
+        children = {}
+        for worker in workers_of(journal.state):
+            command = [sys.executable, "-P", "-m", "pairing", "worker", "--coordinator", str(address), "--wait", "20s"]
+            log = stack.enter_context((journal.folder.logs / f"{worker.name.replace(' ', '-')}.log").open("ab"))
+            environment = {**os.environ, **worker.variables, TOKEN_VARIABLE: token}
+            children[child := stack.enter_context(Child([*command, *worker.flags], environment, log))] = worker
+            if worker.cores:  # Its threads and ranks start later, and inherit them.
+                os.sched_setaffinity(child.pid, worker.cores)
 
         def check() -> Failed | None:
-            for role, worker in workers.items():
-                if (code := worker.poll()) is not None:
-                    return Failed(failure=Failure.KILLED, role=role, detail=f"worker {describe_exit(code)}")
+            for child in children:
+                if (code := child.poll()) is not None:
+                    dead, detail = children.pop(child), f"worker {describe_exit(code)}"
+                    return Failed(failure=Failure.KILLED, role=dead.role, rank=dead.node, detail=detail)
             return None
 
         yield check
-        for worker in workers.values():
+        for child in children:
             with suppress(subprocess.TimeoutExpired):
-                worker.wait(timeout=1)
+                child.wait(timeout=1)
 
 
 def devices_of(role: Role, job: Job) -> tuple[dict[str, str], list[int]]:

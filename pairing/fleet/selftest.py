@@ -18,7 +18,8 @@ from pairing.report.attribution import leading_attribution
 from pairing.store.events import Started
 from pairing.store.folder import check_unused
 from pairing.store.state import RunState
-from pairing.verdict.rules import Verdict, judge
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.rules import judge
 
 # The name, the mode, the fault at step 2 on the last rank, and the verdict that it must get.
 _CASES = (

@@ -1,4 +1,4 @@
-"""A pair as one Slurm job of two nodes."""
+"""A pair or a sweep as one Slurm job."""
 
 import math
 import os
@@ -11,10 +11,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import and_, or_
 from pathlib import Path
 
 from pairing.config.job import Job
-from pairing.config.network import Address
+from pairing.config.network import MAX_NODES, NODE_NAME, Address
 from pairing.config.options import as_flags
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
@@ -54,9 +56,24 @@ class NodeUnavailable(UsageError):
     """Its message has several lines: the commands for the operator to run."""
 
 
+def expand_host_list(host_list: str) -> tuple[str, ...]:
+    """Slurm's own syntax, such as node-[01-64], as Slurm itself reads it."""
+    for first, last in re.findall(r"(\d+)-(\d+)(?=[],])", host_list):
+        if len(last) > 18 or int(last) - int(first) >= MAX_NODES:
+            raise UsageError(f"--nodes {host_list[:80]} is over the limit of {MAX_NODES:,} nodes")
+    has_ranges = "[" in host_list and not host_list.startswith("-")
+    names = (
+        _slurm("scontrol", "show", "hostnames", host_list).split()
+        if has_ranges
+        else host_list.replace(",", " ").split()
+    )
+    return tuple(dict.fromkeys(names))
+
+
 @dataclass(frozen=True)
-class SlurmPair:
-    nodes: dict[Role, str]
+class SlurmJob:
+    nodes: dict[str, Role | None]
+    """The first also runs the coordinator. In a sweep none has a role."""
     job: Job
     out: Path
     command: Sequence[str] = ()
@@ -67,11 +84,21 @@ class SlurmPair:
     """The accelerators to ask for on each node, such as gpu:8."""
 
     def __post_init__(self) -> None:
-        for name in self.nodes.values():
-            if not re.fullmatch(r"\w[\w.-]*", name):
+        for name in self.nodes:
+            if not re.fullmatch(NODE_NAME, name):
                 raise UsageError(f"{name!r} is not the name of one node")
-        if len(set(self.nodes.values())) < 2:
-            raise UsageError("--suspect and --reference must be different nodes")
+
+    @property
+    def is_sweep(self) -> bool:
+        return not any(self.nodes.values())
+
+    @property
+    def first_node(self) -> str:
+        return next(iter(self.nodes))
+
+    @property
+    def name(self) -> str:
+        return "sweep" if self.is_sweep else list(self.nodes)[-1]
 
     @property
     def log_file(self) -> Path:
@@ -80,84 +107,106 @@ class SlurmPair:
     @property
     def minutes(self) -> int:
         """The duration, or else a minute a step, or else a day; then time to load, replay and stop."""
-        return math.ceil((self.job.duration_seconds or 60 * (self.job.steps or 1440)) / 60) + _MARGIN_MINUTES
+        steps = self.job.planned_steps if self.job.has_rounds and not self.command else self.job.steps
+        launches = (self.job.rounds or 1) if self.command else 1
+        margin = _MARGIN_MINUTES * (2 if self.is_sweep else 1)  # Its pairings come after its rounds.
+        return math.ceil((self.job.duration_seconds or 60 * (steps or 1440) * launches) / 60) + margin
 
     def sbatch_line(self) -> list[str]:
-        ours = [f"--job-name=pairing-{self.nodes[Role.SUSPECT]}", f"--nodelist={','.join(self.nodes.values())}"]
-        ours += ["--nodes=2", "--exclusive", "--mem=0", f"--time={self.minutes}", "--no-requeue", "--export=ALL"]
+        ours = [f"--job-name=pairing-{self.name}", f"--nodelist={','.join(self.nodes)}", f"--nodes={len(self.nodes)}"]
+        ours += ["--exclusive", "--mem=0", f"--time={self.minutes}", "--no-requeue", "--export=ALL"]
         ours += [f"--gres={self.gres}"] if self.gres else []
+        ours += ["--no-kill"] * self.is_sweep  # One node's failure must not end the others' rounds.
         output = str(self.log_file).replace("%", "%%")
         return ["sbatch", "--parsable", *ours, f"--output={output}", *self.sbatch_options]
 
-    def script(self, reference_address: str) -> str:
-        """The coordinator runs on the healthy node. The token reaches each process through its environment."""
-        address = Address(reference_address, self.port)
+    def script(self, coordinator_host: str) -> str:
+        """The token reaches each process through its environment."""
+        address = Address(coordinator_host, self.port)
         listen = address if address.is_loopback else Address("::" if ":" in address.host else "0.0.0.0", self.port)
 
-        def srun(role: Role, command: str, *arguments: str) -> str:
-            place = ["srun", "--overlap", "--export=ALL", "--nodes=1", "--ntasks=1", f"--nodelist={self.nodes[role]}"]
+        def srun(node: str, command: str, *arguments: str) -> str:
+            place = ["srun", "--overlap", "--export=ALL", "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
             place += [f"--gres={self.gres if command == 'worker' else 'none'}"] if self.gres else []
             return shlex.join([*place, sys.executable, "-m", "pairing", command, *arguments])
 
         script = ("--", *self.command) if self.command else ()
         workers = [
-            srun(role, "worker", f"--role={role}", f"--host={node}", f"--coordinator={address}", *script) + " &"
-            for role, node in self.nodes.items()
+            srun(
+                node, "worker", *[f"--role={role}"] * bool(role), f"--host={node}", f"--coordinator={address}", *script
+            )
+            + " &"
+            for node, role in self.nodes.items()
         ]
         flags = [f"--listen={listen}", f"--out={self.out}", *as_flags(self.job), *self.coordinator_flags]
+        coordinator = ["sweep", f"--nodes={','.join(self.nodes)}"] if self.is_sweep else ["coordinator"]
         # The workers get a moment to hear the verdict, but one that is stuck does not hold the nodes.
         ending = ["verdict=$?", 'for _ in 1 2 3 4 5; do [ -z "$(jobs -r)" ] || sleep 1; done', 'exit "$verdict"']
-        return "\n".join(["#!/bin/bash", *workers, srun(Role.REFERENCE, "coordinator", *flags), *ending, ""])
+        return "\n".join(["#!/bin/bash", *workers, srun(self.first_node, *coordinator, *flags), *ending, ""])
 
-    def on_these_nodes(self, *, is_resumed: bool) -> "tuple[SlurmPair, str]":
-        """The pair with its nodes' accelerators, and the reference's address.
+    def on_these_nodes(self, *, is_resumed: bool) -> "tuple[SlurmJob, str]":
+        """The job with its nodes' accelerators, and the first node's address.
 
         A job for a drained node would wait for ever, so that is refused.
         """
-        shown = {role: _slurm("scontrol", "show", "node", name) for role, name in self.nodes.items()}
+        text = _slurm("scontrol", "show", "node", ",".join(self.nodes))
+        shown = {each.split()[0]: each for each in re.split(r"(?m)^NodeName=", text)[1:]}
+        if unknown := [name for name in self.nodes if name not in shown]:
+            raise UsageError(f"Slurm has no node {unknown[0]}")
 
-        def fact(role: Role, name: str, value: str = r"\S+") -> str:
-            return found[1].strip() if (found := re.search(rf"\b{name}=({value})", shown[role])) else ""
+        def fact(node: str, name: str, value: str = r"\S+") -> str:
+            return found[1].strip() if (found := re.search(rf"\b{name}=({value})", shown[node])) else ""
 
-        for role in reversed(Role):
-            if _UNAVAILABLE.search(state := fact(role, "State")):
-                if role is Role.REFERENCE:
-                    raise UsageError(f"the reference {self.nodes[role]} is {state}; choose a healthy node")
-                raise NodeUnavailable(self._advice(state, fact(role, "Reason", r"[^\[\n]*") or "flagged"))
-        reference, suspect = (accelerators_in(fact(role, "Gres")) for role in Role)
-        job = self.job if is_resumed else self._job_on(suspect)
-        if suspect - reference and job.device != "cpu":
-            raise UsageError(
-                f"the reference {self.nodes[Role.REFERENCE]} has the GRES {_as_gres(reference) or 'none'}, "
-                f"which cannot test all of the suspect's {_as_gres(suspect)}; choose a node of the same kind"
-            )
+        states = {node: state for node in self.nodes if _UNAVAILABLE.search(state := fact(node, "State"))}
+        if list(states) == [self.first_node] and not self.is_sweep:
+            raise UsageError(f"the reference {self.first_node} is {states[self.first_node]}; choose a healthy node")
+        if states := {node: state for node, state in states.items() if self.nodes[node] is not Role.REFERENCE}:
+            reasons = {node: fact(node, "Reason", r"[^\[\n]*") or "flagged" for node in states}
+            raise NodeUnavailable(self._advice(states, reasons))
+        accelerators = {node: accelerators_in(fact(node, "Gres")) for node in self.nodes}
+        tested = [each for node, each in accelerators.items() if self.nodes[node] is not Role.REFERENCE]
         # No step gets more than the job asked for, and the job asks each node for the same.
+        shared, most = reduce(and_, accelerators.values()), reduce(or_, tested)
+        job = self.job if is_resumed else self._job_on(most)
+        if most - shared and job.device != "cpu":
+            least = next(node for node, each in accelerators.items() if most - each)
+            who, whose = ("", "the others'") if self.is_sweep else ("the reference ", "the suspect's")
+            raise UsageError(
+                f"{who}{least} has the GRES {_as_gres(accelerators[least]) or 'none'}, "
+                f"which cannot test all of {whose} {_as_gres(most)}; choose nodes of the same kind"
+            )
         is_users_choice = any(option.startswith(_ASKS_FOR_GRES) for option in self.sbatch_options)
-        pair = replace(self, job=job, gres="" if is_users_choice else _as_gres(reference & suspect))
-        return pair, fact(Role.REFERENCE, "NodeAddr") or self.nodes[Role.REFERENCE]
+        placed = replace(self, job=job, gres="" if is_users_choice else _as_gres(shared))
+        return placed, fact(self.first_node, "NodeAddr") or self.first_node
 
     def _job_on(self, accelerators: Counter[str]) -> Job:
         """A worker that cannot see its GPUs must fail, and not test its CPU instead."""
         if self.job.device != "auto" or not accelerators:
             return self.job
         if "gpu" not in accelerators:
-            raise UsageError(f"the suspect has the GRES {_as_gres(accelerators)}; pass --device xla, or --device cpu")
+            raise UsageError(f"a node has the GRES {_as_gres(accelerators)}; pass --device xla, or --device cpu")
         return self.job.model_copy(update={"device": "cuda"})
 
-    def _advice(self, state: str, reason: str) -> str:
-        suspect, both = self.nodes[Role.SUSPECT], ",".join(self.nodes.values())
-        name = f"pairing-{suspect}"
-        return f"""{suspect} is {state}, so a job for it would wait for ever. Nothing was changed.
-As a Slurm administrator, reserve it so that no other job lands there, then resume it:
-  scontrol create reservation ReservationName={name} Nodes={both} Users="$USER" StartTime=now Duration=UNLIMITED \
-Flags=IGNORE_JOBS,MAINT
-  scontrol update NodeName={suspect} State=RESUME
-Run this launch again with --sbatch=--reservation={name}. Afterwards, drain it again:
-  scontrol update NodeName={suspect} State=DRAIN Reason={shlex.quote(reason)}
-  scontrol delete ReservationName={name}"""
+    def _advice(self, states: dict[str, str], reasons: dict[str, str]) -> str:
+        name, described = f"pairing-{self.name}", ", and ".join(f"{node} is {state}" for node, state in states.items())
+        drain = (
+            f"  scontrol update NodeName={node} State=DRAIN Reason={shlex.quote(why)}" for node, why in reasons.items()
+        )
+        reserve = f'ReservationName={name} Nodes={",".join(self.nodes)} Users="$USER" StartTime=now Duration=UNLIMITED'
+        return "\n".join(
+            [
+                f"{described}, so a job for it would wait for ever. Nothing was changed.",
+                "As a Slurm administrator, reserve it so that no other job lands there, then resume it:",
+                f"  scontrol create reservation {reserve} Flags=IGNORE_JOBS,MAINT",
+                f"  scontrol update NodeName={','.join(states)} State=RESUME",
+                f"Run this launch again with --sbatch=--reservation={name}. Afterwards, drain it again:",
+                *drain,
+                f"  scontrol delete ReservationName={name}",
+            ]
+        )
 
-    def submit(self, reference_address: str) -> str:
-        script = self.script(reference_address)
+    def submit(self, coordinator_host: str) -> str:
+        script = self.script(coordinator_host)
         with file_errors(f"--out {self.out}"):
             self.out.parent.mkdir(parents=True, exist_ok=True)
         return _slurm(*self.sbatch_line(), script=script, token=secrets.token_urlsafe()).strip().partition(";")[0]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -35,6 +35,8 @@ class Fault:
     micro_batch: int = 0
     occurrence: int = 0
     role: Role | None = None
+    node: str = ""
+    """In a sweep, in place of a role."""
     kind: FaultKind = FaultKind.BITFLIP
     bit: int | None = None
     bits: int = 1
@@ -111,6 +113,7 @@ _FIELDS: dict[str, tuple[Callable[[str], Any], str]] = {
     "micro_batch": _INDEX,
     "occurrence": _INDEX,
     "role": (Role, " or ".join(Role)),
+    "node": (str, "a host, or the number of a core or GPU"),
     "kind": (FaultKind, ", ".join(FaultKind)),
     "bit": (lambda text: None if text == "random" else _at_least(0)(text), "a bit from 0, or random"),
     "bits": _COUNT,
@@ -127,6 +130,17 @@ _OF_PROBES = ("site", "phase", "step", "micro_batch", "occurrence", "persistent"
 _EXCLUSIVE = (("elements", "rate"), ("bit", "bits"), ("persistent", "probability"))
 
 
+def _fields_of(spec: str) -> Iterator[tuple[str, str]]:
+    for item in filter(str.strip, spec.split(",")):
+        name, _, text = (part.strip() for part in item.partition("="))
+        yield name.lower().replace("-", "_"), text
+
+
+def with_fields(spec: str, **changes: object) -> str:
+    """A field that is given as None is dropped."""
+    return ",".join(f"{name}={text}" for name, text in (dict(_fields_of(spec)) | changes).items() if text is not None)
+
+
 def parse_fault(spec: str) -> Fault:
     """Reads `site=layers.1.mlp,phase=forward,step=3,kind=bitflip,bit=30`."""
 
@@ -134,16 +148,14 @@ def parse_fault(spec: str) -> Fault:
         return UsageError(f"--inject {spec}: {why}")
 
     values: dict[str, Any] = {}
-    for item in filter(str.strip, spec.split(",")):
-        name, _, text = (part.strip() for part in item.partition("="))
-        name = name.lower().replace("-", "_")
+    for name, text in _fields_of(spec):
         if name not in _FIELDS:
             raise refuse(f"unknown field {name!r}; the fields are {', '.join(_FIELDS)}")
         if name in values:
             raise refuse(f"{name} is given twice")
         parse, expected = _FIELDS[name]
         try:
-            values[name] = parse(text if name in ("site", "op") else text.lower())
+            values[name] = parse(text if name in ("site", "op", "node") else text.lower())
         except ValueError:
             raise refuse(f"{name}={text} is not valid; use {expected}") from None
 

@@ -23,7 +23,7 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., first: _Optional[int] = ..., messages: _Optional[_Iterable[bytes]] = ..., received: _Optional[int] = ..., progress: _Optional[int] = ..., position: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "role", "worker", "rank", "host", "workload", "num_nodes", "node", "cores", "gpus", "gpu_bytes", "uncounted")
+    __slots__ = ("protocol", "role", "worker", "rank", "host", "workload", "num_nodes", "node", "cores", "gpus", "gpu_bytes", "uncounted", "pairing", "part")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,8 @@ class Hello(_message.Message):
     GPUS_FIELD_NUMBER: _ClassVar[int]
     GPU_BYTES_FIELD_NUMBER: _ClassVar[int]
     UNCOUNTED_FIELD_NUMBER: _ClassVar[int]
+    PAIRING_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     role: str
     worker: str
@@ -48,19 +50,23 @@ class Hello(_message.Message):
     gpus: int
     gpu_bytes: int
     uncounted: str
-    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., uncounted: _Optional[str] = ...) -> None: ...
+    pairing: int
+    part: str
+    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., uncounted: _Optional[str] = ..., pairing: _Optional[int] = ..., part: _Optional[str] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "assignment", "decision", "end", "part", "relay", "sample")
+    __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "round", "assignment", "decision", "end", "pairing", "part", "relay", "sample")
     EVENT_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_FIELD_NUMBER: _ClassVar[int]
     INSPECTED_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    PAIRING_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     RELAY_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
@@ -70,13 +76,15 @@ class Message(_message.Message):
     inspected: Inspected
     finish: int
     exit: Exit
+    round: int
     assignment: Assignment
     decision: Decision
     end: End
+    pairing: Pairing
     part: Part
     relay: bytes
     sample: bytes
-    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., round: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("text", "tensors", "is_last")
@@ -107,6 +115,14 @@ class Assignment(_message.Message):
     resume_step: int
     resume_digests: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ..., node: _Optional[int] = ..., checkpoints: _Optional[str] = ..., resume_step: _Optional[int] = ..., resume_digests: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Pairing(_message.Message):
+    __slots__ = ("number", "role")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    role: str
+    def __init__(self, number: _Optional[int] = ..., role: _Optional[str] = ...) -> None: ...
 
 class Tally(_message.Message):
     __slots__ = ("phase", "kind", "layer", "tensors", "elements", "severity", "rank")

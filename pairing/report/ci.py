@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 from pairing.errors import file_errors
 from pairing.report.summary import headline, summary
 from pairing.store.state import RunState
-from pairing.verdict.rules import Verdict, judge
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.rules import judge
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 

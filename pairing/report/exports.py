@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 from pairing.compare.mismatch import Mismatch
@@ -11,6 +12,8 @@ from pairing.probe.keys import Role
 from pairing.store.events import Alarm, Detected, Event, Step
 from pairing.store.folder import RunFolder
 from pairing.store.series import frequency_of
+from pairing.store.state import RunState
+from pairing.verdict.sweep import judge_nodes
 
 _HEADERS = {
     "steps": (
@@ -23,6 +26,10 @@ _HEADERS = {
     "flipped_bits": ("step", "rank", "phase", "site", "dtype", "bit", "set", "cleared"),
     "alarms": ("step", "guard", "outcome", "fault_step", "rank", "phase", "site"),
     "drift_by_layer": ("step", "layer", "distance"),
+}
+_SWEEP_HEADERS = {
+    "nodes": ("node", "host", "verdict", "rounds_compared", "rounds_differing", "reason"),
+    "differing_rounds": ("node", "round", "digest"),
 }
 
 
@@ -65,16 +72,26 @@ def inert(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
-def write_csv(folder: RunFolder) -> Path:
+def _rows_of_sweep(state: RunState) -> Iterator[tuple[str, Iterable[object]]]:
+    for node, judgement in judge_nodes(state).items():
+        yield (
+            "nodes",
+            (node.name, node.host, judgement.verdict, node.rounds_compared, len(node.dissent), judgement.reason),
+        )
+        yield from (
+            ("differing_rounds", (node.name, place, f"0x{digest:016x}")) for place, digest in node.dissent.items()
+        )
+
+
+def write_csv(folder: RunFolder, state: RunState) -> Path:
     (target := folder.path / "csv").mkdir(exist_ok=True)
+    of_events = (row for event in _with_unmeasured_mismatches(folder.events()) for row in _rows(event))
+    headers, rows = (_SWEEP_HEADERS, _rows_of_sweep(state)) if state.sweep else (_HEADERS, of_events)
     with ExitStack() as stack:
         writers = {
             name: csv.writer(stack.enter_context((target / f"{name}.csv").open("w", newline="", encoding="utf-8")))
-            for name in _HEADERS
+            for name in headers
         }
-        for name, header in _HEADERS.items():
-            writers[name].writerow(header)
-        for event in _with_unmeasured_mismatches(folder.events()):
-            for name, row in _rows(event):
-                writers[name].writerow(map(inert, row))
+        for name, row in chain(headers.items(), rows):
+            writers[name].writerow(map(inert, row))
     return target

@@ -14,7 +14,9 @@ from pairing.report.status import Liveness
 from pairing.store.events import Alarm
 from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
-from pairing.verdict.rules import Verdict, judge
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.rules import judge
+from pairing.verdict.sweep import judge_nodes
 
 _KINDS = ("attention", "mlp", "other")
 _OUTCOMES = get_args(Alarm.model_fields["outcome"].annotation)
@@ -32,12 +34,14 @@ class RunCollector(Collector):
         self._state, self._liveness, self._pair = state, liveness, pair
 
     def collect(self) -> Iterator[Metric]:
-        for group in (self._life, self._findings, self._training, self._comparisons, self._origins):
+        of_its_kind = [self._nodes] if self._state.sweep else [self._training, self._comparisons, self._origins]
+        for group in (self._life, self._findings, *of_its_kind):
             yield from group(self._state)
 
     def _life(self, state: RunState) -> Iterator[Metric]:
         training, step = state.training, state.training.last_step
-        run = {(state.job.mode if state.compares else "train", str(bool(state.injected)).lower()): 1}
+        mode = state.job.mode if state.compares else "sweep" if state.sweep else "train"
+        run = {(mode, str(bool(state.injected)).lower()): 1}
         yield self._many("run_info", "The run. With injected faults it is a drill.", ("mode", "injected"), run)
         yield self._one("running", "1 until the run has ended.", not state.ended)
         yield self._one(
@@ -67,6 +71,15 @@ class RunCollector(Collector):
         if first := state.findings.first:
             place = {(first.rank, first.mismatch.phase, first.mismatch.site): first.mismatch.step}
             yield self._many("first_divergence_step", "Where the sides first differ.", ("rank", "phase", "site"), place)
+
+    def _nodes(self, state: RunState) -> Iterator[Metric]:
+        judged, labels = judge_nodes(state), ("node", "Hostname")
+        verdicts = {(node.name, node.host, each): each is judged[node].verdict for node in judged for each in Verdict}
+        yield self._many("node_verdict", "1 for each node's verdict so far.", (*labels, "verdict"), verdicts)
+        compared = {(node.name, node.host): node.rounds_compared for node in judged}
+        yield self._many("node_rounds_total", "A node's rounds that were compared.", labels, compared)
+        differing = {(node.name, node.host): len(node.dissent) for node in judged}
+        yield self._many("node_rounds_differing_total", "Those that were not the majority's.", labels, differing)
 
     def _training(self, state: RunState) -> Iterator[Metric]:
         training = state.training

@@ -10,12 +10,24 @@ from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Total
 from pairing.probe.keys import Phase, Role
 from pairing.report.attribution import attribution_result, leading_attribution
-from pairing.report.schema import CulpritNode, FirstDivergence, Result, SiteResult, WorkerResult, WrongValues
+from pairing.report.schema import (
+    CulpritNode,
+    FirstDivergence,
+    NodeResult,
+    Result,
+    SiteResult,
+    WorkerResult,
+    WrongValues,
+)
+from pairing.report.sweep import deciding_pairing, error_rate_of
 from pairing.store.events import FORMAT, Diagnosed, RunKind
 from pairing.store.findings import Findings
 from pairing.store.state import RunState
+from pairing.store.sweep import Sweep
+from pairing.verdict.disputes import Disputes
 from pairing.verdict.evidence import Culprit
-from pairing.verdict.rules import judge
+from pairing.verdict.rules import coverage_of, judge
+from pairing.verdict.sweep import coverage_of_sweep, judge_nodes
 from pairing.verdict.warnings import warnings_of
 
 
@@ -40,13 +52,13 @@ def result_of(state: RunState) -> dict[str, Any]:
         wire_bytes=training.last_step.wire_bytes if training.last_step else 0,
         step_seconds=median(timed) if timed else None,
         waiting_share=waiting_share(state),
-        workers={role: _worker(state, role) for role in state.kind.roles},
+        workers={role: _worker(state, role) for role in state.kind.roles if not state.sweep},
         replays=map(vars, findings.replays),
         evidence=WrongValues.of(findings.bit_errors) if findings.bit_errors.elements else None,
         sites=by_site_kind(findings),
-        **dict(_fields_that_apply(state)),
     )
-    return result.model_dump(mode="json", exclude_unset=True)
+    fields = result.model_dump(exclude_unset=True) | dict(_fields_that_apply(state))
+    return Result.model_validate(fields).model_dump(mode="json", exclude_unset=True)
 
 
 def result_json(state: RunState) -> str:
@@ -85,14 +97,42 @@ def _fields_that_apply(state: RunState) -> Iterator[tuple[str, Any]]:
             "covered",
             state.covered.model_dump(exclude={"event"}) | {"ranks": len(state.handshake.ranks[state.kind.roles[-1]])},
         )
-    if state.failure and state.failure.output:
-        yield "output", state.failure.output
+    if state.output:
+        yield "output", state.output
+    if state.sweep:
+        yield from _of_a_sweep(state, state.sweep)
+    elif state.job.has_rounds:
+        yield "rounds_covered", coverage_of(state)
     if state.job.guard:
         yield "alarms", [alarm.model_dump(exclude={"event"}) for alarm in training.alarms]
     if state.interruptions:
         yield "interruptions", [vars(each) if each else {} for each in state.interruptions]
     if training.scores:
         yield "scores", training.scores.model_dump(exclude={"event"})
+
+
+def _of_a_sweep(state: RunState, sweep: Sweep) -> Iterator[tuple[str, Any]]:
+    """The fields that tell of a mismatch are those of the gravest node's pairing."""
+    disputes, nodes = Disputes(sweep), list[NodeResult]()
+    for node, judgement in judge_nodes(state).items():
+        pairing, rate = deciding_pairing(node, judgement, disputes), error_rate_of(node, judgement)
+        found = pairing.ended.result if pairing and pairing.ended else {}
+        if not nodes:
+            yield from found.items()
+        nodes.append(
+            NodeResult(
+                host=node.host,
+                name=node.name,
+                verdict=judgement.verdict,
+                reason=judgement.reason,
+                culprit=judgement.culprit and _culprit(judgement.culprit),
+                devices=[device.id for device in node.devices],
+                rounds=vars(rate) | {"interval": rate.interval},
+                pairings=[each.folder for each in node.pairings],
+                reproducer=found.get("reproducer"),
+            )
+        )
+    yield from {"nodes": nodes, "rounds_covered": coverage_of_sweep(state)}.items()
 
 
 def _location(mismatch: Mismatch, found: Diagnosed | None) -> dict[str, Any]:

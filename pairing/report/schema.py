@@ -18,7 +18,7 @@ from pairing.store.attribution import Stage
 from pairing.store.events import Alarm, Cause, Covered, Device, Scores
 from pairing.store.findings import BitErrors
 from pairing.verdict.evidence import EvidenceKind
-from pairing.verdict.rules import Verdict
+from pairing.verdict.judgement import Verdict
 from pairing.verdict.warnings import RunWarning
 
 # JSON has no NaN or infinity. The largest float keeps a reader's `value > limit` true.
@@ -171,6 +171,20 @@ class Interruption(Record):
     detail: str = ""
 
 
+class NodeResult(Record):
+    """One node of a sweep. `host` is null if a node that was not named never joined."""
+
+    host: str | None
+    name: str
+    verdict: Verdict
+    reason: str
+    culprit: CulpritNode | None
+    devices: list[str]
+    rounds: OperatorRate
+    pairings: list[str]
+    reproducer: str | None
+
+
 class Result(Record):
     format: int
     verdict: Verdict | None
@@ -202,6 +216,8 @@ class Result(Record):
     alarms: list[Alarm] = []
     interruptions: list[Interruption] = []
     scores: Scores | None = None
+    nodes: list[NodeResult] = []
+    rounds_covered: str = ""
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pairing.compare.mismatch import Record
-from pairing.probe.keys import Role
 from pairing.report.result import result_of
 from pairing.report.summary import summary
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
-from pairing.verdict.rules import Verdict, host_of, judge
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.rules import host_of, judge
 
 ROW_HEADER = ("node", "verdict", "state", "steps", "mismatches", "first divergence")
 
@@ -22,7 +22,7 @@ class Liveness:
     is_alive: bool
     stalled: str = ""
     """Why it seems stuck, if it does."""
-    nodes: dict[Role, str] = field(default_factory=dict)
+    nodes: dict[str, str] = field(default_factory=dict)
 
 
 def read_run(path: Path) -> tuple[RunState, Liveness]:

@@ -10,11 +10,13 @@ from rich.text import Text
 from pairing.probe.keys import Role
 from pairing.report.attribution import attribution_rows
 from pairing.report.result import by_site_kind, waiting_share
+from pairing.report.sweep import node_table, sweep_facts
 from pairing.store.events import Device, Diagnosed
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
-from pairing.verdict.rules import Judgement, host_of, judge, length_of
+from pairing.verdict.judgement import Judgement
+from pairing.verdict.rules import host_of, judge, length_of
 from pairing.verdict.warnings import warnings_of
 
 _ALARMS_SHOWN = 8
@@ -29,7 +31,10 @@ _OUTCOMES = {
 def headline(state: RunState) -> str:
     """The verdict, the host and the next action."""
     judgement = judge(state)
-    host = host_of(state, judgement)
+    return headline_of(state, host_of(state, judgement), judgement)
+
+
+def headline_of(state: RunState, host: str, judgement: Judgement) -> str:
     line = f"{(judgement.verdict or 'finished').upper()} {host}: {judgement.action}"
     if state.injected:
         line += " [injected faults: a drill, not evidence about this hardware]"
@@ -127,7 +132,7 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
     if (share := waiting_share(state)) is not None:
         yield "waiting", f"the suspect idled for {share:.1%} of its time in {state.job.mode} mode"
     for role in state.kind.roles:
-        if losses := state.training.losses[role]:
+        if (losses := state.training.losses[role]) and not state.job.has_rounds:
             spikes = state.training.spikes[role]
             note = f", {count(len(spikes), 'spike')} from step {spikes[0]}" if spikes else ""
             yield f"{state.kind.name_of(role)} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
@@ -142,7 +147,10 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
 
 
 def facts(state: RunState) -> list[tuple[str, str]]:
-    return [*_findings(state, judge(state)), *_coverage(state)]
+    judgement = judge(state)
+    if state.sweep:
+        return [*map(culprit_row, filter(None, [judgement.culprit])), *sweep_facts(state)]
+    return [*_findings(state, judgement), *_coverage(state)]
 
 
 def site_table(state: RunState) -> list[tuple[str, ...]]:
@@ -181,6 +189,8 @@ def warning_lines(state: RunState) -> list[str]:
 def summary(state: RunState) -> str:
     verdict = [headline(state), judge(state).reason, *warning_lines(state)]
     blocks = [verdict, as_table(facts(state)), as_table(site_table(state))]
-    if state.failure and state.failure.output:
-        blocks.append(["The end of its output:", *(f"| {line}" for line in state.failure.output.splitlines())])
+    if state.sweep:
+        blocks.insert(1, as_table(node_table(state)))
+    if state.output:
+        blocks.append(["The end of its output:", *(f"| {line}" for line in state.output.splitlines())])
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)

@@ -29,10 +29,12 @@ class RunKind(StrEnum):
     """The reference is the first run."""
     VERIFY = "verify"
     """The reference is the trace."""
+    SWEEP = "sweep"
+    """It has nodes in place of sides."""
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        return (Role.REFERENCE,) if self in (RunKind.TRAIN, RunKind.RECORD) else tuple(Role)
+        return (Role.REFERENCE,) if self in (RunKind.TRAIN, RunKind.RECORD, RunKind.SWEEP) else tuple(Role)
 
     def name_of(self, role: Role) -> str:
         names = {RunKind.CHECK: ("first run", "later run"), RunKind.VERIFY: ("trace", "new run")}.get(self, tuple(Role))
@@ -51,6 +53,8 @@ class Started(Record):
     """The faults that were planted when the trace was recorded."""
     strict: bool = False
     """A warning about the script gives `diverged`."""
+    nodes: tuple[str, ...] | None = None
+    """Of a sweep: the name of each, or nothing where any worker may take that place."""
     command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
 
     @computed_field  # type: ignore[prop-decorator]
@@ -162,6 +166,8 @@ class Step(Record):
     noise_to_signal: float | None = None
     drift: float | None = None
     drift_by_layer: dict[str, float] = {}
+    checksums: dict[Role, int] | None = None
+    """For a job in rounds: of all of each side's digests. Those of a round's steps add up to its digest in a sweep."""
 
 
 class Replayed(Record):
@@ -318,6 +324,88 @@ class Ended(Record):
     """Why the run did not reach its planned end."""
 
 
+class NodeConnected(Record):
+    """In a sweep, a worker has taken this place among the nodes."""
+
+    event: Literal["node-connected"] = "node-connected"
+    node: int
+    host: str
+    part: str = ""
+    """The cores or GPUs that it has, such as `core 3`, where the devices of one host vote."""
+
+
+class NodeJoined(Record):
+    event: Literal["node-joined"] = "node-joined"
+    node: int | None = None
+    """None for a trace."""
+    group: int
+    """The nodes of a group have the same job and environment, and vote among themselves."""
+    ranks: tuple[Joined, ...]
+
+
+class RoundsDone(Record):
+    event: Literal["rounds-done"] = "rounds-done"
+    time: float = Field(default_factory=time.time)
+    nodes: dict[int, tuple[int, int]]
+    """For each node that has got further: how many rounds it has done, and how many of those were compared."""
+
+
+class Dissent(Record):
+    """A node's digest of a round is not the majority's. In a tie there is no majority, and every node dissents."""
+
+    event: Literal["dissent"] = "dissent"
+    node: int
+    round: int
+    digest: int
+    majority: int | None = None
+
+
+class NodeEnded(Record):
+    """It runs no more rounds. If it is lost after that, a second such event follows."""
+
+    event: Literal["node-ended"] = "node-ended"
+    node: int
+    failure: Failure | None = None
+    detail: str = ""
+    output: str = ""
+    is_gone: bool = False
+    """It cannot be paired either."""
+
+
+class PairingBegan(Record):
+    event: Literal["pairing-began"] = "pairing-began"
+    number: int
+    nodes: dict[Role, int]
+    rounds: tuple[int, ...]
+
+
+class Conviction(Record):
+    role: Role
+    rank: int | None = None
+    device: Device | None = None
+    core: int | None = None
+    seen_once: bool
+    steady_in: int | None = None
+    """The round in which its operator erred, if that gives the same wrong result every time."""
+
+
+class PairingEnded(Record):
+    """What a sweep keeps of a pairing. That has a run folder of its own."""
+
+    event: Literal["pairing-ended"] = "pairing-ended"
+    number: int
+    verdict: str
+    reason: str
+    action: str
+    conviction: Conviction | None = None
+    failed: Role | None = None
+    digests: dict[int, int] = {}
+    """By round: what both nodes gave, if they agreed throughout."""
+    facts: tuple[tuple[str, str], ...] = ()
+    result: dict[str, Any] = {}
+    """Its `first_divergence`, `attribution` and `reproducer`."""
+
+
 Event = Annotated[
     Started
     | Sized
@@ -341,7 +429,14 @@ Event = Annotated[
     | Scores
     | Finished
     | Failed
-    | Ended,
+    | Ended
+    | NodeConnected
+    | NodeJoined
+    | RoundsDone
+    | Dissent
+    | NodeEnded
+    | PairingBegan
+    | PairingEnded,
     Field(discriminator="event"),
 ]
 parse_event: Callable[[str | bytes], Event] = TypeAdapter(Event).validate_json

@@ -11,6 +11,7 @@ from pairing.store.events import (
     Event,
     Failed,
     Joined,
+    NodeJoined,
     Resumed,
     RunKind,
     Sized,
@@ -20,6 +21,7 @@ from pairing.store.events import (
 from pairing.store.findings import Findings
 from pairing.store.handshake import Handshake
 from pairing.store.series import Cell, Series
+from pairing.store.sweep import Sweep
 from pairing.store.training import Training
 
 
@@ -28,9 +30,10 @@ class RunState:
         self.started, self.kind, self.job = started, started.kind, started.job
         self.injected = started.job.inject + started.trace_injected
         self.handshake = Handshake(started.roles)
-        self.training = Training(started.roles)
+        self.training = Training(started.roles, started.job.has_rounds)
         self.findings = Findings(started.job.mode if self.is_pair else None)
         self.series = Series()
+        self.sweep = Sweep(started.nodes) if started.nodes else None
         self.covered: Covered | None = None
         self.checkpoint: Checkpointed | None = None
         self.failure: Failed | None = None
@@ -54,6 +57,8 @@ class RunState:
                 self.job = event.job
             case Joined():
                 self.handshake.add(event)
+            case NodeJoined():
+                self.handshake.workload = event.ranks[0].workload
             case Step():
                 self.series.add(event, self._where_errors_began(event))
             case Covered():
@@ -69,6 +74,8 @@ class RunState:
                 self.failure = self.ended = None
         self.training.apply(event)
         self.findings.apply(event)
+        if self.sweep:
+            self.sweep.apply(event)
 
     @property
     def is_pair(self) -> bool:
@@ -93,9 +100,19 @@ class RunState:
     @property
     def usage_problem(self) -> str | None:
         """What a worker found wrong with the job, where the coordinator could not have known."""
+        if self.sweep:
+            ends = [node.ended for node in self.sweep.nodes if node.is_connected]
+            problems = [each.detail for each in ends if each and each.failure is Failure.USAGE]
+            return problems[0] if problems and len(problems) == len(ends) else None
         if not (failed := self.failure) or failed.failure is not Failure.USAGE:
             return None
         return f"on the {failed.role}: {failed.detail}" if self.is_pair else failed.detail
+
+    @property
+    def output(self) -> str:
+        """The end of what a failed command printed. In a sweep, that of the first node that has any."""
+        ends = [node.ended for node in self.sweep.nodes] if self.sweep else [self.failure]
+        return next((each.output for each in ends if each and each.output), "")
 
     def hosts(self, role: Role) -> str:
         names = sorted({joined.host for joined in self.handshake.ranks[role].values()})

@@ -28,7 +28,9 @@ def is_spike(loss: float, earlier: Sequence[float]) -> bool:
 
 
 class Training:
-    def __init__(self, roles: tuple[Role, ...]) -> None:
+    def __init__(self, roles: tuple[Role, ...], has_rounds: bool = False) -> None:
+        self.has_rounds = has_rounds
+        """Each then begins anew, so a loss that jumps is no spike."""
         self.steps = 0
         self.num_passes = 0
         """Backward passes, for a script with no optimizer."""
@@ -72,7 +74,7 @@ class Training:
         self.last_step = step
         self.seconds += step.seconds
         for role, loss in step.losses.items():
-            if is_spike(loss, self.losses[role]):
+            if not self.has_rounds and is_spike(loss, self.losses[role]):
                 self.spikes[role].append(step.step)
             self.losses[role].append(loss)
         if step.complete and step.step:

@@ -1,10 +1,9 @@
 """The verdict: a pure function of a run's events."""
 
 import math
-from dataclasses import dataclass
-from enum import StrEnum
 
 from pairing.compare.mismatch import Mismatch
+from pairing.config.rounds import OPERATORS, describe_coverage
 from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.store.events import RunKind
@@ -13,6 +12,8 @@ from pairing.store.state import RunState
 from pairing.verdict.causes import environment_differences
 from pairing.verdict.evidence import Culprit, culprit_of, evidence_of, sides_that_varied
 from pairing.verdict.explanation import describe_outcome, describe_progress, explain_accusation, explain_divergence
+from pairing.verdict.judgement import Judgement, Verdict
+from pairing.verdict.sweep import hosts_of_sweep, judge_sweep
 from pairing.verdict.warnings import (
     advice_on_a_lone_crash,
     describe_failure,
@@ -25,42 +26,10 @@ from pairing.verdict.warnings import (
 _CLOCK_SLACK_SECONDS = 0.5
 
 
-class Verdict(StrEnum):
-    MATCH = "match"
-    DIVERGED = "diverged"
-    FAULTY = "faulty"
-    NOT_COMPARABLE = "not-comparable"
-    INCONCLUSIVE = "inconclusive"
-    WORKLOAD_FAILED = "workload-failed"
-
-
-EXIT_CODES = {
-    None: 0,
-    Verdict.MATCH: 0,
-    Verdict.DIVERGED: 10,
-    Verdict.FAULTY: 11,
-    Verdict.NOT_COMPARABLE: 12,
-    Verdict.INCONCLUSIVE: 13,
-    Verdict.WORKLOAD_FAILED: 14,
-}
-
-
-@dataclass(frozen=True)
-class Judgement:
-    verdict: Verdict | None
-    """None for an unpaired run that finished."""
-    reason: str
-    action: str
-    """What to do next."""
-    culprit: Culprit | None = None
-
-    @property
-    def exit_code(self) -> int:
-        return EXIT_CODES[self.verdict]
-
-
 def judge(state: RunState) -> Judgement:
     """The first rule that applies."""
+    if state.sweep:
+        return judge_sweep(state)
     return (
         _another_job(state)
         or _accusation(state)
@@ -75,6 +44,8 @@ def judge(state: RunState) -> Judgement:
 
 def host_of(state: RunState, judgement: Judgement) -> str:
     """The hosts that a verdict is about."""
+    if state.sweep:
+        return hosts_of_sweep(state)
     if culprit := judgement.culprit:
         return culprit.host or state.hosts(culprit.role)
     if judgement.verdict is Verdict.DIVERGED and state.is_pair:  # Either may be wrong.
@@ -235,7 +206,15 @@ def _agreement(state: RunState) -> Judgement:
     else:
         action = "pair it with another node" if is_one_device else "soak it for longer to catch rarer faults"
     seen = f"no fault seen, but {', and '.join(limits)}" if limits else "no fault seen"
+    reason += f". The rounds covered {coverage_of(state)}" if state.job.has_rounds else ""
     return Judgement(Verdict.MATCH, f"{reason}.", f"{seen}; {action}")
+
+
+def coverage_of(state: RunState) -> str:
+    matmul_types = "".join(
+        {each.identity.get(OPERATORS, "") for each in state.handshake.ranks[Role.REFERENCE].values()}
+    )
+    return describe_coverage(state.job, state.training.steps // state.job.steps_per_round, matmul_types)
 
 
 def _shortfall(state: RunState) -> str | None:

@@ -8,6 +8,7 @@ from pairing.errors import Failure
 from pairing.store.events import Failed, RunKind
 from pairing.store.handshake import share_a_device, share_a_machine
 from pairing.store.state import RunState
+from pairing.store.sweep import Sweep
 
 HARDWARE_LOGS = "its hardware logs (dmesg, Xid and ECC errors)"
 
@@ -29,6 +30,8 @@ class RunWarning:
 
 
 def warnings_of(state: RunState) -> list[RunWarning]:
+    if state.sweep:
+        return list(_nodes_on_one_machine(state.sweep))
     return [*_shared_hardware(state), *_failures(state), *warnings_about_the_script(state)]
 
 
@@ -77,6 +80,14 @@ def _shared_hardware(state: RunState) -> Iterator[RunWarning]:
     elif state.kind is not RunKind.CHECK and any(share_a_machine(*pair) for pair in state.handshake.rank_pairs()):
         detail = f"{both} ran on separate devices of one machine, so a fault in what those share may not show"
         yield RunWarning("same-device", detail)
+
+
+def _nodes_on_one_machine(sweep: Sweep) -> Iterator[RunWarning]:
+    for first, *others in sweep.groups.values():
+        if others and all(share_a_machine(first.ranks[0], each.ranks[0]) for each in others):
+            who = "the trace and this sweep" if first is sweep.trace else f"all {len(others) + 1:,} nodes that voted"
+            detail = f"{who} ran on one machine, so a fault that strikes all of it alike cannot show"
+            yield RunWarning("same-device", detail)
 
 
 def _failures(state: RunState) -> Iterator[RunWarning]:

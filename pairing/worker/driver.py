@@ -29,7 +29,7 @@ class Driver(Stepper[Trainer]):
         self._inner = GuardedStepper(job.guard) if job.guard else Stepper[Trainer]()
         self._may_defer_update = may_defer_update(job, trainer.device.type)
         self._deferred_at: float | None = None
-        self._loss = 0.0
+        self._loss: float | None = None
 
     def compute(self, trainer: Trainer, step: int, tap: Tap) -> Gradients | None:
         session = self._session
@@ -42,8 +42,8 @@ class Driver(Stepper[Trainer]):
         gradients = trainer.resolve(step, gradients, session.prober)
         for alarm in self._inner.alarms if isinstance(self._inner, GuardedStepper) and session.rank == 0 else ():
             session.send(announce(alarm))
-        self._loss = loss
-        report = pb.Report(step=step, loss=loss, gradient_square=square, may_defer_update=self._may_defer_update)
+        self._loss = loss if trainer.has_loss(step) else None
+        report = pb.Report(step=step, loss=self._loss, gradient_square=square, may_defer_update=self._may_defer_update)
         decision = session.end_compute(report)
         if decision.action == pb.Decision.REPLAY:
             decision = self._replay(trainer, tap, decision)

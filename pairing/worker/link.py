@@ -16,7 +16,7 @@ from pairing.errors import USAGE_EXIT_CODE
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, METHOD, SERVICE, TOKEN_HEADER, Mailbox
-from pairing.verdict.rules import EXIT_CODES, Verdict
+from pairing.verdict.judgement import EXIT_CODES, Verdict
 
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -39,6 +39,8 @@ class Endpoint:
 
     address: str
     security: Security = field(default_factory=Security)
+    pairing: int = 0
+    """Which of a sweep's pairings to join."""
 
     def channel(self) -> grpc.Channel:
         if any(files := self.security.pem_files()):
@@ -64,6 +66,7 @@ class Link:
         self.progress = 0
         self.position: object = ""
         self._endpoint, self._hello, self._deliver = endpoint, hello, deliver
+        self._hello.pairing = endpoint.pairing
         self._mailbox = Mailbox()
         self._changed = threading.Condition()
         self._stream: object = None
@@ -171,6 +174,8 @@ class Plan(Record):
     """A script's command, for the handshake."""
     record: Path | None = None
     """A folder for each rank of the built-in job to write its stream to."""
+    rounds_file: Path | None = None
+    """In a sweep the ranks connect to nobody, and add their lines to this file."""
 
     def connect(self, hello: pb.Hello, deliver: Deliver) -> Link:
         return Link(self.endpoint, hello, self.timeouts, deliver)

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -17,7 +17,7 @@ from typing import Any
 
 import structlog
 
-from pairing.attach.launcher import trackers_turned_off
+from pairing.attach.launcher import CommandRunner, trackers_turned_off
 from pairing.config.job import Job
 from pairing.config.network import Rendezvous
 from pairing.config.secrets import redact
@@ -26,19 +26,22 @@ from pairing.hardware.inventory import capacity, host_name
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL
-from pairing.verdict.rules import EXIT_CODES, Verdict
+from pairing.verdict.judgement import EXIT_CODES, Verdict
 from pairing.worker.link import Endpoint, Link, Plan, Timeouts
+from pairing.worker.sweep import BuiltInRounds, ScriptRounds
 from pairing.worker.work import BuiltInJob, Script
 
 log = structlog.get_logger()
 _FINISHING_SECONDS = 5
+Work = BuiltInJob | Script | BuiltInRounds | ScriptRounds
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
     """What a worker's own command line decides."""
 
-    role: Role
+    role: Role | None
+    """None in a sweep."""
     endpoint: Endpoint
     wait_seconds: float
     overrides: dict[str, object] = field(default_factory=dict)
@@ -46,6 +49,7 @@ class WorkerOptions:
     command: tuple[str, ...] = ()
     record: Path | None = None
     rendezvous: Rendezvous = field(default_factory=Rendezvous)
+    part: str = ""
 
     @property
     def workload(self) -> Workload:
@@ -61,10 +65,11 @@ def run_worker(local: WorkerOptions) -> pb.End:
 
 
 class Node:
-    def __init__(self, local: WorkerOptions) -> None:
-        self._local, self._id = local, secrets.token_hex(8)
+    def __init__(self, local: WorkerOptions, runner: CommandRunner | None = None) -> None:
+        self._local, self._id, self._runner = local, secrets.token_hex(8), runner
         self._inbox: SimpleQueue[pb.Message] = SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._stop: pb.Message | None = None
         hello = pb.Hello(
             protocol=PROTOCOL,
             role=local.role,
@@ -73,17 +78,17 @@ class Node:
             workload=local.workload,
             num_nodes=local.rendezvous.nnodes,
             node=local.rendezvous.node_rank,
+            part=local.part,
             **asdict(capacity()),
         )
         self._link = Link(local.endpoint, hello, Timeouts(local.wait_seconds, local.wait_seconds), self._inbox.put)
 
     def run(self) -> pb.End:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
-        log.info("connecting to the coordinator", role=self._local.role.value, address=self._local.endpoint.address)
+        self._handle_signals()
+        log.info("connecting to the coordinator", role=str(self._local.role), address=self._local.endpoint.address)
         self._link.start()
         with ExitStack() as running:
-            work: BuiltInJob | Script | None = None
+            work: Work | None = None
             while not (message := self._inbox.get()).HasField("end"):
                 if message.HasField("assignment"):
                     work = self._start(message.assignment, running)
@@ -94,20 +99,31 @@ class Node:
                     self._send_when_done(
                         "replayed", partial(work.rerun, message.decision, partial(setattr, self._link, "progress"))
                     )
+                elif message.HasField("pairing"):
+                    self._be_paired(message.pairing)
                 elif work:
                     self._link.send(message)
                 else:
                     return pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline="INCONCLUSIVE: never joined")
         return message.end
 
-    def _start(self, assignment: pb.Assignment, running: ExitStack) -> BuiltInJob | Script:
+    def _be_paired(self, pairing: pb.Pairing) -> None:
+        """It is then the worker of an ordinary pair. The verdict and the mark are left to the sweep."""
+        endpoint, wait = replace(self._local.endpoint, pairing=pairing.number), self._link.timeouts.broken
+        paired = Node(replace(self._local, role=Role(pairing.role), endpoint=endpoint, wait_seconds=wait), self._runner)
+        paired.run()
+        self._handle_signals()
+        if paired._stop:
+            self._inbox.put(paired._stop)
+
+    def _start(self, assignment: pb.Assignment, running: ExitStack) -> Work:
         local = self._local
         # The coordinator's own deadline should fall first, since it can say who stalled.
         timeouts = Timeouts(assignment.timeout_seconds + 5 * HEARTBEAT_SECONDS, assignment.reconnect_seconds)
         self._link.timeouts = timeouts
         plan = Plan(
             job=Job.model_validate_json(assignment.job).model_copy(update=local.overrides),
-            role=local.role,
+            role=local.role or Role.SUSPECT,
             paired=assignment.paired,
             workload=local.workload,
             worker=self._id,
@@ -123,11 +139,17 @@ class Node:
         )
         scratch = Path(running.enter_context(tempfile.TemporaryDirectory(prefix="pairing-")))
         running.callback(self._let_threads_finish)  # After their processes have ended, and before their files go.
-        if local.command:
-            log.info("starting the command", mode=plan.job.mode.value, trackers=trackers_turned_off())
-            return Script(plan, local.command, scratch, running, self._link.send)
-        log.info("starting ranks", mode=plan.job.mode.value, ranks=plan.job.num_ranks)
-        return BuiltInJob(plan, scratch, running)
+        doing = plan.job.mode.value if local.role else "sweep"
+        if not local.command:
+            log.info("starting ranks", mode=doing, ranks=plan.job.num_ranks)
+            return (
+                BuiltInJob(plan, scratch, running) if local.role else BuiltInRounds(plan, scratch, running, self._link)
+            )
+        log.info("starting the command", mode=doing, trackers=trackers_turned_off())
+        self._runner = runner = self._runner or CommandRunner(local.command, scratch)
+        if local.role:
+            return Script(plan, runner, running, self._link.send)
+        return ScriptRounds(plan, runner, running, self._link)
 
     def _send_when_done(self, body: str, work: Callable[[], Any]) -> None:
         self._threads.append(
@@ -139,9 +161,14 @@ class Node:
         for thread in self._threads:
             thread.join(_FINISHING_SECONDS)
 
+    def _handle_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+
     def _on_signal(self, number: int, _frame: object) -> None:
         detail = f"was stopped by {signal.Signals(number).name}"
-        self._inbox.put(pb.Message(exit=pb.Exit(failure=Failure.KILLED, detail=detail, was_asked_to_stop=True)))
+        self._stop = pb.Message(exit=pb.Exit(failure=Failure.KILLED, detail=detail, was_asked_to_stop=True))
+        self._inbox.put(self._stop)
 
 
 def mark_faulty(headline: str) -> None:

@@ -14,17 +14,18 @@ from pairing.attribution.capture import capture
 from pairing.attribution.state_check import StateCheck
 from pairing.attribution.tester import OperatorTester
 from pairing.compare.streams import Ending, StepEnd, StreamWriter
-from pairing.config.job import Mode
+from pairing.config.job import Job, Mode
 from pairing.config.preflight import check_save_models
+from pairing.config.rounds import OPERATORS
 from pairing.errors import Failure, UsageError
 from pairing.experiments.scores import save_and_score
-from pairing.hardware.environment import describe_machine
+from pairing.hardware.environment import Machine, describe_machine
 from pairing.probe.digest import algorithm, digest, digest_of_all, notes_on_digests
 from pairing.probe.faults import parse_fault
 from pairing.probe.injector import FaultyKernels, Injector
 from pairing.probe.keys import Phase, Probe, ProbeKey, Role
 from pairing.probe.prober import NoProber
-from pairing.probe.tap import Chain
+from pairing.probe.tap import Chain, Tap
 from pairing.probe.tensors import is_lazy
 from pairing.probe.transfers import Kept, split_in_blocks
 from pairing.protocol import pairing_pb2 as pb
@@ -32,11 +33,14 @@ from pairing.protocol.wire import announce
 from pairing.worker.driver import Driver
 from pairing.worker.link import EXIT_FILE, PLAN_FILE, Plan
 from pairing.worker.session import Session
+from pairing.worker.sweep_rank import run_rounds
 from pairing.workload.checkpoint import Checkpoints
 from pairing.workload.inputs import JobInputs
 from pairing.workload.launcher import Launcher, RankFailure
 from pairing.workload.loop import train
 from pairing.workload.mesh import Mesh
+from pairing.workload.operators import matmul_types
+from pairing.workload.rounds import RoundTrainer
 from pairing.workload.trainer import Trainer
 
 
@@ -45,20 +49,30 @@ def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) ->
     kernels = FaultyKernels(faults, job.seed, mesh.all_ranks.rank)
     # Under a dispatch mode torch takes other routes through some operators, so both sides have one or neither.
     with kernels if any(parse_fault(spec).op for spec in job.inject) else nullcontext():
-        _train(plan, inputs, mesh, device, kernels.python_command())
+        if plan.rounds_file:
+            trainer, injector = RoundTrainer(job, inputs, mesh, device, Tap()), Injector(faults, job.seed)
+            run_rounds(plan.rounds_file, trainer, injector if faults else Tap(), *_describe(job, inputs, device))
+        else:
+            _train(plan, inputs, mesh, device, kernels.python_command())
     for spec in kernels.idle:
         raise UsageError(f"--inject {spec}: the job called no such operator, or none whose result can take that fault")
 
 
-def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, python: list[str]) -> None:
-    job, rank, machine = plan.job, mesh.all_ranks.rank, describe_machine(device)
+def _describe(job: Job, inputs: JobInputs, device: torch.device) -> tuple[Machine, dict[str, str]]:
+    """With what another rank must share to be comparable."""
+    machine = describe_machine(device)
     machine.notes.extend(notes_on_digests(device))
+    identity = inputs.identity | {"digest algorithm": algorithm(machine.device.kind), "ranks": str(job.num_ranks)}
+    return machine, identity | ({OPERATORS: ", ".join(matmul_types(device))} if job.has_rounds else {})
+
+
+def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, python: list[str]) -> None:
+    job, rank, (machine, identity) = plan.job, mesh.all_ranks.rank, _describe(plan.job, inputs, device)
     if job.mode is Mode.PARAM_SYNC and plan.role is Role.SUSPECT:
         mesh = mesh.with_cpu_group()
     if device.type == "xla":
         where = "every probe" if job.mode is Mode.LOCKSTEP else "each stage"
         machine.environment["graph cuts"] = f"at {where}, and around the update"
-    identity = inputs.identity | {"digest algorithm": algorithm(machine.device.kind), "ranks": str(job.num_ranks)}
     header = asdict(machine) | {"identity": identity, "workload": plan.workload}
     stream = StreamWriter(plan.record, rank, header) if plan.record else None
     session = Session(plan, rank, stream)
@@ -70,7 +84,7 @@ def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, pyth
     faults = job.faults_for(plan.role, paired=plan.paired)
     hardware = Chain(session.progress, Injector(faults, job.seed)) if faults else session.progress
     at_init = session.progress if plan.resume_step else Chain(hardware, session.prober)
-    trainer = Trainer(job, inputs, mesh, device, at_init)
+    trainer = (RoundTrainer if job.has_rounds else Trainer)(job, inputs, mesh, device, at_init)
     checkpoints = Checkpoints(plan.checkpoints, f"{plan.role}-rank{rank}", trainer)
     if plan.resume_step:
         checkpoints.restore(plan.resume_step, plan.resume_digests[rank])

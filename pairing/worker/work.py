@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -37,6 +36,10 @@ class BuiltInJob:
             Child(command, rank_environment(plan.job.threads, plan.rendezvous.nnodes), sys.stderr.buffer)
         )
 
+    @property
+    def is_running(self) -> bool:
+        return self._child.poll() is None
+
     def wait(self) -> pb.Exit:
         if (code := self._child.wait()) == 0:
             return pb.Exit.FromString((self._scratch / EXIT_FILE).read_bytes())
@@ -47,14 +50,20 @@ class BuiltInJob:
 
 
 class Script:
-    def __init__(self, plan: Plan, command: tuple[str, ...], scratch: Path, running: ExitStack, send: Deliver) -> None:
-        self._runner, self._running = CommandRunner(command, scratch), running
+    def __init__(self, plan: Plan, runner: CommandRunner, running: ExitStack, send: Deliver) -> None:
+        """The `runner` may have launched the command before, in a sweep. What it wrote then is hidden."""
+        self._runner, self._running = runner, running
         self._plan, self._role, self._send = plan, plan.role, send
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
         faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
         self._options = self._runner.prepare(
             AttachOptions(
-                paired=True, has_limit=has_limit, max_passes=plan.job.steps, inject=faults, seed=plan.job.seed
+                paired=True,
+                has_limit=has_limit,
+                max_passes=plan.job.steps,
+                inject=faults,
+                seed=plan.job.seed,
+                pins=[Pin.LEFTOVER] if runner.has_launched else [],
             )
         )
         self._child = self._start(self._options)
@@ -62,9 +71,7 @@ class Script:
     def wait(self) -> pb.Exit:
         self._outcome = outcome = finish(self._child, self._options)
         if outcome.failure:
-            return pb.Exit(
-                **{name: getattr(outcome, name) for name in ("failure", "detail", "output", "was_asked_to_stop")}
-            )
+            return exit_of(outcome)
         if self._role is Role.SUSPECT and outcome.streams:
             self._send(announce(coverage(outcome.streams, _PROBES_FOR_COVERAGE)))
         warnings = replica_warnings(outcome.streams, _PROBES_FOR_COVERAGE) if self._role is Role.REFERENCE else ()
@@ -75,10 +82,7 @@ class Script:
     def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:
         def launch(options: AttachOptions) -> Outcome:
             options = self._runner.prepare(options)
-            streams = partial(Path(options.folder).glob, "*.jsonl")
-            return finish(
-                self._start(options), options, tick=lambda: show_progress(sum(map(os.path.getsize, streams())))
-            )
+            return finish(self._start(options), options, tick=lambda: show_progress(bytes_written(options)))
 
         return rerun(self._outcome, self._options, order, self._role, launch)
 
@@ -86,6 +90,15 @@ class Script:
         if options.connects:
             Path(options.folder, PLAN_FILE).write_text(self._plan.model_dump_json())
         return self._running.enter_context(self._runner.start(options, self._variables, sys.stderr.buffer))
+
+
+def exit_of(outcome: Outcome) -> pb.Exit:
+    return pb.Exit(**{name: getattr(outcome, name) for name in ("failure", "detail", "output", "was_asked_to_stop")})
+
+
+def bytes_written(options: AttachOptions) -> int:
+    """The progress of a launch that has no link."""
+    return sum(map(os.path.getsize, Path(options.folder).glob("*.jsonl")))
 
 
 def rerun(

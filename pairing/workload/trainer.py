@@ -65,7 +65,8 @@ class Trainer:
         batches = self._tokens(flow.step, num_batches * job.batch_size).chunk(num_batches, dim=1)
         total_loss = torch.zeros((), device=self.device)
         sums: dict[str, Tensor] = {}
-        scale = FLOAT16_LOSS_SCALE if job.dtype == "float16" else self.loss_scale
+        is_float16 = weights["embed.weight"].dtype is torch.float16
+        scale = FLOAT16_LOSS_SCALE if is_float16 else self.loss_scale
         for micro_batch, mine in enumerate(batches[self.replica * job.micro_batches :][: job.micro_batches]):
             part = replace(flow, micro_batch=micro_batch)
             tokens = part.watch(Phase.INPUT, "tokens", to_device(mine.contiguous(), self.device))
@@ -76,7 +77,7 @@ class Trainer:
                 sums[name] = sums[name].add_(gradient) if micro_batch else gradient.float()
             total_loss += loss.detach()
 
-        for gradient in sums.values() if job.dtype == "float16" else ():
+        for gradient in sums.values() if is_float16 else ():
             gradient.div_(scale).nan_to_num_(0, 0, 0)
         shards = flow.watch_all(Phase.REDUCED, self.optimizer.reduce(flow.watch_all(Phase.GRADIENT, sums)))
         if self.loss_scale != 1:
@@ -149,9 +150,15 @@ class Trainer:
             tensor.copy_(snapshot[name])
         self.gather_weights()
 
+    def has_loss(self, step: int) -> bool:
+        return True
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.job.lr or (5e-5 if self.inputs.weight_sources else 1e-3)
+
     def learning_rate(self, step: int) -> float:
-        job = self.job
-        peak = job.lr or (5e-5 if self.inputs.weight_sources else 1e-3)
+        job, peak = self.job, self.peak_learning_rate
         if step <= job.warmup_steps:
             return peak * step / job.warmup_steps
         if job.planned_steps is None:

@@ -16,7 +16,7 @@ from pairing.config.model_files import find
 from pairing.errors import UsageError
 from pairing.workload.mesh import Group
 
-_INIT_STD = 0.02
+INIT_STD = 0.02
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -48,7 +48,7 @@ def initial_weights(
         else:
             # NumPy's normals, unlike torch's, do not depend on the CPU's vector instructions.
             normal = np.random.default_rng([seed, index]).standard_normal(weight.shape, dtype=np.float32)
-            whole = torch.from_numpy(normal) * _INIT_STD
+            whole = torch.from_numpy(normal) * INIT_STD
         yield name, _part(whole, weight, tp)
 
 

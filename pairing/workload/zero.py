@@ -82,11 +82,19 @@ class ShardedAdamW:
 
         self.masters: dict[str, Tensor] = {}
         for name, weight in weights.items():
-            bucket = next(bucket for bucket in self._buckets if name in bucket.sizes)
+            bucket = self._bucket_of(name)
             shard = bucket.own(name, weight.view(-1))
             self.masters[name] = shard if bucket.group.size == 1 and not is_lazy(shard) else shard.clone()
         self.first_moments = {name: torch.zeros_like(shard) for name, shard in self.masters.items()}
         self.second_moments = {name: torch.zeros_like(shard) for name, shard in self.masters.items()}
+
+    def _bucket_of(self, name: str) -> _Bucket:
+        return next(bucket for bucket in self._buckets if name in bucket.sizes)
+
+    def start_again(self, name: str, weight: Tensor) -> None:
+        self.masters[name].copy_(self._bucket_of(name).own(name, weight.view(-1)))
+        self.first_moments[name].zero_()
+        self.second_moments[name].zero_()
 
     def state_of(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         return self.masters[name], self.first_moments[name], self.second_moments[name]

@@ -1,0 +1,90 @@
+"""What a coordinator's ports serve, and the usual case of that: a pair, from its first worker to its shutdown."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from pairing.compare.trace import Trace
+from pairing.config.network import ServerOptions
+from pairing.coordinator.router import Router
+from pairing.coordinator.supervisor import WorkerSupervisor
+from pairing.errors import USAGE_EXIT_CODE
+from pairing.protocol import pairing_pb2 as pb
+from pairing.report.status import Liveness
+from pairing.report.summary import headline
+from pairing.store.events import Failed
+from pairing.store.folder import Journal
+from pairing.store.state import RunState
+from pairing.verdict.evidence import Culprit
+from pairing.verdict.rules import judge
+
+TICK_SECONDS = 0.1
+_FINISHING_SECONDS = 5
+
+Check = Callable[[], Failed | None]
+Stops = list[tuple[str, float]]
+"""The name and time of each signal that has asked the coordinator to stop. It reads them when that is safe."""
+
+
+class Run(Protocol):
+    def router_for(self, hello: pb.Hello) -> Router: ...
+
+    def liveness(self) -> Liveness: ...
+
+    async def supervise(self, signals: Stops, checks: Sequence[Check]) -> None:
+        """Returns when the run has ended."""
+
+    async def shut_down(self, restart: bool) -> None:
+        """Tells every worker the verdict, or to connect again, and gives them a moment to hang up."""
+
+
+def is_to_be_marked(state: RunState, culprit: Culprit) -> bool:
+    """In a script, a branch on the clock can look the same as a fault that is seen once."""
+    return not (state.injected or (culprit.seen_once and state.is_script))
+
+
+class PairedRun:
+    """An unpaired run is one with the reference alone."""
+
+    def __init__(self, journal: Journal, options: ServerOptions, trace: Trace | None = None) -> None:
+        self._state, self._router = journal.state, Router(journal.state.kind.roles)
+        self._supervisor = WorkerSupervisor(journal, self._router, options, trace)
+
+    def router_for(self, hello: pb.Hello) -> Router:
+        return self._router
+
+    def liveness(self) -> Liveness:
+        return self._supervisor.watchdog.liveness()
+
+    async def supervise(self, signals: Stops, checks: Sequence[Check]) -> None:
+        supervisor = self._supervisor
+        checks = [supervisor.inspect, *checks, supervisor.watchdog.inspect]
+        while not self._state.ended:
+            await asyncio.sleep(TICK_SECONDS)
+            supervisor.watchdog.allow_for_own_pause()
+            if signals:
+                self._stop(signals)
+            elif failed := next(filter(None, (check() for check in checks)), None):
+                supervisor.barrier.fail(failed)
+
+    async def shut_down(self, restart: bool) -> None:
+        state, self._router.is_closing = self._state, True
+        judgement, problem = judge(state), state.usage_problem
+        culprit = judgement.culprit if judgement.culprit and is_to_be_marked(state, judgement.culprit) else None
+        for peer_id, connection in self._router.connections.items():
+            end = pb.End(
+                exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
+                headline=problem or f"{headline(state)}\n{judgement.reason}",
+                restart=restart,
+                is_culprit=bool(culprit and culprit.role is peer_id.role and connection.hello.host in culprit.hosts),
+            )
+            connection.post(pb.Message(end=end))
+        await self._router.wait_for_hang_ups()
+
+    def _stop(self, signals: Stops) -> None:
+        """After its last step a run gets a moment to reach its verdict, unless it is told again to stop."""
+        barrier, (name, received) = self._supervisor.barrier, signals[0]
+        may_finish = len(signals) == 1 and time.monotonic() < received + _FINISHING_SECONDS
+        if not (barrier.has_done_the_last_step and may_finish):
+            barrier.end(None if barrier.has_finished else f"stopped by {name}")

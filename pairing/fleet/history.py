@@ -1,0 +1,157 @@
+"""Each device's record, read from run folders. Nothing is stored."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from pairing.errors import UsageError
+from pairing.probe.keys import Role
+from pairing.report.status import read_run
+from pairing.store.events import Device, Joined, RunKind
+from pairing.store.state import RunState
+from pairing.verdict.evidence import Culprit
+from pairing.verdict.judgement import Judgement, Verdict
+from pairing.verdict.rules import judge
+from pairing.verdict.sweep import judge_nodes
+
+ON_A_FAULTY_HOST, NOT_ACCUSED = "on-faulty-host", "not-accused"
+_GRAVEST_FIRST = (Verdict.FAULTY, ON_A_FAULTY_HOST, Verdict.DIVERGED, Verdict.MATCH)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One device in one run."""
+
+    time: float
+    host: str
+    verdict: str
+    seen_once: bool
+    core: int | None
+    unit: Literal["steps", "rounds"]
+    compared: int
+    wrong: int
+    """Those that differed, unless they are known to be another device's errors."""
+    folder: Path
+
+
+@dataclass(frozen=True)
+class DeviceRecord:
+    name: str
+    """Its serial or UUID. A CPU has its host's name."""
+    device: Device
+    entries: list[Entry]
+    """The oldest first."""
+
+    @property
+    def verdict(self) -> str:
+        """The gravest that it ever had: real defects come and go, so a later match clears nothing."""
+        had = {entry.verdict for entry in self.entries}
+        return next((each for each in _GRAVEST_FIRST if each in had), Verdict.INCONCLUSIVE)
+
+    @property
+    def seen_once(self) -> bool:
+        convictions = {(each.time, each.seen_once) for each in self.entries if each.verdict == Verdict.FAULTY}
+        return [seen_once for _, seen_once in convictions] == [True]
+
+
+def read_history(paths: Iterable[Path], on_damage: Callable[[str], object]) -> tuple[list[DeviceRecord], int]:
+    """The gravest first, and with the number of drills that were left out."""
+    runs: dict[tuple[object, ...], list[tuple[Device, Entry]]] = {}
+    num_drills = 0
+    for folder in run_folders(paths, on_damage):
+        try:
+            state, _ = read_run(folder)
+            entries = [] if state.injected else list(_entries(state, folder))
+        except UsageError as error:
+            on_damage(f"{error}" if str(folder) in str(error) else f"{folder}: {error}")
+            continue
+        except (LookupError, ValueError):
+            on_damage(f"{folder}: its events do not fit together")
+            continue
+        num_drills += bool(state.injected)
+        # A copy of a folder, or one that was resumed elsewhere, is the same run.
+        same_run = state.started.time, *sorted({(each.host, device.id) for device, each in entries})
+        runs[same_run] = max(runs.get(same_run, entries), entries, key=_weight)
+    return _by_device([each for entries in runs.values() for each in entries]), num_drills
+
+
+def run_folders(paths: Iterable[Path], on_damage: Callable[[str], object]) -> Iterator[Path]:
+    """A sweep speaks for its own pairings."""
+    for path in paths:
+        if not path.is_dir():
+            raise UsageError(f"{path} is not a folder")
+        for folder, inside, files in os.walk(
+            path, onerror=lambda error: on_damage(f"{error.filename}: {error.strerror}")
+        ):
+            is_a_run = "events.jsonl" in files or ("result.json" in files and "logs" in inside)
+            inside[:] = sorted(each for each in inside if not (is_a_run and each == "pairings"))
+            if is_a_run:
+                yield Path(folder)
+
+
+def _weight(entries: list[tuple[Device, Entry]]) -> tuple[bool, int]:
+    return any(each.verdict == Verdict.FAULTY for _, each in entries), sum(each.compared for _, each in entries)
+
+
+def _entries(state: RunState, folder: Path) -> Iterator[tuple[Device, Entry]]:
+    """A check is of software, and an unpaired run compares nothing."""
+    blank = Entry(state.started.time, "", "", False, None, "rounds" if state.sweep else "steps", 0, 0, folder)
+    if state.sweep:
+        for node, judgement in judge_nodes(state).items():
+            entry = replace(blank, core=node.core, compared=node.rounds_compared, wrong=len(node.dissent))
+            yield from _of_ranks(node.ranks, judgement, judgement.culprit, entry)
+    elif state.kind in (RunKind.PAIR, RunKind.VERIFY):
+        judgement, findings = judge(state), state.findings
+        wrong = max(findings.steps_mismatched, bool(findings.first))
+        entry = replace(blank, compared=max(findings.steps_compared, wrong), wrong=wrong)
+        for role in Role if state.is_pair else [Role.SUSPECT]:
+            culprit = judgement.culprit if judgement.culprit and judgement.culprit.role is role else None
+            yield from _of_ranks(state.handshake.ranks[role].values(), judgement, culprit, entry)
+
+
+def _of_ranks(
+    ranks: Iterable[Joined], judgement: Judgement, culprit: Culprit | None, entry: Entry
+) -> Iterator[tuple[Device, Entry]]:
+    devices = {(joined.host, joined.device.id): joined.device for joined in ranks}
+    if culprit and culprit.device and len(culprit.hosts) == 1:  # It may be the CPU under a GPU's rank.
+        devices.setdefault((culprit.hosts[0], culprit.device.id), culprit.device)
+    for (host, _), device in devices.items():
+        verdict = _verdict_on(host, device, judgement, culprit, is_alone=len(devices) == 1)
+        found = replace(
+            entry, host=host, verdict=verdict, wrong=0 if verdict in (Verdict.MATCH, NOT_ACCUSED) else entry.wrong
+        )
+        if culprit and verdict == Verdict.FAULTY:
+            found = replace(found, seen_once=culprit.seen_once, core=culprit.core)
+        yield device, found
+
+
+def _verdict_on(host: str, device: Device, judgement: Judgement, culprit: Culprit | None, *, is_alone: bool) -> str:
+    if judgement.verdict is not Verdict.FAULTY:
+        return str(judgement.verdict)
+    if not culprit:
+        return NOT_ACCUSED
+    if not culprit.hosts:
+        return Verdict.DIVERGED
+    if host not in culprit.hosts or (culprit.device and culprit.device.id != device.id):
+        return NOT_ACCUSED
+    return Verdict.FAULTY if culprit.device or is_alone or device.kind == "cpu" else ON_A_FAULTY_HOST
+
+
+def _by_device(entries: list[tuple[Device, Entry]]) -> list[DeviceRecord]:
+    """A board's serial is not always readable, so a UUID that once came with one goes by it throughout."""
+    serials = {device.id: device.serial for device, _ in entries if device.serial}
+    devices, grouped = dict[str, Device](), defaultdict(list)
+    for device, entry in sorted(entries, key=lambda each: each[1].time):
+        if device.id.startswith("GPU-"):
+            name = serials.get(device.id, device.id)
+        else:
+            name = entry.host if device.kind == "cpu" else f"{entry.host} {device.id}"
+        devices[name] = device.model_copy(update={"serial": serials[device.id]}) if device.id in serials else device
+        grouped[name].append(entry)
+    records = [DeviceRecord(name, devices[name], grouped[name]) for name in sorted(grouped)]
+    return sorted(
+        records, key=lambda record: (*_GRAVEST_FIRST[:-1], Verdict.INCONCLUSIVE, Verdict.MATCH).index(record.verdict)
+    )

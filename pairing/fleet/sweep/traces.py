@@ -1,0 +1,57 @@
+"""A sweep's trace: the majority's digest of each round, and the environment that gave them."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pairing.compare.streams import Ending, StepEnd, StreamWriter
+from pairing.compare.trace import Manifest, Trace, write_trace
+from pairing.config.job import Job, updated
+from pairing.errors import UsageError
+from pairing.probe.keys import Role, Workload
+from pairing.store.events import Joined
+from pairing.store.from_streams import joined_events
+from pairing.store.state import RunState
+from pairing.store.sweep import Node
+from pairing.verdict.disputes import Disputes
+from pairing.verdict.judgement import Verdict
+from pairing.verdict.sweep import judge_nodes
+
+MAX_TRACE_ROUNDS = 10_000
+
+
+def node_to_save(state: RunState) -> Node | None:
+    """One of the largest group, each of whose digests another node gave too. A majority may have been convicted."""
+    assert state.sweep
+    disputes = Disputes(state.sweep)
+    matching = (node for node, judgement in judge_nodes(state).items() if judgement.verdict is Verdict.MATCH)
+    confirmed = (node for node in matching if not disputes.unconfirmed_rounds(node))
+    return max(confirmed, key=lambda node: (len(disputes.group_of(node)), node.rounds_compared), default=None)
+
+
+def save_trace(path: Path, job: Job, node: Node, majorities: Sequence[int]) -> None:
+    places = range(1, min(node.rounds_compared, MAX_TRACE_ROUNDS) + 1)
+    digests = [node.dissent.get(place, majorities[place - 1]) for place in places]
+    job = updated(job, preset=None, duration=None, rounds=len(digests))
+    with tempfile.TemporaryDirectory(prefix="pairing-") as streams:
+        for joined in node.ranks:
+            stream = StreamWriter(Path(streams), joined.rank, joined.model_dump(mode="json"))
+            stream.end_step(StepEnd(0, complete=True))
+            stream.close(Ending())
+        write_trace(path, Manifest(job=job, num_streams=len(node.ranks), rounds=digests), Path(streams))
+
+
+def ranks_in(trace: Trace) -> tuple[Joined, ...]:
+    return tuple(joined_events(Role.SUSPECT, trace.streams))
+
+
+def job_against(trace: Trace, asked: Job, has_command: bool) -> Job:
+    """The trace's job, under the options that were given. A longer run begins its rounds again."""
+    is_script = ranks_in(trace)[0].workload is Workload.SCRIPT
+    if has_command and not is_script:
+        raise UsageError(f"--trace {trace.path} is of the built-in job, so it takes no command")
+    given = asked.model_dump(exclude_unset=True)
+    if asked.preset == "soak":  # Of the preset, only the hour is left for a job that the trace decides.
+        given = {name: value for name, value in given.items() if name not in ("dtype", "model", "dp")}
+    cycle = {} if is_script else {"round": range(1, len(trace.manifest.rounds) + 1)}
+    return updated(trace.manifest.job, **cycle | ({"rounds": None} if asked.duration else {}) | given)

@@ -1,0 +1,197 @@
+"""The verdict on each node of a sweep. That of the sweep is its gravest node's."""
+
+from collections import Counter
+from dataclasses import replace
+
+from pairing.config.rounds import OPERATORS, describe_coverage, round_at
+from pairing.errors import Failure
+from pairing.store.events import Joined
+from pairing.store.handshake import Differences, in_environment, in_job, listed
+from pairing.store.state import RunState
+from pairing.store.sweep import Node, Sweep
+from pairing.verdict.disputes import Convicted, Disputes
+from pairing.verdict.evidence import Culprit
+from pairing.verdict.judgement import GRAVEST_FIRST, Judgement, Verdict
+from pairing.verdict.warnings import HARDWARE_LOGS
+
+_MOST_NAMED = 4
+
+
+def judge_nodes(state: RunState) -> dict[Node, Judgement]:
+    """The gravest first."""
+    assert state.sweep
+    rules = _Rules(state, state.sweep)
+    judged = {node: rules.judge(node) for node in state.sweep.nodes}
+    return dict(sorted(judged.items(), key=lambda item: GRAVEST_FIRST.index(item[1].exit_code)))
+
+
+def judge_sweep(state: RunState) -> Judgement:
+    judged = judge_nodes(state)
+    node, gravest = next(iter(judged.items()))
+    if gravest.verdict is Verdict.MATCH:
+        fewest = min(each.rounds_compared for each in judged)
+        how_many = f"{fewest:,}" + " or more" * any(each.rounds_compared > fewest for each in judged)
+        peers = "the trace" if state.sweep and state.sweep.trace else "those of the others in its environment"
+        reason = f"No fault seen: each node's {how_many} rounds agree bit for bit with {peers}."
+        return replace(gravest, reason=f"{reason} They covered {coverage_of_sweep(state)}.")
+    if not state.ended and gravest.verdict is Verdict.INCONCLUSIVE and not any(each.is_gone for each in judged):
+        return gravest
+    counts = Counter(each.verdict for each in judged.values())
+    summary = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
+    return replace(gravest, reason=f"Of {len(judged):,} nodes: {summary}. {node.title}: {gravest.reason}")
+
+
+def hosts_of_sweep(state: RunState) -> str:
+    """Those with the gravest verdict."""
+    judged = judge_nodes(state)
+    gravest = next(iter(judged.values())).verdict
+    titles = [node.title for node, each in judged.items() if each.verdict is gravest]
+    if len(titles) == len(judged) > _MOST_NAMED:
+        return f"all {len(titles):,} nodes"
+    return ", ".join(titles[:_MOST_NAMED]) + f" and {len(titles) - _MOST_NAMED:,} more" * (len(titles) > _MOST_NAMED)
+
+
+def coverage_of_sweep(state: RunState) -> str:
+    """What holds for every node that was compared at all."""
+    assert state.sweep
+    if not (nodes := [node for node in state.sweep.nodes if node.rounds_compared]):
+        return "nothing"
+    if state.is_script:
+        return f"the command's first {state.job.steps:,} steps" if state.job.steps else "the whole command"
+    slowest = min(nodes, key=lambda node: node.rounds_compared)
+    types = [node.ranks[0].identity.get(OPERATORS, "").split(", ") for node in nodes]
+    shared = ", ".join(name for name in types[0] if all(name in each for each in types))
+    return describe_coverage(state.job, slowest.rounds_compared, shared)
+
+
+def differences_between(ours: tuple[Joined, ...], theirs: tuple[Joined, ...]) -> Differences:
+    found = {} if len(ours) == len(theirs) else {"ranks": (str(len(ours)), str(len(theirs)))}
+    for pair in zip(ours, theirs, strict=False):
+        found |= in_job(*pair) | in_environment(*pair)
+    return found
+
+
+def describe_round(state: RunState, place: int) -> str:
+    if state.is_script:
+        return f"round {place:,}"
+    return f"round {(found := round_at(state.job, place)).number:,} ({found.type})"
+
+
+class _Rules:
+    def __init__(self, state: RunState, sweep: Sweep) -> None:
+        self._state, self._sweep, self._disputes = state, sweep, Disputes(sweep)
+        self._largest = max(sweep.groups.values(), key=len, default=[])
+        self._finished = Counter(node.group for node in sweep.nodes if node.ended and not node.ended.failure)
+
+    def judge(self, node: Node) -> Judgement:
+        """The first rule that applies."""
+        if convicted := self._disputes.convicted.get(node):
+            return self._accusation(node, convicted)
+        return (
+            self._dispute(node)
+            or self._failure(node)
+            or self._cut_short()
+            or self._another_environment(node)
+            or self._lack_of_peers(node)
+            or self._agreement(node)
+        )
+
+    def _accusation(self, node: Node, convicted: Convicted) -> Judgement:
+        pairing, found, replayed_round = convicted
+        assert pairing.ended
+        peer = pairing.peer_of(node).title
+        if replayed_round:
+            evidence = (
+                f"When the two were paired, it failed to repeat its own {describe_round(self._state, replayed_round)}: "
+                f"it gave the value of {peer}, which repeated its own.{' It was seen once.' * found.seen_once}"
+            )
+        else:
+            evidence = f"It was paired with {peer}, as the {found.role}. {pairing.ended.reason}"
+        core = node.core if found.core is None else found.core
+        culprit = Culprit(found.role, (node.host or "",), found.rank, found.device, core, (), found.seen_once, None)
+        steps = [] if found.seen_once and self._state.is_script else ["take it out of service"]
+        steps += ["seen once: soak again before returning it"] * found.seen_once
+        return Judgement(Verdict.FAULTY, f"{self._vote_on(node)} {evidence}", "; ".join(steps), culprit)
+
+    def _vote_on(self, node: Node) -> str:
+        if not node.dissent:
+            return "It gave the majority's digests."
+        first = next(iter(node.dissent))
+        where = f"in {len(node.dissent):,} of its {node.rounds_compared:,} rounds"
+        where += f", first in {describe_round(self._state, first)}"
+        if self._sweep.majorities[node.group, first] is None:
+            return f"It differs from another node, with no majority, {where}."
+        return f"It differs from {'the trace' if self._sweep.trace else 'the majority'} {where}."
+
+    def _dispute(self, node: Node) -> Judgement | None:
+        if not self._disputes.is_suspect(node):
+            return None
+        reason, action = self._vote_on(node), "pair it with a healthy node"
+        if alike := self._disputes.like_a_convicted.get(node):
+            reason += (
+                f" In {describe_round(self._state, alike[1])} it gave the same as {alike[0].title}, which is faulty."
+            )
+        pairings = [each for each in node.pairings if each.peer_of(node) not in self._disputes.convicted]
+        if not pairings:
+            reason += " It was not paired with a node that is clear." if self._state.ended else " It is not yet paired."
+            action = action if self._state.ended else "wait for its pairing"
+        elif not (ended := pairings[-1].ended):
+            reason += f" Its pairing with {pairings[-1].peer_of(node).title} has not ended."
+            action = action if self._state.ended else "wait for its pairing"
+        elif ended.verdict == Verdict.MATCH:
+            reason += f" Paired with {pairings[-1].peer_of(node).title} it matched, so nobody is accused."
+            action = "run `pairing check` on it, and sweep again" if self._state.is_script else "sweep again"
+        else:
+            reason += f" It was paired with {pairings[-1].peer_of(node).title}. {ended.reason}"
+            action = ended.action
+        return Judgement(Verdict.DIVERGED, reason, action)
+
+    def _failure(self, node: Node) -> Judgement | None:
+        if not (node.ended and (failure := node.ended.failure)):
+            return None
+        detail, after = node.ended.detail.rstrip("."), f", after {node.rounds_done:,} rounds" * bool(node.rounds_done)
+        if failure is Failure.USAGE:
+            return Judgement(Verdict.INCONCLUSIVE, f"It could not run the job: {detail}.", "mend that, and sweep again")
+        is_alone = failure in (Failure.WORKLOAD, Failure.KILLED) and self._finished.total() and not node.is_gone
+        action = (
+            f"others got through the same work; read {HARDWARE_LOGS}" if is_alone else "read its log, and sweep again"
+        )
+        if failure is Failure.WORKLOAD:
+            return Judgement(Verdict.WORKLOAD_FAILED, f"Its job {detail}{after}.", action)
+        return Judgement(Verdict.INCONCLUSIVE, f"It {detail}{after}.", f"this clears nothing; {action}")
+
+    def _cut_short(self) -> Judgement | None:
+        """Until the end, a pairing may yet convict the majority."""
+        if (ended := self._state.ended) and not ended.cut_short:
+            return None
+        why = f"was cut short: {ended.cut_short}" if ended else "has not ended, or its coordinator was killed"
+        return Judgement(Verdict.INCONCLUSIVE, f"The sweep {why}.", "this clears nothing; let a sweep reach its end")
+
+    def _another_environment(self, node: Node) -> Judgement | None:
+        trace, group = self._sweep.trace, self._disputes.group_of(node)
+        others = (each[0] for each in (self._largest, *self._sweep.groups.values()) if each is not group)
+        if (trace in group if trace else len(group) > 1) or not (other := trace or next(others, None)):
+            return None
+        differences = differences_between(node.ranks, other.ranks)
+        alone = "" if trace else "is alone in its environment, and "
+        reason = f"It {alone}differs from {other.title} in {listed(differences)}."
+        return Judgement(Verdict.NOT_COMPARABLE, reason, f"give it the same {', '.join(differences)}")
+
+    def _lack_of_peers(self, node: Node) -> Judgement | None:
+        """In a timed sweep, the fastest node's last rounds are its alone."""
+        if node.rounds_compared and (node.rounds_compared == node.rounds_done or self._finished[node.group] > 1):
+            return None
+        reason = f"Only {node.rounds_compared:,} of its {node.rounds_done:,} rounds were done by another node too."
+        return Judgement(Verdict.INCONCLUSIVE, reason, "this clears nothing; sweep it again with other nodes")
+
+    def _agreement(self, node: Node) -> Judgement:
+        if alone := self._disputes.unconfirmed_rounds(node):
+            reason = (
+                f"No fault seen: each node that differs from it is convicted, or gave a convicted node's value. But "
+                f"no other node gave its digest in {len(alone):,} of its {node.rounds_compared:,} rounds."
+            )
+            return Judgement(Verdict.MATCH, reason, "no fault seen; sweep it again among healthy nodes")
+        peer = "the trace" if self._sweep.trace else "the majority"
+        peer = "another node that is clear" if node.dissent else peer
+        reason = f"No fault seen: its {node.rounds_compared:,} rounds agree bit for bit with {peer}."
+        return Judgement(Verdict.MATCH, reason, "no fault seen; sweep for longer to catch rarer faults")

@@ -1,0 +1,126 @@
+"""A node's rounds in a sweep. It waits for nobody, and sends one digest for each round."""
+
+import math
+import shutil
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain, count
+from pathlib import Path
+
+from pairing.attach.launcher import CommandRunner, Outcome, finish
+from pairing.attach.options import AttachOptions, Pin
+from pairing.compare.alignment import checksum_of
+from pairing.compare.streams import StreamId
+from pairing.errors import Failure, UsageError
+from pairing.probe.keys import Role
+from pairing.protocol import pairing_pb2 as pb
+from pairing.protocol.wire import announce
+from pairing.store.from_streams import joined_events
+from pairing.worker.link import Link, Plan
+from pairing.worker.work import BuiltInJob, bytes_written, exit_of
+
+_POLL_SECONDS = 0.1
+
+
+class BuiltInRounds:
+    def __init__(self, plan: Plan, scratch: Path, running: ExitStack, link: Link) -> None:
+        self._job, self._link, self._file = plan.job, link, scratch / "rounds"
+        self._file.touch()
+        self._ranks = running.enter_context(ExitStack())
+        self._work = BuiltInJob(plan.model_copy(update={"rounds_file": self._file}), scratch, self._ranks)
+
+    def wait(self) -> pb.Exit:
+        """A rank first says who it is, and then gives the place and its own checksum of each round."""
+        checksums, deadline = defaultdict[int, list[int]](list), math.inf
+        for line in self._lines():
+            if line.startswith("{"):
+                self._link.send(pb.Message(event=line))
+                deadline = time.monotonic() + (self._job.duration_seconds or math.inf)
+                continue
+            place, checksum = map(int, line.split())
+            checksums[place].append(checksum)
+            if len(checksums[place]) == self._job.num_ranks:
+                self._link.send(pb.Message(round=sum(checksums.pop(place)) % 2**64))
+                if time.monotonic() >= deadline:
+                    self._ranks.close()
+                    return pb.Exit()
+        outcome = self._work.wait()
+        self._ranks.close()
+        return outcome
+
+    def _lines(self) -> Iterator[str]:
+        with self._file.open(encoding="utf-8") as file:
+            unfinished, is_running = "", True
+            while is_running:
+                time.sleep(_POLL_SECONDS)
+                is_running = self._work.is_running
+                *lines, unfinished = (unfinished + file.read()).split("\n")
+                yield from lines
+
+
+class ScriptRounds:
+    """A round is one launch. What the earlier ones wrote is hidden, so that each starts alike."""
+
+    def __init__(self, plan: Plan, runner: CommandRunner, running: ExitStack, link: Link) -> None:
+        self._plan, self._runner, self._link = plan, runner, link
+        running.callback((is_over := threading.Event()).set)
+        self._is_over = is_over
+
+    def wait(self) -> pb.Exit:
+        job = self._plan.job
+        deadline = time.monotonic() + (job.duration_seconds or math.inf)
+        for place in count(1):
+            try:
+                outcome = self._launch(place)
+            except InterruptedError:
+                break
+            except UsageError as error:
+                return pb.Exit(failure=Failure.USAGE, detail=str(error))
+            if outcome.failure:
+                return exit_of(outcome)
+            if place == 1 and (problem := self._join(outcome)):
+                return problem
+            self._link.send(pb.Message(round=checksum_of(chain.from_iterable(outcome.streams.values()))))
+            shutil.rmtree(outcome.folder)
+            if place == job.rounds or time.monotonic() >= deadline:
+                break
+        return pb.Exit()
+
+    def _launch(self, place: int) -> Outcome:
+        job = self._plan.job
+        options = AttachOptions(
+            stop_after=job.steps,
+            max_passes=job.steps,
+            pins=[Pin.LEFTOVER],
+            inject=job.faults_for(Role.SUSPECT, paired=True),
+            seed=job.seed,
+            attempt=place - 1,
+        )
+        options = self._runner.prepare(options)
+
+        def tick() -> None:
+            if self._is_over.is_set():
+                raise InterruptedError
+            self._link.progress = bytes_written(options)
+
+        return finish(self._runner.start(options, {"PAIRING_RUN": "1"}, sys.stderr.buffer), options, tick=tick)
+
+    def _join(self, first: Outcome) -> pb.Exit | None:
+        streams = {StreamId(0, rank): stream for rank, stream in first.by_rank().items()}
+        ranks, wanted = list(joined_events(Role.SUSPECT, streams)), self._plan.job.device
+        if not ranks:
+            return pb.Exit(failure=Failure.USAGE, detail="the command ran no torch module or optimizer")
+        if wanted not in ("auto", *(kinds := sorted({each.device.kind for each in ranks}))):
+            detail = f"the command computes on {kinds[0]}, not on {wanted}; to test that, pass --device {kinds[0]}"
+            return pb.Exit(failure=Failure.USAGE, detail=detail)
+        for joined in ranks:
+            self._link.send(
+                announce(
+                    joined.model_copy(update={"identity": joined.identity | {"--steps": str(self._plan.job.steps)}})
+                )
+            )
+        return None

@@ -1,0 +1,35 @@
+"""One rank of the built-in job in a sweep. It takes the probes that a pair would, and keeps only their checksum."""
+
+from collections import deque
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+
+from pairing.compare.alignment import checksum_of
+from pairing.hardware.environment import Machine
+from pairing.probe.keys import Probe, Role, Workload
+from pairing.probe.prober import Prober
+from pairing.probe.tap import Chain, Tap
+from pairing.store.events import Joined
+from pairing.workload.loop import train
+from pairing.workload.trainer import Trainer
+
+
+def run_rounds(path: Path, trainer: Trainer, hardware: Tap, machine: Machine, identity: dict[str, str]) -> None:
+    """The device is waited for once a round."""
+    job, probes = trainer.job, list[Probe]()
+    prober = Prober(probes.append, immediate=())
+    # A trace's rounds are the first ones, whether they are listed or counted.
+    identity = {name: value for name, value in identity.items() if name != "--round"}
+    place = {"role": Role.SUSPECT, "rank": trainer.mesh.all_ranks.rank, "num_ranks": job.num_ranks}
+    joined = Joined.model_validate(asdict(machine) | place | {"identity": identity, "workload": Workload.BUILT_IN})
+    with path.open("ab", buffering=0) as file:
+        file.write(f"{joined.model_dump_json(exclude_none=True)}\n".encode())
+        trainer.mesh.world.check_a_known_sum(trainer.device)  # So every rank's first line comes before any round.
+        for number in range(1, job.planned_rounds + 1) if job.planned_rounds else count(1):
+            steps = range((number - 1) * job.steps_per_round + 1, number * job.steps_per_round + 1)
+            deque(train(trainer, steps, Chain(hardware, prober)), maxlen=0)
+            for step in steps:
+                prober.resolve(step)
+            file.write(f"{number} {checksum_of(probes)}\n".encode())
+            probes.clear()
