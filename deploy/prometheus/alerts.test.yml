@@ -61,3 +61,17 @@ tests:
         exp_alerts:
           - exp_labels: { pair: a, role: suspect, severity: warning }
             exp_annotations: { summary: The suspect of a had a loss spike }
+  - name: a sweep fires for each node that is convicted, and for no other
+    interval: 1m
+    input_series:
+      - { series: 'pairing_run_info{pair="s", injected="false"}', values: 1 1 stale }
+      - { series: 'pairing_node_verdict{pair="s", node="n1", Hostname="n1", verdict="faulty"}', values: 0 1 stale }
+      - { series: 'pairing_node_verdict{pair="s", node="n2", Hostname="n2", verdict="faulty"}', values: 0 0 stale }
+      - { series: 'pairing_node_verdict{pair="s", node="n2", Hostname="n2", verdict="diverged"}', values: 1 1 stale }
+    alert_rule_test:
+      - { eval_time: 0m, alertname: PairingSweptNodeFaulty }
+      - eval_time: 30m
+        alertname: PairingSweptNodeFaulty
+        exp_alerts:
+          - exp_labels: { pair: s, node: n1, Hostname: n1, injected: "false", severity: critical }
+            exp_annotations: { summary: Sweep s convicted n1; take it out of service }

@@ -19,6 +19,14 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.Hostname }} computes wrong values; take it out of service"
+      - alert: PairingSweptNodeFaulty
+        expr: >-
+          (max by (pair, node, Hostname) (last_over_time(pairing_node_verdict{verdict="faulty"}[1h])) == 1)
+          * on (pair) group_left (injected) max by (pair, injected) (last_over_time(pairing_run_info[1h]))
+        labels:
+          severity: critical
+        annotations:
+          summary: "Sweep {{ $labels.pair }} convicted {{ $labels.node }}; take it out of service"
       - alert: PairingStalled
         expr: max by (pair) (pairing_stalled) == 1
         for: 2m

@@ -19,7 +19,7 @@ _ONE_HOST = Rendezvous()
 def worker(
     *,
     role: Role | None = None,
-    coordinator: str = DEFAULT_ADDRESS,
+    coordinator: str | None = None,
     wait: str = "10m",
     model: str | None = None,
     data: Path | None = None,
@@ -40,7 +40,7 @@ def worker(
 
     Args:
         role: reference on the healthy node, suspect on the flagged one. In a sweep, leave it out.
-        coordinator: The coordinator's HOST:PORT.
+        coordinator: The coordinator's HOST:PORT. With --role, by default 127.0.0.1:7411.
         wait: How long to keep connecting to a coordinator that is not up yet.
         model: Where this node keeps the job's model, if elsewhere.
         data: Where this node keeps the job's data, if elsewhere.
@@ -54,9 +54,11 @@ def worker(
     from pairing.worker.node import WorkerOptions, run_worker
 
     configure_logs()
+    if not (role or coordinator):
+        raise UsageError("give --role for a pair, or --coordinator alone to join a sweep")
     local = {"model": model, "data": data, "eval_data": eval_data, "threads": threads}
     overrides: dict[str, object] = {name: value for name, value in local.items() if value is not None}
-    endpoint = Endpoint(str(Address.parse(coordinator, "--coordinator")), security)
+    endpoint = Endpoint(str(Address.parse(coordinator or DEFAULT_ADDRESS, "--coordinator")), security)
     # Any error in these should come now, not from the link's thread.
     security.token()
     security.pem_files()

@@ -12,12 +12,12 @@ from pairing.coordinator.supervisor import WorkerSupervisor
 from pairing.errors import USAGE_EXIT_CODE
 from pairing.protocol import pairing_pb2 as pb
 from pairing.report.status import Liveness
-from pairing.report.summary import headline
+from pairing.report.summary import headline_of
 from pairing.store.events import Failed
 from pairing.store.folder import Journal
 from pairing.store.state import RunState
-from pairing.verdict.evidence import Culprit
-from pairing.verdict.rules import judge
+from pairing.verdict.judgement import Judgement
+from pairing.verdict.rules import host_of, judge
 
 TICK_SECONDS = 0.1
 _FINISHING_SECONDS = 5
@@ -39,9 +39,27 @@ class Run(Protocol):
         """Tells every worker the verdict, or to connect again, and gives them a moment to hang up."""
 
 
-def is_to_be_marked(state: RunState, culprit: Culprit) -> bool:
-    """In a script, a branch on the clock can look the same as a fault that is seen once."""
-    return not (state.injected or (culprit.seen_once and state.is_script))
+def last_message(
+    state: RunState, host: str, judgement: Judgement, *, is_about_it: bool, restart: bool = False
+) -> pb.Message:
+    """In a script, a branch on the clock can look the same as a fault that is seen once, so that leaves no mark."""
+    problem, culprit = state.usage_problem, judgement.culprit
+    end = pb.End(
+        exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
+        headline=problem or f"{headline_of(state, host, judgement)}\n{judgement.reason}",
+        restart=restart,
+        is_culprit=bool(is_about_it and culprit and not (state.injected or (culprit.seen_once and state.is_script))),
+    )
+    return pb.Message(end=end)
+
+
+async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:
+    router.is_closing, judgement = True, judge(state)
+    culprit, host = judgement.culprit, host_of(state, judgement)
+    for peer_id, connection in router.connections.items():
+        is_about_it = bool(culprit and culprit.role is peer_id.role and connection.hello.host in culprit.hosts)
+        connection.post(last_message(state, host, judgement, is_about_it=is_about_it, restart=restart))
+    await router.wait_for_hang_ups()
 
 
 class PairedRun:
@@ -69,18 +87,7 @@ class PairedRun:
                 supervisor.barrier.fail(failed)
 
     async def shut_down(self, restart: bool) -> None:
-        state, self._router.is_closing = self._state, True
-        judgement, problem = judge(state), state.usage_problem
-        culprit = judgement.culprit if judgement.culprit and is_to_be_marked(state, judgement.culprit) else None
-        for peer_id, connection in self._router.connections.items():
-            end = pb.End(
-                exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
-                headline=problem or f"{headline(state)}\n{judgement.reason}",
-                restart=restart,
-                is_culprit=bool(culprit and culprit.role is peer_id.role and connection.hello.host in culprit.hosts),
-            )
-            connection.post(pb.Message(end=end))
-        await self._router.wait_for_hang_ups()
+        await shut_down_workers(self._router, self._state, restart)
 
     def _stop(self, signals: Stops) -> None:
         """After its last step a run gets a moment to reach its verdict, unless it is told again to stop."""

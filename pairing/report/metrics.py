@@ -65,7 +65,7 @@ class RunCollector(Collector):
         )
         is_running = bool(state.findings.attributing)
         yield self._one("attribution_running", "1 while the faulty operator and side are looked for.", is_running)
-        if culprit := judgement.culprit:
+        if (culprit := judgement.culprit) and not state.sweep:
             who = culprit.role, culprit.rank, culprit.host, culprit.device and culprit.device.id
             yield self._many("culprit_info", "The node, and if known the device, that is at fault.", _DEVICE, {who: 1})
         if first := state.findings.first:

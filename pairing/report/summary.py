@@ -62,7 +62,7 @@ def describe_device(device: Device) -> str:
 
 def culprit_row(culprit: Culprit) -> tuple[str, str]:
     where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
-    core = "" if culprit.core is None else f", core {culprit.core} alone"
+    core = "" if culprit.core is None else f", core {culprit.core}{' alone' * bool(culprit.attribution)}"
     return "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}{core}"
 
 

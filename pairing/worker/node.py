@@ -85,7 +85,9 @@ class Node:
 
     def run(self) -> pb.End:
         self._handle_signals()
-        log.info("connecting to the coordinator", role=str(self._local.role), address=self._local.endpoint.address)
+        log.info(
+            "connecting to the coordinator", role=str(self._local.role or "node"), address=self._local.endpoint.address
+        )
         self._link.start()
         with ExitStack() as running:
             work: Work | None = None

@@ -6,7 +6,19 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import checks, convictions, digests, first_release, page, pair, ranks, shares, unpaired
+from scripts.benchmarks import (
+    checks,
+    convictions,
+    digests,
+    first_release,
+    history,
+    page,
+    pair,
+    ranks,
+    shares,
+    sweep,
+    unpaired,
+)
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
@@ -27,6 +39,9 @@ BENCHMARKS = {
     "start": pair.start_up,
     "page": page.scale,
     "ranks": ranks.many_ranks,
+    "sweep": sweep.healthy_node,
+    "nodes": sweep.many_nodes,
+    "history": history.many_folders,
 }
 USUAL_PARTS = {
     "cpu": list(BENCHMARKS),

@@ -13,8 +13,8 @@ from pairing.config.architecture import PRESETS
 from pairing.config.job import Job
 from pairing.config.presets import sized, with_config
 from pairing.coordinator.router import Connection, PeerId, Router
-from pairing.coordinator.supervisor import shut_down_workers
-from pairing.fleet.slurm import SlurmPair
+from pairing.coordinator.runs import shut_down_workers
+from pairing.fleet.slurm import SlurmJob
 from pairing.hardware.inventory import Capacity
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
@@ -74,7 +74,7 @@ def test_the_soak_loads_every_device_and_flags_override_it():
 
 def test_a_users_words_stay_words_in_the_batch_script(tmp_path):
     command = ("python", "a b.py", "$(touch gotcha)", "; touch gotcha")
-    pair = SlurmPair({Role.REFERENCE: "a", Role.SUSPECT: "b"}, Job(duration="2h"), tmp_path / "run", command)
+    pair = SlurmJob({"a": Role.REFERENCE, "b": Role.SUSPECT}, Job(duration="2h"), tmp_path / "run", command)
     srun = 'srun() { printf "%s\\n" "$@"; return 11; }\n'
     done = subprocess.run(["bash", "-c", srun + pair.script("a")], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 11 and set(command) <= set(done.stdout.splitlines()) and not list(tmp_path.iterdir())

@@ -17,7 +17,7 @@ MODES = ("lockstep", "param-sync", "drift")
 @pytest.fixture
 def prometheus(tmp_path):
     """The shipped configuration, but for its targets and its pace."""
-    address, targets = free_address(), {mode: free_address() for mode in MODES}
+    address, targets = free_address(), {mode: free_address() for mode in (*MODES, "sweep")}
     config = (ROOT / "deploy/prometheus/prometheus.yml").read_text().replace("15s", "1s")
     config = config.replace('["coordinator:9411"]', json.dumps(list(targets.values())))
     (tmp_path / "prometheus.yml").write_text(config.replace("alerts.yml", f"{ROOT}/deploy/prometheus/alerts.yml"))
@@ -43,17 +43,36 @@ def prometheus(tmp_path):
 
 def test_the_alert_fires_and_every_dashboard_query_answers(prometheus, cluster, tmp_path):
     query, targets = prometheus
+    swept = (*QUICK, "--rounds", "2", "--linger", "5m", *inject("site=head,step=1,node=a"), "--nodes", "a,b")
+    cluster.start(
+        "sweep",
+        "sweep",
+        *swept,
+        "--listen",
+        cluster.address,
+        "--http",
+        targets.pop("sweep"),
+        "--out",
+        tmp_path / "sweep",
+    )
+    for host in "ab":
+        cluster.start(host, "worker", "--coordinator", cluster.address, "--host", host)
     for mode, http in targets.items():
         length = ("--duration", "5m") if mode == "lockstep" else ("--steps", "3", "--linger", "5m")
         job = (*QUICK, "--tp", "2", "--mode", mode, *length, *inject(FAULT), "--textfile", tmp_path / f"{mode}.prom")
         cluster.start(mode, "run", *job, "--http", http, "--out", tmp_path / mode)
-    wait_until(lambda: query("count(pairing_running == 0) == 2 and max(increase(pairing_steps_total[1m])) > 9"), 200)
+    wait_until(lambda: query("count(pairing_running == 0) == 3 and max(increase(pairing_steps_total[1m])) > 9"), 200)
     assert wait_until(lambda: query('ALERTS{alertname="PairingFaultyNode", pair="lockstep", injected="true"}'))
     assert query('ALERTS{alertname="PairingMismatch", alertstate="firing", pair="lockstep"}')
 
-    answers = {}
+    assert wait_until(lambda: query('ALERTS{alertname="PairingSweptNodeFaulty", Hostname="a", injected="true"}'))
+
+    answers, usual = {}, "lockstep"
     for panel in json.loads((ROOT / "deploy/grafana/dashboards/pairing.json").read_text())["panels"]:
-        pair = {"Gradient noise-to-signal": "param-sync", "Parameter drift": "drift"}.get(panel["title"], "lockstep")
+        if panel["type"] == "row":
+            usual = "sweep"
+            continue
+        pair = {"Gradient noise-to-signal": "param-sync", "Parameter drift": "drift"}.get(panel["title"], usual)
         (expression,) = (target["expr"] for target in panel["targets"])
         for name, value in {
             "pair": pair,
@@ -79,6 +98,9 @@ def test_the_alert_fires_and_every_dashboard_query_answers(prometheus, cluster, 
     assert answers["Parameter drift"][()] == pytest.approx(
         json.loads((tmp_path / "drift/result.json").read_text())["drift"]
     )
+
+    assert answers["Nodes by verdict"] == {("faulty",): 1, ("match",): 1}
+    assert answers["Share of rounds that differ"]["a",] == 0.5
 
     live = pairing("status", f"http://{targets['lockstep']}")
     assert live.code == 11 and "Running" in live.stdout

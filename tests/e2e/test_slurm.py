@@ -19,8 +19,9 @@ def free_port():
 
 @pytest.fixture
 def slurm(request, monkeypatch):
-    """Debian's Slurm, with the nodes `good` and `flagged` on this machine. Its parameter gives them GPUs."""
+    """Debian's Slurm on this machine, with the nodes `good` and `flagged`. Its parameter gives nodes and their GPUs."""
     gpus = getattr(request, "param", {})
+    names, gpus = list(gpus or ("good", "flagged")), {node: count for node, count in gpus.items() if count}
     munged, slurmctld, slurmd = map(program, ("munged", "slurmctld", "slurmd"))
     if os.geteuid():
         pytest.skip("slurmd needs root")
@@ -32,7 +33,7 @@ def slurm(request, monkeypatch):
         nodes = "".join(
             f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=2"
             + (f" Gres=gpu:fake:{gpus[node]}\n" if gpus else "\n")
-            for node in ("good", "flagged")
+            for node in names
         )
         for number in range(max(gpus.values(), default=0)):
             os.mknod(home / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
@@ -53,10 +54,8 @@ def slurm(request, monkeypatch):
         ]
         try:
             wait_until((home / "munge").exists)
-            daemons += map(
-                subprocess.Popen, ([slurmctld, "-D"], *([slurmd, "-D", "-N", n] for n in ("good", "flagged")))
-            )
-            wait_until(lambda: output("sinfo", "--noheader", "--format=%D %T") == "2 idle")
+            daemons += map(subprocess.Popen, ([slurmctld, "-D"], *([slurmd, "-D", "-N", n] for n in names)))
+            wait_until(lambda: output("sinfo", "--noheader", "--format=%D %T") == f"{len(names)} idle")
             yield
         finally:
             for daemon in reversed(daemons):
@@ -107,3 +106,33 @@ torch.nn.ReLU()(torch.ones(2))"""
         assert refused.code == 2 and "--device cpu" in refused.stderr
     smaller = launch("smaller", suspect="good", reference="flagged")
     assert smaller.code == 2 and "has the GRES gpu:2, which cannot test all of the suspect's gpu:3" in smaller.stderr
+
+
+@pytest.mark.parametrize("slurm", [{f"node-0{number}": 0 for number in range(1, 6)}], indirect=True)
+def test_a_host_list_is_swept(slurm, tmp_path):
+    job = (
+        *QUICK,
+        "--model",
+        "tiny",
+        "--dp",
+        "1",
+        "--rounds",
+        "3",
+        *inject("site=layers.1.mlp,step=3,bit=14,node=node-03"),
+    )
+    launch = ("launch", "slurm", "--port", free_port(), *job, "--out", tmp_path / "run", "--json", "--nodes")
+    subprocess.run(["scontrol", "update", "NodeName=node-05", "State=DRAIN", "Reason=fan"], check=True)
+    for nodes, why in {
+        "node-[01-05]": "node-05 is IDLE+DRAIN",
+        "node-[01-06]": "node-06",
+        "n[1-99999999]": "limit",
+    }.items():
+        assert (refused := pairing(*launch, nodes)).code == 2 and why in refused.stderr
+    run = pairing(*launch, "node-[01-03,04]")
+    assert run.code == 11, run.stderr + (tmp_path / "run.slurm.log").read_text()
+    result = json.loads(run.stdout)
+    assert [(each["host"], each["verdict"]) for each in result["nodes"]] == [
+        ("node-03", "faulty"),
+        *((f"node-0{n}", "match") for n in (1, 2, 4)),
+    ]
+    assert "float32, bfloat16, float16" in result["rounds_covered"]

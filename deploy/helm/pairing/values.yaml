@@ -2,6 +2,11 @@
 suspect: ""
 reference: ""
 
+# In place of those two, a sweep: of these nodes, or of all that have these labels when the chart is installed.
+# The coordinator runs on the first.
+nodes: []
+selector: {}
+
 # An image built from the project's Dockerfile.
 image: ""
 imagePullSecrets: []
@@ -10,7 +15,7 @@ imagePullSecrets: []
 gpus: 8
 gpuResource: nvidia.com/gpu
 
-# Options for `pairing coordinator`, over --preset soak. For example: ["--duration", "8h"]
+# Options for `pairing coordinator` or `pairing sweep`, over --preset soak. For example: ["--duration", "8h"]
 args: []
 # Keeps the metrics up after the end, for a last scrape.
 linger: 1m

@@ -14,9 +14,9 @@ from pairing.config.job import Job
 from pairing.config.network import ServerOptions
 from pairing.config.options import parse_duration
 from pairing.coordinator.router import Connection, PeerId, Refusal, Router
-from pairing.coordinator.runs import TICK_SECONDS, Check, PairedRun, Stops, is_to_be_marked
+from pairing.coordinator.runs import TICK_SECONDS, Check, PairedRun, Stops, last_message
 from pairing.coordinator.supervisor import capacity_in
-from pairing.errors import USAGE_EXIT_CODE, Failure, UsageError
+from pairing.errors import Failure, UsageError
 from pairing.fleet.sweep.jobs import job_for, job_of_pairing, rounds_to_pair, with_faults_of
 from pairing.fleet.sweep.nodes import NodeRouter, NodeWatchdog
 from pairing.fleet.sweep.pairings import next_pairings, outcome_of
@@ -26,7 +26,6 @@ from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.report.result import result_json
 from pairing.report.status import Liveness
-from pairing.report.summary import headline_of
 from pairing.store import events
 from pairing.store.folder import Journal, RunFolder
 from pairing.store.sweep import Node, Pairing
@@ -34,7 +33,7 @@ from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.sweep import differences_between, judge_nodes
 
 log = structlog.get_logger()
-_TALLY_SECONDS = 0.5, 30
+_TALLY_SECONDS = 1, 30
 """The counts of rounds are stored after a hundredth of the time so far, within these bounds."""
 
 
@@ -233,13 +232,7 @@ class SweepRun:
     def _tell(self, node: Node, judgement: Judgement) -> None:
         if node not in self._told:
             self._told.add(node)
-            problem, culprit = self._state.usage_problem, judgement.culprit
-            end = pb.End(
-                exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
-                headline=problem or f"{headline_of(self._state, node.title, judgement)}\n{judgement.reason}",
-                is_culprit=bool(culprit and is_to_be_marked(self._state, culprit)),
-            )
-            self._post(node, pb.Message(end=end))
+            self._post(node, last_message(self._state, node.title, judgement, is_about_it=True))
 
     def _post(self, node: Node, message: pb.Message) -> None:
         if connection := self._router.connection_of(node):

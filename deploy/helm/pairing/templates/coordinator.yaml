@@ -1,9 +1,18 @@
-{{- $reference := required "set reference to a healthy node" .Values.reference }}
-{{- if eq (toString $reference) (toString .Values.suspect) }}{{ fail "suspect and reference must be different nodes" }}{{ end }}
+{{- $swept := include "pairing.sweptNodes" . }}
+{{- $node := first (splitList "," $swept) }}
+{{- if not $swept }}
+{{- $node = required "set reference to a healthy node, or nodes or selector for a sweep" .Values.reference }}
+{{- if eq (toString $node) (toString .Values.suspect) }}{{ fail "suspect and reference must be different nodes" }}{{ end }}
+{{- end }}
 # This Job's status is the verdict: Complete only for `match`.
-{{ include "pairing.job" (dict "root" . "component" "coordinator" "node" $reference) }}
+{{ include "pairing.job" (dict "root" . "component" "coordinator" "node" $node) }}
           args:
+            {{- if $swept }}
+            - sweep
+            - {{ printf "--nodes=%s" $swept | quote }}
+            {{- else }}
             - coordinator
+            {{- end }}
             - "--listen=0.0.0.0:7411"
             - "--http=0.0.0.0:9411"
             - --name={{ .Release.Name }}

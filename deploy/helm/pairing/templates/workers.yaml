@@ -1,10 +1,20 @@
+{{- $swept := include "pairing.sweptNodes" . }}
+{{- $workers := dict }}
+{{- if $swept }}
+{{- range $number, $node := splitList "," $swept }}{{ $_ := set $workers (printf "node-%d" $number) $node }}{{ end }}
+{{- else }}
 {{- range $role := list "reference" "suspect" }}
-{{- $node := required (printf "set %s to a node's name" $role) (index $.Values $role) }}
+{{- $_ := set $workers $role (required (printf "set %s to a node's name" $role) (index $.Values $role)) }}
+{{- end }}
+{{- end }}
+{{- range $component, $node := $workers }}
 ---
-{{ include "pairing.job" (dict "root" $ "component" $role "node" $node) }}
+{{ include "pairing.job" (dict "root" $ "component" $component "node" $node) }}
           args:
             - worker
-            - --role={{ $role }}
+            {{- if not $swept }}
+            - --role={{ $component }}
+            {{- end }}
             - {{ printf "--host=%v" $node | quote }}
             - --coordinator={{ $.Release.Name }}-coordinator:7411
           {{- with $.Values.gpus }}

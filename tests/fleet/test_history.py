@@ -1,0 +1,101 @@
+import csv
+import json
+import shutil
+
+import pytest
+
+from pairing.cli.main import dispatch
+from pairing.config.job import Job
+from pairing.probe.keys import Role
+from pairing.store.events import Device, Ended, Started
+from pairing.store.folder import RunFolder
+from tests.support.events import attempts, changed, handshake, mismatch, step
+from tests.support.programs import ROOT
+from tests.support.sweeps import Swept, convicting
+
+DAY = 86400
+FAULT = [step(1), mismatch(2), *attempts(2, "aa", "ba"), step(2, mismatched=[(1, "forward", "mlp", 1, 1, 1)])]
+
+
+def store(path, day, events, job=None):
+    folder, (started, *rest) = RunFolder.create(path), events
+    for event in (started.model_copy(update={"time": day * DAY, "job": job or started.job}), *rest):
+        folder.append(event)
+
+
+def on(host, **device):
+    return changed(handshake(host=host), Role.SUSPECT, 1, device=Device(kind="cuda", id="GPU-x", **device))
+
+
+@pytest.fixture
+def history(tmp_path, capsys):
+    def run(*flags, path=tmp_path):
+        assert dispatch(["history", str(path), *flags]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def by_name(history, **where):
+    return {each["device"]: each for each in json.loads(history("--json", **where))["devices"]}
+
+
+def test_a_gpu_keeps_its_conviction_across_hosts_and_later_matches_and_drills_do_not_count(tmp_path, history):
+    store(tmp_path / "a/1", 1, [*on("n1"), *FAULT, Ended()])
+    store(tmp_path / "b/2", 2, [*on("=n2", serial="S1"), step(1), step(2), step(3), Ended()])
+    store(tmp_path / "drill", 3, [*on("n1"), *FAULT, Ended()], Job(tp=2, inject=["site=x"]))
+    shutil.copytree(tmp_path / "a/1", tmp_path / "copy")
+    gpu, *others = by_name(history).values()
+    assert (gpu["device"], gpu["uuid"], gpu["standing"], gpu["hosts"]) == (
+        "S1",
+        "GPU-x",
+        "faulty, seen once",
+        ["n1", "=n2"],
+    )
+    assert [(each["date"][:10], each["verdict"], each["error_rate"]) for each in gpu["runs"]] == [
+        ("1970-01-02", "faulty", 0.5),
+        ("1970-01-03", "match", 0),
+    ]
+    assert gpu["compared"] == {"steps": 5} and not any(each["verdict"] == "faulty" for each in others)
+    assert [row["host"] for row in csv.DictReader(history("--csv").splitlines()) if row["device"] == "S1"] == [
+        "n1",
+        "'=n2",
+    ]
+    assert history().splitlines()[1].split()[:4] == ["S1", "faulty,", "seen", "once"]
+
+    store(tmp_path / "again", 4, [*on("n3"), *FAULT, Ended()])
+    assert by_name(history)["S1"]["standing"] == "faulty"
+
+
+def test_a_fault_that_only_a_host_is_known_for_convicts_none_of_its_gpus(tmp_path, history):
+    store(
+        tmp_path / "run", 1, [*handshake(), mismatch(1, rank=0), mismatch(1), *attempts(1, "aa", "ba", (0, 1)), step(1)]
+    )
+    assert {each["verdict"] for name, each in by_name(history).items() if "flagged" in name} == {"on-faulty-host"}
+
+
+def test_a_sweep_counts_once_with_its_pairings(tmp_path, history):
+    (swept := Swept({"a": "oxx", "b": "ooo", "c": "ooo"})).pair(convicting("a", steady_in=2))
+    store(tmp_path / "sweep", 1, swept.events)
+    store(tmp_path / "sweep/pairings/1", 2, [*handshake(), *FAULT])
+    found = {name: (each["verdict"], each["runs"][0]["wrong"]) for name, each in by_name(history).items()}
+    assert found == {"GPU-a": ("faulty", 2), "GPU-b": ("match", 0), "GPU-c": ("match", 0)}
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff\n", b"{}\n", None, "a node that it has not"])
+def test_a_damaged_folder_is_named_and_the_rest_is_read(tmp_path, history, content):
+    store(tmp_path / "whole", 1, [*handshake(), step(1), Ended()])
+    (broken := tmp_path / "broken/logs").mkdir(parents=True)
+    if isinstance(content, str):
+        content = (
+            Started(job=Job(), kind="sweep", nodes=["a"]).model_dump_json() + '\n{"event":"node-ended","node":5}\n'
+        ).encode()
+    (broken.parent / ("result.json" if content is None else "events.jsonl")).write_bytes(content or b"")
+    found = json.loads(history("--json"))
+    assert len(found["devices"]) == 4 and [str(broken.parent) in each for each in found["damaged"]] == [True]
+
+
+def test_released_folders_are_read_and_a_cpu_goes_by_its_host(history):
+    found = json.loads(history("--json", path=ROOT / "tests/stored/format-1"))
+    assert found["devices"] and not found["damaged"] and found["drills"]
+    assert all(each["kind"] == "cpu" and each["hosts"] == [each["device"]] for each in found["devices"])
