@@ -45,7 +45,7 @@ def _matmul(name: str, left: Tensor, right: Tensor, scale: float) -> Tensor:
     if name == "int8":
         return torch._int_mm(*((each * 40).clamp(-127, 127).to(torch.int8) for each in (left, right)))
     left, right = (each.to(torch.float8_e4m3fn) for each in (left, right))
-    factor = torch.full((), scale, device=left.device)
+    factor = torch.full((), scale, dtype=torch.float32, device=left.device)
     return torch._scaled_mm(left, right, factor, factor, out_dtype=torch.float32)
 
 

@@ -41,3 +41,13 @@ def test_drift_places_a_one_bit_fault(job, tmp_path):
     run = pairing("run", *job, "--mode", "drift", *ONE_BIT, out=tmp_path)
     assert_placed_and_blamed(run)
     assert run.result["drift"] > 0
+
+
+@pytest.mark.skipif(NUM_GPUS < 3, reason="needs three GPUs, or the stand-in")
+def test_the_gpus_of_one_host_vote_and_the_bad_one_is_named(model, tmp_path):
+    job = ("--model", model, "--init", "random", "--seq-len", "8", "--rounds", "4", "--mode", "param-sync", *BRIEF)
+    fault = inject("site=layers.0.mlp,step=4,bit=6,node=1")
+    run = pairing("sweep", *job, *fault, out=tmp_path, env={"CUDA_VISIBLE_DEVICES": "0,1,2"})
+    bad, *others = run.result["nodes"]
+    assert (run.code, bad["name"], [each["verdict"] for each in others]) == (11, "GPU 1", ["match"] * 2), run.stdout
+    assert [bad["culprit"]["device"]] == bad["devices"] != others[0]["devices"]
