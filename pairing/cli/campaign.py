@@ -31,7 +31,7 @@ def campaign(
     from pairing.cli import terminal
     from pairing.experiments.campaign import prepare, run_campaign
     from pairing.experiments.plan import read_campaign
-    from pairing.experiments.report import as_cells, write_report
+    from pairing.experiments.report import answer_of, as_cells, detector_table, write_report
     from pairing.report.summary import as_table
     from pairing.store.folder import fresh_path
     from pairing.verdict.judgement import EXIT_CODES, Verdict
@@ -56,6 +56,12 @@ def campaign(
         plain = json.loads(json.dumps({"injected": True} | shown), parse_constant=lambda _: sys.float_info.max)
         print(json.dumps(plain, indent=2))
     else:
-        print(*("\n".join(as_table(as_cells(table))) for table in shown.values()), sep="\n\n")
+        (best, merits, aside), detectors = answer_of(tables), detector_table(tables)
+        print(f"Best detector: {best}; {merits}. {aside}".rstrip(), end="\n\n")
+        print(
+            *as_table([detectors.header, *(list(map(str, row)) for row in detectors.rows)]), detectors.caption, sep="\n"
+        )
+        for name in ("totals", "stability"):
+            print("", *as_table(as_cells(shown[name])), sep="\n")
         print(f"\nEvery fault was injected. Report: {folder / 'report.html'}")
     return 0

@@ -78,11 +78,12 @@ def report(
     from pairing.report.ocp import ocp_output
     from pairing.report.page import report_page
     from pairing.report.status import read_run
+    from pairing.report.view import view_of
     from pairing.store.folder import RunFolder
 
     folder, (state, liveness) = RunFolder(run_dir), read_run(run_dir)
     with file_errors(str(run_dir)):
-        folder.write("report.html", report_page(state, liveness).encode())
+        folder.write("report.html", report_page(view_of(state, liveness, run_dir.resolve())).encode())
         print(run_dir / "report.html")
         if (bundle or with_inputs) and not state.sweep:
             print(write_bundle(folder, state, liveness, with_inputs=with_inputs))

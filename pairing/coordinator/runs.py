@@ -11,7 +11,7 @@ from pairing.coordinator.router import Router
 from pairing.coordinator.supervisor import WorkerSupervisor
 from pairing.errors import USAGE_EXIT_CODE
 from pairing.protocol import pairing_pb2 as pb
-from pairing.report.status import Liveness
+from pairing.report.liveness import Liveness
 from pairing.report.summary import headline_of
 from pairing.store.events import Failed
 from pairing.store.folder import Journal
@@ -46,7 +46,7 @@ def last_message(
     problem, culprit = state.usage_problem, judgement.culprit
     end = pb.End(
         exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
-        headline=problem or f"{headline_of(state, host, judgement)}\n{judgement.reason}",
+        headline=problem or f"{headline_of(state, host, judgement.verdict, judgement.action)}\n{judgement.reason}",
         restart=restart,
         is_culprit=bool(is_about_it and culprit and not (state.injected or (culprit.seen_once and state.is_script))),
     )

@@ -20,6 +20,7 @@ from pairing.coordinator.resuming import can_restart, resume
 from pairing.coordinator.runs import TICK_SECONDS, Check, PairedRun, Run, Stops
 from pairing.coordinator.service import Service
 from pairing.errors import UsageError
+from pairing.report.liveness import REFRESH_SECONDS, Liveness, keep_liveness
 from pairing.report.metrics import RunCollector
 from pairing.report.result import result_json
 from pairing.store.events import Started
@@ -85,7 +86,12 @@ class Coordinator:
             journal = Journal(RunFolder.create(self.out), self.started, result_json)
         state, path = journal.state, journal.folder.path
         run = self.begin(journal) if self.begin else PairedRun(journal, server, trace)
-        service.router_for, liveness, registry = run.router_for, run.liveness, CollectorRegistry()
+        service.router_for, registry = run.router_for, CollectorRegistry()
+
+        def liveness() -> Liveness:
+            will_restart = bool(state.ended) and server.restarts > 0 and can_restart(state) and not signals
+            return replace(run.liveness(), is_restarting=will_restart)
+
         registry.register(RunCollector(state, liveness, server.name or path.resolve().name))
         site = web.Site(journal, liveness, registry, self.token if server.http_token else "")
 
@@ -93,13 +99,15 @@ class Coordinator:
             await service.server.start()
             stack.push_async_callback(service.stop)
             stack.push_async_callback((await site.serve(listener)).cleanup)
+            stack.callback(asyncio.create_task(_keep_storing(journal, liveness)).cancel)
             if server.textfile:
                 stack.callback(asyncio.create_task(_keep_writing(server.textfile, registry)).cancel)
             log.info("listening", page=f"http://{http.for_others()}/", grpc=str(address), out=str(path))
             with ExitStack() as entered:
                 checks = [entered.enter_context(context(journal, address)) for context in contexts]
                 await run.supervise(signals, list(filter(None, checks)))
-                restart = server.restarts > 0 and can_restart(state) and not signals
+                restart = liveness().is_restarting
+                keep_liveness(journal.folder, liveness() if restart else None)
                 await run.shut_down(restart)
             if not restart:
                 await self._linger(state, site, signals)
@@ -110,6 +118,7 @@ class Coordinator:
 
     async def _linger(self, state: RunState, site: web.Site, signals: Stops) -> None:
         """Lets Prometheus, and a page that is open, fetch the last values."""
+        await site.tell_the_end()
         seconds = _PAGE_SECONDS if time.monotonic() - site.last_viewed < _PAGE_SECONDS else 0
         if self.server.linger and not signals:
             log.info("ended; still serving", verdict=judge(state).verdict, linger=self.server.linger)
@@ -117,6 +126,12 @@ class Coordinator:
         deadline, num_signals = time.monotonic() + seconds, len(signals)
         while time.monotonic() < deadline and len(signals) == num_signals:
             await asyncio.sleep(TICK_SECONDS)
+
+
+async def _keep_storing(journal: Journal, liveness: Callable[[], Liveness]) -> None:
+    while not journal.state.ended:
+        keep_liveness(journal.folder, liveness())
+        await asyncio.sleep(REFRESH_SECONDS)
 
 
 async def _keep_writing(textfile: Path, registry: CollectorRegistry) -> None:

@@ -9,7 +9,7 @@ from pairing.coordinator.router import Connection, Router
 from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.protocol.wire import HEARTBEAT_SECONDS
-from pairing.report.status import Liveness
+from pairing.report.liveness import Liveness
 from pairing.store.events import Failed
 from pairing.store.state import RunState
 
@@ -48,12 +48,22 @@ class Watchdog:
     def liveness(self) -> Liveness:
         """What the page shows, long before the run is given up."""
         usual = self._state.training.latest_step_seconds
-        trouble = None if self._state.ended else self._silent() or self._stuck(max(5 * HEARTBEAT_SECONDS, 3 * usual))
+        limit = max(5 * HEARTBEAT_SECONDS, 3 * usual)
+        trouble = None if self._state.ended else self._silent() or self._not_back() or self._stuck(limit)
         nodes: dict[str, str] = {role: self._doing(role) for role in self._state.kind.roles}
         if not trouble:
             return Liveness(is_alive=True, nodes=nodes)
         who = f"The {trouble.role}" + ("" if trouble.rank is None else f"'s rank {trouble.rank}")
         return Liveness(True, f"{who} {trouble.detail}.", nodes | {trouble.role: "stalled"})
+
+    def _not_back(self) -> Failed | None:
+        """After a restart, a side that is missing was there before. The one that had stalled is named first."""
+        missing, stopped_by = self._router.missing_roles(), self._state.interruptions[-1:]
+        for role in (
+            [each.role for each in stopped_by if each and each.role in missing] or missing if stopped_by else ()
+        ):
+            return Failed(failure=Failure.STALLED, role=role, detail="has not joined again since the run resumed")
+        return None
 
     def _doing(self, role: Role) -> str:
         if role in self._router.missing_roles():

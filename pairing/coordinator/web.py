@@ -1,5 +1,6 @@
 """The coordinator's read-only HTTP side: the live page, its data, and the metrics."""
 
+import asyncio
 import hmac
 import socket
 import time
@@ -12,9 +13,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from pairing.config.network import Address
 from pairing.errors import file_errors
-from pairing.probe.keys import Phase
+from pairing.report.liveness import Liveness
 from pairing.report.page import live_page, plotly_script, report_page
-from pairing.report.status import Liveness, Status, read_run
+from pairing.report.status import Status, read_run
 from pairing.report.view import view_of
 from pairing.store.folder import Journal
 
@@ -32,15 +33,23 @@ class Site:
     ) -> None:
         """With a `token`, every route but /healthz needs it, as a bearer token or as a password."""
         self._state, self._liveness, self._registry, self._token = journal.state, liveness, registry, token
-        self._folder = journal.folder.path
+        self._folder, self._has_ended = journal.folder.path.resolve(), asyncio.Event()
         self.last_viewed = -float("inf")
 
     async def serve(self, listener: socket.socket) -> web.AppRunner:
         app = web.Application(middlewares=[self._guard])
-        routes = {"/": self._page, "/plotly.js": self._plotly, "/view": self._view, "/status": self._status}
-        routes |= {"/metrics": self._metrics, "/healthz": self._health, "/pairings/{number}/report.html": self._pairing}
+        routes: dict[str, Handler] = {
+            "/": self._page,
+            "/plotly.js": self._plotly,
+            "/view": self._view,
+            "/last-view": self._last_view,
+            "/pairings/{number}/report.html": self._pairing,
+            "/status": self._status,
+            "/metrics": self._metrics,
+            "/healthz": self._health,
+        }
         app.add_routes(web.get(path, handler) for path, handler in routes.items())
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
         await runner.setup()
         await web.SockSite(runner, listener).start()
         return runner
@@ -62,9 +71,8 @@ class Site:
     async def _pairing(self, request: web.Request) -> web.Response:
         for pairing in self._state.sweep.pairings if self._state.sweep else ():
             if str(pairing.number) == request.match_info["number"]:
-                return web.Response(
-                    text=report_page(*read_run(self._folder / pairing.folder)), content_type="text/html"
-                )
+                folder = self._folder / pairing.folder
+                return web.Response(text=report_page(view_of(*read_run(folder), folder)), content_type="text/html")
         raise web.HTTPNotFound
 
     async def _plotly(self, _: web.Request) -> web.Response:
@@ -72,14 +80,18 @@ class Site:
             text=plotly_script(), content_type="text/javascript", headers={"Cache-Control": "max-age=3600"}
         )
 
-    async def _view(self, request: web.Request) -> web.Response:
-        try:
-            rank, phase = request.query.get("rank"), request.query.get("phase")
-            filters = int(rank) if rank else None, Phase(phase) if phase else None
-        except ValueError:
-            raise web.HTTPBadRequest(text=f"rank is a number, and phase one of {', '.join(Phase)}\n") from None
+    async def _view(self, _: web.Request) -> web.Response:
         self.last_viewed = time.monotonic()
-        return web.json_response(view_of(self._state, self._liveness(), *filters))
+        return web.json_response(view_of(self._state, self._liveness(), self._folder))
+
+    async def _last_view(self, _: web.Request) -> web.Response:
+        """A tab in the background may not poll for a minute, so it also keeps this request open."""
+        await self._has_ended.wait()
+        return web.json_response(view_of(self._state, self._liveness(), self._folder))
+
+    async def tell_the_end(self) -> None:
+        self._has_ended.set()
+        await asyncio.sleep(0)
 
     async def _status(self, _: web.Request) -> web.Response:
         return web.json_response(text=Status.of(self._state, self._liveness()).model_dump_json())

@@ -54,7 +54,7 @@ def _high(values: list[float]) -> float:
 
 class CampaignTables:
     def __init__(self, campaign: Campaign, rows: list[Row]) -> None:
-        self._campaign = campaign
+        self.campaign = campaign
         self._other = {(row["arm"], row["number"]): row for row in rows if isinstance(row["number"], str)}
         self._arms: dict[str, dict[int, Row]] = defaultdict(dict)
         for row in rows:
@@ -74,7 +74,7 @@ class CampaignTables:
     def detectors(self) -> list[Row]:
         """Recall is over the faults that changed the unguarded run's weights."""
         table = []
-        for name in (LOCKSTEP, *self._campaign.guards):
+        for name in (LOCKSTEP, *self.campaign.guards):
             arm, is_lockstep = UNGUARDED if name == LOCKSTEP else name, name == LOCKSTEP
             rows = [self._arms[arm][number] for number in self._harmful]
             delays = [delay for row in rows if (delay := self._delay(row)) is not None]
@@ -139,7 +139,7 @@ class CampaignTables:
             "found_at_the_next_probe": sum(map(_is_next_probe, seen)),
             "failures": len(failures),
             "failures_shown_by_the_next_loss": sum(max(_excess(row)[:2]) > _SPIKE for row in failures),
-            "clean_steps": self._campaign.clean_steps,
+            "clean_steps": self.campaign.clean_steps,
         }
 
     @staticmethod

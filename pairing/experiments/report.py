@@ -1,71 +1,118 @@
-"""Writes a campaign's tables as CSV, and as one HTML file with plots."""
+"""A campaign's answer: which detector is best, and at what cost. As text, as the page, and as CSV."""
 
 import csv
-from html import escape
+import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import plotly.graph_objects as go
-
-from pairing.experiments.findings import OUTCOMES, CampaignTables, Row
+from pairing.experiments.findings import CAMPAIGN_FILE, OUTCOMES, CampaignTables, Row
+from pairing.experiments.plan import LOCKSTEP
 from pairing.report.exports import inert
+from pairing.report.page import report_page
+from pairing.report.panels import Table
 
-_COLOURS = ("#c9ced6", "#5cb3f0", "#f08a24", "#6b0f1a")
-_STYLE = (
-    "body{font:14px system-ui;max-width:1100px;margin:auto;padding:16px}td,th{padding:3px 12px 3px 0;text-align:left}"
+_NEEDS = {LOCKSTEP: "a second node", "shadow-replica": "a spare replica's devices"}
+_ON_DETECTORS = (
+    "Caught is the share of the faults that changed the weights. Slower is the extra time of a step; for lock-step, "
+    "that of its digests alone. The loss gap is to the fault-free run's, at its 90th percentile."
 )
 
 
+def _cell(value: object) -> str:
+    return "–" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
 def as_cells(table: list[Row]) -> list[tuple[str, ...]]:
-    def cell(value: object) -> str:
-        return "–" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
-
-    return [tuple(name.replace("_", " ") for name in table[0]), *(tuple(map(cell, row.values())) for row in table)]
+    return [tuple(name.replace("_", " ") for name in table[0]), *(tuple(map(_cell, row.values())) for row in table)]
 
 
-def _html(table: list[Row]) -> str:
-    tags = ["th", *["td"] * len(table)]
-    rows = (
-        "".join(f"<{tag}>{escape(each)}</{tag}>" for each in row)
-        for tag, row in zip(tags, as_cells(table), strict=True)
-    )
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+def _best_first(tables: CampaignTables) -> list[Row]:
+    return sorted(tables.detectors(), key=lambda row: (-row["recall"], row["false_alarms"], row["overhead"]))
 
 
-def _outcomes(table: list[Row], label: str) -> list[Any]:
-    names = [escape(row[label]) for row in table]
-    return [
-        go.Bar(y=names, x=[row[outcome] for row in table], name=outcome, orientation="h", marker_color=colour)
-        for outcome, colour in zip(OUTCOMES, _COLOURS, strict=True)
+def _merits(row: Row) -> str:
+    needs = f", and it needs {_NEEDS[row['detector']]}" if row["detector"] in _NEEDS else ""
+    return f"caught {row['recall']:.0%} of the harmful faults; a step takes {row['overhead']:+.0%} time{needs}"
+
+
+def answer_of(tables: CampaignTables) -> tuple[str, str, str]:
+    """The best detector, its merits, and a sentence on the best that needs no more hardware."""
+    best, *others = _best_first(tables)
+    if not tables.totals()["changed_the_weights"]:
+        return "not known", "no fault changed the weights, so there was none to catch", ""
+    alone = next((row for row in others if row["detector"] not in _NEEDS), None) if best["detector"] in _NEEDS else None
+    aside = f"With no more hardware, the best is {alone['detector']}: it {_merits(alone)}." if alone else ""
+    return best["detector"], f"it {_merits(best)}", aside
+
+
+def detector_table(tables: CampaignTables) -> Table:
+    header = ("Detector", "Caught (95% interval)", "Slower", "Needs", "False alarms", "Healthy ranks accused")
+    rest = {
+        "steps_to_detection": "Steps to detect",
+        "loss_gap_p90": "Loss gap",
+        "spikes_or_failures": "Spikes or failures",
+    }
+    rows = [
+        (
+            row["detector"],
+            f"{row['recall']:.0%} ({row['recall_low']:.0%} to {row['recall_high']:.0%})",
+            f"{row['overhead']:+.0%}",
+            _NEEDS.get(row["detector"], "nothing"),
+            *(_cell(row[name]) for name in ("false_alarms", "healthy_ranks_accused", *rest)),
+        )
+        for row in _best_first(tables)
     ]
+    return Table("detectors", "Detectors, the best first", rows, (*header, *rest.values()), _ON_DETECTORS)
 
 
-def _plot(traces: list[Any], axis: str, with_library: bool = False) -> str:
-    layout = {"barmode": "stack", "template": "plotly_white", "margin": {"t": 10, "b": 40}, "xaxis_title": axis}
-    figure = go.Figure(traces).update_layout(layout, yaxis_type="category", height=130 + 26 * len(traces[0].y))
-    return str(figure.to_html(full_html=False, include_plotlyjs=with_library, config={"displayModeBar": False}))
+def _bars(name: str, title: str, caption: str, table: list[Row], label: str) -> dict[str, Any]:
+    series = {outcome: [row[outcome] for row in table] for outcome in OUTCOMES}
+    names = [row[label] for row in table]
+    return {
+        "id": f"by-{name}",
+        "title": title,
+        "caption": caption,
+        "x": "faults",
+        "y": name,
+        "names": names,
+        "series": series,
+    }
+
+
+def _view_of(folder: Path, tables: CampaignTables) -> dict[str, Any]:
+    (best, merits, aside), (header, *rows) = answer_of(tables), as_cells(tables.stability())
+    vulnerability, caption = tables.vulnerability(), "What each fault did to training, with no guard."
+    bars = [
+        _bars(by, f"Outcomes by {by}", caption, [row for row in vulnerability if row["by"] == by], "value")
+        for by in ("site", "phase", "bit", "elements")
+    ]
+    on_sam = "The same faults, with and without sharpness-aware minimisation (SAM)."
+    bars.append(_bars("training", "Outcomes with SAM", on_sam, tables.stability(), "training"))
+    totals = Table("facts", "Details", list(zip(*as_cells([tables.totals()]), strict=True)))
+    run = {
+        "name": f"Fault-injection campaign on the model {tables.campaign.job.model}",
+        "folder": str(folder.resolve()),
+    }
+    return {
+        "time": time.time(),
+        "status": "campaign",
+        "host": best,
+        "action": merits,
+        "reason": aside,
+        "run": run | {"started": (folder / CAMPAIGN_FILE).stat().st_mtime},
+        "injected": True,
+        "warnings": [],
+        "answer": [asdict(detector_table(tables))],
+        "tiles": [],
+        "bars": bars,
+        "tables": [asdict(Table("stability", "Stability", rows, header, on_sam)), asdict(totals)],
+    }
 
 
 def write_report(folder: Path, tables: CampaignTables) -> None:
-    detectors, vulnerability, stability = tables.detectors(), tables.vulnerability(), tables.stability()
-    files = {"trials": tables.trials(), "detectors": detectors, "vulnerability": vulnerability, "stability": stability}
-    for name, table in files.items():
+    for name in ("trials", "detectors", "vulnerability", "stability"):
+        table = getattr(tables, name)()
         with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([table[0], *(map(inert, row.values()) for row in table)])
-
-    errors = {
-        "array": [row["recall_high"] - row["recall"] for row in detectors],
-        "arrayminus": [row["recall"] - row["recall_low"] for row in detectors],
-    }
-    names, recalls = ([row[column] for row in detectors] for column in ("detector", "recall"))
-    recall = go.Bar(y=names, x=recalls, error_x=errors, orientation="h")
-    parts = ["<h1>Fault-injection campaign</h1><p>Every fault here was injected.</p>", _html([tables.totals()])]
-    parts += ["<h2>Detectors</h2>", _plot([recall], "recall, with its 95% interval", with_library=True)]
-    parts.append(_html(detectors))
-    for by in ("site", "phase", "bit", "elements"):
-        rows = [row for row in vulnerability if row["by"] == by]
-        parts += [f"<h2>Unguarded outcomes by {by}</h2>", _plot(_outcomes(rows, "value"), "faults")]
-    parts += ["<h2>Sharpness-aware minimisation</h2>", _plot(_outcomes(stability, "training"), "faults")]
-    parts.append(_html(stability))
-    head = f'<!doctype html><meta charset="utf-8"><title>Pairing campaign</title><style>{_STYLE}</style>'
-    (folder / "report.html").write_text(head + "".join(parts), encoding="utf-8")
+    (folder / "report.html").write_text(report_page(_view_of(folder, tables)), encoding="utf-8")

@@ -12,10 +12,11 @@ from pairing.attribution.reproducer import TENSOR_FILES
 from pairing.config.options import as_flags
 from pairing.probe.keys import Role
 from pairing.report.attribution import attribution_rows, describe_shapes, leading_attribution
+from pairing.report.liveness import Liveness
 from pairing.report.page import report_page
 from pairing.report.result import result_of
-from pairing.report.status import Liveness
 from pairing.report.summary import as_table, culprit_row, headline, warning_lines
+from pairing.report.view import view_of
 from pairing.store.attribution import Reproducer
 from pairing.store.events import Health, Joined
 from pairing.store.folder import RunFolder
@@ -34,7 +35,8 @@ def write_bundle(folder: RunFolder, state: RunState, liveness: Liveness, *, with
     target = folder.path / "bundle.zip"
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.writestr("README.txt", vendor_summary(state, with_inputs=with_inputs))
-        bundle.writestr("report.html", report_page(state, liveness))
+        view = view_of(state, liveness, Path(folder.path.resolve().name))
+        bundle.writestr("report.html", report_page(view | {"output": ""}))
         bundle.writestr("result.json", json.dumps(result, indent=2))
         for name, kind in (("environments", "joined"), ("health", "health")):
             bundle.writestr(f"{name}.json", json.dumps([each for each in nodes if each["event"] == kind], indent=2))

@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 
 from pairing.compare.tallies import Tally, Total
 from pairing.probe.keys import Phase
-from pairing.report.status import Liveness
+from pairing.report.liveness import Liveness
+from pairing.report.present import present_of
 from pairing.store.events import Alarm
 from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
@@ -43,9 +44,10 @@ class RunCollector(Collector):
         mode = state.job.mode if state.compares else "sweep" if state.sweep else "train"
         run = {(mode, str(bool(state.injected)).lower()): 1}
         yield self._many("run_info", "The run. With injected faults it is a drill.", ("mode", "injected"), run)
-        yield self._one("running", "1 until the run has ended.", not state.ended)
+        now = present_of(state, self._liveness())
+        yield self._one("running", "1 until the run has ended.", not now.is_over)
         yield self._one(
-            "stalled", "1 while a worker is silent, or no rank makes progress.", bool(self._liveness().stalled)
+            "stalled", "1 while a worker is silent, or no rank makes progress.", now.life in ("stalled", "restarting")
         )
         yield self._one("steps_total", "Optimizer steps that all ranks have completed.", training.steps)
         yield self._one("step_seconds_total", "Time spent in those steps.", training.stepping_seconds)

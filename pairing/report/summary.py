@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pairing.compare.mismatch import Mismatch
 from pairing.probe.keys import Role
 from pairing.report.attribution import attribution_rows
 from pairing.report.result import by_site_kind, waiting_share
-from pairing.report.sweep import node_table, sweep_facts
+from pairing.report.sweep import gravest_pairing, node_table, sweep_facts
 from pairing.store.events import Device, Diagnosed
+from pairing.store.findings import BitErrors
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
-from pairing.verdict.judgement import Judgement
+from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import host_of, judge, length_of
 from pairing.verdict.warnings import warnings_of
 
 _ALARMS_SHOWN = 8
+_ON_SITES = "Frequency is the share of elements that were wrong. Severity is their mean relative error, at its worst."
 _OUTCOMES = {
     "corruption": "the replay differed, so it was corruption",
     "repeated": "it repeated, so it was the data or the optimizer, and nobody is accused",
@@ -31,11 +35,11 @@ _OUTCOMES = {
 def headline(state: RunState) -> str:
     """The verdict, the host and the next action."""
     judgement = judge(state)
-    return headline_of(state, host_of(state, judgement), judgement)
+    return headline_of(state, host_of(state, judgement), judgement.verdict, judgement.action)
 
 
-def headline_of(state: RunState, host: str, judgement: Judgement) -> str:
-    line = f"{(judgement.verdict or 'finished').upper()} {host}: {judgement.action}"
+def headline_of(state: RunState, host: str, verdict: Verdict | None, action: str) -> str:
+    line = f"{(verdict or 'finished').upper()} {host}: {action}"
     if state.injected:
         line += " [injected faults: a drill, not evidence about this hardware]"
     return line
@@ -66,10 +70,8 @@ def culprit_row(culprit: Culprit) -> tuple[str, str]:
     return "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}{core}"
 
 
-def _diagnosis(found: Diagnosed, is_elsewhere: bool) -> Iterator[tuple[str, str]]:
-    mismatch, cause = found.mismatch, found.cause
-    if is_elsewhere:
-        yield "also", f"step {mismatch.step}, rank {mismatch.rank}, {mismatch.phase} {mismatch.site}"
+def diagnosis_rows(found: Diagnosed) -> Iterator[tuple[str, str]]:
+    cause = found.cause
     if found.op:
         yield "operator", f"{found.op} at {found.source or 'an unknown line'}"
     elif found.source:
@@ -83,27 +85,56 @@ def _diagnosis(found: Diagnosed, is_elsewhere: bool) -> Iterator[tuple[str, str]
     yield "fix" if cause.confirmed else "to try", cause.fix
 
 
-def _findings(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
-    if judgement.culprit:
-        yield culprit_row(judgement.culprit)
-    yield from attribution_rows(state, judgement.culprit)
-    if state.findings.first and (equal := state.findings.first.mismatch.inputs_equal) is not None:
-        yield "its inputs", "equal" if equal else "already differ"
-    for found in state.findings.diagnoses:
-        yield from _diagnosis(found, is_elsewhere=found.mismatch != state.findings.diagnoses[0].mismatch)
-    if (mismatched := state.findings.mismatched_overall()).tensors:
-        measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
-        yield "mismatched", count(mismatched.tensors, "tensor") + measured
-    if state.findings.bit_errors.elements:
-        yield "values", state.findings.bit_errors.describe()
+def describe_place(mismatch: Mismatch) -> str:
+    return f"step {mismatch.step}, rank {mismatch.rank}, {mismatch.phase} {mismatch.site}"
+
+
+def blame_rows(state: RunState, culprit: Culprit | None) -> Iterator[tuple[str, str]]:
+    """Which device and operator erred, and how that is known."""
+    if culprit:
+        yield culprit_row(culprit)
+    if not state.sweep:
+        yield from attribution_rows(state, culprit)
+    elif (pairing := gravest_pairing(state)) and pairing.ended:
+        yield from pairing.ended.facts
+
+
+def alarm_rows(state: RunState) -> Iterator[tuple[str, str]]:
     if state.job.guard:
         yield "guards", f"{', '.join(state.job.guard)}: {count(len(state.training.alarms), 'alarm')}"
     for alarm in state.training.alarms[-_ALARMS_SHOWN:]:
         rank = "" if alarm.rank is None else f", rank {alarm.rank}"
         place = f" at step {alarm.fault_step}{rank}, {alarm.phase} {alarm.site}" if alarm.site else ""
         yield "alarm", f"step {alarm.step}, {alarm.guard}: {_OUTCOMES[alarm.outcome]}{place}"
+
+
+def culprits_bit_errors(state: RunState, culprit: Culprit | None) -> tuple[BitErrors, str]:
+    """With whose departure they are. The stored ones are always the suspect's from the reference."""
+    role, errors = culprit.role if culprit else Role.SUSPECT, state.findings.bit_errors
+    whose = f"from the {state.kind.name_of(role.peer)}'s value to the {state.kind.name_of(role)}'s"
+    return errors if role is Role.SUSPECT else errors.reversed(), whose
+
+
+def _answer(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
+    yield from blame_rows(state, judgement.culprit)
+    for found in state.findings.diagnoses:
+        if found.mismatch != state.findings.diagnoses[0].mismatch:
+            yield "also", describe_place(found.mismatch)
+        yield from diagnosis_rows(found)
+    yield from alarm_rows(state)
+
+
+def _measurements(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
+    if state.findings.first and (equal := state.findings.first.mismatch.inputs_equal) is not None:
+        yield "its inputs", "equal" if equal else "already differ"
+    if (mismatched := state.findings.mismatched_overall()).tensors:
+        measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
+        yield "mismatched", count(mismatched.tensors, "tensor") + measured
+    if state.findings.bit_errors.elements:
+        errors, whose = culprits_bit_errors(state, judgement.culprit)
+        yield "values", f"{errors.describe()} ({whose})"
     if state.training.wcnts is not None:
-        yield "wcnts", number(state.training.wcnts)
+        yield "wcnts", f"{number(state.training.wcnts)}: the size of the gradient's error ÷ its own, at the worst step"
     if state.training.last_drift:
         yield "drift", f"{number(state.training.last_drift.drift)} at step {state.training.last_drift.step}"
     if scores := state.training.scores:
@@ -146,11 +177,9 @@ def _coverage(state: RunState) -> Iterator[tuple[str, str]]:
         yield "injected", spec
 
 
-def facts(state: RunState) -> list[tuple[str, str]]:
-    judgement = judge(state)
-    if state.sweep:
-        return [*map(culprit_row, filter(None, [judgement.culprit])), *sweep_facts(state)]
-    return [*_findings(state, judgement), *_coverage(state)]
+def details(state: RunState) -> list[tuple[str, str]]:
+    """All facts but those that answer the reader's question."""
+    return list(sweep_facts(state) if state.sweep else chain(_measurements(state, judge(state)), _coverage(state)))
 
 
 def site_table(state: RunState) -> list[tuple[str, ...]]:
@@ -186,9 +215,11 @@ def warning_lines(state: RunState) -> list[str]:
     ]
 
 
-def summary(state: RunState) -> str:
-    verdict = [headline(state), judge(state).reason, *warning_lines(state)]
-    blocks = [verdict, as_table(facts(state)), as_table(site_table(state))]
+def summary(state: RunState, opening: Sequence[str] = ()) -> str:
+    """`opening` takes the place of the headline and the reason."""
+    verdict = [*(opening or [headline(state), judge(state).reason]), *warning_lines(state)]
+    sites = as_table(site_table(state))
+    blocks = [verdict, as_table([*_answer(state, judge(state)), *details(state)]), sites + [_ON_SITES] * bool(sites)]
     if state.sweep:
         blocks.insert(1, as_table(node_table(state)))
     if state.output:

@@ -55,7 +55,8 @@ def node_table(state: RunState) -> list[tuple[str, ...]]:
     for node, judgement in judge_nodes(state).items():
         if (num_matches := num_matches + (judgement.verdict is Verdict.MATCH)) <= _MATCHES_LISTED:
             counts = f"{node.rounds_compared:,}", f"{len(node.dissent):,}"
-            why = in_brief(node, judgement, deciding_pairing(node, judgement, disputes))
+            pairing = deciding_pairing(node, judgement, disputes)
+            why = in_brief(node, judgement, pairing) + (f" (see {pairing.folder})" if pairing else "")
             rows.append((node.title, str(judgement.verdict), *counts, why))
     if num_matches > _MATCHES_LISTED:
         rows.append((f"{num_matches - _MATCHES_LISTED:,} more", "match", "", "", ""))
@@ -70,13 +71,11 @@ def in_brief(node: Node, judgement: Judgement, pairing: Pairing | None) -> str:
     culprit, operator = judgement.culprit, (pairing.ended.result["attribution"] or {}).get("op")
     parts = [operator or "it failed to repeat itself", culprit.device.id if culprit.device else ""]
     parts += [f"core {culprit.core}"] if culprit.core is not None and not node.part else []
-    return ", ".join(filter(None, [*parts, "seen once" * culprit.seen_once, f"see {pairing.folder}"]))
+    return ", ".join(filter(None, [*parts, "seen once" * culprit.seen_once]))
 
 
 def sweep_facts(state: RunState) -> Iterator[tuple[str, str]]:
     assert state.sweep
-    if (pairing := gravest_pairing(state)) and pairing.ended:
-        yield from pairing.ended.facts
     yield "covered", coverage_of_sweep(state)
     groups = [group for group in state.sweep.groups.values() if len(group) > 1]
     if len(groups) > 1:

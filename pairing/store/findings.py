@@ -1,7 +1,7 @@
 """What the comparison found, and what the tests that followed showed."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pairing.compare.mismatch import Difference, Divergence, Mismatch, first_divergence
 from pairing.compare.tallies import Total, Totals, Unmatched
@@ -58,6 +58,11 @@ class BitErrors:
         if difference.period:
             self.periods[difference.period] += 1
 
+    def reversed(self) -> "BitErrors":
+        """The same differences, seen from the other side."""
+        flips = Counter({(*key[:3], key[3][::-1]): count for key, count in self.flips.items()})
+        return replace(self, zeroed=self.from_zero, from_zero=self.zeroed, flips=flips)
+
     def describe(self) -> str:
         parts = []
         if len(self.flips) <= 3:
@@ -82,7 +87,8 @@ class Findings:
         """Only a pair has a mode."""
         self.isolates_errors = mode is Mode.LOCKSTEP
         """Whether every mismatch is an error of its own, and none the spread of an earlier one."""
-        self.drifted_apart = False
+        self.apart_since: int | None = None
+        """In drift mode, the step after which the weights differ. From then on, so does everything else."""
         self.compared, self.mismatched = Totals(), Totals()
         self.unmatched: dict[Role, tuple[int, Unmatched]] = {}
         """For each side: the step of its first, and their sum."""
@@ -104,6 +110,10 @@ class Findings:
         self._first: Divergence | None = None
         self._open: list[Mismatch] = []  # Those of steps whose totals are still to come.
         self._unmeasured: dict[tuple[object, int], Mismatch] = {}
+
+    @property
+    def drifted_apart(self) -> bool:
+        return self.apart_since is not None
 
     @property
     def first(self) -> Divergence | None:
@@ -198,4 +208,5 @@ class Findings:
                 if mismatch.difference:
                     self.bit_errors.add(mismatch.difference)
         if self._mode is Mode.DRIFT and not self.drifted_apart:
-            self.drifted_apart = any(tally.phase in (Phase.INIT, Phase.UPDATE) for tally in step.mismatched)
+            has_parted = any(tally.phase in (Phase.INIT, Phase.UPDATE) for tally in step.mismatched)
+            self.apart_since = step.step if has_parted else None

@@ -46,14 +46,6 @@ class Series:
         for rank, phase, layer, count in origins:
             self.heat[rank, phase][0 if layer is None else min(layer + 1, MAX_LAYERS), bucket] += count
 
-    def heat_map(self, rank: int | None = None, phase: Phase | None = None) -> list[list[int]]:
-        """[row, bucket, mismatches] for each cell that has any."""
-        chosen = [counts for key, counts in self.heat.items() if rank in (None, key[0]) and phase in (None, key[1])]
-        summed = sum(chosen, np.zeros((1, 1), dtype=np.int64))
-        rows, buckets = summed.nonzero()
-        cells: list[list[int]] = np.stack([rows, buckets, summed[rows, buckets]], axis=1).tolist()
-        return cells
-
     def _halve(self) -> None:
         self.width, self.num_buckets = 2 * self.width, (self.num_buckets + 1) // 2
         half = NUM_BUCKETS // 2

@@ -121,6 +121,8 @@ class RunState:
     def _where_errors_began(self, step: Step) -> Iterable[Cell]:
         if self.findings.isolates_errors:
             return [(each.rank, each.phase, each.layer, each.tensors) for each in step.mismatched]
+        if self.findings.drifted_apart:
+            return []
         if first := self.findings.first_in(step.step):
             return [(each.rank, each.phase, layer_of(each.site), 1) for each in first.mismatches]
         alarms = (alarm for alarm in self.training.alarms[-len(self.job.guard) :] if alarm.step == step.step)

@@ -50,7 +50,7 @@ def host_of(state: RunState, judgement: Judgement) -> str:
         return culprit.host or state.hosts(culprit.role)
     if judgement.verdict is Verdict.DIVERGED and state.is_pair:  # Either may be wrong.
         return " and ".join(dict.fromkeys(map(state.hosts, reversed(Role))))
-    if state.failure and state.is_pair and advice_on_a_lone_crash(state.failure):
+    if state.failure and state.is_pair and state.failure.peer != "failed":
         return state.hosts(state.failure.role)
     return state.hosts(state.kind.roles[-1])
 
@@ -182,8 +182,13 @@ def length_of(state: RunState) -> str:
     return f"{passes:,} backward passes" if passes and not steps else f"{steps:,} steps"
 
 
+def caught_by_guards(state: RunState) -> set[int]:
+    """The steps in which a computation went wrong."""
+    return {alarm.step for alarm in state.training.alarms if alarm.outcome in ("corruption", "unresolved")}
+
+
 def _agreement(state: RunState) -> Judgement:
-    if caught := {alarm.step for alarm in state.training.alarms if alarm.outcome in ("corruption", "unresolved")}:
+    if caught := caught_by_guards(state):
         reason = f"Ran {state.training.steps:,} steps under guard; in {len(caught):,} of them a computation went wrong."
         return Judgement(None, reason, "pair this node with a healthy one")
     if state.kind is RunKind.RECORD:

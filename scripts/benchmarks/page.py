@@ -10,7 +10,7 @@ from pathlib import Path
 from pairing.compare.tallies import Tally
 from pairing.config.job import Job
 from pairing.probe.keys import Phase, Role
-from pairing.report.status import Liveness
+from pairing.report.liveness import Liveness
 from pairing.report.view import view_of
 from pairing.store.events import Started, Step
 from pairing.store.folder import RunFolder
@@ -31,7 +31,7 @@ def _measure(num_steps: int) -> tuple[float, float, int]:
         started = time.perf_counter()
         state = RunState.of(folder.events())
     opened = time.perf_counter()
-    reply = json.dumps(view_of(state, Liveness(True)))
+    reply = json.dumps(view_of(state, Liveness(True), Path()))
     return opened - started, time.perf_counter() - opened, len(reply)
 
 

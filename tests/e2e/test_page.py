@@ -1,76 +1,103 @@
-import pytest
-from playwright.sync_api import expect, sync_playwright
+"""The live page, in the states in which it could say something false."""
 
-from pairing.cli.main import dispatch
-from pairing.store.folder import RunFolder
-from tests.support.commands import QUICK, free_address, inject, wait_until
-from tests.support.events import handshake, mismatch, step
-from tests.support.programs import program
+import urllib.request
 
-expect.set_options(timeout=60_000)
-LIT_CELLS = """() => { const { z, dx } = heat.data[0];
-    return z.flatMap((row, r) => row.flatMap((n, b) => n ? [[r - 1, b * dx, (b + 1) * dx, n]] : [])); }"""
+from playwright.sync_api import expect
 
+from tests.support.browser import LIT_CELLS, open_live, open_report
+from tests.support.commands import QUICK, inject, pairing, steps_stored, wait_until
 
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-        page = playwright.chromium.launch(executable_path=program("chromium"), args=flags).new_page()
-        page.problems, page.requests_made = [], []
-        page.on("console", lambda message: message.type == "error" and page.problems.append(message.text))
-        page.on("pageerror", lambda error: page.problems.append(error))
-        page.on("request", lambda request: page.requests_made.append(request.url))
-        yield page
+FAULT = "site=layers.1.mlp,phase=forward,step=10..16,rank=1,bit=30,elements=3"
+LONG = (*QUICK, "--duration", "10m")
 
 
-def open_live(page, cluster, *job):
-    http = free_address()
-    cluster.coordinator(*QUICK, "--duration", "10m", "--http", http, *job)
-    wait_until(lambda: f"http://{http}/" in (cluster.folder / "coordinator.err").read_text())
-    page.goto(f"http://{http}/")
+def start_workers(cluster, *command):
+    cluster.worker("reference", "--host", "good", *command), cluster.worker("suspect", "--host", "flagged", *command)
+
+
+def metrics_of(origin):
+    return urllib.request.urlopen(f"{origin}metrics").read().decode()
+
+
+def test_a_mismatch_is_investigated_then_blamed_and_filters_work_once_the_run_has_exited(page, cluster):
+    origin = open_live(
+        page, cluster, "coordinator", *QUICK, "--attribution-budget", "3s", "--tp", "2", "--steps", "30", *inject(FAULT)
+    )
     expect(page.locator("#status")).to_have_text("Nothing compared yet")
-    cluster.worker("reference"), cluster.worker("suspect")
-    return f"http://{http}/"
-
-
-def test_a_mismatch_appears_at_its_cell_while_the_job_runs(page, cluster):
-    origin = open_live(page, cluster, "--tp", "2", *inject("site=layers.2.attention,phase=backward,step=5,rank=1"))
+    start_workers(cluster)
+    expect(page.locator("#status")).to_have_text("Mismatch: finding out which node")
+    assert "not replayed" not in page.inner_text("body")
     expect(page.locator("#status")).to_have_text("Faulty")
-    expect(page.locator("#injected")).to_contain_text("a drill")
-    expect(page.locator("#recent")).to_contain_text("layers.2.attention")
-    ((layer, first, last, count),) = wait_until(lambda: page.evaluate(LIT_CELLS))
-    assert (layer, count) == (2, 1) and first <= 5 < last
+    assert cluster.finish().code == 11
+    expect(page.locator("#freshness")).to_contain_text("ended")
+    wait_until(lambda: page.evaluate(LIT_CELLS) == [[1, step, step + 1, 1] for step in range(10, 17)])
     page.select_option("#rank", "0")
     wait_until(lambda: not page.evaluate(LIT_CELLS))
-    page.select_option("#rank", "1"), page.select_option("#phase", "backward")
+    page.select_option("#rank", "1"), page.select_option("#phase", "forward")
     wait_until(lambda: page.evaluate(LIT_CELLS))
     assert not page.problems and all(url.startswith((origin, "data:", "blob:")) for url in page.requests_made)
 
 
-def test_silence_does_not_look_like_health(page, cluster):
-    open_live(page, cluster)
+def test_a_frozen_reference_is_named_on_the_page_in_status_and_in_the_report(page, cluster):
+    open_live(page, cluster, "coordinator", *LONG), start_workers(cluster)
     expect(page.locator("#status")).to_have_text("No mismatch so far")
-    cluster.ranks("suspect")[0].suspend()
-    expect(page.locator("#status")).to_have_text("Stalled")
-    expect(page.locator("#reason")).to_contain_text("suspect's rank 0")
-    cluster.everyone()
+    page.locator("#reason").select_text()
+    cluster.wait_for_step(steps_stored(cluster.out) + 100)
+    assert "this is not yet a match" in page.evaluate("getSelection().toString()")
+
+    cluster.ranks("reference")[0].suspend()
+    expect(page.locator("h1")).to_have_text("Stalled good")
+    wait_until(lambda: pairing("status", cluster.out).stdout.startswith("INCONCLUSIVE good: stalled"))
+    open_report(report := page.context.browser.new_page(), cluster.out)
+    expect(report.locator("h1")).to_have_text("Stalled good")
+    expect(report.locator("#tiles .reference")).to_contain_text("stalled")
+
     cluster.processes["coordinator"].kill()
     expect(page.locator("#status")).to_have_text("Coordinator lost")
+    expect(page.locator("#action")).to_contain_text(f"pairing status {cluster.out}")
 
 
-def test_the_report_of_a_killed_run_stands_alone_and_names_stay_text(page, tmp_path):
-    markup = "</script><img src=x onerror=console.error(1)><!--"
-    folder = RunFolder.create(tmp_path)
-    for event in [*handshake(host=markup), step(1), mismatch(2, site=markup)]:
-        folder.append(event)
-    dispatch(["report", str(tmp_path)])
-    page.set_viewport_size({"width": 380, "height": 800})
-    page.goto((tmp_path / "report.html").as_uri())
-    expect(page.locator("#host")).to_have_text(f"{markup} and good")
-    expect(page.locator("#recent")).to_contain_text(markup)
-    expect(page.locator("#warning")).to_have_text("The run was killed.")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
-    assert not page.problems and [url for url in page.requests_made if not url.startswith(("data:", "blob:"))] == [
-        page.url
-    ]
+def test_a_suspect_that_stays_frozen_through_a_restart_is_stalled_and_the_page_follows_it_to_faulty(page, cluster):
+    job = (*LONG, "--checkpoint-every", "10", "--restarts", "1", "--timeout", "12s", "--fail-fast")
+    origin = open_live(page, cluster, "coordinator", *job, *inject("site=layers.1.mlp,step=150,bit=30"))
+    start_workers(cluster), cluster.wait_for_step(12)
+    frozen = [cluster.processes["suspect"], *cluster.processes["suspect"].children(recursive=True)]
+    [each.suspend() for each in frozen]
+    expect(page.locator("#reason")).to_contain_text("The suspect has not joined again")
+    expect(page.locator("h1")).to_have_text("Stalled flagged")
+    assert 'pairing_stalled{pair="run"} 1.0' in metrics_of(origin)
+    [each.resume() for each in frozen]
+    expect(page.locator("h1")).to_have_text("Faulty flagged")
+
+
+def test_a_tab_whose_timers_have_stopped_still_gets_the_verdict(page, cluster):
+    page.add_init_script("const wait = setTimeout; setTimeout = (then, ms) => ms < 500 && wait(then, ms)")
+    open_live(page, cluster, "coordinator", *QUICK, "--steps", "3")
+    expect(page.locator("#status")).to_have_text("Nothing compared yet")
+    start_workers(cluster)
+    assert cluster.finish().code == 0
+    expect(page.locator("#status")).to_have_text("No fault seen")
+    assert page.inner_text("#banner").lower().count("no fault seen") == 1
+    assert page.locator("#plots h2:visible").all_inner_texts() == ["Loss"]
+
+
+def test_a_guards_alarm_and_the_next_action_are_in_the_banner_while_it_trains(page, cluster):
+    open_live(
+        page, cluster, "train", *LONG, "--guard", "qk-recompute", *inject("site=layers.1.attention.query,step=3,bit=22")
+    )
+    expect(page.locator("#status")).to_have_text("Corruption caught")
+    expect(page.locator("#action")).to_have_text("pair this node with a healthy one")
+    assert "live" in page.inner_text("#freshness")
+
+
+def test_a_sweep_shows_its_nodes_by_rounds_and_links_to_a_pairing(page, cluster):
+    job = (*QUICK, "--nodes", "a,b", "--rounds", "3", "--linger", "2m", *inject("site=head,step=3,bit=9,node=b"))
+    open_live(page, cluster, "sweep", *job)
+    for host in "ab":
+        cluster.start(host, "worker", "--coordinator", cluster.address, "--host", host)
+    expect(page.locator("h1")).to_have_text("Faulty b")
+    expect(page.locator("#rounds li", has_text="faulty").locator(".differs")).to_have_attribute(
+        "title", "differs in round 2 (bfloat16)"
+    )
+    page.locator("#bad-nodes a").click()
+    expect(page.locator("#recent")).to_contain_text("head")

@@ -2,9 +2,13 @@ import csv
 import json
 import subprocess
 import zipfile
+import zlib
+from base64 import b64decode
 from itertools import product
+from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
@@ -14,10 +18,10 @@ from pairing.compare.tallies import Tally
 from pairing.config.job import Job
 from pairing.config.secrets import redact
 from pairing.probe.keys import Phase
+from pairing.report.liveness import Liveness
 from pairing.report.metrics import RunCollector
 from pairing.report.result import result_of
 from pairing.report.schema import Result
-from pairing.report.status import Liveness
 from pairing.report.summary import as_table
 from pairing.report.view import view_of
 from pairing.store.attribution import Attribution, IsolatedOperator, Reproducer, Tries
@@ -30,23 +34,29 @@ from tests.support.programs import ROOT, program
 EVERYWHERE = tuple(Tally(rank, Phase.FORWARD, "mlp", layer, 1, 9, 0.1) for rank, layer in product(range(8), range(80)))
 
 
+def lit_cells(plots):
+    heat = plots["heat"]
+    counts = np.frombuffer(zlib.decompress(b64decode(heat["counts"])), "<u4").reshape(
+        -1, heat["rows"], plots["buckets"]
+    )
+    return [(*heat["keys"][key], row - 1, bucket, counts[key, row, bucket]) for key, row, bucket in np.argwhere(counts)]
+
+
 def test_a_lone_mismatch_and_a_lone_spike_survive_downsampling():
     state, lone = RunState.of(handshake(num_ranks=8, num_layers=80)), (Tally(5, Phase.BACKWARD, "mlp", 63, 1, 1, 0.5),)
     for number in range(20_000):
         state.apply(step(number, 9.0 if number == 77 else 2.0, mismatched=lone if number == 12_345 else ()))
-    view = view_of(state, Liveness(True))
-    bucket = 12_345 // view["width"]
-    assert view["heat"] == [[64, bucket, 1]] == view_of(state, Liveness(True), 5, Phase.BACKWARD)["heat"]
-    assert view_of(state, Liveness(True), 4)["heat"] == view_of(state, Liveness(True), 5, Phase.FORWARD)["heat"] == []
-    assert view["lines"]["frequency"][bucket] == 1e-3 and view["lines"]["suspect_loss"][0] == 9
-    assert view["buckets"] <= 256 and dict(view["ranks"])[5] == 1
+    plots = view_of(state, Liveness(True), Path())["plots"]
+    bucket = 12_345 // plots["width"]
+    assert lit_cells(plots) == [(5, Phase.BACKWARD, 63, bucket, 1)] and plots["buckets"] <= 256
+    assert plots["lines"]["frequency"][bucket] == 1e-3 and plots["lines"]["suspect_loss"][0] == 9
 
 
 def test_the_reply_and_the_number_of_series_are_bounded_when_everything_is_wrong():
     steps = (step(number * 512, mismatched=EVERYWHERE) for number in range(256))
     state = RunState.of([*handshake(num_ranks=8, num_layers=80), mismatch(0), *replay(0, suspect=[1]), *steps])
-    view = view_of(state, Liveness(True))
-    assert len(view["heat"]) == 80 * 256 and len(json.dumps(view)) < 1e6
+    view = view_of(state, Liveness(True), Path())
+    assert len(lit_cells(view["plots"])) == 8 * 80 * 256 and len(json.dumps(view)) < 1e6
     assert len(samples(state)) <= 1600
 
 

@@ -1,13 +1,15 @@
 """What a `match` may claim, and what it must say beside that."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pairing.config.job import Job
 from pairing.probe.keys import Workload
+from pairing.report.liveness import Liveness
 from pairing.report.result import result_of
-from pairing.report.status import Liveness
 from pairing.report.summary import headline, summary
 from pairing.report.view import view_of
 from pairing.store.events import Detected, Device, Ended, Failed, Resumed, RunKind, Started, System
@@ -28,7 +30,7 @@ def warnings_in(state):
     warnings = result_of(state)["warnings"]
     for warning in warnings:
         assert warning["detail"] in summary(state) and warning["detail"] in "".join(
-            view_of(state, Liveness(True))["warnings"]
+            view_of(state, Liveness(True), Path())["warnings"]
         )
     return [warning["kind"] for warning in warnings]
 

@@ -24,8 +24,8 @@ from pairing.fleet.sweep.traces import node_to_save, ranks_in, save_trace
 from pairing.fleet.sweep.voting import Vote
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
+from pairing.report.liveness import Liveness
 from pairing.report.result import result_json
-from pairing.report.status import Liveness
 from pairing.store import events
 from pairing.store.folder import Journal, RunFolder
 from pairing.store.sweep import Node, Pairing
