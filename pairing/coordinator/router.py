@@ -90,6 +90,8 @@ class Router:
         if hello.protocol != PROTOCOL:
             why = f"it speaks protocol version {hello.protocol}, not {PROTOCOL}; install the same Pairing on both"
             raise Refusal(Code.FAILED_PRECONDITION, why)
+        if hello.is_redial and not any(each.hello.worker == hello.worker for each in self.connections.values()):
+            raise Refusal(Code.ABORTED, "the run has restarted while this worker was away")
         if (peer_id := self._place_of(hello)) not in self.connections:
             self.connections[peer_id] = Connection(peer_id, hello)
             self.progressed = time.monotonic()

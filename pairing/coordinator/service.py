@@ -67,7 +67,8 @@ class Service:
             code, why = refusal.code, refusal.why
         except (DecodeError, SafetensorError, ValueError) as error:
             code, why = Code.INVALID_ARGUMENT, f"malformed message: {str(error).partition(chr(10))[0]}"
-        log.warning("refused a caller", peer=context.peer(), why=why)
+        if code is not Code.UNAVAILABLE:  # Those try again ten times a second.
+            log.warning("refused a caller", peer=context.peer(), why=why)
         await context.abort(code, why)
 
     def _authenticate(self, context: _Call) -> None:

@@ -13,6 +13,9 @@ from pairing.report.page import report_page
 from pairing.report.panels import Table
 
 _NEEDS = {LOCKSTEP: "a second node", "shadow-replica": "a spare replica's devices"}
+_ON_OUTCOMES = (
+    "With no guard: a masked fault changed no weight, and silent drift changed them with no sign in the loss."
+)
 _ON_DETECTORS = (
     "Caught is the share of the faults that changed the weights. Slower is the extra time of a step; for lock-step, "
     "that of its digests alone. The loss gap is to the fault-free run's, at its 90th percentile."
@@ -33,7 +36,7 @@ def _best_first(tables: CampaignTables) -> list[Row]:
 
 def _merits(row: Row) -> str:
     needs = f", and it needs {_NEEDS[row['detector']]}" if row["detector"] in _NEEDS else ""
-    return f"caught {row['recall']:.0%} of the harmful faults; a step takes {row['overhead']:+.0%} time{needs}"
+    return f"caught {row['recall']:.0%} of the harmful faults; it adds {max(row['overhead'], 0):.0%} to a step's time{needs}"
 
 
 def answer_of(tables: CampaignTables) -> tuple[str, str, str]:
@@ -43,6 +46,7 @@ def answer_of(tables: CampaignTables) -> tuple[str, str, str]:
         return "not known", "no fault changed the weights, so there was none to catch", ""
     alone = next((row for row in others if row["detector"] not in _NEEDS), None) if best["detector"] in _NEEDS else None
     aside = f"With no more hardware, the best is {alone['detector']}: it {_merits(alone)}." if alone else ""
+    aside = "No guard that needs no more hardware caught any." if alone and not alone["recall"] else aside
     return best["detector"], f"it {_merits(best)}", aside
 
 
@@ -82,7 +86,7 @@ def _bars(name: str, title: str, caption: str, table: list[Row], label: str) -> 
 
 def _view_of(folder: Path, tables: CampaignTables) -> dict[str, Any]:
     (best, merits, aside), (header, *rows) = answer_of(tables), as_cells(tables.stability())
-    vulnerability, caption = tables.vulnerability(), "What each fault did to training, with no guard."
+    vulnerability, caption = tables.vulnerability(), _ON_OUTCOMES
     bars = [
         _bars(by, f"Outcomes by {by}", caption, [row for row in vulnerability if row["by"] == by], "value")
         for by in ("site", "phase", "bit", "elements")

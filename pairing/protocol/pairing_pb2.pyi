@@ -23,7 +23,7 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., first: _Optional[int] = ..., messages: _Optional[_Iterable[bytes]] = ..., received: _Optional[int] = ..., progress: _Optional[int] = ..., position: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "role", "worker", "rank", "host", "workload", "num_nodes", "node", "cores", "gpus", "gpu_bytes", "uncounted", "pairing", "part")
+    __slots__ = ("protocol", "role", "worker", "rank", "host", "workload", "num_nodes", "node", "cores", "gpus", "gpu_bytes", "uncounted", "pairing", "part", "is_redial")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,7 @@ class Hello(_message.Message):
     UNCOUNTED_FIELD_NUMBER: _ClassVar[int]
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
+    IS_REDIAL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     role: str
     worker: str
@@ -52,7 +53,8 @@ class Hello(_message.Message):
     uncounted: str
     pairing: int
     part: str
-    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., uncounted: _Optional[str] = ..., pairing: _Optional[int] = ..., part: _Optional[str] = ...) -> None: ...
+    is_redial: bool
+    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., uncounted: _Optional[str] = ..., pairing: _Optional[int] = ..., part: _Optional[str] = ..., is_redial: bool = ...) -> None: ...
 
 class Message(_message.Message):
     __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "round", "assignment", "decision", "end", "pairing", "part", "relay", "sample")

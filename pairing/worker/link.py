@@ -102,7 +102,11 @@ class Link:
                         self._receive(frame)
                 except grpc.RpcError as error:
                     self._trouble = str(error.details())
-                    if error.code() in _REFUSALS:
+                    if error.code() is grpc.StatusCode.ABORTED:
+                        self._end(
+                            pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=self._trouble, restart=True)
+                        )
+                    elif error.code() in _REFUSALS:
                         refusal = f"the coordinator refused this worker: {self._trouble}"
                         self._end(pb.End(exit_code=USAGE_EXIT_CODE, headline=refusal))
                 except Exception as error:  # Without this thread, the process would wait in silence.
@@ -130,6 +134,7 @@ class Link:
         self._heard, self._broken_since = time.monotonic(), None
         with self._changed:
             messages = self._mailbox.open(frame)
+        self._hello.is_redial |= bool(messages)
         for message in messages:
             if message.HasField("end"):
                 self._end(message.end)
@@ -138,8 +143,11 @@ class Link:
 
     def _watch(self) -> None:
         while not self._closed:
+            before = time.monotonic()
             time.sleep(HEARTBEAT_SECONDS / 4)
-            since, now = self._broken_since, time.monotonic()
+            if (now := time.monotonic()) - before > HEARTBEAT_SECONDS:  # This process was frozen, and could not listen.
+                self._heard, self._broken_since = now, self._broken_since and now
+            since = self._broken_since
             if now - since > self.timeouts.broken if since else now - self._heard > self.timeouts.silent:
                 why = self._trouble if since else "it has gone silent"
                 headline = f"INCONCLUSIVE: cannot reach the coordinator at {self._endpoint.address} ({why})"

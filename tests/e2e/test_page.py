@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import LIT_CELLS, open_live, open_report
 from tests.support.commands import QUICK, inject, pairing, steps_stored, wait_until
+from tests.support.defective_pairs import SMALL_JOB
 
 FAULT = "site=layers.1.mlp,phase=forward,step=10..16,rank=1,bit=30,elements=3"
 LONG = (*QUICK, "--duration", "10m")
@@ -21,7 +22,17 @@ def metrics_of(origin):
 
 def test_a_mismatch_is_investigated_then_blamed_and_filters_work_once_the_run_has_exited(page, cluster):
     origin = open_live(
-        page, cluster, "coordinator", *QUICK, "--attribution-budget", "3s", "--tp", "2", "--steps", "30", *inject(FAULT)
+        page,
+        cluster,
+        "coordinator",
+        *SMALL_JOB,
+        "--attribution-budget",
+        "3s",
+        "--tp",
+        "2",
+        "--steps",
+        "30",
+        *inject(FAULT),
     )
     expect(page.locator("#status")).to_have_text("Nothing compared yet")
     start_workers(cluster)
@@ -42,7 +53,7 @@ def test_a_frozen_reference_is_named_on_the_page_in_status_and_in_the_report(pag
     open_live(page, cluster, "coordinator", *LONG), start_workers(cluster)
     expect(page.locator("#status")).to_have_text("No mismatch so far")
     page.locator("#reason").select_text()
-    cluster.wait_for_step(steps_stored(cluster.out) + 100)
+    cluster.wait_for_step(steps_stored(cluster.out) + 40)
     assert "this is not yet a match" in page.evaluate("getSelection().toString()")
 
     cluster.ranks("reference")[0].suspend()
@@ -58,8 +69,8 @@ def test_a_frozen_reference_is_named_on_the_page_in_status_and_in_the_report(pag
 
 
 def test_a_suspect_that_stays_frozen_through_a_restart_is_stalled_and_the_page_follows_it_to_faulty(page, cluster):
-    job = (*LONG, "--checkpoint-every", "10", "--restarts", "1", "--timeout", "12s", "--fail-fast")
-    origin = open_live(page, cluster, "coordinator", *job, *inject("site=layers.1.mlp,step=150,bit=30"))
+    job = (*LONG, "--checkpoint-every", "10", "--restarts", "1", "--timeout", "10s", "--fail-fast")
+    origin = open_live(page, cluster, "coordinator", *job, *inject("site=layers.1.mlp,step=60,bit=30"))
     start_workers(cluster), cluster.wait_for_step(12)
     frozen = [cluster.processes["suspect"], *cluster.processes["suspect"].children(recursive=True)]
     [each.suspend() for each in frozen]

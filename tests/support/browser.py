@@ -7,7 +7,7 @@ from pairing.cli.main import dispatch
 from tests.support.commands import free_address, wait_until
 from tests.support.programs import program
 
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=60_000)
 LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 844}
 LIT_CELLS = """() => { const { z, dx } = heat.data?.[0] ?? { z: [] };
     return z.flatMap((row, r) => row.flatMap((n, b) => n ? [[r - 1, b * dx, (b + 1) * dx, n]] : [])); }"""

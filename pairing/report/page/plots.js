@@ -49,6 +49,7 @@ function stackedBars({ id, title, caption: words, x, y, names, series }) {
     type: "bar", orientation: "h", name, x: values, y: names.map(escaped), marker: { color: colour(`outcome-${index}`) },
   }));
   const most = Math.max(...names.map((_, row) => traces.reduce((sum, trace) => sum + trace.x[row], 0)));
+  const legend = { orientation: "h", xref: "container", yref: "container", x: 0, y: 1, yanchor: "top", traceorder: "normal" };
   const rows = { title: axisTitle(y), type: "category", autorange: "reversed" };
-  return { id, title, caption: words, traces, barmode: "stack", height: 130 + 22 * names.length, x: wholeNumbers(x, most), y: rows };
+  return { id, title, caption: words, traces, barmode: "stack", height: 150 + 22 * names.length, legend, x: wholeNumbers(x, most), y: rows };
 }
