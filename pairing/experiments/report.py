@@ -13,9 +13,7 @@ from pairing.report.page import report_page
 from pairing.report.panels import Table
 
 _NEEDS = {LOCKSTEP: "a second node", "shadow-replica": "a spare replica's devices"}
-_ON_OUTCOMES = (
-    "With no guard: a masked fault changed no weight, and silent drift changed them with no sign in the loss."
-)
+_ON_OUTCOMES = "With no guard. Masked: no weight changed. Silent drift: weights changed, with no spike in the loss."
 _ON_DETECTORS = (
     "Caught is the share of the faults that changed the weights. Slower is the extra time of a step; for lock-step, "
     "that of its digests alone. The loss gap is to the fault-free run's, at its 90th percentile."
