@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from pairing.compare.state import Item, Moment, State
 from pairing.probe.keys import Call, Context, Phase, Probe, ProbeKey
 
+_OF_WEIGHTS = frozenset({Phase.INIT, Phase.UPDATE})
 _LONGEST_RUN = 4096
 _LONGEST_LINE = 16 << 20
 OPEN_SUFFIX = ".open"
@@ -89,7 +90,7 @@ class StreamWriter:
         self._write(header | {"format": TRACE_FORMAT})
 
     def add(self, probe: Probe) -> None:
-        if probe.key.phase in (Phase.INIT, Phase.UPDATE) and not probe.key.occurrence:
+        if not probe.key.occurrence and probe.key.phase in _OF_WEIGHTS:
             self.weights[probe.key.site] = probe.digest
         self._run.append(probe)
         if len(self._run) == _LONGEST_RUN:
@@ -122,7 +123,9 @@ class StreamWriter:
         keys: list[object] = [(*probe.key[1:5], probe.elements, probe.signature, *probe.context[:2]) for probe in run]
         if keys != self._keys:
             line["keys"] = self._keys = keys
-        line["digests"] = [f"{probe.digest:x} {probe.context.inputs:x}".removesuffix(" 0") for probe in run]
+        line["digests"] = [
+            f"{each.digest:x} {inputs:x}" if (inputs := each.context.inputs) else f"{each.digest:x}" for each in run
+        ]
         self._write(line)
 
     def _write(self, line: object) -> None:

@@ -34,7 +34,8 @@ def _best_first(tables: CampaignTables) -> list[Row]:
 
 def _merits(row: Row) -> str:
     needs = f", and it needs {_NEEDS[row['detector']]}" if row["detector"] in _NEEDS else ""
-    return f"caught {row['recall']:.0%} of the harmful faults; it adds {max(row['overhead'], 0):.0%} to a step's time{needs}"
+    cost = f"it adds {max(row['overhead'], 0):.0%} to a step's time"
+    return f"caught {row['recall']:.0%} of the harmful faults; {cost}{needs}"
 
 
 def answer_of(tables: CampaignTables) -> tuple[str, str, str]:

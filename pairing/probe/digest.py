@@ -49,8 +49,8 @@ def algorithm(device_kind: str) -> str:
     return "lanes-2x32" if uses_lanes(device_kind) else "xxh3-64"
 
 
-def _xxh3(tensor: Tensor) -> int:
-    seed, _, _, bytes_at = layout_of(tensor.dtype, tensor.shape)
+def _xxh3(tensor: Tensor, layout: Layout | None = None) -> int:
+    seed, _, _, bytes_at = layout or layout_of(tensor.dtype, tensor.shape)
     dense = tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.cpu().contiguous()
     return xxh3_64_intdigest(bytes_at(dense.data_ptr()), seed)
 
@@ -92,9 +92,10 @@ class Digests:
     def is_pending(self) -> bool:
         return bool(self._devices)
 
-    def add(self, tensor: Tensor) -> Digest:
+    def add(self, tensor: Tensor, layout: Layout | None = None) -> Digest:
+        """A caller that has the tensor's layout saves looking it up."""
         if tensor.is_cpu or not uses_lanes(tensor.device.type):
-            return _xxh3(tensor)
+            return _xxh3(tensor, layout)
         self._on(tensor.device).add(pending := _Pending(self, layout_of(tensor.dtype, tensor.shape).seed), tensor)
         return pending
 

@@ -44,7 +44,7 @@ class Prober(Tap):
 
     def add(self, key: ProbeKey, tensor: Tensor, context: Context = NO_CONTEXT, inputs: Digest | None = None) -> Digest:
         """Takes a probe, and leaves launching and resolving to the caller."""
-        digest, layout = self._digests.add(tensor), layout_of(tensor.dtype, tensor.shape)
+        digest = self._digests.add(tensor, layout := layout_of(tensor.dtype, tensor.shape))
         self._unresolved.append((key, layout, digest, context, inputs, tensor if self._keeps(key) else None))
         return digest
 

@@ -39,6 +39,8 @@ def present_of(state: RunState, liveness: Liveness) -> Present:
     trouble = _trouble(state, liveness, final)
     if finding := _alarm(state, final) or _investigation(state, judgement, final):
         return replace(finding, warning=trouble.reason if trouble else "")
+    if state.sweep and life == "killed" and judgement.verdict is Verdict.DIVERGED:  # No pairing will follow.
+        final = replace(final, action="pair it with a healthy node, or sweep again")
     if life == "ended" or judgement.verdict in (Verdict.FAULTY, Verdict.DIVERGED):
         return replace(final, warning=trouble.reason if trouble else "")
     return trouble or _so_far(state, liveness, final)

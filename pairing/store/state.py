@@ -101,9 +101,12 @@ class RunState:
     def usage_problem(self) -> str | None:
         """What a worker found wrong with the job, where the coordinator could not have known."""
         if self.sweep:
-            ends = [node.ended for node in self.sweep.nodes if node.is_connected]
-            problems = [each.detail for each in ends if each and each.failure is Failure.USAGE]
-            return problems[0] if problems and len(problems) == len(ends) else None
+            problem = None
+            for ended in (node.ended for node in self.sweep.nodes if node.is_connected):
+                if not (ended and ended.failure is Failure.USAGE):
+                    return None
+                problem = problem or ended.detail
+            return problem
         if not (failed := self.failure) or failed.failure is not Failure.USAGE:
             return None
         return f"on the {failed.role}: {failed.detail}" if self.is_pair else failed.detail

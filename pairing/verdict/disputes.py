@@ -20,14 +20,20 @@ class Disputes:
         self.convicted: dict[Node, Convicted] = {}
         self.like_a_convicted: dict[Node, tuple[Node, int]] = {}
         """Nodes that gave a convicted node's wrong digest, with that node and the round."""
+        self.unrepeated: dict[Node, tuple[Node, int]] = {}
+        """Likewise for a majority's digest that its node did not repeat. Many nodes do not slip alike by chance."""
         for pairing in sweep.pairings:
             for node, convicted in _convictions(sweep, pairing):
                 self.convicted.setdefault(node, convicted)
                 if wrong_round := convicted.conviction.steady_in:
-                    for other in self.group_of(node):
-                        is_alike = other.dissent.get(wrong_round) == node.dissent.get(wrong_round)
-                        if is_alike and other.rounds_compared >= wrong_round:
-                            self.like_a_convicted.setdefault(other, (node, wrong_round))
+                    self.like_a_convicted = self._alike(node, wrong_round) | self.like_a_convicted
+            for node, place in _failures_to_repeat(sweep, pairing):
+                if place not in node.dissent and node not in self.unrepeated:
+                    self.unrepeated = self._alike(node, place) | self.unrepeated
+
+    def _alike(self, node: Node, place: int) -> dict[Node, tuple[Node, int]]:
+        voters = (each for each in self.group_of(node) if each.rounds_compared >= place)
+        return {each: (node, place) for each in voters if each.dissent.get(place) == node.dissent.get(place)}
 
     def group_of(self, node: Node) -> list[Node]:
         return [] if node.group is None else self._sweep.groups[node.group]
@@ -41,28 +47,48 @@ class Disputes:
     def is_suspect(self, node: Node) -> bool:
         if node in self.convicted:
             return False
-        return node in self.like_a_convicted or bool(node.dissent and any(self.opponents_of(node)))
+        is_in_doubt = node in self.like_a_convicted or node in self.unrepeated
+        return is_in_doubt or bool(node.dissent and any(self.opponents_of(node)))
 
     def unconfirmed_rounds(self, node: Node) -> list[int]:
-        """Those in which no other node that is clear gave its digest."""
-        clear = [each for each in self.group_of(node) if each is not node and each not in self.convicted]
+        """Those in which no other node gave its digest: none that is clear, and none in a pairing."""
+        replayed = {each for pairing in node.pairings if pairing.ended for each in pairing.ended.digests.items()}
+        others = self.group_of(node)
         return [
-            disputed
-            for disputed, digest in node.dissent.items()
-            if not any(each.dissent.get(disputed) == digest for each in clear)
+            place
+            for place, digest in node.dissent.items()
+            if (place, digest) not in replayed
+            and not any(
+                each.dissent.get(place) == digest for each in others if each is not node and each not in self.convicted
+            )
         ]
+
+    def are_too_many_to_explain(self, node: Node, rounds: list[int]) -> bool:
+        """By the other nodes' convictions. A fault that did not recur explains one round."""
+        found = [self.convicted[each] for each in self.group_of(node) if each in self.convicted]
+        return len(rounds) > 1 and all(each.conviction.seen_once or each.replayed_round for each in found)
+
+
+def _failures_to_repeat(sweep: Sweep, pairing: Pairing) -> Iterator[tuple[Node, int]]:
+    """The rule for a replay: a node's first attempt at a round differs from its later ones, which give its peer's."""
+    for node in pairing.nodes.values():
+        for place, again in pairing.ended.digests.items() if pairing.ended else ():
+            if sweep.digest_of(node, place) != again == sweep.digest_of(pairing.peer_of(node), place):
+                yield node, place
 
 
 def _convictions(sweep: Sweep, pairing: Pairing) -> Iterator[tuple[Node, Convicted]]:
-    if not (ended := pairing.ended):
-        return
-    if ended.conviction:
-        yield pairing.nodes[ended.conviction.role], Convicted(pairing, ended.conviction)
-    # The rule for a replay: its first attempt differs from its later ones, and those give the peer's value.
-    for role, node in pairing.nodes.items():
-        for place, again in ended.digests.items():
-            if node.dissent.get(place, again) != again == sweep.digest_of(pairing.nodes[role.peer], place):
-                device = node.devices[0] if len(node.devices) == 1 else None
-                rank, seen_once = 0 if len(node.ranks) == 1 else None, len(node.dissent) == 1
-                conviction = Conviction(role=role, rank=rank, device=device, seen_once=seen_once)
-                yield node, Convicted(pairing, conviction, place)
+    if pairing.ended and (conviction := pairing.ended.conviction):
+        yield pairing.nodes[conviction.role], Convicted(pairing, conviction)
+    for node, place in _failures_to_repeat(sweep, pairing):
+        if place in node.dissent:
+            device = node.devices[0] if len(node.devices) == 1 else None
+            rank, seen_once = 0 if len(node.ranks) == 1 else None, len(node.dissent) == 1
+            yield (
+                node,
+                Convicted(
+                    pairing,
+                    Conviction(role=pairing.role_of(node), rank=rank, device=device, seen_once=seen_once),
+                    place,
+                ),
+            )

@@ -57,7 +57,7 @@ def coverage_of_sweep(state: RunState) -> str:
     if not (nodes := [node for node in state.sweep.nodes if node.rounds_compared]):
         return "nothing"
     if state.is_script:
-        return f"the command's first {state.job.steps:,} steps" if state.job.steps else "the whole command"
+        return f"the command, up to its step {state.job.steps:,}" if state.job.steps else "the whole command"
     slowest = min(nodes, key=lambda node: node.rounds_compared)
     types = [node.ranks[0].identity.get(OPERATORS, "").split(", ") for node in nodes]
     shared = ", ".join(name for name in types[0] if all(name in each for each in types))
@@ -65,16 +65,21 @@ def coverage_of_sweep(state: RunState) -> str:
 
 
 def differences_between(ours: tuple[Joined, ...], theirs: tuple[Joined, ...]) -> Differences:
+    """A command may name a node's own paths, so it counts only once bits differ."""
     found = {} if len(ours) == len(theirs) else {"ranks": (str(len(ours)), str(len(theirs)))}
     for pair in zip(ours, theirs, strict=False):
         found |= in_job(*pair) | in_environment(*pair)
-    return found
+    return {name: values for name, values in found.items() if name != "command"}
 
 
 def describe_round(state: RunState, place: int) -> str:
     if state.is_script:
         return f"round {place:,}"
     return f"round {(found := round_at(state.job, place)).number:,} ({found.type})"
+
+
+def _command_of(node: Node) -> str:
+    return node.ranks[0].environment.get("command", "")
 
 
 class _Rules:
@@ -127,6 +132,15 @@ class _Rules:
         if not self._disputes.is_suspect(node):
             return None
         reason, action = self._vote_on(node), "pair it with a healthy node"
+        ours, opponents = _command_of(node), self._disputes.opponents_of
+        if (other := next(opponents(node), None)) and all(_command_of(each) != ours for each in opponents(node)):
+            reason += f" It also differs in {listed({'command': (ours, _command_of(other))})}."
+            return Judgement(Verdict.NOT_COMPARABLE, reason, "give it the same command")
+        if unrepeated := self._disputes.unrepeated.get(node):
+            where = describe_round(self._state, unrepeated[1])
+            reason += (
+                f" But {unrepeated[0].title} gave that digest of {where} too, and the outlier's when it was paired."
+            )
         if alike := self._disputes.like_a_convicted.get(node):
             reason += (
                 f" In {describe_round(self._state, alike[1])} it gave the same as {alike[0].title}, which is faulty."
@@ -185,13 +199,20 @@ class _Rules:
         return Judgement(Verdict.INCONCLUSIVE, reason, "this clears nothing; sweep it again with other nodes")
 
     def _agreement(self, node: Node) -> Judgement:
-        if alone := self._disputes.unconfirmed_rounds(node):
+        alone = self._disputes.unconfirmed_rounds(node)
+        if alone and self._disputes.are_too_many_to_explain(node, alone):
+            reason = (
+                f"No other node gave its digest in {len(alone):,} of its {node.rounds_compared:,} rounds. Those that "
+                "differ from it are convicted, but only of faults that did not recur, which need not explain them all."
+            )
+            return Judgement(Verdict.INCONCLUSIVE, reason, "this clears nothing; sweep it again among healthy nodes")
+        if alone:
             reason = (
                 f"No fault seen: each node that differs from it is convicted, or gave a convicted node's value. But "
                 f"no other node gave its digest in {len(alone):,} of its {node.rounds_compared:,} rounds."
             )
             return Judgement(Verdict.MATCH, reason, "no fault seen; sweep it again among healthy nodes")
         peer = "the trace" if self._sweep.trace else "the majority"
-        peer = "another node that is clear" if node.dissent else peer
+        peer = "another node" if node.dissent else peer
         reason = f"No fault seen: its {node.rounds_compared:,} rounds agree bit for bit with {peer}."
         return Judgement(Verdict.MATCH, reason, "no fault seen; sweep for longer to catch rarer faults")

@@ -1,5 +1,6 @@
 """What a reader must know beside the verdict, though only `--strict` lets it change that."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -83,11 +84,15 @@ def _shared_hardware(state: RunState) -> Iterator[RunWarning]:
 
 
 def _nodes_on_one_machine(sweep: Sweep) -> Iterator[RunWarning]:
-    for first, *others in sweep.groups.values():
-        if others and all(share_a_machine(first.ranks[0], each.ranks[0]) for each in others):
-            who = "the trace and this sweep" if first is sweep.trace else f"all {len(others) + 1:,} nodes that voted"
-            detail = f"{who} ran on one machine, so a fault that strikes all of it alike cannot show"
-            yield RunWarning("same-device", detail)
+    for group in sweep.groups.values():
+        systems = Counter(each.boot_id or each.name for node in group if (each := node.ranks[0].system))
+        if (most := max(systems.values(), default=0)) > 1:
+            who = f"{most:,} of the {len(group):,} nodes that voted" + ", counting the trace," * (
+                group[0] is sweep.trace
+            )
+            yield RunWarning(
+                "same-device", f"{who} ran on one machine, so a fault that strikes it all alike cannot show"
+            )
 
 
 def _failures(state: RunState) -> Iterator[RunWarning]:

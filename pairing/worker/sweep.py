@@ -26,6 +26,12 @@ from pairing.worker.work import BuiltInJob, bytes_written, exit_of
 _POLL_SECONDS = 0.1
 
 
+def _finished(not_finite_in: int) -> pb.Exit:
+    """NaNs agree bit for bit, and test next to nothing. The rounds go on, since a fault may have made them."""
+    detail = f"had a loss that was not finite in round {not_finite_in:,}"
+    return pb.Exit(failure=Failure.WORKLOAD, detail=detail) if not_finite_in else pb.Exit()
+
+
 class BuiltInRounds:
     def __init__(self, plan: Plan, scratch: Path, running: ExitStack, link: Link) -> None:
         self._job, self._link, self._file = plan.job, link, scratch / "rounds"
@@ -34,23 +40,23 @@ class BuiltInRounds:
         self._work = BuiltInJob(plan.model_copy(update={"rounds_file": self._file}), scratch, self._ranks)
 
     def wait(self) -> pb.Exit:
-        """A rank first says who it is, and then gives the place and its own checksum of each round."""
-        checksums, deadline = defaultdict[int, list[int]](list), math.inf
-        for line in self._lines():
-            if line.startswith("{"):
-                self._link.send(pb.Message(event=line))
-                deadline = time.monotonic() + (self._job.duration_seconds or math.inf)
-                continue
-            place, checksum = map(int, line.split())
-            checksums[place].append(checksum)
-            if len(checksums[place]) == self._job.num_ranks:
-                self._link.send(pb.Message(round=sum(checksums.pop(place)) % 2**64))
-                if time.monotonic() >= deadline:
-                    self._ranks.close()
-                    return pb.Exit()
-        outcome = self._work.wait()
-        self._ranks.close()
-        return outcome
+        """A rank first says who it is. Then it gives an empty line for each step, and its share of each round."""
+        checksums, deadline, not_finite_in = defaultdict[int, list[int]](list), math.inf, 0
+        with self._ranks:
+            for line in self._lines():
+                self._link.progress += 1
+                if line.startswith("{"):
+                    self._link.send(pb.Message(event=line))
+                    deadline = time.monotonic() + (self._job.duration_seconds or math.inf)
+                elif line:
+                    place, checksum, is_finite = map(int, line.split())
+                    not_finite_in = not_finite_in or place * (not is_finite)
+                    checksums[place].append(checksum)
+                    if len(checksums[place]) == self._job.num_ranks:
+                        self._link.send(pb.Message(round=sum(checksums.pop(place)) % 2**64))
+                        if time.monotonic() >= deadline:
+                            return _finished(not_finite_in)
+            return outcome if (outcome := self._work.wait()).failure else _finished(not_finite_in)
 
     def _lines(self) -> Iterator[str]:
         with self._file.open(encoding="utf-8") as file:
@@ -72,7 +78,7 @@ class ScriptRounds:
 
     def wait(self) -> pb.Exit:
         job = self._plan.job
-        deadline = time.monotonic() + (job.duration_seconds or math.inf)
+        deadline, not_finite_in = time.monotonic() + (job.duration_seconds or math.inf), 0
         for place in count(1):
             try:
                 outcome = self._launch(place)
@@ -85,10 +91,12 @@ class ScriptRounds:
             if place == 1 and (problem := self._join(outcome)):
                 return problem
             self._link.send(pb.Message(round=checksum_of(chain.from_iterable(outcome.streams.values()))))
+            losses = (end.loss or 0 for stream in outcome.streams.values() for end in stream.step_ends())
+            not_finite_in = not_finite_in or place * (not all(map(math.isfinite, losses)))
             shutil.rmtree(outcome.folder)
             if place == job.rounds or time.monotonic() >= deadline:
                 break
-        return pb.Exit()
+        return _finished(not_finite_in)
 
     def _launch(self, place: int) -> Outcome:
         job = self._plan.job
@@ -118,9 +126,7 @@ class ScriptRounds:
             detail = f"the command computes on {kinds[0]}, not on {wanted}; to test that, pass --device {kinds[0]}"
             return pb.Exit(failure=Failure.USAGE, detail=detail)
         for joined in ranks:
-            self._link.send(
-                announce(
-                    joined.model_copy(update={"identity": joined.identity | {"--steps": str(self._plan.job.steps)}})
-                )
-            )
+            identity = joined.identity | {"--steps": str(self._plan.job.steps)}
+            environment = joined.environment | {"command": self._plan.command_line}
+            self._link.send(announce(joined.model_copy(update={"identity": identity, "environment": environment})))
         return None

@@ -1,6 +1,6 @@
 """One rank of the built-in job in a sweep. It takes the probes that a pair would, and keeps only their checksum."""
 
-from collections import deque
+import math
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
@@ -28,8 +28,12 @@ def run_rounds(path: Path, trainer: Trainer, hardware: Tap, machine: Machine, id
         trainer.mesh.world.check_a_known_sum(trainer.device)  # So every rank's first line comes before any round.
         for number in range(1, job.planned_rounds + 1) if job.planned_rounds else count(1):
             steps = range((number - 1) * job.steps_per_round + 1, number * job.steps_per_round + 1)
-            deque(train(trainer, steps, Chain(hardware, prober)), maxlen=0)
+            losses = []
+            for _, loss in train(trainer, steps, Chain(hardware, prober)):
+                losses.append(loss)
+                file.write(b"\n")  # It shows progress.
+            is_finite = all(map(math.isfinite, prober.wait(*losses)))
             for step in steps:
                 prober.resolve(step)
-            file.write(f"{number} {checksum_of(probes)}\n".encode())
+            file.write(f"{number} {checksum_of(probes)} {is_finite:d}\n".encode())
             probes.clear()

@@ -1,6 +1,7 @@
 """What a sweep costs a healthy node, and one coordinator under many synthetic nodes."""
 
 import asyncio
+import re
 import shlex
 import subprocess
 import tempfile
@@ -11,7 +12,6 @@ from pathlib import Path
 import grpc
 import psutil
 
-from pairing.config.job import STEPS_PER_ROUND
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import METHOD, PROTOCOL, SERVICE, Mailbox, announce
@@ -24,7 +24,7 @@ _ROUNDS_IN_A_FRAME = 10
 
 
 class _Sweep(Contender):
-    """A sweep stores no time for a round, so that is read off the file that one node's rank writes to."""
+    """A sweep stores no time for a step, so that is read off the file that one node's rank writes to."""
 
     def __init__(self, command: tuple[str, ...]) -> None:
         super().__init__(
@@ -34,8 +34,8 @@ class _Sweep(Contender):
 
     def steps(self, folder: Path) -> list[dict]:
         for path in sorted(folder.glob("*/rounds"))[:1]:
-            self._ends[path.read_text().count("\n")] = path.stat().st_mtime
-        return [{"time": end} for lines, end in self._ends.items() if lines > 1]
+            self._ends[len(re.sub(r"\d.*\n", "", path.read_text().partition("\n")[2]))] = path.stat().st_mtime
+        return [{"time": end} for num_steps, end in self._ends.items() if num_steps]
 
     def take_turn(self) -> None:
         super().take_turn()
@@ -50,7 +50,7 @@ def healthy_node(settings: Settings) -> Iterator[Ratio]:
         "plain": Contender(*[settings.small("train")] * 2, swaps_cores=False),
     }
     with in_turns(contenders, settings.rounds) as seconds:
-        step = seconds["sweep"] / STEPS_PER_ROUND
+        step = seconds["sweep"]
         yield "a healthy node's step in a sweep ÷ the same rounds unpaired", "≤ 1.03", step / seconds["rounds"]
         yield "the same ÷ an unpaired job with no rounds", "report", step / seconds["plain"]
 

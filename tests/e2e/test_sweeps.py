@@ -143,3 +143,9 @@ def test_a_killed_coordinator_leaves_a_readable_folder_and_its_workers_end(clust
     found = pairing("status", cluster.out, "--json")
     assert found.code == 13 and [node["verdict"] for node in json.loads(found.stdout)["nodes"]] == ["inconclusive"] * 2
     assert pairing("report", cluster.out, "--csv", "--ocp", "--bundle").code == 0
+
+
+@needs_two_cores
+def test_nodes_that_agree_on_nans_do_not_pass(tmp_path):
+    run = pairing("sweep", *JOB, "--rounds", "1", "--steps", "3", "--lr", "1e30", out=tmp_path)
+    assert run.code == 14 and "not finite in round 1" in run.stdout

@@ -30,6 +30,16 @@ if "threads" in flaws:
     inputs = inputs * torch.randn(1 << 20).mul(1e3).sum()
 if "operator" in flaws:  # As an atomic add does, on hardware that has one.
     inputs = inputs + (0 if torch.are_deterministic_algorithms_enabled() else os.getpid())
+if "attention" in flaws:  # As flash attention does, which a warning alone leaves as it is.
+    is_strict = (
+        torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
+    inputs = inputs + (0 if is_strict else os.getpid())
+if "autotuning" in flaws:
+    torch.backends.cudnn.benchmark = True
+    inputs = inputs + os.getpid() * torch._C._get_cudnn_benchmark()
+if "refused" in flaws:  # It has no deterministic form, and does no harm here.
+    torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
 outputs = model(inputs)
 if "clock" in flaws:
     outputs = outputs * (time.time() % 1)

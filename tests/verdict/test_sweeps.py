@@ -11,6 +11,7 @@ from pairing.probe.keys import Role, Workload
 from pairing.report.result import result_of
 from pairing.report.schema import Result
 from pairing.report.summary import summary
+from pairing.store.events import Conviction
 from pairing.verdict.rules import judge
 from tests.support.sweeps import Swept, convicting
 
@@ -71,6 +72,19 @@ def test_a_pairing_that_matches_is_a_replay_and_convicts_only_if_it_gives_the_pe
     culprit = judge(swept.state).culprit
     assert (named("faulty", swept), culprit and culprit.seen_once) == (faulty, seen_once)
     assert judge(swept.state).exit_code == (11 if faulty else 10)
+
+
+def test_a_majority_that_does_not_repeat_itself_is_not_cleared_and_leaves_no_trace():
+    (swept := Swept({"a": "oxo", "b": "ooo", "c": "ooo"})).pair(
+        lambda *_: {"verdict": "match", "digests": {2: ord("x")}}
+    )
+    assert named("diverged", swept) == "abc" and not node_to_save(swept.state)
+
+
+def test_a_fault_that_was_seen_once_does_not_clear_the_other_node_in_every_round():
+    once = {"verdict": "faulty", "conviction": Conviction(role=Role.SUSPECT, seen_once=True)}
+    (swept := Swept({"a": "xoo", "b": "ooy"})).pair(lambda *_: once)
+    assert swept.verdicts == {"a": "faulty", "b": "inconclusive"}
 
 
 def test_each_node_has_its_own_verdict_and_the_gravest_leads():

@@ -21,8 +21,8 @@ def job_for(asked: Job, workload: Workload, capacity: Capacity) -> Job:
     if workload is Workload.SCRIPT:
         job = for_script(asked)
         check_script_options(job.model_copy(update={"rounds": None}), paired=True)
-        if job.duration:  # A command that never ends would have no round to vote on.
-            return job.model_copy(update={"steps": job.steps or DEFAULT_STEPS})
+        if job.duration:  # A command that never ends would have no round to vote on. A trace has its own length.
+            return job if "steps" in asked.model_fields_set else job.model_copy(update={"steps": DEFAULT_STEPS})
         return job.model_copy(update={"rounds": job.rounds or 1})
     defaults = _FILLS_THE_GPUS if capacity.gpus and asked.device != "cpu" else {}
     changes = {name: value for name, value in defaults.items() if name not in asked.model_fields_set}

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from grpc import StatusCode as Code
 
@@ -59,7 +59,7 @@ class NodeWatchdog:
         self._timeout, self._reconnect = parse_duration(options.timeout), parse_duration(options.reconnect)
         self._num_finished: Counter[int | None] = Counter()
         self._half_finished: dict[int | None, float] = {}
-        """When half of a group had. None stands for all nodes, and counts for those that have no group yet."""
+        """When half of a group had. None stands for all nodes, and counts for those that are in no group with others."""
 
     def note_finished(self, node: Node) -> None:
         for group in {None, node.group}:
@@ -79,11 +79,11 @@ class NodeWatchdog:
             if not node.is_gone and (trouble := self._trouble_of(node, now)):
                 yield node, *trouble
 
-    def silent_nodes(self) -> dict[Node, float]:
+    def silent_nodes(self, but: Container[Node]) -> dict[Node, float]:
         """With their seconds of silence, long before they are given up."""
         now, connections = time.monotonic(), {node: self._router.connection_of(node) for node in self._sweep.nodes}
         quiet = {node: now - each.heard for node, each in connections.items() if each and not node.is_gone}
-        return {node: seconds for node, seconds in quiet.items() if seconds > SILENT_SECONDS}
+        return {node: seconds for node, seconds in quiet.items() if seconds > SILENT_SECONDS and node not in but}
 
     def _trouble_of(self, node: Node, now: float) -> tuple[Failure, str] | None:
         timeout = self._timeout
@@ -98,6 +98,7 @@ class NodeWatchdog:
             return None
         if now - connection.progressed > max(timeout, 0 if node.ranks else LOADING_SECONDS):
             return Failure.STALLED, f"made no progress for {now - connection.progressed:.0f} s"
-        if now - self._half_finished.get(node.group, now) > timeout:
+        has_peers = node.group is not None and len(self._sweep.groups[node.group]) > 1
+        if now - self._half_finished.get(node.group if has_peers else None, now) > timeout:
             return Failure.STALLED, f"had not finished {timeout:g} s after half of the nodes had"
         return None

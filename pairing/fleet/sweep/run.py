@@ -35,6 +35,9 @@ from pairing.verdict.sweep import differences_between, judge_nodes
 log = structlog.get_logger()
 _TALLY_SECONDS = 1, 30
 """The counts of rounds are stored after a hundredth of the time so far, within these bounds."""
+_LEFT_EARLY = Judgement(
+    Verdict.INCONCLUSIVE, "It did its rounds, and left before the sweep ended.", "read its verdict in the run folder"
+)
 
 
 class SweepRun:
@@ -74,7 +77,7 @@ class SweepRun:
         return self._pairs[hello.pairing].router_for(hello)
 
     def liveness(self) -> Liveness:
-        silent = {} if self._state.ended else self._watchdog.silent_nodes()
+        silent = {} if self._state.ended else self._watchdog.silent_nodes(but=self._told)
         troubles = [f"{node.title} has been frozen or cut off for {seconds:.0f} s." for node, seconds in silent.items()]
         troubles += filter(None, (pair.liveness().stalled for pair in self._pairs.values()))
         return Liveness(True, " ".join(troubles[:3]), {node.name: "stalled" for node in silent})
@@ -147,13 +150,15 @@ class SweepRun:
             raise ValueError(f"a node sends no {message.WhichOneof('body')} now")
 
     def _join(self, node: Node, ranks: tuple[events.Joined, ...]) -> None:
+        if problem := _not_its_own_gpu(node, ranks, self._sweep.nodes):
+            return self._end_node(node, Failure.USAGE, problem, is_gone=True)
         groups = self._sweep.groups
         group = next((each for each in groups if not differences_between(groups[each][0].ranks, ranks)), len(groups))
         if group == len(self._votes):
             self._votes.append(Vote())
         self._votes[group].join(node.number)
         self._journal.record(events.NodeJoined(node=node.number, group=group, ranks=ranks))
-        self._close_rounds_without(node)
+        return self._close_rounds_without(node)
 
     def _end_node(self, node: Node, failure: Failure | None, detail: str, output: str = "", *, is_gone: bool) -> None:
         if node.is_gone or node in self._told:
@@ -195,8 +200,11 @@ class SweepRun:
         """A node that is convicted or given up hears so at once, since nothing more is asked of it."""
         if any(node.ended for node in self._sweep.nodes):
             self._tally()
+            has_usage_problem = bool(self._state.usage_problem)
             for node, judgement in judge_nodes(self._state).items():
-                if judgement.verdict is Verdict.FAULTY or (node.is_gone and not self._state.usage_problem):
+                if node.is_gone and node.ended and not (node.ended.failure or judgement.culprit):
+                    self._tell(node, _LEFT_EARLY)
+                elif judgement.culprit or (node.is_gone and not has_usage_problem):
                     self._tell(node, judgement)
             for suspect, reference in next_pairings(self._sweep):
                 self._begin_pairing(suspect, reference, signals)
@@ -237,3 +245,16 @@ class SweepRun:
     def _post(self, node: Node, message: pb.Message) -> None:
         if connection := self._router.connection_of(node):
             connection.post(message)
+
+
+def _not_its_own_gpu(node: Node, ranks: Sequence[events.Joined], nodes: Sequence[Node]) -> str | None:
+    """On one host a node is named after its GPU, and a script may choose another device."""
+    if not node.part.startswith("GPU"):
+        return None
+    if any(each.device.kind == "cpu" for each in ranks):
+        return "the command computes on the CPU, and not on that GPU; to test the CPU, pass --device cpu"
+    taken = {device.id for other in nodes for device in other.devices}
+    return next(
+        (f"the command chose {each.device.id}, which another node has" for each in ranks if each.device.id in taken),
+        None,
+    )
