@@ -8,6 +8,7 @@ from statistics import fmean, median
 from typing import Any
 
 from pairing.experiments.plan import LOCKSTEP, SAM, UNGUARDED, Campaign
+from pairing.verdict.arbitration import ErrorRate
 
 CAMPAIGN_FILE, ROWS_FILE = "campaign.json", "rows.jsonl"
 OUTCOMES = ("masked", "silent drift", "loss spike", "failed training")
@@ -31,15 +32,6 @@ def outcome_of(row: Row) -> str:
     if _excess(row)[-1] > _FAILURE or not math.isfinite(row["drift"]):
         return "failed training"
     return "loss spike" if max(_excess(row)) > _SPIKE else "silent drift" if row["changed"] else "masked"
-
-
-def wilson(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% interval of a share."""
-    if not trials:
-        return 0.0, 1.0
-    z2 = 1.96**2
-    spread = math.sqrt(z2 * (successes * (trials - successes) / trials + z2 / 4))
-    return max((successes + z2 / 2 - spread) / (trials + z2), 0), min((successes + z2 / 2 + spread) / (trials + z2), 1)
 
 
 def _gap(row: Row) -> float:
@@ -81,7 +73,7 @@ class CampaignTables:
             false = [alarm for alarm in self._other["all", "clean"]["alarms"] if alarm["guard"] == name]
             accused = [(alarm, row["rank"]) for row in self._arms[arm].values() for alarm in row["alarms"]]
             accused += [(alarm, None) for alarm in false]
-            low, high = wilson(len(delays), len(rows))
+            low, high = map(float, ErrorRate(len(rows), len(delays)).interval)
             table.append(
                 {
                     "detector": name,

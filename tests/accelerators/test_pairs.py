@@ -51,3 +51,9 @@ def test_the_gpus_of_one_host_vote_and_the_bad_one_is_named(model, tmp_path):
     bad, *others = run.result["nodes"]
     assert (run.code, bad["name"], [each["verdict"] for each in others]) == (11, "GPU 1", ["match"] * 2), run.stdout
     assert [bad["culprit"]["device"]] == bad["devices"] != others[0]["devices"]
+
+
+@pytest.mark.skipif(GPU != "cuda" or not NUM_GPUS, reason="TF32 and the pass over a GPU's memory need a real one")
+def test_rounds_of_every_type_match(model, tmp_path):
+    run = pairing("run", "--model", model, "--init", "random", "--seq-len", "8", "--rounds", "4", out=tmp_path)
+    assert run.code == 0 and "float64" in run.result["rounds_covered"], run.stdout

@@ -59,7 +59,7 @@ class NodeWatchdog:
         self._timeout, self._reconnect = parse_duration(options.timeout), parse_duration(options.reconnect)
         self._num_finished: Counter[int | None] = Counter()
         self._half_finished: dict[int | None, float] = {}
-        """When half of a group had. None stands for all nodes, and counts for those that are in no group with others."""
+        """When half of a group had. None stands for all nodes, and counts for one that has no peers."""
 
     def note_finished(self, node: Node) -> None:
         for group in {None, node.group}:
