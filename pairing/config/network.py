@@ -169,12 +169,10 @@ def parse_nodes(text: str, fewest: int) -> tuple[str, ...]:
     """A count gives as many empty names."""
     names = text.replace(",", " ").split()
     is_count = bool(re.fullmatch(r"[+-]?\d{1,18}", text.strip()))
-    if not fewest <= (count := int(text) if is_count else len(names)) <= MAX_NODES:
-        raise UsageError(f"--nodes: a sweep takes from {fewest} to {MAX_NODES:,} nodes, and this is {count:,}")
-    if is_count:
-        return ("",) * count
-    for name, times in Counter(names).items():
+    for name, times in Counter(() if is_count else names).items():
         if times > 1 or not re.fullmatch(NODE_NAME, name):
             why = "is given twice" if times > 1 else "is not one node's name; `pairing launch slurm` takes ranges"
             raise UsageError(f"--nodes: {name[:80]} {why}")
-    return tuple(names)
+    if not fewest <= (count := int(text) if is_count else len(names)) <= MAX_NODES:
+        raise UsageError(f"--nodes: a sweep takes from {fewest} to {MAX_NODES:,} nodes, and this is {count:,}")
+    return ("",) * count if is_count else tuple(names)
