@@ -185,7 +185,7 @@ def test_a_lowest_bit_that_is_tied_to_the_value_takes_a_third_device(tmp_path, c
 def test_a_fault_that_never_shows_again_keeps_its_replay_verdict_after_5000_tries(tmp_path):
     run = run_job(tmp_path, "site=embed,step=1", **JOB)
     assert (run.code, run.result["attribution"]["evidence"], run.result["reproducer"]) == (11, ["replay"], None)
-    tries = run.events("attribution")[-1]["block_tries"]  # Each core's share is rounded up.
+    tries = run.events("attribution")[-1].block_tries  # Each core's share is rounded up.
     assert 5000 <= tries < 5000 + os.cpu_count()
     assert f"It was not reproduced in {tries:,} tries." in run.result["reason"] and "seen once" in run.stdout
 
