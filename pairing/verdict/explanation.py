@@ -25,7 +25,7 @@ def explain_accusation(culprit: Culprit) -> str:
 
 def describe_progress(found: Attribution) -> str:
     if not found.operator:
-        return "looking for the operator" + f", {found.block_tries:,} tries" * bool(found.block_tries)
+        return "looking for the operator" + f", {_tries(found.block_tries)}" * bool(found.block_tries)
     if found.stage is Stage.REPRODUCING:
         return f"writing a reproducer for {found.operator.name}"
     return f"testing {found.operator.name}, {_runs_on_each_side(found):,} runs"
@@ -39,13 +39,17 @@ def describe_outcome(found: Attribution) -> str:
     )
 
 
+def _tries(number: int) -> str:
+    return "1 try" if number == 1 else f"{number:,} tries"
+
+
 def _what_recurred(found: Attribution) -> str:
     runs = _runs_on_each_side(found)
     if not found.operator:
-        return f"it was not reproduced in {found.block_tries:,} tries" * bool(found.block_tries)
+        return f"it was not reproduced in {_tries(found.block_tries)}" * bool(found.block_tries)
     name = found.operator.name
     if not has_differed(found):
-        alone = f", but that was not reproduced in {runs:,} tries" * bool(runs)
+        alone = f", but that was not reproduced in {_tries(runs)}" * bool(runs)
         return f"{name} once gave different results for equal inputs{alone}"
     for role in sides_that_vary(found):
         rate = error_rate(found, role, None)

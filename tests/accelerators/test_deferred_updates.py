@@ -25,7 +25,7 @@ def test_a_wrong_update_that_is_read_late_is_still_seen_alone(model, tmp_path):
     faults = [f"site=head.weight,phase=update,step={step},rank=1,kind=scale,factor=2,rate=1" for step in (2, 4, 6)]
     faults += ["site=layers.0.mlp,step=3,rank=0,bit=22"]  # In the step that is computed again.
     run = run_job(tmp_path, *faults, mode="param-sync", checkpoint_every=4, model=model, **JOB)
-    assert (run.code, run.first) == (11, (2, 1, "update", "head.weight"))
+    assert (run.code, run.first) == (11, (2, 1, "update", "head.weight")), run.stdout
     steps = run.events("step")[1:]
     assert [sum(tally.tensors for tally in step.mismatched) for step in steps if step.step != 3] == [0, 1, 1, 0, 1]
     assert [step.step for step in steps if step.noise_to_signal] == [3]

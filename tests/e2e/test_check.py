@@ -60,7 +60,7 @@ def test_a_wrapper_cannot_hide_a_crash(tmp_path):
     assert run.code == 14 and "ZeroDivisionError" in run.result["reason"]
 
 
-def test_an_environment_with_only_torch_works_and_keeps_its_own_sitecustomize(tmp_path):
+def test_an_environment_with_only_torch_works_and_keeps_its_own_sitecustomize(tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     (theirs,) = (tmp_path / "env").glob("lib/python*/site-packages")
     for name in ("torch", "torchgen", "functorch", "typing_extensions.py"):
@@ -68,6 +68,7 @@ def test_an_environment_with_only_torch_works_and_keeps_its_own_sitecustomize(tm
     (theirs / "sitecustomize.py").write_text("import builtins; builtins.SEED = 7")
     (tmp_path / "job.py").write_text("import torch; torch.manual_seed(SEED); torch.nn.Linear(2, 2)(torch.ones(2))")
     command = ("--", tmp_path / "env/bin/python", "-m", "job")
+    monkeypatch.delenv("PYTHONPATH")
     assert check(tmp_path, *command).code == 0
     paired = pairing("run", *command, out=tmp_path / "paired", cwd=tmp_path)
     assert paired.code == 2 and "install sdc-pairing" in paired.stderr

@@ -69,7 +69,7 @@ def test_every_view_says_that_attribution_is_under_way_and_a_kill_loses_nothing(
         return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address + route).read().decode()
 
     for status in (pairing("status", address), pairing("status", cluster.out)):
-        assert status.code == 10 and "attribution is under way" in status.stdout.splitlines()[0]
+        assert status.code == 10 and "attribution is under way" in status.stdout.splitlines()[1]
     view = json.loads(get("/view"))
     assert (view["status"], view["warning"]) == ("diverged", "") and "attribution is under way" in view["reason"]
     assert 'pairing_attribution_running{pair="run"} 1.0' in get("/metrics")

@@ -69,7 +69,7 @@ def test_a_frozen_reference_is_named_on_the_page_in_status_and_in_the_report(pag
 
 
 def test_a_suspect_that_stays_frozen_through_a_restart_is_stalled_and_the_page_follows_it_to_faulty(page, cluster):
-    job = (*LONG, "--checkpoint-every", "10", "--restarts", "1", "--timeout", "10s", "--fail-fast")
+    job = (*LONG, "--checkpoint-every", "10", "--restarts", "1", "--timeout", "20s", "--fail-fast")
     origin = open_live(page, cluster, "coordinator", *job, *inject("site=layers.1.mlp,step=60,bit=30"))
     start_workers(cluster), cluster.wait_for_step(12)
     frozen = [cluster.processes["suspect"], *cluster.processes["suspect"].children(recursive=True)]

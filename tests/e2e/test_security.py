@@ -56,7 +56,7 @@ def test_each_bad_caller_is_refused_by_name_and_the_job_goes_on(cluster, tmp_pat
     with pytest.raises(HTTPError, match="405"):
         urllib.request.urlopen(urllib.request.Request(f"http://{http}/view", b"", {"Authorization": f"Bearer {TOKEN}"}))
     cluster.wait_for_step(steps_stored(cluster.out) + 2)
-    assert "Running: No mismatch" in pairing("status", f"http://{http}", env={"PAIRING_TOKEN": TOKEN}).stdout
+    assert "The run is not over" in pairing("status", f"http://{http}", env={"PAIRING_TOKEN": TOKEN}).stdout
 
     assert not any(TOKEN in " ".join(process.cmdline()) for process in cluster.everyone())
     cluster.processes["coordinator"].terminate()

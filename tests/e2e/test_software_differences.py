@@ -1,6 +1,7 @@
 """Healthy nodes whose scripts differ in software alone are never accused."""
 
 import json
+import os
 import random
 import sys
 
@@ -37,7 +38,8 @@ def test_a_software_difference_is_named_and_accuses_nobody(cluster, kind, where,
         version = 1 if is_other and where == "version" else 0
         (home / "library.py").write_text(f"__version__ = '1.{version}'\nGAIN = {1 + is_other}\n")
         difference = {"kind": kind, "where": where, "when": when} if each == role else {}
-        env = {"DIFFERENCE": json.dumps(difference), "PYTHONPATH": str(home), "PAIRING_STATE_DIR": str(home)}
+        path = os.pathsep.join([str(home), os.environ["PYTHONPATH"]])
+        env = {"DIFFERENCE": json.dumps(difference), "PYTHONPATH": path, "PAIRING_STATE_DIR": str(home)}
         cluster.worker(each, "--", sys.executable, SCRIPTS / "healthy.py", env=env, cwd=home)
     run = cluster.finish()
     assert (run.code, run.result["culprit"]) == (12 if kind == "library" else 10, None), run.stdout

@@ -3,6 +3,7 @@
 Each is a real process, forked from one that has imported torch under the same environment variables.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -38,7 +39,8 @@ class Preloaded:
 
     def close(self):
         for server in self._servers.values():
-            server.communicate()
+            with server:
+                server.kill()
 
 
 def _launch(arguments, variables, folder, log):
@@ -60,6 +62,7 @@ if __name__ == "__main__":
 
     from pairing import bootstrap
 
+    gc.freeze()
     for line in iter(sys.stdin.readline, ""):
         (process := multiprocessing.get_context("fork").Process(target=_launch, args=json.loads(line))).start()
         process.join()

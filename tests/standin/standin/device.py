@@ -10,7 +10,15 @@ import torch
 from standin.runtime import runtime
 from standin.streams import Stream, current_stream, index_of, settings, synchronize  # noqa: F401
 
-current_device, device_count = runtime.get_device, runtime.num_devices
+current_device = runtime.get_device
+
+
+def visible_devices():
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(runtime.num_devices())))).split(",")
+
+
+def device_count():
+    return len(visible_devices())
 
 
 class Generator:
@@ -103,7 +111,7 @@ def get_device_name(_device=None):
 
 def get_device_properties(device=None):
     """STANDIN_HOST gives each side of a pair devices of its own."""
-    uuid = f"{os.environ.get('STANDIN_HOST', 'standin')}-{index_of(device)}"
+    uuid = f"{os.environ.get('STANDIN_HOST', 'standin')}-{visible_devices()[index_of(device)]}"
     return SimpleNamespace(name=get_device_name(), uuid=uuid, total_memory=64 << 20)
 
 

@@ -10,7 +10,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from standin.device import default_generators
+from standin.device import default_generators, visible_devices
 from standin.runtime import OFF_HOST
 from standin.streams import current_stream, lock, settings
 
@@ -84,8 +84,8 @@ def _copy(source, target, non_blocking=False):
     stream = current_stream((source if _is_ours(source) else target).device)
     stream.launch(_storages([source]), _storages([target]))
     if non_blocking and not _is_ours(target):
+        target.fill_(85)  # First, since another thread's wait may deliver the copy at once.
         stream.deliver_later(partial(target.data.copy_, _on_host(source).clone()))
-        target.fill_(85)
     else:
         _on_host(target).copy_(_on_host(source))
     if _is_ours(source) and _is_ours(target):
@@ -145,7 +145,11 @@ def _run(operator, *args, **kwargs):
         results = (operator.overloadpacket if has_number else operator)(
             *host_args, **host_kwargs | ({"device": "cpu"} if "device" in kwargs else {})
         )
-    if _DEFECT and [str(operator), str(device.index)] == _DEFECT and (wrong := _tensors_in([results])[0]).numel():
+    if (
+        _DEFECT
+        and [str(operator), visible_devices()[device.index]] == _DEFECT
+        and (wrong := _tensors_in([results])[0]).numel()
+    ):
         wrong.as_strided((1,), (1,)).view(torch.uint8)[-1:].bitwise_xor_(4)
 
     def on_device(result):
