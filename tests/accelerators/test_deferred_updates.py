@@ -10,7 +10,7 @@ pytestmark = needs_gpu
 JOB = {"dp": 2, "steps": 6, "device": "auto", "init": "random"}
 
 
-@pytest.mark.parametrize("mode", ["param-sync", "drift"])
+@pytest.mark.parametrize("mode", [pytest.param("param-sync", marks=pytest.mark.extended), "drift"])
 def test_each_side_of_a_healthy_pair_waits_for_its_device_once_a_step(mode, model, tmp_path):
     def waits(steps):
         with synchronizations() as count:

@@ -48,7 +48,7 @@ def test_a_checked_script_waits_twice_a_step_and_its_losses_arrive():
     assert len(losses) == 5 and losses == sorted(losses, reverse=True)
 
 
-@pytest.mark.parametrize("mode", ["param-sync", "drift"])
+@pytest.mark.parametrize("mode", ["param-sync", pytest.param("drift", marks=pytest.mark.extended)])
 def test_a_paired_script_waits_twice_a_step(mode, tmp_path):
     def waits(steps):
         (folder := tmp_path / str(steps)).mkdir()
@@ -60,7 +60,7 @@ def test_a_paired_script_waits_twice_a_step(mode, tmp_path):
     assert waits(3) - waits(1) == 2 * 2 * 2
 
 
-@pytest.mark.parametrize("mode", ["lockstep", "param-sync", "drift"])
+@pytest.mark.parametrize("mode", ["lockstep", pytest.param("param-sync", marks=pytest.mark.extended), "drift"])
 def test_a_fault_in_a_paired_script_is_placed(mode, tmp_path):
     run = run_script(tmp_path, lambda _: train(steps=1), "site=1,phase=forward,bit=22", mode=mode)
     assert (run.code, run.first) == (11, (1, 0, "forward", "1"))

@@ -28,6 +28,7 @@ def test_lock_step_isolates_a_one_bit_fault(job, tmp_path):
     assert run.result["mismatched"] == {"tensors": 1, "elements": 1} and len(run.digests) == 1
 
 
+@pytest.mark.extended
 def test_param_sync_mends_a_wrong_gradient_and_a_wrong_update(job, tmp_path):
     job = (*job, "--mode", "param-sync", "--dtype", "bfloat16")
     wrong_update = inject("site=head.weight,phase=update,step=4,kind=scale,factor=2,rate=1")
@@ -37,6 +38,7 @@ def test_param_sync_mends_a_wrong_gradient_and_a_wrong_update(job, tmp_path):
     assert run.digests == pairing("train", *job, out=tmp_path / "alone").digests
 
 
+@pytest.mark.extended
 def test_drift_places_a_one_bit_fault(job, tmp_path):
     run = pairing("run", *job, "--mode", "drift", *ONE_BIT, out=tmp_path)
     assert_placed_and_blamed(run)

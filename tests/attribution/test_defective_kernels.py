@@ -71,7 +71,13 @@ def assert_convicted(run, defect, role, evidence):
         (Defect(MM, error="zero", tie="values"), "suspect", {"mode": "drift"}, {"float64"}),
         (Defect(BACKWARD, 0.5, "lowest"), "reference", {"mode": "drift"}, {"repetition"}),
         (Defect(ATTENTION, 0.01, "nan"), "suspect", {}, {"repetition", "float64"}),
-        pytest.param(Defect(SILU, 0.001, "lowest", "lane"), "suspect", {}, {"repetition"}, marks=pytest.mark.slow),
+        pytest.param(
+            Defect(SILU, 0.001, "lowest", "lane"),
+            "suspect",
+            {"attribution_budget": "2m"},
+            {"repetition"},
+            marks=pytest.mark.extended,
+        ),
         (Defect(SILU, error="exponent", tie="dtype"), "reference", {"dtype": "bfloat16"}, {"float64", "shuffle"}),
         (Defect(OPTIMIZER, error="lowest", tie="lane"), "suspect", {"steps": 1}, {"shuffle"}),
         (Defect(OPTIMIZER, 0.5), "reference", {"mode": "drift"}, {"repetition", "float64"}),
@@ -232,6 +238,7 @@ def test_an_update_is_repeated_in_chunks(tmp_path, monkeypatch):
 
     monkeypatch.setattr("pairing.workload.trainer.initial_weights", marked)
     monkeypatch.setattr("pairing.attribution.capture._CHUNK_ELEMENTS", 12_000)
+    monkeypatch.setattr("pairing.attribution.isolation.CLEAN_TRIES", 200)
     with broken(InLateElements(OPTIMIZER), "suspect"):
         run = run_job(tmp_path, **JOB)
     operator = run.events("attribution")[-1].operator

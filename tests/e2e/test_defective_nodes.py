@@ -47,6 +47,7 @@ def test_a_script_whose_kernel_is_wrong_half_the_time_convicts_its_node_and_mark
     assert run.result["reproducer"] and "Traceback" not in run.stderr
 
 
+@pytest.mark.extended
 def test_a_rank_of_a_distributed_script_is_convicted(cluster):
     torchrun = ("--", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", "{port}")
     defect = Defect(MM, error="exponent")
@@ -71,7 +72,8 @@ def test_every_view_says_that_attribution_is_under_way_and_a_kill_loses_nothing(
     for status in (pairing("status", address), pairing("status", cluster.out)):
         assert status.code == 10 and "attribution is under way" in status.stdout.splitlines()[1]
     view = json.loads(get("/view"))
-    assert (view["status"], view["warning"]) == ("diverged", "") and "attribution is under way" in view["reason"]
+    assert (view["status"], view["warning"]) == ("investigating", "") and "attribution is under way" in view["reason"]
+    assert json.loads(pairing("status", address, "--json").stdout)["verdict"] == "diverged"
     assert 'pairing_attribution_running{pair="run"} 1.0' in get("/metrics")
 
     cluster.processes["coordinator"].kill()

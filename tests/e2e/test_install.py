@@ -12,7 +12,7 @@ from tests.support.commands import QUICK
 from tests.support.programs import ROOT, program
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.timeout(900)
 def test_wheels_built_from_a_git_url_install_with_no_index_and_run_outside_the_checkout(tmp_path):
     program("git")

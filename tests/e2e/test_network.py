@@ -67,7 +67,7 @@ def test_a_short_partition_is_outlasted_and_a_long_one_is_named(cluster, far_hos
     cluster.assert_all_end()
 
 
-@pytest.mark.parametrize("backend", ["c10d", "static"])
+@pytest.mark.parametrize("backend", ["c10d", pytest.param("static", marks=pytest.mark.extended)])
 def test_a_side_spans_two_hosts_over_ipv6_and_the_culprit_names_the_right_one(cluster, backend):
     try:
         with socket.create_server(("::1", 0), family=socket.AF_INET6) as listener:

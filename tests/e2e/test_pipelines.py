@@ -30,7 +30,10 @@ def test_in_lock_step_a_fault_stays_within_its_stage_under_all_three_kinds_of_pa
 
 @pytest.mark.parametrize(
     ("mode", "fault", "rank"),
-    [("param-sync", "site=1.down,rank=0", 0), ("drift", "site=*.input,phase=backward,rank=1", 1)],
+    [
+        pytest.param("param-sync", "site=1.down,rank=0", 0, marks=pytest.mark.extended),
+        ("drift", "site=*.input,phase=backward,rank=1", 1),
+    ],
 )
 def test_the_stage_that_erred_is_blamed_though_the_other_differs_too(tmp_path, mode, fault, rank):
     flags = ("--mode", mode, "--reruns", "1", *BRIEF, *inject(f"{fault},step=2,bit=30"))

@@ -25,8 +25,9 @@ def seeded_differences(seed=20261226):
     """Each kind, at a random place and step, on a random side."""
     rng = random.Random(seed)
     for kind, places in KINDS.items():
-        for where in rng.sample(sorted(places), -(-len(places) // 2)):
-            yield pytest.param(kind, where, rng.randrange(4), rng.choice(["reference", "suspect"]))
+        for number, where in enumerate(rng.sample(sorted(places), -(-len(places) // 2))):
+            marks = [pytest.mark.extended] * bool(number)
+            yield pytest.param(kind, where, rng.randrange(4), rng.choice(["reference", "suspect"]), marks=marks)
 
 
 @pytest.mark.parametrize(("kind", "where", "when", "role"), list(seeded_differences()))

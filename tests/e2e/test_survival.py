@@ -27,7 +27,7 @@ def test_a_kill_ends_everyone_and_never_passes(cluster, victim, said):
     assert cluster.finish("reference").code == 13
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.extended), signal.SIGTERM])
 def test_a_signal_is_a_clean_stop_with_a_result(cluster, number):
     cluster.start("run", "run", *ENDLESS, "--out", cluster.out)
     cluster.wait_for_step(2)
@@ -93,7 +93,7 @@ for step in range(5000):
     weight.sum().backward(); optimizer.step(); time.sleep(0.2)"""
 
 
-@pytest.mark.parametrize("roles", [("reference", "suspect"), ("suspect",)])
+@pytest.mark.parametrize("roles", [("reference", "suspect"), pytest.param(("suspect",), marks=pytest.mark.extended)])
 def test_a_script_that_a_signal_ends_with_status_0_is_inconclusive(cluster, roles):
     cluster.coordinator("--steps", "5000")
     for role in ("reference", "suspect"):

@@ -46,7 +46,7 @@ def stored(cluster):
     [
         {},
         {"c": Defect(SILU, tie="dtype")},
-        {"a": Defect(SILU, rate=0.5), "e": Defect(MM, error="exponent")},
+        pytest.param({"a": Defect(SILU, rate=0.5), "e": Defect(MM, error="exponent")}, marks=pytest.mark.extended),
         dict.fromkeys("abd", Defect(SILU)),
     ],
     ids=["none", "one, in one type", "two", "a majority"],

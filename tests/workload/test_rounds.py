@@ -62,7 +62,14 @@ def test_a_fault_in_one_type_shows_only_in_its_rounds(tmp_path, options, code):
     assert run.code == code and (not code or (run.first[0], run.result["attribution"]["dtype"]) == (3, "bfloat16"))
 
 
-@pytest.mark.parametrize("op", ["aten.mm.default", "aten._int_mm.default", "aten._scaled_mm.default"])
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param("aten.mm.default", marks=pytest.mark.extended),
+        "aten._int_mm.default",
+        pytest.param("aten._scaled_mm.default", marks=pytest.mark.extended),
+    ],
+)
 def test_a_plain_operator_is_isolated_and_convicted(tmp_path, op):
     run = run_job(
         tmp_path, f"op={op},bit=20,probability=0.7", round=[4], rounds=3, fail_fast=True, attribution_budget="8s"
