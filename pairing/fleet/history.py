@@ -107,9 +107,13 @@ def _entries(state: RunState, folder: Path) -> Iterator[tuple[Device, Entry]]:
         judgement, findings = judge(state), state.findings
         wrong = max(findings.steps_mismatched, bool(findings.first))
         entry = replace(blank, compared=max(findings.steps_compared, wrong), wrong=wrong)
+        found: dict[tuple[str, str], tuple[Device, Entry]] = {}  # Both sides may have run on one device.
         for role in Role if state.is_pair else [Role.SUSPECT]:
             culprit = judgement.culprit if judgement.culprit and judgement.culprit.role is role else None
-            yield from _of_ranks(state.handshake.ranks[role].values(), judgement, culprit, entry)
+            for device, each in _of_ranks(state.handshake.ranks[role].values(), judgement, culprit, entry):
+                if (each.host, device.id) not in found or each.verdict != NOT_ACCUSED:
+                    found[each.host, device.id] = device, each
+        yield from found.values()
 
 
 def _of_ranks(

@@ -71,9 +71,8 @@ def attribution_rows(state: RunState, culprit: Culprit | None) -> Iterator[tuple
     leading = leading_attribution(state, culprit)
     if leading and leading.operator:
         yield from _operator_rows(leading, leading.operator, culprit)
-    yield from dict.fromkeys(
-        ("evidence", f"{each.kind}: {each.statement}") for each in (culprit.evidence if culprit else ())
-    )
+    if culprit:
+        yield from _evidence_rows(culprit)
     for found in state.findings.attributions:
         if found is not leading and found.operator:
             yield "also", f"rank {found.operator.rank}: {_describe_operator(found.operator)}"
@@ -84,6 +83,15 @@ def attribution_rows(state: RunState, culprit: Culprit | None) -> Iterator[tuple
             yield "attribution", f"under way: {describe_progress(found)}"
         elif found.obstacle:
             yield "attribution", found.obstacle
+
+
+def _evidence_rows(culprit: Culprit) -> Iterator[tuple[str, str]]:
+    """Replays read alike, so the first stands for the rest."""
+    pieces = list(dict.fromkeys((each.kind, each.statement) for each in culprit.evidence))
+    later = [each for each in pieces if each[0] == "replay"][1:]
+    for kind, statement in (each for each in pieces if each not in later):
+        more = f" (the first of {len(later) + 1} such replays)" * bool(later and kind == "replay")
+        yield "evidence", f"{kind}: {statement}{more}"
 
 
 def _operator_rows(

@@ -111,7 +111,7 @@ class _Rules:
                 f"it gave the value of {peer}, which repeated its own.{' It was seen once.' * found.seen_once}"
             )
         else:
-            evidence = f"It was paired with {peer}, as the {found.role}. {pairing.ended.reason}"
+            evidence = f"It was the {found.role} in a pair with {peer}. {pairing.ended.reason}"
         core = node.core if found.core is None else found.core
         culprit = Culprit(found.role, (node.host or "",), found.rank, found.device, core, (), found.seen_once, None)
         steps = [] if found.seen_once and self._state.is_script else ["take it out of service"]

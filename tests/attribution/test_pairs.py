@@ -24,6 +24,11 @@ def test_a_persistent_fault_on_the_reference_never_accuses_the_suspect(tmp_path,
     assert len(run.events("replayed")) == (2 if mode == "drift" else 4)
 
 
+def test_many_replays_take_one_line_of_evidence(tmp_path):
+    run = run_job(tmp_path, "site=head,step=1..3", steps=3)
+    assert run.stdout.count("replay: ") == 1 and "(the first of 3 such replays)" in run.stdout
+
+
 def test_nobody_is_accused_when_neither_side_repeats_and_fail_fast_stops_there(tmp_path):
     faults = [f"site=head,step=2..4,probability=1,role={role}" for role in ("reference", "suspect")]
     run = run_job(tmp_path, *faults, fail_fast=True, steps=4)

@@ -74,6 +74,16 @@ def test_a_fault_that_only_a_host_is_known_for_convicts_none_of_its_gpus(tmp_pat
     assert {each["verdict"] for name, each in by_name(history).items() if "flagged" in name} == {"on-faulty-host"}
 
 
+@pytest.mark.parametrize(
+    ("events", "verdict"),
+    [([step(1)], "match"), (FAULT, "faulty"), ([step(1), mismatch(2), *attempts(2, "ba", "aa"), FAULT[-1]], "faulty")],
+)
+def test_a_device_that_was_both_sides_of_a_pair_counts_once(tmp_path, history, events, verdict):
+    same = changed(handshake(), host="n1", device=Device(kind="cuda", id="GPU-x"))
+    store(tmp_path / "1", 1, [*same, *events, Ended()], Job(steps=1))
+    assert [each["verdict"] for each in by_name(history)["GPU-x"]["runs"]] == [verdict]
+
+
 def test_a_sweep_counts_once_with_its_pairings(tmp_path, history):
     (swept := Swept({"a": "oxx", "b": "ooo", "c": "ooo"})).pair(convicting("a", steady_in=2))
     store(tmp_path / "sweep", 1, swept.events)
