@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 TOKEN_VARIABLE = "PAIRING_TOKEN"
 _SECRET_NAME = r"(?:^|(?<=[-_\s]))(?:token|secret|password|passwd|api[-_]?key|access[-_]?key)"
@@ -10,8 +10,10 @@ _SHORTEST = 8
 _HIDDEN = "REDACTED"
 
 
-def redact(words: Iterable[str]) -> tuple[str, ...]:
+def redact(words: Sequence[str]) -> tuple[str, ...]:
     """Hides what follows a flag such as --hf-token, and the values of variables such as HF_TOKEN."""
+    if not words:
+        return ()
     secrets = (value for name, value in os.environ.items() if re.search(f"{_SECRET_NAME}$", name, re.I))
     values = [value for value in secrets if len(value) >= _SHORTEST]
     redacted: list[str] = []

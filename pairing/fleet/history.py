@@ -3,11 +3,13 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pairing.errors import UsageError
+from pairing.hardware.inventory import usable_cores
 from pairing.probe.keys import Role
 from pairing.report.status import read_run
 from pairing.store.events import Device, Joined, RunKind
@@ -18,6 +20,7 @@ from pairing.verdict.rules import judge
 from pairing.verdict.sweep import judge_nodes
 
 ON_A_FAULTY_HOST, NOT_ACCUSED = "on-faulty-host", "not-accused"
+_FOLDERS_IN_A_TASK, _MOST_PROCESSES = 100, 8
 _GRAVEST_FIRST = (Verdict.FAULTY, ON_A_FAULTY_HOST, Verdict.DIVERGED, Verdict.MATCH)
 
 
@@ -61,21 +64,38 @@ def read_history(paths: Iterable[Path], on_damage: Callable[[str], object]) -> t
     """The gravest first, and with the number of drills that were left out."""
     runs: dict[tuple[object, ...], list[tuple[Device, Entry]]] = {}
     num_drills = 0
-    for folder in run_folders(paths, on_damage):
-        try:
-            state, _ = read_run(folder)
-            entries = [] if state.injected else list(_entries(state, folder))
-        except UsageError as error:
-            on_damage(f"{error}" if str(folder) in str(error) else f"{folder}: {error}")
-            continue
-        except (LookupError, ValueError):
-            on_damage(f"{folder}: its events do not fit together")
-            continue
-        num_drills += bool(state.injected)
+    for run in _read_all(list(run_folders(paths, on_damage))):
+        if run.damage:
+            on_damage(run.damage)
+        num_drills += run.is_a_drill
         # A copy of a folder, or one that was resumed elsewhere, is the same run.
-        same_run = state.started.time, *sorted({(each.host, device.id) for device, each in entries})
-        runs[same_run] = max(runs.get(same_run, entries), entries, key=_weight)
+        same_run = tuple(sorted({(each.time, each.host, device.id) for device, each in run.entries}))
+        runs[same_run] = max(runs.get(same_run, run.entries), run.entries, key=_weight)
     return _by_device([each for entries in runs.values() for each in entries]), num_drills
+
+
+class _Run(NamedTuple):
+    entries: list[tuple[Device, Entry]]
+    is_a_drill: bool = False
+    damage: str = ""
+
+
+def _read_all(folders: list[Path]) -> Iterator[_Run]:
+    if len(folders) <= _FOLDERS_IN_A_TASK:
+        yield from map(_read, folders)
+        return
+    with ProcessPoolExecutor(min(len(usable_cores()), _MOST_PROCESSES)) as pool:
+        yield from pool.map(_read, folders, chunksize=_FOLDERS_IN_A_TASK)
+
+
+def _read(folder: Path) -> _Run:
+    try:
+        state, _ = read_run(folder)
+        return _Run([], is_a_drill=True) if state.injected else _Run(list(_entries(state, folder)))
+    except UsageError as error:
+        return _Run([], damage=f"{error}" if str(folder) in str(error) else f"{folder}: {error}")
+    except (LookupError, ValueError):
+        return _Run([], damage=f"{folder}: its events do not fit together")
 
 
 def run_folders(paths: Iterable[Path], on_damage: Callable[[str], object]) -> Iterator[Path]:

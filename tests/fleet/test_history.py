@@ -9,6 +9,7 @@ from pairing.config.job import Job
 from pairing.probe.keys import Role
 from pairing.store.events import Device, Ended, Started
 from pairing.store.folder import RunFolder
+from tests.support.commands import pairing
 from tests.support.events import attempts, changed, handshake, mismatch, step
 from tests.support.programs import ROOT
 from tests.support.sweeps import Swept, convicting
@@ -103,6 +104,16 @@ def test_a_damaged_folder_is_named_and_the_rest_is_read(tmp_path, history, conte
     (broken.parent / ("result.json" if content is None else "events.jsonl")).write_bytes(content or b"")
     found = json.loads(history("--json"))
     assert len(found["devices"]) == 4 and [str(broken.parent) in each for each in found["damaged"]] == [True]
+
+
+def test_folders_that_several_processes_read_give_the_same_history(tmp_path):
+    for day in range(250):
+        store(tmp_path / str(day), day, [*on("n1"), *(FAULT if day == 200 else [step(1)]), Ended()], Job(steps=1))
+    (tmp_path / "7/events.jsonl").write_text("x\n")
+    found = json.loads(pairing("history", tmp_path, "--json").stdout)
+    gravest = found["devices"][0]
+    assert (gravest["device"], len(gravest["runs"]), len(found["damaged"])) == ("GPU-x", 249, 1)
+    assert [each["verdict"] for each in gravest["runs"]].count("faulty") == 1
 
 
 def test_released_folders_are_read_and_a_cpu_goes_by_its_host(history):
