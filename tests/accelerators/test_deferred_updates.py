@@ -21,6 +21,7 @@ def test_each_side_of_a_healthy_pair_waits_for_its_device_once_a_step(mode, mode
     assert waits(5) - waits(3) == 2 * 2
 
 
+@pytest.mark.extended
 def test_a_wrong_update_that_is_read_late_is_still_seen_alone(model, tmp_path):
     faults = [f"site=head.weight,phase=update,step={step},rank=1,kind=scale,factor=2,rate=1" for step in (2, 4, 6)]
     faults += ["site=layers.0.mlp,step=3,rank=0,bit=22"]  # In the step that is computed again.

@@ -51,7 +51,7 @@ def test_gpus_that_nvml_does_not_know_are_counted_by_torch(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", ["built-in", "script"])
+@pytest.mark.parametrize("workload", ["built-in", pytest.param("script", marks=pytest.mark.extended)])
 def test_a_defective_gpu_is_convicted_with_a_reproducer(workload, cluster, model):
     index, command = (2, ("--", sys.executable, "-c", SCRIPT)) if workload == "script" else (0, ())
     job = () if command else ("--model", model, "--init", "random", "--seq-len", 8)

@@ -33,6 +33,7 @@ def test_the_distributed_example_repeats_under_torchrun_in_a_shell_wrapper(tmp_p
     assert not (tmp_path / "uploaded").exists()
 
 
+@pytest.mark.extended
 def test_one_rank_of_fsdp_is_singled_out(tmp_path):
     run = check(tmp_path, "--no-diagnose", "--steps", "3", "--", sys.executable, SCRIPTS / "sharded.py", "{run_dir}")
     assert (run.code, run.first, run.result["covered"]["ranks"]) == (10, (2, 1, "forward", "1"), 2)

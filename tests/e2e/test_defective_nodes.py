@@ -38,6 +38,7 @@ def test_one_command_gives_the_vendor_a_file_that_shows_the_fault_without_pairin
     )
 
 
+@pytest.mark.extended
 def test_a_script_whose_kernel_is_wrong_half_the_time_convicts_its_node_and_marks_it(cluster):
     defect = Defect(SOFTMAX, rate=0.5, error="lowest")
     run, marked = run_pair(

@@ -40,6 +40,7 @@ def test_wheels_built_from_a_git_url_install_with_no_index_and_run_outside_the_c
     assert installed("report", "run").strip() == "run/report.html"
 
 
+@pytest.mark.extended
 def test_the_github_action_checks_a_script_and_installs_no_torch(tmp_path):
     variables = {"GITHUB_ACTION_PATH": ROOT, "RUNNER_TEMP": tmp_path, "STEPS": 2, "OPTIONS": "--out run"}
     variables |= {"COMMAND": shlex.join([sys.executable, str(ROOT / "examples/repeatable.py")])}

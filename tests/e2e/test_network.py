@@ -49,6 +49,7 @@ def far_host():
         subprocess.run([ip, "netns", "delete", name])
 
 
+@pytest.mark.extended
 def test_a_short_partition_is_outlasted_and_a_long_one_is_named(cluster, far_host):
     (there, here), nft, token = far_host, program("nft"), {"PAIRING_TOKEN": "a long secret"}
     rules = "add table inet cut; add chain inet cut in { type filter hook input priority 0; policy drop; }; "

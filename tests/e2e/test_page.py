@@ -2,6 +2,7 @@
 
 import urllib.request
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import LIT_CELLS, open_live, open_report
@@ -68,6 +69,7 @@ def test_a_frozen_reference_is_named_on_the_page_in_status_and_in_the_report(pag
     expect(page.locator("#action")).to_contain_text(f"pairing status {cluster.out}")
 
 
+@pytest.mark.extended
 def test_a_suspect_that_stays_frozen_through_a_restart_is_stalled_and_the_page_follows_it_to_faulty(page, cluster):
     job = (*LONG, "--checkpoint-every", "10", "--restarts", "1", "--timeout", "20s", "--fail-fast")
     origin = open_live(page, cluster, "coordinator", *job, *inject("site=layers.1.mlp,step=60,bit=30"))

@@ -18,6 +18,7 @@ def test_a_passing_fault_is_convicted_by_real_reruns(tmp_path):
     assert run.result["covered"]["parameters"] == 2
 
 
+@pytest.mark.extended
 def test_ddp_in_param_sync(tmp_path):
     torchrun = ("--", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", "{port}")
     fault = inject("site=*,phase=reduced,step=2,kind=scale,factor=1.05,rate=1")

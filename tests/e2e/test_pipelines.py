@@ -14,6 +14,7 @@ def ranks_that_differ(run):
     return {tally.rank for step in run.events("step") for tally in step.mismatched}
 
 
+@pytest.mark.extended
 def test_a_pipeline_repeats_with_no_warning_and_its_loss_is_the_last_stages(tmp_path):
     run = pairing("check", *ranks(4), "--tp", "2", "--schedule", "gpipe", out=tmp_path / "run", cwd=tmp_path)
     assert (run.code, run.result["warnings"], run.result["steps"]) == (0, [], 3), run.stdout

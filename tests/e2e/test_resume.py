@@ -39,6 +39,7 @@ def test_a_killed_job_resumes_to_the_same_digest_and_findings(cluster, unbroken,
     assert "has finished" in pairing("run", "--resume", cluster.out).stderr
 
 
+@pytest.mark.extended
 def test_a_pair_restarts_by_itself_after_a_crash(cluster, unbroken):
     cluster.pair(*JOB, "--restarts", "1")
     cluster.wait_for_step(7)

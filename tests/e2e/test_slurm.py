@@ -91,6 +91,7 @@ def test_from_a_drained_node_to_a_verdict(slurm, tmp_path):
 
 
 @pytest.mark.parametrize("slurm", [{"good": 3, "flagged": 2}], indirect=True)
+@pytest.mark.extended
 def test_each_worker_gets_its_nodes_gpus_and_the_cpu_passes_only_when_asked_for(slurm, tmp_path):
     def launch(name, *more, suspect="flagged", reference="good"):
         nodes = ("--suspect", suspect, "--reference", reference, "--port", free_port(), "--timeout", "60s")

@@ -113,6 +113,7 @@ def test_a_signal_after_the_last_step_loses_no_result(cluster):
     assert (run.code, run.result["verdict"]) == (0, "match") and run.stdout.startswith("MATCH")
 
 
+@pytest.mark.extended
 def test_a_frozen_coordinator_blames_no_worker(cluster):
     cluster.pair(*ENDLESS, "--timeout", "5s")
     coordinator = cluster.processes["coordinator"]

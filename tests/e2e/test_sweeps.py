@@ -47,7 +47,7 @@ def stored(cluster):
         {},
         {"c": Defect(SILU, tie="dtype")},
         pytest.param({"a": Defect(SILU, rate=0.5), "e": Defect(MM, error="exponent")}, marks=pytest.mark.extended),
-        dict.fromkeys("abd", Defect(SILU)),
+        pytest.param(dict.fromkeys("abd", Defect(SILU)), marks=pytest.mark.extended),
     ],
     ids=["none", "one, in one type", "two", "a majority"],
 )
@@ -102,6 +102,7 @@ if is_first and os.sched_getaffinity(0) == {{{max(os.sched_getaffinity(0))}}}:
     assert "seen once" in run.stdout and "round 2 (bfloat16)" in run.stdout
 
 
+@pytest.mark.extended
 def test_a_users_script_is_swept(cluster):
     start(
         cluster,

@@ -5,6 +5,7 @@ import pytest
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_selftest_places_and_blames_each_planted_fault(command_here, tmp_path):
     run = command_here("selftest", "--json", "--device", "cpu", "--junit", tmp_path / "junit.xml")
     trials = {trial["name"]: trial["found"] for trial in json.loads(run.stdout)["trials"]}
