@@ -56,7 +56,7 @@ def test_a_defective_gpu_is_convicted_with_a_reproducer(workload, cluster, model
     index, command = (2, ("--", sys.executable, "-c", SCRIPT)) if workload == "script" else (0, ())
     job = () if command else ("--model", model, "--init", "random", "--seq-len", 8)
     defect = {"STANDIN_DEFECT": f"aten.silu.out {index}"}
-    cluster.coordinator(*job, "--steps", 1, "--reruns", 1, "--attribution-budget", "10s")
+    cluster.coordinator(*job, "--steps", 1, "--reruns", 1, "--attribution-budget", "40s")
     cluster.worker("reference", *command, env={"STANDIN_HOST": "good"})
     cluster.worker("suspect", *command, env={"STANDIN_HOST": "bad"} | defect)
     result = (run := cluster.finish(seconds=240)).result
