@@ -12,8 +12,6 @@ _HIDDEN = "REDACTED"
 
 def redact(words: Sequence[str]) -> tuple[str, ...]:
     """Hides what follows a flag such as --hf-token, and the values of variables such as HF_TOKEN."""
-    if not words:
-        return ()
     secrets = (value for name, value in os.environ.items() if re.search(f"{_SECRET_NAME}$", name, re.I))
     values = [value for value in secrets if len(value) >= _SHORTEST]
     redacted: list[str] = []

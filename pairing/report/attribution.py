@@ -1,5 +1,6 @@
 """What attribution found: as the result's fields, and as rows for the terminal, the page and the vendor."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from pairing.probe.keys import Role
@@ -87,11 +88,14 @@ def attribution_rows(state: RunState, culprit: Culprit | None) -> Iterator[tuple
 
 def _evidence_rows(culprit: Culprit) -> Iterator[tuple[str, str]]:
     """Replays read alike, so the first stands for the rest."""
-    pieces = list(dict.fromkeys((each.kind, each.statement) for each in culprit.evidence))
-    later = [each for each in pieces if each[0] == "replay"][1:]
-    for kind, statement in (each for each in pieces if each not in later):
-        more = f" (the first of {len(later) + 1} such replays)" * bool(later and kind == "replay")
-        yield "evidence", f"{kind}: {statement}{more}"
+    by_kind: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in culprit.evidence:
+        by_kind[each.kind][each.statement] = None
+    for kind, (first, *later) in by_kind.items():
+        if kind == "replay" and later:
+            yield "evidence", f"{kind}: {first} (the first of {len(later) + 1} such replays)"
+        else:
+            yield from (("evidence", f"{kind}: {statement}") for statement in (first, *later))
 
 
 def _operator_rows(

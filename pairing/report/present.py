@@ -8,7 +8,7 @@ from pairing.report.liveness import Liveness
 from pairing.report.sweep import progress_of_sweep
 from pairing.store.events import RunKind
 from pairing.store.state import RunState
-from pairing.verdict.explanation import describe_progress
+from pairing.verdict.explanation import count, describe_progress
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import caught_by_guards, host_of, judge
 
@@ -57,7 +57,7 @@ def _life_of(state: RunState, liveness: Liveness) -> Life:
 def _trouble(state: RunState, liveness: Liveness, final: Present) -> Present | None:
     match final.life:
         case "killed":
-            done = "" if state.sweep else f" after {state.training.steps:,} steps"
+            done = "" if state.sweep else f" after {count(state.training.steps, 'step')}"
             return replace(final, status="killed", reason=f"The run was killed{done}.", action="this clears nothing")
         case "restarting":
             return replace(final, status="restarting", action="it resumes from its last checkpoint")

@@ -18,6 +18,7 @@ from pairing.store.findings import BitErrors
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
+from pairing.verdict.explanation import count
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import host_of, judge, length_of
 from pairing.verdict.warnings import warnings_of
@@ -49,10 +50,6 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"
     return f"{value:.3g}" if math.isfinite(value) else "not finite"
-
-
-def count(how_many: int, noun: str) -> str:
-    return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
 
 
 def describe_device(device: Device) -> str:

@@ -16,7 +16,6 @@ from pairing.report.present import Present, present_of
 from pairing.report.summary import (
     alarm_rows,
     blame_rows,
-    count,
     describe_device,
     describe_place,
     details,
@@ -29,6 +28,7 @@ from pairing.report.sweep_view import bad_nodes, rounds_by_node
 from pairing.store.events import RoundsDone, RunKind, Step
 from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
+from pairing.verdict.explanation import count
 from pairing.verdict.rules import judge
 
 _RECENT_SHOWN = 20

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, TypeAdapter, computed_field, model_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, computed_field, field_validator, model_validator
 from xxhash import xxh3_64_hexdigest
 
 from pairing.compare.mismatch import Difference, Mismatch, Record
@@ -55,12 +55,18 @@ class Started(Record):
     """A warning about the script gives `diverged`."""
     nodes: tuple[str, ...] | None = None
     """Of a sweep: the name of each, or nothing where any worker may take that place."""
-    command_line: Annotated[tuple[str, ...], AfterValidator(redact)] = ()
+    command_line: tuple[str, ...] = ()
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def roles(self) -> tuple[Role, ...]:
         return self.kind.roles
+
+    @field_validator("command_line")
+    @classmethod
+    def _hide_secrets(cls, words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        """A stored one is redacted already."""
+        return words if info.mode == "json" else redact(words)
 
     @model_validator(mode="before")
     @classmethod

@@ -12,6 +12,10 @@ _CHECK = "find the cause with `pairing check`, then pair again"
 _TRACE = "record this job on a third node, and pair again with --trace to learn which is wrong"
 
 
+def count(how_many: int, noun: str, plural: str = "") -> str:
+    return f"{how_many:,} {noun if how_many == 1 else plural or noun + 's'}"
+
+
 def explain_accusation(culprit: Culprit) -> str:
     if not ((found := culprit.attribution) and found.operator):
         return culprit.evidence[0].statement
@@ -25,7 +29,7 @@ def explain_accusation(culprit: Culprit) -> str:
 
 def describe_progress(found: Attribution) -> str:
     if not found.operator:
-        return "looking for the operator" + f", {_tries(found.block_tries)}" * bool(found.block_tries)
+        return "looking for the operator" + f", {count(found.block_tries, 'try', 'tries')}" * bool(found.block_tries)
     if found.stage is Stage.REPRODUCING:
         return f"writing a reproducer for {found.operator.name}"
     return f"testing {found.operator.name}, {_runs_on_each_side(found):,} runs"
@@ -39,17 +43,13 @@ def describe_outcome(found: Attribution) -> str:
     )
 
 
-def _tries(number: int) -> str:
-    return "1 try" if number == 1 else f"{number:,} tries"
-
-
 def _what_recurred(found: Attribution) -> str:
     runs = _runs_on_each_side(found)
     if not found.operator:
-        return f"it was not reproduced in {_tries(found.block_tries)}" * bool(found.block_tries)
+        return f"it was not reproduced in {count(found.block_tries, 'try', 'tries')}" * bool(found.block_tries)
     name = found.operator.name
     if not has_differed(found):
-        alone = f", but that was not reproduced in {_tries(runs)}" * bool(runs)
+        alone = f", but that was not reproduced in {count(runs, 'try', 'tries')}" * bool(runs)
         return f"{name} once gave different results for equal inputs{alone}"
     for role in sides_that_vary(found):
         rate = error_rate(found, role, None)

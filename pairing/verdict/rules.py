@@ -11,7 +11,13 @@ from pairing.store.handshake import in_job, listed
 from pairing.store.state import RunState
 from pairing.verdict.causes import environment_differences
 from pairing.verdict.evidence import Culprit, culprit_of, evidence_of, sides_that_varied
-from pairing.verdict.explanation import describe_outcome, describe_progress, explain_accusation, explain_divergence
+from pairing.verdict.explanation import (
+    count,
+    describe_outcome,
+    describe_progress,
+    explain_accusation,
+    explain_divergence,
+)
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.sweep import hosts_of_sweep, judge_sweep
 from pairing.verdict.warnings import (
@@ -162,7 +168,7 @@ def _cut_short(state: RunState) -> Judgement | None:
     elif state.ended is None:
         reason = f"The run has not ended, or its coordinator was killed; {state.training.steps:,} steps are done."
     elif state.ended.cut_short:
-        reason = f"The run was cut short after {state.training.steps:,} steps: {state.ended.cut_short}."
+        reason = f"The run was cut short after {count(state.training.steps, 'step')}: {state.ended.cut_short}."
     elif state.compares and not state.findings.compared.overall().tensors:
         reason = "Nothing was compared: no torch module or optimizer ran in a Python process that could be watched."
     else:
@@ -179,7 +185,7 @@ def _strict_warning(state: RunState) -> Judgement | None:
 
 def length_of(state: RunState) -> str:
     steps, passes = state.findings.steps_compared, state.training.num_passes
-    return f"{passes:,} backward passes" if passes and not steps else f"{steps:,} steps"
+    return count(passes, "backward pass", "backward passes") if passes and not steps else count(steps, "step")
 
 
 def caught_by_guards(state: RunState) -> set[int]:
@@ -188,14 +194,15 @@ def caught_by_guards(state: RunState) -> set[int]:
 
 
 def _agreement(state: RunState) -> Judgement:
+    done = count(state.training.steps, "step")
     if caught := caught_by_guards(state):
-        reason = f"Ran {state.training.steps:,} steps under guard; in {len(caught):,} of them a computation went wrong."
+        reason = f"Ran {done} under guard; in {len(caught):,} of them a computation went wrong."
         return Judgement(None, reason, "pair this node with a healthy one")
     if state.kind is RunKind.RECORD:
         action = "recorded a trace; compare a later run with it by `pairing verify`"
-        return Judgement(None, f"Recorded the digests of {state.training.steps:,} steps.", action)
+        return Judgement(None, f"Recorded the digests of {done}.", action)
     if not state.compares:
-        return Judgement(None, f"Ran {state.training.steps:,} steps unpaired.", "nothing was compared")
+        return Judgement(None, f"Ran {done} unpaired.", "nothing was compared")
 
     steps, is_one_device = state.findings.steps_compared, sides_share_a_device(state)
     tensors = state.findings.compared.overall().tensors
@@ -230,5 +237,5 @@ def _shortfall(state: RunState) -> str | None:
     if job.duration_seconds and seconds >= job.duration_seconds - _CLOCK_SLACK_SECONDS:
         return None
     parts = [f"{steps:,} of the {job.steps:,} steps"] if job.steps else []
-    parts += [f"{seconds:,.1f} s ({steps:,} steps) of the {job.duration}"] if job.duration else []
+    parts += [f"{seconds:,.1f} s ({count(steps, 'step')}) of the {job.duration}"] if job.duration else []
     return f"it ended after {' and '.join(parts)} asked for" if parts else None

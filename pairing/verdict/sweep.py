@@ -11,6 +11,7 @@ from pairing.store.state import RunState
 from pairing.store.sweep import Node, Sweep
 from pairing.verdict.disputes import Convicted, Disputes
 from pairing.verdict.evidence import Culprit
+from pairing.verdict.explanation import count
 from pairing.verdict.judgement import GRAVEST_FIRST, Judgement, Verdict
 from pairing.verdict.warnings import HARDWARE_LOGS
 
@@ -37,7 +38,7 @@ def judge_sweep(state: RunState) -> Judgement:
     if not state.ended and gravest.verdict is Verdict.INCONCLUSIVE and not any(each.is_gone for each in judged):
         return gravest
     counts = Counter(each.verdict for each in judged.values())
-    summary = ", ".join(f"{count:,} {verdict}" for verdict, count in counts.items())
+    summary = ", ".join(f"{number:,} {verdict}" for verdict, number in counts.items())
     return replace(gravest, reason=f"Of {len(judged):,} nodes: {summary}. {node.title}: {gravest.reason}")
 
 
@@ -163,7 +164,8 @@ class _Rules:
     def _failure(self, node: Node) -> Judgement | None:
         if not (node.ended and (failure := node.ended.failure)):
             return None
-        detail, after = node.ended.detail.rstrip("."), f", after {node.rounds_done:,} rounds" * bool(node.rounds_done)
+        detail = node.ended.detail.rstrip(".")
+        after = f", after {count(node.rounds_done, 'round')}" * bool(node.rounds_done)
         if failure is Failure.USAGE:
             return Judgement(Verdict.INCONCLUSIVE, f"It could not run the job: {detail}.", "mend that, and sweep again")
         is_alone = failure in (Failure.WORKLOAD, Failure.KILLED) and self._finished.total() and not node.is_gone

@@ -131,7 +131,7 @@ def test_the_report_of_a_killed_run_stands_alone_and_names_and_output_stay_text(
     open_events(page, tmp_path, [*handshake(host=markup), step(1), mismatch(2, site=markup), failed])
     expect(page.locator("#host")).to_have_text(f"{markup} and good")
     expect(page.locator("#recent")).to_contain_text(markup)
-    expect(page.locator("#warning")).to_have_text("The run was killed after 1 steps.")
+    expect(page.locator("#warning")).to_have_text("The run was killed after 1 step.")
     assert_on_the_first_screen(page, f"ValueError: {markup}")
     assert not page.problems and [url for url in page.requests_made if not url.startswith(("data:", "blob:"))] == [
         page.url

@@ -16,7 +16,6 @@ from pairing.attribution.reproducer import files_of
 from pairing.cli.main import dispatch
 from pairing.compare.tallies import Tally
 from pairing.config.job import Job
-from pairing.config.secrets import redact
 from pairing.probe.keys import Phase
 from pairing.report.liveness import Liveness
 from pairing.report.metrics import RunCollector
@@ -25,7 +24,7 @@ from pairing.report.schema import Result
 from pairing.report.summary import as_table
 from pairing.report.view import view_of
 from pairing.store.attribution import Attribution, IsolatedOperator, Reproducer, Tries
-from pairing.store.events import Ended, Failed, Health, Voted
+from pairing.store.events import Ended, Failed, Health, Started, Voted, parse_event
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from tests.support.events import SUSPECT, handshake, mismatch, replay, step
@@ -124,7 +123,8 @@ def test_secrets_in_a_command_line_are_hidden(monkeypatch):
         "--max-tokens",
         "9",
     ]
-    assert " ".join(redact(line)) == (
+    stored = Started(job=Job(), command_line=line).model_dump_json()
+    assert " ".join(parse_event(stored).command_line) == (
         "x.py --hf-token REDACTED --api_key=REDACTED --tokenizer gpt2 url?t=REDACTED --max-tokens 9"
     )
 
