@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from pairing.compare.alignment import Pair
@@ -98,12 +98,14 @@ class Totals:
         self._sums: dict[Tally, Total] = {}
         self._latest: tuple[Tally, ...] = ()
         self._repeats = 0
+        self._overall, self._of_latest = Total(), Total()
 
     def add(self, tallies: tuple[Tally, ...]) -> None:
         if tallies != self._latest:
             self._fold()
-            self._latest = tallies
+            self._latest, self._of_latest = tallies, total_of(tallies)
         self._repeats += 1
+        self._overall.add(self._of_latest.tensors, self._of_latest.elements, self._of_latest.severity)
 
     def by(self, key: Callable[[Tally], Key]) -> dict[Key, Total]:
         """The totals, grouped by any of a tally's rank, phase and kind."""
@@ -114,7 +116,7 @@ class Totals:
         return groups
 
     def overall(self) -> Total:
-        return self.by(lambda _: None).get(None, Total())
+        return replace(self._overall)
 
     def _fold(self) -> None:
         for rank, phase, kind, _, tensors, elements, severity in self._latest if self._repeats else ():

@@ -17,7 +17,7 @@ from pairing.store.state import RunState
 
 MAX_SAMPLES = 32
 # These are large and rarely change, so a step leaves out those that equal the previous step's.
-_CARRIED = ("compared", "mismatched")
+_CARRIED = frozenset({"compared", "mismatched"})
 
 
 def check_unused(path: Path | None) -> None:
@@ -120,9 +120,8 @@ class RunFolder:
                         "two are joined; restore the original"
                     )
                 if isinstance(event, Step):
-                    if previous:
-                        omitted = set(_CARRIED) - event.model_fields_set
-                        event = event.model_copy(update={name: getattr(previous, name) for name in omitted})
+                    for name in _CARRIED - event.model_fields_set if previous else ():
+                        vars(event)[name] = getattr(previous, name)  # Nothing else has seen this event yet.
                     previous = event
                 yield event
 
