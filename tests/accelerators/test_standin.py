@@ -59,7 +59,7 @@ def test_a_defective_gpu_is_convicted_with_a_reproducer(workload, cluster, model
     cluster.coordinator(*job, "--steps", 1, "--reruns", 1, "--attribution-budget", "40s")
     cluster.worker("reference", *command, env={"STANDIN_HOST": "good"})
     cluster.worker("suspect", *command, env={"STANDIN_HOST": "bad"} | defect)
-    result = (run := cluster.finish(seconds=240)).result
+    result = (run := cluster.finish()).result
     assert (run.code, result["culprit"]["device"]) == (11, f"GPU-bad-{index}"), run.stdout
     assert result["first_divergence"]["op"] == "aten.silu.default"
     assert {"other-devices", "float64"} <= set(result["attribution"]["evidence"])

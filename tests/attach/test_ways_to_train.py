@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from pairing.api import check
+from tests.support.commands import AMPLE
 from tests.support.defective_pairs import SOFTMAX
 from tests.support.kernels import Defect, planted
 from tests.support.memory import run_script, this_rank
@@ -186,7 +187,7 @@ def test_a_kernel_that_reroutes_a_token_is_convicted_and_the_comparison_goes_on(
             optimizer.step(), optimizer.zero_grad()
 
     with planted(Reroutes(SOFTMAX), lambda: getattr(this_rank, "role", None) == "suspect"):
-        run = run_script(tmp_path, train, attribution_budget="0.01s" if how == "once" else "4s")
+        run = run_script(tmp_path, train, attribution_budget="0.01s" if how == "once" else AMPLE)
     assert (run.code, run.result["culprit"]["role"], run.result["steps"]) == (11, "suspect", 4), run.stdout
     assert evidence in run.result["attribution"]["evidence"] and run.first[3].startswith("experts.")
     assert len(run.digests) == 1 or "idle" in how

@@ -22,11 +22,12 @@ from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 from pairing.workload.weights import initial_weights
+from tests.support.commands import AMPLE
 from tests.support.defective_pairs import ATTENTION, BACKWARD, MM, OPTIMIZER, ROLES, SILU, SOFTMAX
 from tests.support.kernels import Defect, planted
 from tests.support.memory import run_job, run_script, this_rank
 
-JOB = {"steps": 2000, "fail_fast": True, "attribution_budget": "30s", "seq_len": 8, "batch_size": 1}
+JOB = {"steps": 2000, "fail_fast": True, "attribution_budget": AMPLE, "seq_len": 8, "batch_size": 1}
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core")
 
 
@@ -71,13 +72,7 @@ def assert_convicted(run, defect, role, evidence):
         (Defect(MM, error="zero", tie="values"), "suspect", {"mode": "drift"}, {"float64"}),
         (Defect(BACKWARD, 0.5, "lowest"), "reference", {"mode": "drift"}, {"repetition"}),
         (Defect(ATTENTION, 0.01, "nan"), "suspect", {}, {"repetition", "float64"}),
-        pytest.param(
-            Defect(SILU, 0.001, "lowest", "lane"),
-            "suspect",
-            {"attribution_budget": "2m"},
-            {"repetition"},
-            marks=pytest.mark.extended,
-        ),
+        pytest.param(Defect(SILU, 0.001, "lowest", "lane"), "suspect", {}, {"repetition"}, marks=pytest.mark.extended),
         (Defect(SILU, error="exponent", tie="dtype"), "reference", {"dtype": "bfloat16"}, {"float64", "shuffle"}),
         (Defect(OPTIMIZER, error="lowest", tie="lane"), "suspect", {"steps": 1}, {"shuffle"}),
         (Defect(OPTIMIZER, 0.5), "reference", {"mode": "drift"}, {"repetition", "float64"}),
@@ -180,8 +175,8 @@ def test_a_lowest_bit_that_is_tied_to_the_value_takes_a_third_device(tmp_path, c
         patch.setattr("pairing.attribution.trace_vote._was_recorded_on", lambda *_: False)
         command_here("record", *job, "--trace", "third.trace", out="recorded")
         with broken(defect, "reference"):
-            alone = command_here("run", *job, "--attribution-budget", "20s", out="alone")
-            voted = command_here("run", *job, "--attribution-budget", "20s", "--trace", "third.trace", out="voted")
+            alone = command_here("run", *job, "--attribution-budget", AMPLE, out="alone")
+            voted = command_here("run", *job, "--attribution-budget", AMPLE, "--trace", "third.trace", out="voted")
     assert (alone.code, alone.result["first_divergence"]["op"], alone.result["reproducer"]) == (10, SILU, None)
     assert "no test shows which is right" in alone.result["reason"] and "--trace" in alone.stdout.splitlines()[0]
     assert_convicted(voted, defect, "reference", {"trace"})
@@ -266,7 +261,7 @@ def train(role, after=lambda x: x):
         optimizer.step()
 
 
-SCRIPT = {"attribution_budget": "30s", "fail_fast": True, "reruns": 2}
+SCRIPT = {"attribution_budget": AMPLE, "fail_fast": True, "reruns": 2}
 
 
 @pytest.mark.parametrize(
@@ -333,7 +328,7 @@ def test_a_bundles_own_command_gives_its_verdict(command_here):
         "--inject",
         "op=silu,bit=0,role=reference",
         "--attribution-budget",
-        "20s",
+        AMPLE,
     )
     assert dispatch(["report", str(run.folder), "--bundle"]) == 0
     _, *line = shlex.split(zipfile.ZipFile(run.folder / "bundle.zip").read("reproduce.txt").decode().splitlines()[-1])

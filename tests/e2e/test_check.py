@@ -66,10 +66,11 @@ def test_an_environment_with_only_torch_works_and_keeps_its_own_sitecustomize(tm
     (theirs,) = (tmp_path / "env").glob("lib/python*/site-packages")
     for name in ("torch", "torchgen", "functorch", "typing_extensions.py"):
         (theirs / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
-    (theirs / "sitecustomize.py").write_text("import builtins; builtins.SEED = 7")
+    (site := tmp_path / "site").mkdir()  # In site-packages, Debian's own would hide it.
+    (site / "sitecustomize.py").write_text("import builtins; builtins.SEED = 7")
     (tmp_path / "job.py").write_text("import torch; torch.manual_seed(SEED); torch.nn.Linear(2, 2)(torch.ones(2))")
     command = ("--", tmp_path / "env/bin/python", "-m", "job")
-    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.setenv("PYTHONPATH", str(site))
     assert check(tmp_path, *command).code == 0
     paired = pairing("run", *command, out=tmp_path / "paired", cwd=tmp_path)
     assert paired.code == 2 and "install sdc-pairing" in paired.stderr

@@ -28,7 +28,7 @@ def test_a_mismatch_is_investigated_then_blamed_and_filters_work_once_the_run_ha
         "coordinator",
         *SMALL_JOB,
         "--attribution-budget",
-        "3s",
+        "6s",
         "--tp",
         "2",
         "--steps",

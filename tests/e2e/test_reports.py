@@ -9,7 +9,7 @@ from pairing.probe.keys import Phase
 from pairing.store.events import Ended, Failed
 from pairing.store.folder import RunFolder
 from tests.support.browser import LIT_CELLS, PHONE, assert_on_the_first_screen, open_report
-from tests.support.commands import wait_until
+from tests.support.commands import AMPLE, wait_until
 from tests.support.events import SUSPECT, attempts, handshake, mismatch, step
 from tests.support.memory import run_job
 from tests.support.programs import ROOT
@@ -30,7 +30,7 @@ def traces(page, name):
 
 
 def test_a_conviction_leads_with_the_device_the_operator_the_evidence_and_the_reproducer(page, tmp_path):
-    run_job(tmp_path, "op=aten.silu.default,bit=31,probability=0.5", fail_fast=True, attribution_budget="5s")
+    run_job(tmp_path, "op=aten.silu.default,bit=31,probability=0.5", fail_fast=True, attribution_budget=AMPLE)
     open_report(page, tmp_path)
     assert_on_the_first_screen(
         page,

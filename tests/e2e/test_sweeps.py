@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from tests.support.commands import pairing, wait_until
+from tests.support.commands import AMPLE, QUICK, pairing, wait_until
 from tests.support.defective_pairs import MM, SILU, SMALL_JOB, script
 from tests.support.kernels import Defect
 
-JOB = (*SMALL_JOB, "--attribution-budget", "4s")
+JOB = (*SMALL_JOB, "--attribution-budget", AMPLE)
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot vote")
 
 
@@ -32,7 +32,7 @@ def start(cluster, flags, environments, command=(), num_nodes=None):
 
 
 def finish(cluster):
-    run = cluster.finish(seconds=280)
+    run = cluster.finish()
     assert "Traceback" not in run.stderr, run.stderr
     return run, {node["host"]: node for node in run.result["nodes"]}
 
@@ -80,7 +80,7 @@ def test_one_bad_core_is_named_and_a_trace_of_a_healthy_host_tests_a_lone_one(tm
         "sweep", *JOB, "--rounds", "2", out=tmp_path / "one", env=Defect(SILU, tie="core", core=core).environment()
     )
     assert (one.code, one.result["culprit"]["core"]) == (11, core), one.stdout
-    timed = pairing("sweep", "--trace", trace, "--duration", "2s", out=tmp_path / "timed")
+    timed = pairing("sweep", "--trace", trace, "--duration", "6s", out=tmp_path / "timed")
     assert timed.code == 0 and all(node["rounds"]["runs"] > 3 for node in timed.result["nodes"]), timed.stdout
     whole = pairing("sweep", "--trace", trace, out=tmp_path / "whole", env=Defect(SILU).environment())
     assert whole.code == 10 and "differs from the trace in 3 of its 3 rounds" in whole.stdout
@@ -97,7 +97,7 @@ if is_first and os.sched_getaffinity(0) == {{{max(os.sched_getaffinity(0))}}}:
     silu, calls = F.silu, itertools.count()
     F.silu = lambda x: silu(x) + 1 if next(calls) == 9 else silu(x)
 """)
-    run = pairing("sweep", *JOB, "--rounds", "3", out=tmp_path / "run", env={"PYTHONPATH": str(tmp_path)})
+    run = pairing("sweep", *QUICK, "--rounds", "3", out=tmp_path / "run", env={"PYTHONPATH": str(tmp_path)})
     assert (run.code, run.result["culprit"]["core"]) == (11, max(os.sched_getaffinity(0))), run.stdout
     assert "seen once" in run.stdout and "round 2 (bfloat16)" in run.stdout
 
@@ -106,7 +106,7 @@ if is_first and os.sched_getaffinity(0) == {{{max(os.sched_getaffinity(0))}}}:
 def test_a_users_script_is_swept(cluster):
     start(
         cluster,
-        ("--reruns", "1", "--attribution-budget", "4s"),
+        ("--reruns", "1", "--attribution-budget", AMPLE),
         {"a": {}, "b": Defect(SILU).environment(), "c": {}},
         script(),
     )

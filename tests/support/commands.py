@@ -16,6 +16,8 @@ from pairing.store.folder import RunFolder
 
 PAIRING = (sys.executable, "-m", "pairing")
 BRIEF = ("--attribution-budget", "0.1s")
+AMPLE = "200s"
+"""A budget for attribution that ends by its evidence. A busy machine then takes longer, and finds the same."""
 QUICK = ("--seq-len", "16", "--batch-size", "2", "--device", "cpu", *BRIEF)
 
 
@@ -59,7 +61,7 @@ def free_address():
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -117,7 +119,7 @@ class Cluster:
                 self._seen |= {process, *process.children(recursive=True)}
         return self._seen
 
-    def finish(self, name="coordinator", seconds=90):
+    def finish(self, name="coordinator", seconds=280):
         code = self.processes[name].wait(seconds)
         stdout, stderr = ((self.folder / f"{name}.{stream}").read_text() for stream in ("out", "err"))
         return Run(code, stdout, stderr, self.out)

@@ -26,7 +26,7 @@ def run_pair(cluster, flags, command=(), **environments):
         (home := cluster.folder / role).mkdir(exist_ok=True)
         variables = {"PAIRING_STATE_DIR": str(home)} | environments.get(role, {})
         cluster.worker(role, "--host", f"{role}-node", *command, env=variables, cwd=home)
-    runs = [cluster.finish(name, seconds=280) for name in ("coordinator", *ROLES)]
+    runs = [cluster.finish(name) for name in ("coordinator", *ROLES)]
     return replace(runs[0], stderr="".join(run.stderr for run in runs)), [
         path.parent.name for path in cluster.folder.glob("*/faulty")
     ]

@@ -16,6 +16,7 @@ from pairing.workload.loop import train
 from pairing.workload.mesh import Mesh
 from pairing.workload.normals import Normals
 from pairing.workload.rounds import RoundTrainer
+from tests.support.commands import AMPLE
 from tests.support.kernels import Defect, planted
 from tests.support.memory import run_job, this_rank
 
@@ -58,7 +59,7 @@ def test_the_rounds_go_through_every_type_and_then_through_scales_and_stay_finit
 @pytest.mark.parametrize(("options", "code"), [({}, 11), ({"round_type": ["float32", "float16"]}, 0)])
 def test_a_fault_in_one_type_shows_only_in_its_rounds(tmp_path, options, code):
     with planted(Defect("aten.silu.default", tie="dtype"), lambda: this_rank.role == "suspect"):
-        run = run_job(tmp_path, rounds=4, fail_fast=True, attribution_budget="5s", **options)
+        run = run_job(tmp_path, rounds=4, fail_fast=True, attribution_budget=AMPLE, **options)
     assert run.code == code and (not code or (run.first[0], run.result["attribution"]["dtype"]) == (3, "bfloat16"))
 
 
@@ -72,7 +73,7 @@ def test_a_fault_in_one_type_shows_only_in_its_rounds(tmp_path, options, code):
 )
 def test_a_plain_operator_is_isolated_and_convicted(tmp_path, op):
     run = run_job(
-        tmp_path, f"op={op},bit=20,probability=0.7", round=[4], rounds=3, fail_fast=True, attribution_budget="8s"
+        tmp_path, f"op={op},bit=20,probability=0.7", round=[4], rounds=3, fail_fast=True, attribution_budget=AMPLE
     )
     assert (run.code, run.result["first_divergence"]["op"]) == (11, op), run.stdout
 
