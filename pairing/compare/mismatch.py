@@ -115,9 +115,10 @@ def first_divergence(mismatches: Iterable[Mismatch]) -> Divergence | None:
     firsts: dict[int, Mismatch] = {}
     for mismatch in mismatches:
         firsts[mismatch.rank] = min(firsts.get(mismatch.rank, mismatch), mismatch, key=lambda each: each.order)
-    ordered = [firsts[rank] for rank in sorted(firsts)]
-    if not (first := min(ordered, key=_order_by_cause, default=None)):
+    if not firsts:
         return None
+    ordered = [firsts[rank] for rank in sorted(firsts)]
+    first = min(ordered, key=_order_by_cause)
     together = (each for each in ordered if _order_by_cause(each) == _order_by_cause(first) and each.site == first.site)
     return Divergence(tuple(together), tuple(each for each in ordered if each.step == first.step))
 

@@ -61,5 +61,8 @@ def frequency_of(step: Step) -> float | None:
     return wrong / max(total_of(step.compared).elements, wrong) if wrong else None
 
 
-def _worst(one: float | None, other: float | None) -> float | None:
-    return max((math.inf if math.isnan(each) else each for each in (one, other) if each is not None), default=None)
+def _worst(kept: float | None, new: float | None) -> float | None:
+    """A NaN is kept as infinity."""
+    if new is None or (kept is not None and new <= kept):
+        return kept
+    return math.inf if math.isnan(new) else new
