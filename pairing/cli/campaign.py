@@ -43,7 +43,7 @@ def campaign(
     prepare(chosen, folder)
     terminal.log.info("running; if it is stopped, give the same --out to resume", out=str(folder))
     try:
-        with terminal.bar() as bar:
+        with terminal.Bar() as bar:
             task = bar.add_task("trials", total=None)
             tables = run_campaign(chosen, folder, lambda done, total: bar.update(task, completed=done, total=total))
     except ChildProcessError as error:

@@ -3,12 +3,12 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import structlog
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from pairing.attach.launcher import check_command, trackers_turned_off
@@ -22,7 +22,7 @@ from pairing.report.result import result_json
 from pairing.report.summary import summary
 from pairing.report.sweep import progress_of_sweep
 from pairing.store.attribution import Attribution
-from pairing.store.events import Dissent, Event, NodeEnded, PairingBegan, PairingEnded, RoundsDone, Step
+from pairing.store.events import Dissent, Event, Step
 from pairing.store.folder import Journal
 from pairing.store.state import RunState
 from pairing.verdict.explanation import describe_progress
@@ -56,17 +56,28 @@ def spinner(doing: str) -> AbstractContextManager[object]:
     return Console(stderr=True).status(doing) if sys.stderr.isatty() else nullcontext()
 
 
-def bar() -> Progress:
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    console = Console(stderr=True)
-    return Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal)
+class Bar(Progress):
+    before_drawing: Callable[[], None] | None = None
+    """For figures that cost too much to work out at every event."""
+
+    def __init__(self) -> None:
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        console = Console(stderr=True)
+        super().__init__(
+            *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+        )
+
+    def get_renderable(self) -> RenderableType:
+        if self.before_drawing:
+            self.before_drawing()
+        return super().get_renderable()
 
 
 @contextmanager
 def progress(journal: Journal, _address: object = None) -> Iterator[None]:
     state, num_logged = journal.state, 0
     stages_logged: set[tuple[int, str]] = set()
-    with bar() as shown:
+    with Bar() as shown:
         task = shown.add_task("starting", total=None)
 
         def show(event: Event) -> None:
@@ -84,9 +95,6 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
                 isinstance(event, Dissent) and state.sweep and len((node := state.sweep.nodes[event.node]).dissent) == 1
             ):
                 log.warning("a node differs", node=node.title, round=event.round, injected=bool(state.injected))
-            elif isinstance(event, RoundsDone | NodeEnded | PairingBegan | PairingEnded) and state.sweep:
-                done, planned, description = progress_of_sweep(state)
-                shown.update(task, completed=done, total=planned, description=description)
             elif isinstance(event, Step):
                 status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
                 if state.compares:
@@ -94,6 +102,11 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
                 description = ", ".join(status) or "training"
                 shown.update(task, completed=state.training.steps, total=state.planned_steps, description=description)
 
+        def show_sweep() -> None:
+            done, planned, description = progress_of_sweep(state)
+            shown.update(task, completed=done, total=planned, description=description)
+
+        shown.before_drawing = show_sweep if state.sweep else None
         journal.watchers.append(show)
         yield
 

@@ -41,7 +41,7 @@ def _compared(record: DeviceRecord) -> Counter[str]:
     return +totals
 
 
-def as_json(record: DeviceRecord) -> dict[str, Any]:
+def _overview(record: DeviceRecord) -> dict[str, Any]:
     return dict(zip(_OF_DEVICE, _of_device(record), strict=True)) | {
         "verdict": record.verdict,
         "seen_once": record.seen_once,
@@ -50,8 +50,11 @@ def as_json(record: DeviceRecord) -> dict[str, Any]:
         "last": _date(record.entries[-1]),
         "compared": _compared(record),
         "verdicts": Counter(entry.verdict for entry in record.entries),
-        "runs": [dict(zip(_OF_RUN, _of_run(entry), strict=True)) for entry in record.entries],
     }
+
+
+def as_json(record: DeviceRecord) -> dict[str, Any]:
+    return _overview(record) | {"runs": [dict(zip(_OF_RUN, _of_run(entry), strict=True)) for entry in record.entries]}
 
 
 def write_csv(records: Sequence[DeviceRecord], file: TextIO) -> None:
@@ -79,7 +82,7 @@ def as_lines(records: Sequence[DeviceRecord]) -> Iterator[str]:
 
 
 def _row(record: DeviceRecord) -> tuple[str, ...]:
-    found = as_json(record)
+    found = _overview(record)
     counts = [
         ", ".join(f"{count:,} {what}" for what, count in found[name].items()) for name in ("compared", "verdicts")
     ]

@@ -6,11 +6,8 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import redirect_stdout
-from io import StringIO
 from pathlib import Path
 
-from pairing.cli.history import history
 from pairing.store.events import parse_event
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING
@@ -35,8 +32,11 @@ def many_folders(settings: Settings) -> Iterator[Ratio]:
             for path in copies.glob("*/events.jsonl"):
                 deque(map(parse_event, path.read_bytes().splitlines()), maxlen=0)
             parsed = time.perf_counter()
-            with redirect_stdout(StringIO()):
-                history(copies)
+            subprocess.run([*PAIRING, "history", copies], check=True, capture_output=True)
             return (time.perf_counter() - parsed) / (parsed - began)
 
-        yield "`history` of 10,000 run folders ÷ parsing their events", "≤ 2", [ratio() for _ in range(settings.rounds)]
+        yield (
+            "`history` of 10,000 run folders, on all cores ÷ parsing their events, on one",
+            "≤ 2",
+            [ratio() for _ in range(settings.rounds)],
+        )

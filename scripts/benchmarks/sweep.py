@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
+import numpy as np
 import psutil
 
 from pairing.probe.keys import Role
@@ -102,11 +103,12 @@ def _serve(num_nodes: int, num_rounds: int) -> tuple[float, int]:
             return used
 
 
-def many_nodes(_settings: Settings) -> Iterator[Ratio]:
-    (few_time, few_memory), (seconds, memory) = _serve(256, 100), _serve(1024, 100)
-    long_time, long_memory = _serve(1024, 1000)
-    yield "a sweep's coordinator: CPU time for 1,024 synthetic nodes ÷ 256", "≤ 4", [seconds / few_time]
-    yield "the same: memory", "≤ 4", [memory / few_memory]
-    yield "its CPU time for each round of 1,024 nodes, in 1,000 rounds ÷ in 100", "≤ 1", [long_time / 10 / seconds]
-    yield "its memory after 1,000 rounds ÷ after 100", "about 1", [long_memory / memory]
-    yield "its CPU time for 1,000 rounds of 1,024 nodes ÷ one second", "report", [long_time]
+def many_nodes(settings: Settings) -> Iterator[Ratio]:
+    sizes = (256, 100), (1024, 100), (1024, 1000)
+    used = np.array([[_serve(*size) for size in sizes] for _ in range(settings.rounds)])
+    (few_time, few_memory), (seconds, memory), (long_time, long_memory) = used.transpose(1, 2, 0)
+    yield "a sweep's coordinator: CPU time for 1,024 synthetic nodes ÷ 256", "≤ 4", seconds / few_time
+    yield "the same: memory", "≤ 4", memory / few_memory
+    yield "its CPU time for each round of 1,024 nodes, in 1,000 rounds ÷ in 100", "≤ 1", long_time / 10 / seconds
+    yield "its memory after 1,000 rounds ÷ after 100", "about 1", long_memory / memory
+    yield "its CPU time for 1,000 rounds of 1,024 nodes ÷ one second", "report", long_time
