@@ -34,5 +34,5 @@ def history(*folders: Path, as_json: Annotated[bool, Parameter(name="--json")] =
         history_views.write_csv(records, sys.stdout)
     else:
         print("\n".join(history_views.as_lines(records)) if records else "No run there has tested a device.")
-        print(f"\nDrills with injected faults do not count; {num_drills:,} were left out.\n" * bool(num_drills), end="")
+        print(f"\nDrills with injected faults do not count: {num_drills:,} left out.\n" * bool(num_drills), end="")
     return 0
