@@ -40,9 +40,10 @@ def test_param_sync_mends_a_wrong_gradient_and_a_wrong_update(job, tmp_path):
 
 @pytest.mark.extended
 def test_drift_places_a_one_bit_fault(job, tmp_path):
-    run = pairing("run", *job, "--mode", "drift", *ONE_BIT, out=tmp_path)
+    high_bit = inject("site=layers.0.mlp,step=3,rank=0,bit=22")  # A low one may be rounded away before the weights.
+    run = pairing("run", *job, "--mode", "drift", *high_bit, out=tmp_path)
     assert_placed_and_blamed(run)
-    assert run.result["drift"] > 0
+    assert run.result["drift"] > 0 and len(run.digests) == 2
 
 
 @pytest.mark.skipif(NUM_GPUS < 3, reason="needs three GPUs, or the stand-in")
