@@ -91,6 +91,8 @@ def _open_gpu(kind: str, local_rank: int) -> tuple[torch.device, str]:
 def _open_xla(local_rank: int, num_local_ranks: int) -> tuple[torch.device, str]:
     # Left to itself, XLA drops bfloat16 roundings wherever it fuses operations.
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false".strip()
+    # Every tensor that is alive at a cut is an output of the graph, and autograd's own thread lets go of some late.
+    torch.autograd.set_multithreading_enabled(False)
     import torch_xla
 
     if torch_xla.runtime.device_type() == "CPU":

@@ -1,3 +1,6 @@
+import re
+from collections import Counter
+
 import pytest
 import torch
 
@@ -10,6 +13,7 @@ from pairing.store.events import RunKind
 from pairing.worker.policies import policy_for
 from pairing.worker.session import Session
 from pairing.workload.devices import open_device
+from tests.support.commands import pairing
 from tests.support.devices import needs_xla
 from tests.support.memory import run_job
 from tests.support.training import NO_TAP, trainer_for
@@ -60,3 +64,13 @@ def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode, tmp
     assert not [name for name in metrics.counter_names() if name.startswith("aten::")], (
         "an operator fell back to the CPU"
     )
+
+
+def test_every_step_of_both_sides_runs_the_same_graphs(model, tmp_path):
+    job = "--device", "xla", "--model", model, "--init", "random", "--seq-len", "8", "--mode", "drift", "--steps", "200"
+    assert pairing("run", *job, out=tmp_path, env={"PT_XLA_DEBUG_LEVEL": "2"}).code == 0
+    reference, suspect = (
+        re.findall(r"Execution Analysis: +Graph Hash: (\w+)", (tmp_path / "logs" / f"{side}.log").read_text())
+        for side in ("reference", "suspect")
+    )
+    assert reference == suspect and set(Counter(reference).values()) == {1, 200}
