@@ -2,11 +2,13 @@
 
 import math
 import os
+import random
 import shutil
 import socket
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -26,6 +28,7 @@ from pairing.store.events import Failed
 from pairing.store.from_streams import first_processes
 
 _BOOT = Path(pairing.__file__).parent / "attach" / "boot"
+_SCRIPT_PORTS = range(10_000, 29_000)  # Below torchrun's defaults, Kubernetes' node ports and the ephemeral ports.
 _OFFLINE = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "NEPTUNE_MODE": "offline"}
 
 
@@ -41,8 +44,12 @@ def check_command(command: Sequence[str]) -> None:
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Not an ephemeral port: the kernel may give that away in the seconds that a script takes to start listening."""
+    for port in random.SystemRandom().sample(_SCRIPT_PORTS, 100):
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(("", port))
+            return port
+    raise UsageError(f"found no free port from {_SCRIPT_PORTS[0]} to {_SCRIPT_PORTS[-1]} for {{port}}")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import time
 
@@ -71,8 +70,7 @@ def test_a_short_partition_is_outlasted_and_a_long_one_is_named(cluster, far_hos
 @pytest.mark.parametrize("backend", ["c10d", pytest.param("static", marks=pytest.mark.extended)])
 def test_a_side_spans_two_hosts_over_ipv6_and_the_culprit_names_the_right_one(cluster, backend):
     try:
-        with socket.create_server(("::1", 0), family=socket.AF_INET6) as listener:
-            cluster.address = f"[::1]:{listener.getsockname()[1]}"
+        cluster.address = free_address("::1")
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
     cluster.coordinator(*QUICK, "--tp", "2", "--steps", "2", *inject("site=head,step=2,rank=1"))

@@ -1,5 +1,6 @@
 """Runs the real command line, in real processes."""
 
+import atexit
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from pairing.config.network import Address
 from pairing.store.folder import RunFolder
 
 PAIRING = (sys.executable, "-m", "pairing")
@@ -56,9 +58,16 @@ def inject(*specs):
     return [word for spec in specs for word in ("--inject", spec)]
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+def free_address(host="127.0.0.1"):
+    """Nothing listens there, and the port stays bound, so that Linux gives it to nobody who asks for any port.
+
+    A server that names it can still listen, with SO_REUSEADDR.
+    """
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    return str(Address(host, holder.getsockname()[1]))
 
 
 def wait_until(condition, seconds=180):

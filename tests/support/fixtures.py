@@ -12,6 +12,8 @@ def cluster(tmp_path):
     started = Cluster(tmp_path)
     yield started
     started.close()
+    for name, process in started.processes.items():  # pytest shows this under a test that failed.
+        print(f"{name} ended with {process.returncode}:", (tmp_path / f"{name}.err").read_text()[-2000:], sep="\n")
 
 
 @pytest.fixture(scope="session")
