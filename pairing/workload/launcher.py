@@ -86,10 +86,11 @@ class Launcher:
             detail = f"raised {type(error).__name__}: {str(error).partition(os.linesep)[0][:500]}"
             if isinstance(error, UsageError):
                 failure, detail = Failure.USAGE, str(error)
-            elif not isinstance(error, ConnectionError):
+            elif not _is_broken_link(error):
                 traceback.print_exc()
-            path = self.scratch / f"{time.monotonic_ns():020}.failure"
+            path = self.scratch / f"{time.monotonic_ns():020}-{rank}.partial"
             path.write_text(RankFailure(failure=failure, rank=rank, detail=detail).model_dump_json())
+            path.rename(path.with_suffix(".failure"))  # The launcher reads as soon as any rank has ended.
             os._exit(1)
 
     def _store(self, rank: int) -> dist.Store:
@@ -102,6 +103,11 @@ class Launcher:
         else:
             store = _c10d_store(endpoint, options, math.ceil(self.timeout_seconds))
         return dist.PrefixStore(f"{options.rdzv_id}/{self.side}", store)
+
+
+def _is_broken_link(error: Exception) -> bool:
+    """When a peer has gone, gloo raises a plain RuntimeError that names a source file of its transport."""
+    return isinstance(error, ConnectionError) or "gloo/transport/" in str(error)
 
 
 def _c10d_store(endpoint: Address, options: Rendezvous, timeout_seconds: int) -> dist.Store:

@@ -24,7 +24,7 @@ def test_a_kill_ends_everyone_and_never_passes(cluster, victim, said):
     cluster.assert_all_end()
     judgement = judge(RunState.of(RunFolder(cluster.out).events()))
     assert judgement.verdict == "inconclusive" and said in judgement.reason
-    assert cluster.finish("reference").code == 13
+    assert cluster.finish("reference").code == 13 and "Traceback" not in cluster.finish("suspect").stderr
 
 
 @pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.extended), signal.SIGTERM])
