@@ -11,6 +11,7 @@ from pairing.attach.options import AttachOptions
 from pairing.compare.blocks import block_of
 from pairing.compare.operators import View, operators_file, read_operators, target_file
 from pairing.compare.streams import StreamId
+from pairing.files import atomic_write
 from pairing.probe.difference import TensorDiff
 from pairing.probe.digest import digest
 from pairing.probe.tensors import memory_of
@@ -58,5 +59,5 @@ class OperatorTrace(OperatorLog):
             memory_of(earlier)[:] = path.read_bytes()
             target["difference"] = TensorDiff.between(earlier, dense).describe()
         # The launcher ends the command as soon as every rank's exists.
-        (partial := self._folder / f"target-{self._stream.rank}.partial").write_text(json.dumps(target))
-        partial.replace(target_file(self._folder, self._stream.rank))
+        with atomic_write(target_file(self._folder, self._stream.rank)) as partial:
+            partial.write_text(json.dumps(target))

@@ -13,6 +13,7 @@ from pairing.compare.streams import TRACE_FORMAT, Stream, StreamId, read_streams
 from pairing.config.job import Job
 from pairing.config.secrets import redact
 from pairing.errors import UsageError, file_errors
+from pairing.files import atomic_write
 
 MAX_TRACE_BYTES = 8 << 30
 _MANIFEST = "trace.json"
@@ -61,15 +62,16 @@ def check_writable(path: Path, flag: str = "--trace") -> None:
 
 
 def write_trace(path: Path, manifest: Manifest, streams: Path) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with file_errors(f"--trace {path}"):
-        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(
-                _MANIFEST, manifest.model_copy(update={"command": redact(manifest.command)}).model_dump_json(indent=2)
-            )
-            for stream in sorted(streams.glob("*.jsonl")):
-                archive.write(stream, stream.name)
-        partial.replace(path)
+    with (
+        file_errors(f"--trace {path}"),
+        atomic_write(path) as partial,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive,
+    ):
+        archive.writestr(
+            _MANIFEST, manifest.model_copy(update={"command": redact(manifest.command)}).model_dump_json(indent=2)
+        )
+        for stream in sorted(streams.glob("*.jsonl")):
+            archive.write(stream, stream.name)
 
 
 def open_trace(path: Path, *, of_a_sweep: bool = False) -> Trace:

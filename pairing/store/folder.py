@@ -12,6 +12,7 @@ from safetensors.numpy import load, save
 
 from pairing.compare.mismatch import Mismatch
 from pairing.errors import UsageError, file_errors
+from pairing.files import atomic_write
 from pairing.store.events import FORMAT, Ended, Event, Resumed, Started, Step, parse_event
 from pairing.store.state import RunState
 
@@ -129,9 +130,8 @@ class RunFolder:
         """Writes a whole file or none of it."""
         target = self.path / name
         target.parent.mkdir(exist_ok=True)
-        partial = target.with_name(f".{target.name}.partial")
-        partial.write_bytes(content)
-        partial.replace(target)
+        with atomic_write(target) as partial:
+            partial.write_bytes(content)
 
     def add_sample(self, mismatch: Mismatch, sample: bytes) -> None:
         if self._num_samples < MAX_SAMPLES:

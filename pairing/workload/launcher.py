@@ -29,6 +29,7 @@ from pairing.compare.mismatch import Record
 from pairing.config.job import Job
 from pairing.config.network import Address, Rendezvous
 from pairing.errors import Failure, UsageError
+from pairing.files import atomic_write
 from pairing.process import describe_exit
 from pairing.workload.devices import choose_device_kind, open_device
 from pairing.workload.inputs import JobInputs, load_inputs
@@ -88,9 +89,9 @@ class Launcher:
                 failure, detail = Failure.USAGE, str(error)
             elif not _is_broken_link(error):
                 traceback.print_exc()
-            path = self.scratch / f"{time.monotonic_ns():020}-{rank}.partial"
-            path.write_text(RankFailure(failure=failure, rank=rank, detail=detail).model_dump_json())
-            path.rename(path.with_suffix(".failure"))  # The launcher reads as soon as any rank has ended.
+            # The launcher reads as soon as any rank has ended.
+            with atomic_write(self.scratch / f"{time.monotonic_ns():020}-{rank}.failure") as partial:
+                partial.write_text(RankFailure(failure=failure, rank=rank, detail=detail).model_dump_json())
             os._exit(1)
 
     def _store(self, rank: int) -> dist.Store:
