@@ -24,9 +24,10 @@ from tests.support.training import trainer_for
 SCHEMA = json.loads((ROOT / "pairing/report/result.schema.json").read_text())
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name, autouse=True)
+@pytest.fixture(params=["format-1", "release-484982f"], autouse=True)
 def stored(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / request.param, tmp_path / "stored"))
+    return request.param
 
 
 def holds(now, then):
@@ -90,19 +91,20 @@ CORRECTED = {
 }
 
 
-def test_every_kind_of_run_keeps_its_result_and_gains_no_warning():
+def test_every_kind_of_run_keeps_its_result_and_its_warnings():
     folders = sorted(Path("runs").iterdir())
     assert len(folders) == 9
     for folder in folders:
         then = json.loads((folder / "result.json").read_text()) | CORRECTED.get(folder.name, {})
         now = json.loads(result_json(RunState.of(RunFolder(folder).events())))
         jsonschema.validate(now, SCHEMA)
-        assert holds(now, then | {"reason": now["reason"], "warnings": []}), folder
+        assert holds(now, {"warnings": []} | then | {"reason": now["reason"]}), folder
 
 
 @pytest.mark.slow
-def test_a_scripts_trace_matches_though_it_names_no_packages_and_no_machine():
+def test_a_scripts_trace_matches_even_if_it_names_no_packages_and_no_machine(stored):
     run = pairing("verify", "--trace", "script.trace", "--", sys.executable, "train.py", out=Path("verified"))
-    recorded, here = (side["environment"] for side in run.result["workers"].values())
-    assert "numpy" in here.keys() - recorded.keys() and "numpy" not in run.stdout and not run.result["warnings"]
     assert_verifies_on_any_cpu(run, "script.trace")
+    if stored == "format-1":
+        recorded, here = (side["environment"] for side in run.result["workers"].values())
+        assert "numpy" in here.keys() - recorded.keys() and "numpy" not in run.stdout and not run.result["warnings"]
