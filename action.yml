@@ -5,7 +5,10 @@ inputs:
     description: The training command, as a shell line. Its Python must already have torch.
     required: true
   steps:
-    description: Optimizer steps after which each run is stopped.
+    description: Optimizer steps that each run must reach, and is stopped after. It takes the place of max-steps.
+    default: ""
+  max-steps:
+    description: Optimizer steps after which each run is stopped. It may end sooner.
     default: "10"
   options:
     description: More options for `pairing check`, separated by spaces.
@@ -27,7 +30,9 @@ runs:
       env:
         COMMAND: ${{ inputs.command }}
         STEPS: ${{ inputs.steps }}
+        MAX_STEPS: ${{ inputs.max-steps }}
         OPTIONS: ${{ inputs.options }}
       run: |
         read -r -a options <<<"$OPTIONS"
-        "$RUNNER_TEMP/pairing/bin/pairing" check --steps "$STEPS" "${options[@]}" -- bash -c "$COMMAND"
+        if [ -n "$STEPS" ]; then options+=(--steps "$STEPS"); else options+=(--max-steps "$MAX_STEPS"); fi
+        "$RUNNER_TEMP/pairing/bin/pairing" check "${options[@]}" -- bash -c "$COMMAND"

@@ -1,6 +1,7 @@
 # A pair on the CPU, with Prometheus and Grafana:
 #   PAIRING_TOKEN=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up --build
 # The live page is on port 9411, Prometheus on 9090 and Grafana on 3000, all on loopback.
+# The page asks for a password, which is that token.
 name: pairing
 
 x-pairing: &pairing

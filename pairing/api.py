@@ -10,7 +10,8 @@ from typing import Any
 
 from pairing.attach.launcher import CommandRunner, Outcome, check_command
 from pairing.attach.options import AttachOptions, Pin
-from pairing.determinism.check import check_determinism
+from pairing.config.job import Allowable
+from pairing.determinism.check import INTERRUPTED, check_determinism
 from pairing.determinism.options import CheckOptions
 from pairing.determinism.subjects import Command, Subject
 from pairing.errors import UsageError
@@ -58,6 +59,8 @@ def check(
     *,
     runs: int = 2,
     steps: int | None = None,
+    max_steps: int | None = None,
+    allow: Sequence[Allowable] = (),
     diagnose: bool = True,
     out: str | Path | None = None,
 ) -> CheckResult:
@@ -66,7 +69,7 @@ def check(
     A function is called in this process, and its exceptions reach the caller. Diagnosis names its operator
     and line; only for a command does it go on to confirm a cause. With `out`, the run folder is kept.
     """
-    options = CheckOptions(runs=runs, steps=steps, no_diagnose=not diagnose)
+    options = CheckOptions(runs=runs, steps=steps, max_steps=max_steps, allow=tuple(allow), no_diagnose=not diagnose)
     if isinstance(subject, str):
         raise UsageError("give a command as a list of words, such as ['python', 'train.py']")
     if not callable(subject):
@@ -79,6 +82,6 @@ def check(
         state = check_determinism(make_subject, options, Path(out or temporary)).state
     if state.usage_problem:
         raise UsageError(state.usage_problem)
-    if state.ended and state.ended.cut_short:
+    if state.ended and state.ended.cut_short == INTERRUPTED:
         raise KeyboardInterrupt
     return CheckResult(judge(state).verdict or Verdict.INCONCLUSIVE, summary(state), json.loads(result_json(state)))

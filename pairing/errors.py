@@ -30,3 +30,5 @@ class Failure(StrEnum):
     KILLED = "killed"
     LOST = "lost"
     STALLED = "stalled"
+    UNTRAINED = "untrained"
+    """In a sweep, a script ran to its end and trained less than was asked."""

@@ -1,10 +1,12 @@
 """Which line of the user's own code something happens on. It needs only the standard library."""
 
+import linecache
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -17,6 +19,11 @@ _KEEP_THEIR_OWN_FILES = re.compile(r"importlib|/logging/|/(linecache|tokenize|te
 
 def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+
+
+def text_of(line: str) -> str:
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number))
 
 
 def is_users(file: str) -> bool:
@@ -45,6 +52,12 @@ def line_that_asked() -> str | None:
         ):
             break
     return None
+
+
+def is_importing_a_library() -> bool:
+    """Whether an import lies between here and the user's own code."""
+    outside = takewhile(lambda frame: not is_users(frame.f_code.co_filename), _callers())
+    return any("importlib._bootstrap" in frame.f_code.co_filename for frame in outside)
 
 
 def _callers() -> Iterator[FrameType]:

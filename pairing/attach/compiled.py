@@ -54,7 +54,7 @@ def _watched_function(compiled: Callable[..., Any], watching: Callable[[], Sourc
     def watched(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (source := watching()):
             return compiled(*args, **kwargs)
-        source.notes[COMPILED] = None
+        source.note_unseen_code(COMPILED)
         if not source.is_between_calls:  # Whatever called it is probed.
             with source.calls.unwatched(source.options.compiled == Compiled.EAGER_FROM_OUTSIDE):
                 return compiled(*args, **kwargs)

@@ -23,6 +23,8 @@ def watch_graphs(current: Callable[[], Source], watching: Callable[[], Source | 
     stepped_in: WeakKeyDictionary[object, WeakSet[Optimizer]] = WeakKeyDictionary()
 
     def watched_begin(graph: object, *args: Any, **kwargs: Any) -> None:
+        if lineage := current().lineage:  # It would put its own digests into the graph.
+            lineage.go_blind()
         begin(graph, *args, **kwargs)
         current().captured = stepped_in[graph] = WeakSet()
 
@@ -33,7 +35,7 @@ def watch_graphs(current: Callable[[], Source], watching: Callable[[], Source | 
     def watched_replay(graph: object) -> None:
         replay(graph)
         if source := watching():
-            source.notes[REPLAYED] = None
+            source.note_unseen_code(REPLAYED)
             for optimizer in [each for each in source.steps.optimizers if each in stepped_in.get(graph, ())]:
                 source.after_update(optimizer)
 

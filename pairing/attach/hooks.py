@@ -49,7 +49,7 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
         ):
             return None
         if eval_frame.get_eval_frame_callback() is not None:
-            source.notes[COMPILED] = None
+            source.note_unseen_code(COMPILED)
             return None
         return source
 
@@ -62,7 +62,7 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
             with calls.unwatched():
                 return call(module, *args, **kwargs)
         if is_compiled := bool(module._compiled_call_impl or "_orig_mod" in module._modules):
-            source.notes[COMPILED] = None
+            source.note_unseen_code(COMPILED)
         calls.innermost = entered = source.enter_module(module, args, kwargs)
         try:
             calls.is_unwatched = is_compiled and source.options.compiled == Compiled.EAGER_FROM_OUTSIDE

@@ -19,7 +19,7 @@ import pairing
 from pairing.attach.options import OPTIONS_VARIABLE, XXHASH_VARIABLE, AttachOptions
 from pairing.attach.outputs import Output, outputs_of
 from pairing.compare.operators import target_file
-from pairing.compare.streams import COMPILED, Stream, StreamId, read_streams
+from pairing.compare.streams import COMPILED, TRACE_LINK, Stream, StreamId, read_streams
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import Failure, UsageError, file_errors
 from pairing.probe.keys import Role
@@ -95,6 +95,23 @@ class Outcome:
         return {name: each.digest for name, each in self.outputs.items()}
 
     @property
+    def saved_files(self) -> set[str]:
+        """Those whose tensors or arrays were digested as they were saved."""
+        return {save.file for stream in self.streams.values() for save in stream.saves()}
+
+    def array_files(self) -> dict[str, Output]:
+        """Those that only their bytes tell of."""
+        arrays = {name: each for name, each in self.outputs.items() if each.is_array}
+        return {name: arrays[name] for name in sorted(arrays.keys() - self.saved_files)} if arrays else {}
+
+    def files_against(self, earlier: Mapping[str, str]) -> dict[str, tuple[str | None, str | None]]:
+        """Those that must be the same as in an earlier run, with both digests."""
+        arrays = self.array_files().keys() & earlier.keys() if self.options.compares_saves else ()
+        return {
+            name: (earlier.get(name), self.file_digests.get(name)) for name in (*self.options.compare, *sorted(arrays))
+        }
+
+    @property
     def is_compiled(self) -> bool:
         return any(stream.ending and COMPILED in stream.ending.notes for stream in self.streams.values())
 
@@ -125,6 +142,8 @@ class CommandRunner:
         now = folder.stat().st_mtime  # The clock that files are stamped with is a coarse one.
         earlier = [self._first_launch, now] if self._first_launch else [now, math.inf] if options.paired else []
         self._first_launch = self._first_launch or now
+        if options.trace_file:
+            (folder / TRACE_LINK).symlink_to(options.trace_file)
         return replace(options, folder=str(folder), earlier_launches=earlier, launched=now, directory=os.getcwd())
 
     def start(self, options: AttachOptions, variables: Mapping[str, str], log: BinaryIO) -> Child:
@@ -142,7 +161,7 @@ class CommandRunner:
         else:
             environment.pop(TOKEN_VARIABLE, None)
         with file_errors(command[0]):
-            child = Child(command, environment, log)
+            child = Child(command, environment, log, mark=OPTIONS_VARIABLE)
         child.close_input()
         return child
 

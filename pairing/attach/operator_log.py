@@ -1,11 +1,8 @@
 """Logs every operator that torch runs: its line of source, its arguments, and digests of what it read and wrote."""
 
 import base64
-import math
 import os
-import re
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -14,14 +11,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from pairing.attach.arguments import OperatorArguments
 from pairing.attach.callers import innermost_line
-from pairing.attach.tensors import plain_parts, tensors_in
 from pairing.compare.blocks import MAX_KEPT_BYTES, Block, BlockInput
-from pairing.compare.operators import Kind, Operator, View, allocates, is_collective
-from pairing.hardware.gpus import gpu_module, is_gpu
+from pairing.compare.operators import Kind, Operator, View
 from pairing.probe.digest import digest
-from pairing.probe.dispatch import OperatorMode, arguments_by_name, lacks_dropout
-from pairing.probe.tensors import dtype_name, memory_of, unobserved
+from pairing.probe.dispatch import OperatorMode
+from pairing.probe.tensors import dtype_name, unobserved
 
 _TORCH = (os.path.dirname(torch.__file__) + os.sep,)
 _FLAGS = (
@@ -35,9 +31,6 @@ _FLAGS = (
     "mkldnn.matmul.fp32_precision",
     "mkldnn.conv.fp32_precision",
 )
-_IGNORES_ITS_FIRST = re.compile(r"aten\.(copy_|fill_|zero_|new_\w+|\w+_like)\.")
-_SEEDS = ("philox_seed", "philox_offset", "rng_state", "unused")
-_UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
 class OperatorLog(OperatorMode):
@@ -78,10 +71,10 @@ class OperatorLog(OperatorMode):
             return operator(*args, **kwargs)
         line = self._line()
         with unobserved():
-            call = _Call(operator, args, kwargs)
+            call = OperatorArguments(operator, args, kwargs)
             inputs = [self._view(each, is_read=index not in call.unread) for index, each in enumerate(call.tensors)]
             self._before(call.tensors, inputs, line)
-            generator = call.generator_state()
+            generator = base64.b64encode(call.generator_state()).decode()
         result = operator(*args, **kwargs)
         with unobserved():
             results = call.results_in(result)
@@ -136,93 +129,6 @@ class OperatorLog(OperatorMode):
 def digest_in_memory_order(tensor: Tensor) -> int:
     """The same for a dense tensor, its transpose and its reshapes."""
     return digest(tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1))
-
-
-class _Call:
-    """One call's arguments, as data."""
-
-    def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.name, self.is_random = str(operator), torch.Tag.nondeterministic_seeded in operator.tags
-        self.tensors: list[Tensor] = []
-        self.writes: list[int] = []
-        self.unread: set[int] = set()
-        self.arguments: dict[str, Any] = {}
-        self._changes_a_view = torch.Tag.inplace_view in operator.tags
-        self._is_repeatable = self.name.startswith("aten.") and not self.name.startswith("aten.lift_fresh")
-
-        schema = operator._schema.arguments
-        self._given, self._lacks_dropout = (
-            arguments_by_name(operator, args, kwargs),
-            lacks_dropout(operator, args, kwargs),
-        )
-        for place, argument in enumerate(schema):
-            if argument.name not in self._given:
-                continue
-            first = len(self.tensors)
-            self.arguments[argument.name] = self._encode(self._given[argument.name])
-            positions = range(first, len(self.tensors))
-            is_written = bool(argument.alias_info and argument.alias_info.is_write) and not self._changes_a_view
-            if is_written or argument.name in _UNDECLARED_WRITES or (place == 0 and self.name.startswith("c10d.")):
-                self.writes += positions
-            is_refilled = place == 0 and (_IGNORES_ITS_FIRST.match(self.name) or (self.is_random and is_written))
-            is_unused_seed = self._lacks_dropout and argument.name in _SEEDS
-            if argument.is_out or argument.name.startswith("output_tensor") or is_refilled or is_unused_seed:
-                self.unread.update(positions)
-
-    def kind(self, *, is_view: bool) -> Kind:
-        if not self._is_repeatable or allocates(self.name):
-            return Kind.OPAQUE
-        return Kind.VIEW if is_view and not self.writes else Kind.COMPUTE
-
-    def results_in(self, result: object) -> list[Tensor]:
-        written = [self.tensors[index] for index in self.writes]
-        places = {(id(each.untyped_storage()), each.storage_offset()) for each in written}
-        parts = self._parts(tensors_in(result))
-        return written + [each for each in parts if (id(each.untyped_storage()), each.storage_offset()) not in places]
-
-    def is_written(self, output: Tensor) -> bool:
-        """Not a collective's, which is still under way; nor a seed that nothing drew; nor a kernel's workspace."""
-        is_workspace = output.dtype is torch.uint8 and re.search("rnn|batch_norm", self.name)
-        return not (
-            is_collective(self.name) or is_workspace or (self._lacks_dropout and not output.is_floating_point())
-        )
-
-    def generator_state(self) -> str:
-        if not self.is_random or self._lacks_dropout:
-            return ""
-        device = torch.device(self._given.get("device") or (self.tensors[0].device if self.tensors else "cpu"))
-        if generator := self._given.get("generator"):
-            state = generator.get_state()
-        else:
-            state = gpu_module().get_rng_state(device) if is_gpu(device.type) else torch.get_rng_state()
-        return base64.b64encode(memory_of(state)).decode()
-
-    def _parts(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        found = []
-        for tensor in tensors:
-            parts = plain_parts(tensor)
-            is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
-            self._is_repeatable &= is_plain and [part.dtype for part in parts] == [tensor.dtype]
-            found += parts
-        return found
-
-    def _encode(self, value: object) -> Any:
-        match value:
-            case Tensor():
-                self.tensors += self._parts([value])
-                return {"tensor": len(self.tensors) - 1}
-            case list() | tuple():
-                return [self._encode(each) for each in value]
-            case float() if not math.isfinite(value):
-                return {"float": str(value)}
-            case None | int() | float() | str():
-                return value
-            case torch.dtype() | torch.layout() | torch.memory_format():
-                return {"torch": str(value).removeprefix("torch.")}
-            case torch.device():
-                return {"device": value.type}
-        self._is_repeatable &= isinstance(value, torch.Generator)  # Its state is given to the default one.
-        return None
 
 
 def _flags() -> dict[str, Any]:

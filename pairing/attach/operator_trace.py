@@ -50,7 +50,7 @@ class OperatorTrace(OperatorLog):
 
     def _write(self, tensor: Tensor) -> None:
         dense, against = tensor.cpu().contiguous(), self._options.measure_against
-        target: dict[str, object] = {"value": self.target}
+        target: dict[str, object] = {"value": self.target, "digest": self.target_digest}
         operators_file(self._folder, self._stream.rank).write_text("\n".join(map(json.dumps, self.operators)))
         if not against:
             (self._folder / _TENSOR_FILE).write_bytes(memory_of(dense))

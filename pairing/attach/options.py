@@ -57,19 +57,27 @@ class AttachOptions:
     deterministic: bool = False
     trace_format: int = TRACE_FORMAT
     """It takes just the probes that a trace of this format holds."""
+    trace_file: str = ""
+    """An unfinished trace that every stream is appended to as well."""
     compare: list[str] = field(default_factory=list)
     """Files that must be the same in every run."""
+    compares_saves: bool = True
+    """So must the tensors and arrays that it saves."""
     compiled: str = Compiled.AS_IS
     reuses_digests: bool = False
     """A module's input may take the digest just made of it. That misses a write through `.data`, so no rerun does."""
     logs_draws: bool = False
     """Note the lines that draw from a generator, or seed one from the clock."""
-    reversed_listing: str = ""
-    """A line whose directory listings are to come in reverse."""
+    reversed_listings: list[str] = field(default_factory=list)
+    """Lines whose directory listings are to come in reverse."""
+    equalized_buffers: list[str] = field(default_factory=list)
+    """As each step begins, the replicas of these take the first one's value."""
     launched: float = 0
     directory: str = ""
     """Where the command starts."""
     pins: list[str] = field(default_factory=list)
+    starts_as: dict[str, str] = field(default_factory=dict)
+    """For a pinned generator: the folder of the launch whose start it is to have."""
     pins_leniently: bool = False
     """An operator that has no deterministic form runs all the same."""
     earlier_launches: list[float] = field(default_factory=list)
@@ -86,6 +94,8 @@ class AttachOptions:
     seed: int = 0
     attempt: int = 0
     paired: bool = False
+    reruns_a_pair: bool = False
+    """It watches its operators as that launch did, since torch then takes other routes through some."""
     has_limit: bool = False
     """In a paired run, whether the coordinator has a last step or a duration."""
 

@@ -1,23 +1,31 @@
 """After a launch: the digests of the files that it wrote."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_64
 
+from pairing.attach.callers import text_of
 from pairing.attach.observations import Seen, read_observations
 from pairing.attach.options import AttachOptions
 
 MAX_FILES = 1000
 MAX_UNASKED_BYTES = 256 << 20
+"""Of a file that is no array, and so may be a log."""
+_ARRAY_SUFFIXES = (".npy", ".bin", ".raw", ".safetensors", ".onnx", ".gguf")
+_WRITES_AN_ARRAY = re.compile(r"\b(tofile|tobytes|memmap|open_memmap)\(")
+_ZIP_OR_PICKLE = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]")
 
 
 class Output(NamedTuple):
     digest: str
     source: str | None
     """The line that wrote it."""
+    is_array: bool = False
+    """It holds numbers alone, with no room for a time."""
 
 
 def outputs_of(options: AttachOptions) -> dict[str, Output]:
@@ -35,9 +43,17 @@ def outputs_of(options: AttachOptions) -> dict[str, Output]:
         with suppress(OSError):
             status = os.stat(path)
             is_new = status.st_mtime >= options.launched and os.path.isfile(path)
-            if is_new and (path in asked or status.st_size - start <= MAX_UNASKED_BYTES):
-                outputs[asked.get(path) or options.display(path)] = Output(_digest(path, start), source)
+            is_array = is_new and _is_array(path, source)
+            if is_array or (is_new and (path in asked or status.st_size - start <= MAX_UNASKED_BYTES)):
+                outputs[asked.get(path) or options.display(path)] = Output(_digest(path, start), source, is_array)
     return outputs
+
+
+def _is_array(path: str, source: str | None) -> bool:
+    if not (path.endswith(_ARRAY_SUFFIXES) or (source and _WRITES_AN_ARRAY.search(text_of(source)))):
+        return False
+    with open(path, "rb") as file:
+        return not _ZIP_OR_PICKLE.match(file.read(4))
 
 
 def _digest(path: str, start: int) -> str:

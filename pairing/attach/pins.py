@@ -35,25 +35,26 @@ def pin_before_torch(options: AttachOptions) -> None:
     if Pin.DATA in options.pins:
         _order_listings(sorted)
         _seed_private_generators()
-    if options.reversed_listing:
+    if options.reversed_listings:
         _order_listings(
-            lambda entries, **_: entries[::-1] if line_that_asked() == options.reversed_listing else entries
+            lambda entries, **_: entries[::-1] if line_that_asked() in options.reversed_listings else entries
         )
 
 
 def pin_generator(
     options: AttachOptions, pin: Pin, state: object, restore: Callable[[Any], object], seed: Callable[[int], object]
 ) -> None:
-    """A pinned generator starts as it did in the first launch, so that a rerun can be compared with that launch.
+    """A pinned generator starts as it did in an earlier launch, so that a rerun can be compared with that launch.
 
     A process is known there by its command line and its rank. If it is not found, any fixed start will do.
     """
     process = f"{sys.argv} {os.environ.get('RANK')}".replace(options.folder, "")
-    path = Path(options.folder).with_name(f"{pin}-{zlib.crc32(process.encode(errors='replace'))}.json")
+    name = f"{pin}-{zlib.crc32(process.encode(errors='replace'))}.json"
     if pin in options.pins:
+        path = Path(options.starts_as.get(pin, options.folder), name)
         restore(json.loads(path.read_text())) if path.exists() else seed(0)
-    elif not options.earlier_launches:
-        with suppress(FileExistsError), path.open("x") as file:
+    else:
+        with suppress(FileExistsError), Path(options.folder, name).open("x") as file:
             json.dump(state, file)
 
 

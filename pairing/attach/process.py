@@ -18,9 +18,8 @@ import torch.utils.deterministic
 
 from pairing.attach.calls import Entered
 from pairing.attach.draws import DrawLog
-from pairing.attach.files import Leftovers
 from pairing.attach.hooks import hooked
-from pairing.attach.observations import Observations
+from pairing.attach.leftovers import Leftovers
 from pairing.attach.operator_trace import OperatorTrace
 from pairing.attach.options import AttachOptions, Pin
 from pairing.attach.pins import pin_generator
@@ -28,10 +27,12 @@ from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.signals import Signals
 from pairing.attach.sink import Join, Sink, rank_and_world
 from pairing.attach.source import Source
+from pairing.compare.generators import TORCH
 from pairing.compare.operators import allocates
 from pairing.compare.streams import OPEN_SUFFIX
+from pairing.hardware.gpus import gpu_module
 from pairing.probe.digest import Digests
-from pairing.probe.dispatch import OperatorMode
+from pairing.probe.dispatch import OperatorMode, draws
 
 _SIBLING_SECONDS = 20
 
@@ -54,14 +55,16 @@ def leave_process(options: AttachOptions) -> NoReturn:
     os._exit(0)
 
 
-def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Signals, join: Join | None) -> None:
+def attach_to_process(
+    options: AttachOptions, leftovers: Leftovers, signals: Signals, draw_log: DrawLog | None, join: Join | None
+) -> None:
     """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
 
     def open_sink(
         options: AttachOptions, device: torch.device, digests: Digests, provenance: ProvenanceLog | None
     ) -> Sink:
         def close(source: Source = sources[-1]) -> None:
-            if not (options.connects or source.is_closed):
+            if not (options.keep_block_of or source.is_closed):
                 threading._shutdown()  # type: ignore[attr-defined]  # A thread may still be saving.
             error = getattr(sys, "last_value", None)  # A wrapper script may hide the exit status.
             signal = signals.that_stopped_it(has_planned_end=bool(options.stop_after or options.has_limit))
@@ -73,7 +76,7 @@ def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Sig
 
     def start_afresh() -> None:
         for inherited in sources:
-            inherited.is_closed = True
+            inherited.abandon()
         sources.append(Source(options, partial(leave_process, options), open_sink))
         sources[-1].leftovers = leftovers.read
 
@@ -90,8 +93,9 @@ def attach_to_process(options: AttachOptions, leftovers: Leftovers, signals: Sig
     def place() -> tuple[int, int] | None:
         return None if trace and trace.target else (rank_and_world()[0], sources[-1].step)
 
-    if options.logs_draws:
-        stack.enter_context(DrawLog(Observations(options.folder), place))
+    if draw_log:
+        draw_log.place = place
+        stack.enter_context(_TorchDraws(draw_log))
 
 
 class _Stop(BaseException):
@@ -111,6 +115,22 @@ def attach_to_call(function: Callable[[], object], options: AttachOptions) -> No
         stack.enter_context(hooked(lambda: source))
         stack.enter_context(trace or nullcontext())
         source.leave_module(Entered("return"), function())
+
+
+class _TorchDraws(OperatorMode):
+    def __init__(self, log: DrawLog) -> None:
+        super().__init__()
+        self._log = log
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if draws(operator, args, kwargs) and not _is_private(kwargs.get("generator")):
+            self._log.note(TORCH, torch.initial_seed)
+        return operator(*args, **kwargs)
+
+
+def _is_private(generator: torch.Generator | None) -> bool:
+    defaults = torch.default_generator, *gpu_module().default_generators
+    return generator is not None and all(generator._cdata != each._cdata for each in defaults)  # type: ignore[attr-defined, union-attr]
 
 
 class _ZeroNewMemory(OperatorMode):

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from pairing.attach.calls import Entered
 from pairing.attach.generators import generator_states
+from pairing.attach.lineage import Lineage
 from pairing.attach.names import Names
 from pairing.attach.replicas import count_collectives
 from pairing.attach.tensors import digest_of_live, tensors_in
@@ -45,8 +46,8 @@ class ProvenanceLog:
     Few probes are ever asked about, so their operands are only added up then.
     """
 
-    def __init__(self, digests: Digests) -> None:
-        self._digests = digests
+    def __init__(self, digests: Digests, lineage: Lineage) -> None:
+        self._digests, self.lineage = digests, lineage
         self._steps: dict[int, list[tuple[ProbeProvenance, list[_Operand], int, bool]]] = defaultdict(list)
         self._begin_step()
         self._generators: dict[str, str] = {}

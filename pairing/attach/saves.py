@@ -1,20 +1,24 @@
-"""Digests the tensors that a script saves: with torch, safetensors or a distributed checkpoint, on any thread."""
+"""Digests the tensors and arrays that a script saves, on any thread."""
 
 import functools
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_64
 
-from pairing.attach.callers import users_line
+from pairing.attach.callers import is_users, users_line
 from pairing.attach.imports import AfterImport
+from pairing.attach.leftovers import NATIVE_WRITE
 from pairing.attach.source import Source
 from pairing.attach.tensors import digest_of_live
 from pairing.compare.streams import Save
@@ -24,21 +28,28 @@ from pairing.probe.tensors import unobserved
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _DEEPEST = 8
 _MOST_TENSORS = 50_000
-_GENERATOR_STATE_SHAPES = ((5056,), (16,))
+_TARGETS = ("f", "file", "fname", "filename", "storage_writer")
+# An unused generator has another state in every run. These are torch's on a CPU and on a GPU, and NumPy's.
+_GENERATOR_STATES = {("torch.uint8", (5056,)), ("torch.uint8", (16,)), ("uint32", (624,))}
+
+
+def _is_not_torchs(file: str) -> bool:
+    """Torch also saves to pickle a tensor, and for each part of a distributed checkpoint."""
+    return not file.startswith(_TORCH)
 
 
 @contextmanager
 def watch_saves(watching: Callable[[], Source | None]) -> Iterator[None]:
-    def wrap(owner: object, name: str, value: str, target: str, *, is_torchs_own: bool = False) -> None:
-        """`value` and `target` name its first two arguments."""
+    def wrap(owner: object, name: str, *parameters: str, is_wanted: Callable[[str], bool] = _is_not_torchs) -> None:
+        """`parameters` are its first two: what it saves, and where. `is_wanted` is asked of the caller's file."""
 
         @functools.wraps(save := getattr(owner, name))
         def watched(*args: Any, **kwargs: Any) -> Any:
-            # Torch also saves to pickle a tensor, and for each part of a distributed checkpoint.
-            is_wanted = is_torchs_own or not sys._getframe(1).f_code.co_filename.startswith(_TORCH)
-            if is_wanted and (source := watching()) and not source.options.connects:
-                given = dict(zip((value, target), args, strict=False)) | kwargs
-                _note(source, given.get(value), given.get(target))
+            if is_wanted(sys._getframe(1).f_code.co_filename) and (source := watching()):
+                given = dict(zip(parameters, args, strict=False)) | kwargs
+                target = next((given.pop(each) for each in _TARGETS if each in given), None)
+                values = [given[each] for each in parameters if each in given]
+                _note(source, values[0] if values else dict(enumerate(args[1:])) | given, target)
             return save(*args, **kwargs)
 
         stack.enter_context(patch.object(owner, name, watched))
@@ -55,36 +66,64 @@ def watch_saves(watching: Callable[[], Source | None]) -> Iterator[None]:
         stack.enter_context(patch.object(module, "load_file", announced))
 
     def on_checkpoints(module: ModuleType) -> None:
-        wrap(module, "_save_state_dict", "state_dict", "storage_writer", is_torchs_own=True)
+        wrap(module, "_save_state_dict", "state_dict", "storage_writer", is_wanted=lambda _: True)
 
+    def on_numpy(module: ModuleType) -> None:
+        wrap(module, "save", "file", "arr")
+        wrap(module, "savetxt", "fname", "X")
+        wrap(module, "savez", "file")
+        wrap(module, "savez_compressed", "file")
+
+    callbacks: dict[str, Callable[[ModuleType], None]] = {
+        "safetensors.torch": on_safetensors,
+        "safetensors.numpy": lambda module: wrap(module, "save_file", "tensor_dict", "filename"),
+        "torch.distributed.checkpoint.state_dict_saver": on_checkpoints,
+        "numpy": on_numpy,
+        "joblib": lambda module: wrap(module, "dump", "value", "filename", is_wanted=is_users),
+    }
     with ExitStack() as stack:
         wrap(torch, "save", "obj", "f")
-        stack.enter_context(AfterImport("safetensors.torch", on_safetensors))
-        stack.enter_context(AfterImport("torch.distributed.checkpoint.state_dict_saver", on_checkpoints))
+        wrap(pickle, "dump", "obj", "file", is_wanted=is_users)  # Libraries pickle for their own ends.
+        for name, callback in callbacks.items():
+            stack.enter_context(AfterImport(name, callback))
         yield
 
 
 def _note(source: Source, value: object, target: object) -> None:
+    """Tensors and arrays are noted apart, since a save is paired by its names and older traces have no arrays."""
     with unobserved():
-        taken = Digests()
-        pending = {name: digest_of_live(taken, [tensor]) for name, tensor in _named_tensors(value, "")}
-        digests = {name: int(each) for name, each in pending.items()}
+        taken, named = Digests(), dict(islice(_named_values(value, ""), _MOST_TENSORS))
+        pending = {name: digest_of_live(taken, [each]) for name, each in named.items() if isinstance(each, Tensor)}
+        tensors = {name or "the tensor": int(each) for name, each in pending.items()}
+    arrays = {name or "the array": _digest_of_array(each) for name, each in named.items() if name not in pending}
     path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", getattr(target, "path", None))
     file = source.options.display(os.path.abspath(path)) if isinstance(path, str | os.PathLike) else "memory"
+    if isinstance(target, str | os.PathLike):
+        sys.audit(NATIVE_WRITE, target)
     # Another thread saves at no fixed step.
     step = source.step if threading.current_thread() is threading.main_thread() else None
-    if digests:
-        source.on_save(Save(file, users_line(), step, dict(list(digests.items())[:_MOST_TENSORS])))
+    for digests in filter(None, (tensors, arrays)):
+        source.on_save(Save(file, users_line(), step, digests))
 
 
-def _named_tensors(value: object, name: str, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        # An unused generator has another state in every run.
-        if not (value.dtype is torch.uint8 and tuple(value.shape) in _GENERATOR_STATE_SHAPES):
-            yield name or "the tensor", value
+def _digest_of_array(array: Any) -> int:
+    digest = xxh3_64(f"{array.dtype}{array.shape}".encode())
+    digest.update(sys.modules["numpy"].ascontiguousarray(array).reshape(-1).view("uint8"))
+    return digest.intdigest()
+
+
+def _is_numeric_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc")
+
+
+def _named_values(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Tensor) or _is_numeric_array(value):
+        if (str(value.dtype), tuple(value.shape)) not in _GENERATOR_STATES:
+            yield name, value
         return
     if isinstance(value, nn.Module):
         value = dict([*value.named_parameters(), *value.named_buffers()])
     items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
     for key, item in items if depth < _DEEPEST else ():
-        yield from _named_tensors(item, f"{name}.{key}".removeprefix("."), depth + 1)
+        yield from _named_values(item, f"{name}.{key}".removeprefix("."), depth + 1)

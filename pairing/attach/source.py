@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -20,6 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pairing.attach.calls import Calls, Entered, InputDigests
 from pairing.attach.copies import Copies
+from pairing.attach.finiteness import Finiteness
+from pairing.attach.lineage import Lineage
 from pairing.attach.names import Names
 from pairing.attach.options import AttachOptions
 from pairing.attach.provenance import ProvenanceLog
@@ -75,7 +78,8 @@ class Source:
         self.observing = _Observing(digests)
         self.takes_every_probe = options.trace_format > 1
         self.steps = Steps(digests, options.max_passes if self.takes_every_probe else None)
-        self.provenance = ProvenanceLog(digests) if options.paired else None
+        self.lineage = Lineage(digests).__enter__() if options.paired or options.reruns_a_pair else None
+        self.provenance = ProvenanceLog(digests, self.lineage) if options.paired and self.lineage else None
         self.leftovers: Callable[[], list[str]] = list
         self.notes: dict[str, None] = {}
         self.received: WeakSet[torch.UntypedStorage] = WeakSet()
@@ -83,7 +87,8 @@ class Source:
         self.captured: WeakSet[Optimizer] | None = None
         """While a CUDA graph is being captured: the optimizers that have stepped in it."""
         self.is_closed = False
-        self._state, self._copies = StateLog(self.names, self.steps, digests), Copies(self.names, self.steps, digests)
+        self._state = StateLog(self.names, self.steps, digests, options.equalized_buffers)
+        self._copies, self._finiteness = Copies(self.names, self.steps, digests), Finiteness(digests)
         self._inputs = InputDigests(digests, options.reuses_digests and not options.inject)
         self._open_sink, self._stop = partial(open_sink, options, digests=digests, provenance=self.provenance), stop
         self._given_gradients: set[int] = set()
@@ -106,6 +111,18 @@ class Source:
         """The script's own code is running: no module, backward pass or optimizer is."""
         is_outside = self.calls.innermost is None and torch._C._current_graph_task_id() < 0
         return self.takes_every_probe and is_outside and not self._has_computed
+
+    def note_unseen_code(self, note: str) -> None:
+        """Compiled code, or a CUDA graph."""
+        self.notes[note] = None
+        if self.lineage:
+            self.lineage.go_blind()
+
+    def abandon(self) -> None:
+        """With no last probes, as in a forked child, which has a source of its own."""
+        self.is_closed = True
+        if self.lineage:
+            self.lineage.close()
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered:
         call = self.calls.kind_of_next()
@@ -161,7 +178,10 @@ class Source:
         if torch._C._current_graph_task_id() < 0:
             with self.observing:
                 self._state.after_backward()
+                self._finiteness.end(Phase.GRADIENT, counts=not self.steps.has_optimizer)
                 self._resolve(Phase.GRADIENT, waits=not self.steps.has_optimizer)
+                if self._sink and not self.steps.has_optimizer:
+                    self._sink.stream.end_pass()
                 self._stop_if(self.steps.is_at_limit and not self.received)  # A pipeline's stage has more to send.
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -169,6 +189,7 @@ class Source:
             for name, parameter in (parameters := self._parameters(optimizer)):
                 if (gradient := self._gradient_of(parameter, parameter.grad)) is not None:
                     self._add(Phase.REDUCED, name, gradient, _RECEIVED)
+            self._finiteness.end(Phase.REDUCED, counts=True)
             self._leave_step_0()
             if self.provenance:
                 self.provenance.before_update(optimizer, self.names)
@@ -214,6 +235,12 @@ class Source:
             self.digests.then(partial(compare, [self.step, self._ordinal, site]))
 
     def close(self, error: str = "", signal: str = "", *, is_stopped: bool = False) -> None:
+        try:
+            self._close(error, signal, is_stopped)
+        finally:  # Not sooner: the last step's mismatch is asked about as the sink closes.
+            self.abandon()
+
+    def _close(self, error: str, signal: str, is_stopped: bool) -> None:
         with self.observing:
             if self.is_closed:
                 return
@@ -227,7 +254,9 @@ class Source:
                 handle.remove()
             if self._sink:
                 notes = [*self.notes, *self.steps.notes()]
-                self._sink.close(Ending(0, error, notes, self.leftovers(), self._unrepeated_block, signal))
+                ending = Ending(0, error, notes, self.leftovers(), self._unrepeated_block, signal)
+                has_optimizer, not_finite = self.steps.has_optimizer, self._finiteness.first_not_finite
+                self._sink.close(replace(ending, has_optimizer=has_optimizer, not_finite=not_finite))
 
     def _take_last_probes(self, has_finished: bool) -> None:
         self._leave_step_0()
@@ -322,7 +351,11 @@ class Source:
             self._occurrences[phase, site] = occurrence + 1
             if self.provenance:
                 self.provenance.add_probe(key, context)
+            if not self._finiteness.is_settled and context.call is Call.TRAINING:
+                self._finiteness.note(key, part)
             digests.append(sink.add(key, self._ordinal, part, context, inputs))
+            if self.lineage:
+                self.lineage.note_probe(part, digests[-1])
             self._ordinal += 1
         if not digests and phase is not Phase.INIT:
             self.notes["tensors whose values cannot be read, as under vmap, were skipped"] = None
@@ -355,8 +388,8 @@ class Source:
             self._resolve(Phase.UPDATE, waits=True)
             end = StepEnd(self.step, complete, self.steps.loss, time.perf_counter() - self._began)
             self._begin_step(self.step + 1)
-            if self.provenance and complete:
-                self.provenance.end_step(end.step)
+            for log in filter(None, (self.provenance, self.lineage) if complete else ()):
+                log.end_step(end.step)
             self._stop_if(self._sink.end_step(end))
 
     def _begin_step(self, step: int) -> None:

@@ -4,7 +4,7 @@ None of it is a mismatch. It explains one.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from pairing.attach.generators import generator_states
 from pairing.attach.names import Names
-from pairing.attach.replicas import count_collectives, replica_groups
+from pairing.attach.replicas import count_collectives, equalize_buffers, replica_groups
 from pairing.attach.steps import Steps
 from pairing.attach.tensors import digest_of_live, plain_parts, tensors_in
 from pairing.compare.state import Item, Moment, State
@@ -27,8 +27,8 @@ Parameters = list[tuple[str, Tensor]]
 class StateLog:
     """A value that needs a device is a function, and its line is written once the device has delivered it."""
 
-    def __init__(self, names: Names, steps: Steps, digests: Digests) -> None:
-        self._names, self._steps, self._digests = names, steps, digests
+    def __init__(self, names: Names, steps: Steps, digests: Digests, equalized_buffers: Sequence[str]) -> None:
+        self._names, self._steps, self._digests, self._equalized = names, steps, digests, equalized_buffers
         self._written: State = {}
         self._pending: State = {}
         self._num_with_state: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -52,6 +52,8 @@ class StateLog:
 
     def start_training(self, stream: StreamWriter, step: int) -> None:
         if step > self._started:
+            if self._equalized and step > 1:
+                equalize_buffers(self._names, self._equalized)
             self._started, self._collectives = step, count_collectives()
             for name, buffer in self._names.buffers().items():
                 self._pending[Item.BUFFER, name] = partial(_in_hex, digest_of_live(self._digests, [buffer]))

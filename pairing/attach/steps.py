@@ -11,6 +11,8 @@ from pairing.attach.tensors import plain_parts
 from pairing.probe.digest import Digests
 
 _MOST_OPTIMIZERS_NAMED = 4
+# By then GradScaler has halved its scale far below any use.
+_MOST_SKIPPED = 100
 
 
 class Steps:
@@ -27,12 +29,14 @@ class Steps:
         self._max_passes, self._num_passes = max_passes, 0
         self._names: WeakKeyDictionary[Optimizer, str] = WeakKeyDictionary()
         self._kinds: list[str] = []
-        self._in_a_row = self._most_in_a_row = 0
+        self._in_a_row = self._most_in_a_row = self._num_scale_updates = 0
 
     @property
     def is_at_limit(self) -> bool:
-        """With no optimizer there are no steps, so `--steps` counts backward passes."""
-        return not self.has_optimizer and self._num_passes == self._max_passes
+        """With no optimizer, `--steps` counts backward passes. Nor does it wait for ever for a first step."""
+        if self.has_optimizer:
+            return self._max_passes is not None and not self._kinds and self._num_scale_updates >= _MOST_SKIPPED
+        return self._num_passes == self._max_passes
 
     def parameters(self) -> Iterator[Tensor]:
         return (each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"])
@@ -65,6 +69,7 @@ class Steps:
 
     def note_scale_update(self) -> None:
         """If GradScaler has skipped the optimizer's step, that batch is no part of the next one's loss."""
+        self._num_scale_updates += 1
         self._digests.then(partial(setattr, self, "loss", None))
 
     def name_of(self, optimizer: Optimizer) -> str:

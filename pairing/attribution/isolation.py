@@ -60,6 +60,9 @@ def _capture(progress: Progress, chunk: int) -> Steps[dict[Rank, Captured]]:
     captured = yield from ask(requests, Captured)
     if progress.state.is_script:  # Its reruns are apart from the budget.
         progress.start_the_clock()
+        blocks = (each.block for each in captured.values() if each.block)
+        if any(operator.kind is Kind.UNSEEN for block in blocks for operator in block.operators):
+            progress.store(has_unseen_kernel=True)
     return captured
 
 
@@ -76,15 +79,11 @@ def _arithmetic_differences(
 ) -> Iterator[tuple[int, dict[Role, int]]]:
     """Each as a rank, and the operator's position in either side's block. Those that led to the probe come first."""
     for rank, listed in seen.items():
-        yield from ((rank, dict.fromkeys(Role, origin.position)) for origin in listed if _is_arithmetic(origin))
+        yield from ((rank, dict.fromkeys(Role, origin.position)) for origin in listed if origin.is_arithmetic)
     for rank in seen:
         ours, theirs = (captured[each].block for each in both_sides(rank))
         for positions in unequal_results(ours.operators, theirs.operators) if ours and theirs else ():
             yield rank, dict(zip(Role, positions, strict=True))
-
-
-def _is_arithmetic(origin: Origin) -> bool:
-    return origin.inputs_equal and origin.operator.kind is Kind.COMPUTE and not origin.unequal_arguments()
 
 
 def _explain_another_difference(

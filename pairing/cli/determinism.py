@@ -9,8 +9,18 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from pairing.cli.flags import GROUPS, JOB, OUTPUT, ConfigFlag, JobFlags, OutputFlags, UserCommand
-from pairing.config.job import updated
+from pairing.cli.flags import (
+    GROUPS,
+    JOB,
+    OUTPUT,
+    TRACE_JOB,
+    ConfigFlag,
+    JobFlags,
+    OutputFlags,
+    TraceJobFlags,
+    UserCommand,
+)
+from pairing.config.job import earliest, updated
 from pairing.config.presets import for_trace, with_config
 from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.errors import UsageError
@@ -29,13 +39,14 @@ def check(
     In the command, {run_dir} becomes a fresh folder for each launch, and {port} a free port.
     """
     from pairing.cli import terminal
+    from pairing.determinism.agreement import MAX_SETTLING
     from pairing.determinism.check import check_determinism
     from pairing.determinism.reruns import MAX_RERUNS
     from pairing.determinism.subjects import Command
 
     terminal.configure_logs()
     varied = parse_vary(options.vary)
-    terminal.announce_launches(command, options.num_runs + (0 if options.no_diagnose else MAX_RERUNS))
+    terminal.announce_launches(command, options.num_runs + 1 + (MAX_SETTLING if options.no_diagnose else MAX_RERUNS))
     with terminal.spinner("running the command"):
         subject = partial(Command, command, varied)
         journal = check_determinism(subject, options, output.out, tuple(sys.argv[1:]), terminal.log.info)
@@ -70,7 +81,9 @@ def record(
     if compare and not command:
         raise UsageError("--compare is for a command's files; the built-in job writes none")
     if deterministic and not command:
-        terminal.log.warning("--deterministic has no effect without a command: the built-in job is deterministic")
+        raise UsageError("--deterministic is for a command; the built-in job always is, so drop it")
+    if job.allow:
+        raise UsageError("--allow is for a verdict, and a recording has none; give it to `pairing verify`")
     manifest = Manifest(job=job, command=command, deterministic=deterministic, compare=compare)
     journal = traces.record(trace, manifest, output.out, tuple(sys.argv[1:]), terminal.progress)
     if trace.exists():
@@ -85,7 +98,7 @@ def verify(
     compare: tuple[str, ...] = (),
     strict: bool = False,
     vary: tuple[str, ...] = (),
-    flags: JobFlags = JOB,
+    flags: TraceJobFlags = TRACE_JOB,
     output: OutputFlags = OUTPUT,
     command: UserCommand = (),
 ) -> int:
@@ -100,8 +113,8 @@ def verify(
     """
     from pairing.cli import terminal
     from pairing.compare.trace import check_traceable, open_trace
+    from pairing.determinism.agreement import MAX_SETTLING
     from pairing.determinism.traces import verify_command, verify_job
-    from pairing.determinism.warnings import MAX_LISTINGS_TRIED
     from pairing.store.events import RunKind, Started
 
     if not re.fullmatch(r"\+?\d+|auto", step_offset := step_offset.strip().lower()):
@@ -114,14 +127,13 @@ def verify(
         )
     if not recorded.command and (command or offset != 0 or compare):
         raise UsageError(f"{trace} is of the built-in job, so it takes no command, --step-offset or --compare")
-    preset = (job := flags.given()).preset
+    job = flags.given()
     if not command:
         not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
-        job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True))
+        limit = {"max_steps": earliest(recorded.job.max_steps, job.max_steps)}
+        job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True) | limit)
     check_traceable(job)
-    terminal.preflight(job, command, paired=False, most_launches=1 + MAX_LISTINGS_TRIED)
-    if preset:
-        terminal.log.warning("--preset has no effect on verify: the trace decides the job and its length")
+    terminal.preflight(job, command, paired=False, most_launches=1 + MAX_SETTLING)
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(
         kind=RunKind.VERIFY,

@@ -11,6 +11,7 @@ from pairing.config.job import (
     InputOptions,
     Job,
     NodeOptions,
+    PresetOptions,
     RoundOptions,
     RunOptions,
     StepOptions,
@@ -49,7 +50,9 @@ def _flags(title: str) -> Parameter:
 
 @Parameter(name="*")
 @dataclass(frozen=True)
-class JobFlags:
+class TraceJobFlags:
+    """For a job that a trace decides, which takes no preset."""
+
     run: Annotated[RunOptions, _flags("Run")] = field(default_factory=RunOptions)
     step: Annotated[StepOptions, _flags("Run")] = field(default_factory=StepOptions)
     rounds: Annotated[RoundOptions, _flags("Run")] = field(default_factory=RoundOptions)
@@ -64,6 +67,12 @@ class JobFlags:
         return Job(**{name: getattr(group, name) for group in groups for name in group.model_fields_set})
 
 
+@Parameter(name="*")
+@dataclass(frozen=True)
+class JobFlags(TraceJobFlags):
+    preset: Annotated[PresetOptions, _flags("Run")] = field(default_factory=PresetOptions)
+
+
 ServerFlags = Annotated[ServerOptions, _flags("Coordinator")]
 SecurityFlags = Annotated[Security, _flags("Security")]
 OutputFlags = Annotated[Output, _flags("Output")]
@@ -72,4 +81,4 @@ ConfigFlag = Annotated[
 ]
 UserCommand = Annotated[tuple[str, ...], Parameter(parse=False)]
 
-JOB, SERVER, OUTPUT, SECURITY = JobFlags(), ServerOptions(), Output(), Security()
+JOB, TRACE_JOB, SERVER, OUTPUT, SECURITY = JobFlags(), TraceJobFlags(), ServerOptions(), Output(), Security()

@@ -1,7 +1,6 @@
 """`pairing launch slurm` and `pairing selftest`"""
 
 import json
-import shlex
 import shutil
 import sys
 from dataclasses import asdict
@@ -89,7 +88,7 @@ def slurm(
         else:
             batch, address = batch.on_these_nodes(is_resumed=bool(server.resume))
         if dry_run:
-            print(f"{shlex.join(batch.sbatch_line())} <<'SCRIPT'\n{batch.script(address)}SCRIPT")
+            print(batch.as_shell_command(address))
             return 0
         job_id = batch.submit(address)
     except NodeUnavailable as advice:

@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from pairing.errors import UsageError
+from pairing.text import printable
 
 
 def history(*folders: Path, as_json: Annotated[bool, Parameter(name="--json")] = False, csv: bool = False) -> int:
@@ -26,7 +27,7 @@ def history(*folders: Path, as_json: Annotated[bool, Parameter(name="--json")] =
     damaged: list[str] = []
     records, num_drills = read_history(folders, damaged.append)
     for problem in damaged:
-        print(f"pairing: left out: {problem}", file=sys.stderr)
+        print(f"pairing: left out: {printable(problem)}", file=sys.stderr)
     if as_json:
         devices = list(map(history_views.as_json, records))
         print(json.dumps({"devices": devices, "damaged": damaged, "drills": num_drills}, indent=2))

@@ -7,10 +7,11 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import pairing
 from pairing.errors import USAGE_EXIT_CODE, UsageError
+from pairing.text import printable
 
 if TYPE_CHECKING:
     from cyclopts import App
@@ -102,11 +103,28 @@ class _Interruptions:
             sys.__unraisablehook__(lost)
 
 
+class _Output(io.FileIO):
+    """A reader that has had enough, as `head` has, changes neither the run nor its exit code."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _outlast_the_reader(stream: TextIO) -> TextIO:
+    """It also gets a verdict to a terminal that lacks its arrows."""
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    raw = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+
+
 def main() -> NoReturn:
     gc.set_threshold(20_000)  # By default, collecting garbage takes a fifth of the time of start-up.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A verdict must reach a terminal that lacks its arrows too.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = _outlast_the_reader(sys.stdout), _outlast_the_reader(sys.stderr)
     interruptions = _Interruptions()
     try:
         code = dispatch(sys.argv[1:])
@@ -117,7 +135,7 @@ def main() -> NoReturn:
             print("INCONCLUSIVE: interrupted", file=sys.stderr)
             code = _INTERRUPTED_EXIT_CODE
         elif isinstance(error, UsageError):
-            print("pairing:", " ".join(str(error).split()), file=sys.stderr)
+            print("pairing:", printable(" ".join(str(error).split())), file=sys.stderr)
             code = USAGE_EXIT_CODE
         else:
             raise

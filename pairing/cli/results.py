@@ -69,7 +69,7 @@ def report(
     Args:
         run_dir: The folder of a finished, running or killed run.
         bundle: Also pack what a vendor needs to take the hardware back, as bundle.zip. In a sweep, for each pairing.
-        with_inputs: Make the bundle, with a reproducer's real inputs too. They may hold weights or training data.
+        with_inputs: Make the bundle, with real values too: samples and a reproducer's inputs. They may be data.
         csv: Also export every series, under csv/.
         ocp: Also write the result in the Open Compute Project's test output format, as ocp.jsonl.
     """
@@ -77,20 +77,21 @@ def report(
     from pairing.report.exports import write_csv
     from pairing.report.ocp import ocp_output
     from pairing.report.page import report_page
+    from pairing.report.sharing import without_commands, without_output
     from pairing.report.status import read_run
     from pairing.report.view import view_of
     from pairing.store.folder import RunFolder
 
-    folder, (state, liveness) = RunFolder(run_dir), read_run(run_dir)
+    folder, (state, liveness) = RunFolder(run_dir), read_run(run_dir, without_commands)
     with file_errors(str(run_dir)):
         folder.write("report.html", report_page(view_of(state, liveness, run_dir.resolve())).encode())
         print(run_dir / "report.html")
         if (bundle or with_inputs) and not state.sweep:
-            print(write_bundle(folder, state, liveness, with_inputs=with_inputs))
+            print(write_bundle(folder, with_inputs=with_inputs))
         if csv:
             print(write_csv(folder, state))
         if ocp:
-            folder.write("ocp.jsonl", ocp_output(state).encode())
+            folder.write("ocp.jsonl", ocp_output(read_run(run_dir, without_commands, without_output)[0]).encode())
             print(run_dir / "ocp.jsonl")
     for pairing in state.sweep.pairings if state.sweep else ():
         if (run_dir / pairing.folder).is_dir():

@@ -121,7 +121,7 @@ def conclude_stored(state: RunState, folder: Path, output: Output) -> int:
     if output.as_json:
         print(result_json(state), end="")
     else:
-        sys.stdout.write(f"{summary(state)}\n\nRun folder: {folder}\n")  # In one piece, for `| head -1`.
+        print(f"{summary(state)}\n\nRun folder: {folder}")
     if output.junit:
         write_junit(output.junit, [Case.of(state)])
     if os.environ.get("GITHUB_ACTIONS") == "true":

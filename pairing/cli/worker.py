@@ -10,10 +10,12 @@ from pairing.cli.flags import GROUPS, SECURITY, SecurityFlags, UserCommand
 from pairing.config.network import DEFAULT_ADDRESS, Address, Rendezvous
 from pairing.config.options import parse_duration
 from pairing.errors import USAGE_EXIT_CODE, UsageError
-from pairing.hardware.inventory import HOST_VARIABLE
+from pairing.hardware.inventory import HOST_VARIABLE, host_name
 from pairing.probe.keys import Role
+from pairing.text import printable
 
 _ONE_HOST = Rendezvous()
+_LONGEST_HOST = 255
 
 
 def worker(
@@ -64,6 +66,8 @@ def worker(
     security.pem_files()
     if host:
         os.environ[HOST_VARIABLE] = host
+    if not (name := host_name()).isprintable() or len(name) > _LONGEST_HOST:
+        raise UsageError(f"--host {name[:80]!a}: give at most {_LONGEST_HOST} characters, and no control character")
     if not role and rendezvous.nnodes > 1:
         raise UsageError("--nnodes is for a side of a pair, and needs --role; in a sweep each host is a node")
     if command:
@@ -73,5 +77,5 @@ def worker(
     end = run_worker(WorkerOptions(role, endpoint, parse_duration(wait), overrides, command, record, rendezvous, part))
     if end.exit_code == USAGE_EXIT_CODE:
         raise UsageError(end.headline)
-    print(end.headline)
+    print(*map(printable, end.headline.split("\n")), sep="\n")
     return end.exit_code

@@ -82,6 +82,11 @@ class Origin(NamedTuple):
         return self.is_same_call and not _differing(self.operator.inputs, self.other.inputs)
 
     @property
+    def is_arithmetic(self) -> bool:
+        """The same call, on equal inputs, gave another result."""
+        return self.inputs_equal and self.operator.kind is Kind.COMPUTE and not self.unequal_arguments()
+
+    @property
     def is_unseen(self) -> bool:
         return Kind.UNSEEN in (self.operator.kind, self.other.kind)
 

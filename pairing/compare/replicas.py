@@ -1,9 +1,9 @@
-"""Finds the first parameter that should be equal on several ranks of one run, and is not."""
+"""Finds the parameters and buffers that should be equal on several ranks of one run, and are not."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from heapq import merge
-from itertools import groupby, islice
+from itertools import groupby, islice, repeat
 from typing import NamedTuple
 
 from pairing.compare.state import Item, entries
@@ -41,6 +41,31 @@ def unequal_replicas(streams: Mapping[int, Stream], most_probes: int | None = No
             elif ranks := _first_unequal(by_rank, groups[site]):
                 return UnequalReplicas(step, site, ranks)
     return None
+
+
+def unequal_declared_replicas(streams: Mapping[int, Stream], most_probes: int | None = None) -> UnequalReplicas | None:
+    """Only those that DDP or a DTensor is meant to keep equal."""
+    groups = _declared(streams, Item.REPLICAS)
+    for step, digests in _by_step(streams, most_probes) if groups and len(streams) > 1 else ():
+        for (phase, site), by_rank in digests.items():
+            if phase is Phase.UPDATE and (ranks := _first_unequal(by_rank, groups[site])):
+                return UnequalReplicas(step, site, ranks)
+    return None
+
+
+def drifting_buffers(streams: Mapping[int, Stream]) -> list[UnequalReplicas]:
+    """Those that a step left unequal, in that order. One that never changes is each rank's own on purpose."""
+    groups, found = _declared(streams, Item.BUFFER_REPLICAS), dict[str, UnequalReplicas]()
+    values: dict[str, dict[int, int]] = defaultdict(dict)
+    changes = (zip(repeat(rank), stream.state_changes()) for rank, stream in streams.items() if groups)
+    for step, of_step in groupby(merge(*changes, key=lambda each: each[1][0]), key=lambda each: each[1][0]):
+        changed = {(rank, *entry) for rank, (*_, state) in of_step for entry in entries(state, Item.BUFFER).items()}
+        for rank, name, digest in changed:
+            values[name][rank] = int(digest, 16)
+        for name in sorted({name for _, name, _ in changed} - found.keys()) if step > 1 else ():
+            if ranks := _first_unequal(values[name], groups[name]):
+                found[name] = UnequalReplicas(step - 1, name, ranks)
+    return list(found.values())
 
 
 def _declared(streams: Mapping[int, Stream], item: Item) -> defaultdict[str, set[_Group]]:

@@ -3,9 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from xxhash import xxh3_64_intdigest
+
+from pairing.compare.mismatch import Record
 from pairing.compare.streams import Save
 
+_MOST_NAMED = 5000
 _Key = tuple[int | None, frozenset[str]]
+
+
+class Saved(Record):
+    """A save of a paired script, on its way to the coordinator."""
+
+    rank: int
+    save: Save
+
+    @classmethod
+    def of(cls, rank: int, save: Save) -> "Saved":
+        """Too many tensors for one message are digested as one."""
+        if len(save.digests) > _MOST_NAMED:
+            save = save._replace(digests={"a tensor": xxh3_64_intdigest(repr(sorted(save.digests.items())).encode())})
+        return cls(rank=rank, save=save)
 
 
 def unequal_saves(ours: Iterable[Save], theirs: Iterable[Save], step_offset: int = 0) -> Iterator[tuple[Save, str]]:

@@ -30,6 +30,8 @@ class Item(StrEnum):
     """For a parameter: the groups of ranks that DDP or a DTensor is meant to keep equal."""
     ISOLATED = "isolated"
     """The same, for a parameter of a rank that trained with no communication."""
+    BUFFER_REPLICAS = "buffer replicas"
+    """The same, for a buffer of a data-parallel model that its wrapper does not synchronize."""
 
 
 State = dict[tuple[Item, str], Any]

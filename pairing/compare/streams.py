@@ -9,7 +9,9 @@ import json
 import math
 import os
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
@@ -20,11 +22,15 @@ from pairing.probe.keys import Call, Context, Phase, Probe, ProbeKey
 
 _OF_WEIGHTS = frozenset({Phase.INIT, Phase.UPDATE})
 _LONGEST_RUN = 4096
-_LONGEST_LINE = 16 << 20
+LONGEST_LINE = 16 << 20
 OPEN_SUFFIX = ".open"
-TRACE_FORMAT = 2
-"""Format 1 has fewer probes and no state. It does not say which calls had no gradients, and its checksum of a shape
-also covers the key.
+TRACE_LINK = "trace"
+"""In a folder of streams, a link to the unfinished trace that each line is to be appended to as well."""
+END_OF_PASS = b'{"pass_end":true}'
+"""Only in an unfinished trace: a script with no optimizer has finished a backward pass."""
+TRACE_FORMAT = 3
+"""Format 2 is never unfinished, and has no saved arrays. Format 1 also has fewer probes and no state. It does not say
+which calls had no gradients, and its checksum of a shape also covers the key.
 """
 SCRIPT = "script"
 """The entry of a watched process's environment that holds a digest of its main file."""
@@ -62,7 +68,8 @@ class StepEnd:
 
 @dataclass(frozen=True)
 class Ending:
-    final_digest: int = 0
+    final_digest: int | None = 0
+    """None if the stream was cut back to its last finished step."""
     error: str = ""
     """An exception that nothing caught."""
     notes: list[str] = field(default_factory=list)
@@ -71,6 +78,9 @@ class Ending:
     """The step, ordinal and site at which a checkpointed block was first recomputed differently."""
     signal: str = ""
     """One that asked the process to stop, if it then ended before its planned last step."""
+    has_optimizer: bool = False
+    not_finite: str = ""
+    """If no step had finite gradients: the first tensor that was not finite."""
 
 
 class StreamWriter:
@@ -87,6 +97,8 @@ class StreamWriter:
         """The digest of each parameter as it was last probed."""
         self._run: list[Probe] = []
         self._keys: list[object] = []
+        self._trace = os.open(link, os.O_WRONLY | os.O_APPEND) if (link := folder / TRACE_LINK).exists() else None
+        self._checksum = 0
         self._write(header | {"format": TRACE_FORMAT})
 
     def add(self, probe: Probe) -> None:
@@ -105,6 +117,11 @@ class StreamWriter:
     def add_pass(self, loss: float | None) -> None:
         self._write({"pass": loss})
 
+    def end_pass(self) -> None:
+        if self._trace is not None:
+            self.flush()
+            self._append_to_trace(self._trace, END_OF_PASS)
+
     def end_step(self, end: StepEnd) -> None:
         self.flush()
         self._write({"step_end": asdict(end)})
@@ -113,6 +130,8 @@ class StreamWriter:
         self.flush()
         self._write({"ending": asdict(ending)})
         os.close(self._descriptor)
+        if self._trace is not None:
+            os.close(self._trace)
         self._path.with_suffix(OPEN_SUFFIX).unlink()
 
     def flush(self) -> None:
@@ -130,9 +149,21 @@ class StreamWriter:
 
     def _write(self, line: object) -> None:
         # Unbuffered, so that a forked child has nothing of ours to write a second time.
-        data = json.dumps(line, separators=(",", ":")).encode() + b"\n"
+        data = (text := encode_line(line)) + b"\n"
         while data:
             data = data[os.write(self._descriptor, data) :]
+        if self._trace is not None:
+            self._append_to_trace(self._trace, text)
+
+    def _append_to_trace(self, descriptor: int, text: bytes) -> None:
+        """In one write, since all ranks share the file. The line break comes first, to end a line that a kill tore."""
+        self._checksum = zlib.crc32(text, self._checksum)
+        with suppress(OSError):  # A full disk must not fail the job. Packing the trace will report it.
+            os.write(descriptor, b"\n%s %08x %s" % (self._path.name.encode(), self._checksum, text))
+
+
+def encode_line(line: object) -> bytes:
+    return json.dumps(line, separators=(",", ":")).encode()
 
 
 class Stream:
@@ -140,7 +171,7 @@ class Stream:
 
     def __init__(self, path: Folder, rank: int) -> None:
         self._path, self._rank = path, rank
-        lines = self._lines()
+        lines = whole_lines(path)
         self.header: dict[str, Any] = json.loads(next(lines, b"{}"))
         self.knows_calls = self.header.get("format", 1) > 1
         last = b"{}"
@@ -151,7 +182,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[Probe]:
         keys: Sequence[Any] = []
-        for line in map(json.loads, self._lines()):
+        for line in map(json.loads, whole_lines(self._path)):
             if "digests" in line:
                 keys = line.get("keys", keys)
                 for offset, (fields, digests) in enumerate(zip(keys, line["digests"], strict=True)):
@@ -165,24 +196,32 @@ class Stream:
     def step_ends(self) -> Iterator[StepEnd]:
         return (StepEnd(**each) for each in self._entries("step_end"))
 
+    def last_finished_step(self) -> int:
+        return max((end.step for end in self.step_ends() if end.complete), default=0)
+
     def saves(self) -> Iterator[Save]:
         return map(Save._make, self._entries("saved"))
 
     def pass_losses(self) -> Iterator[float | None]:
         return self._entries("pass")
 
+    def state_changes(self) -> Iterator[tuple[int, Moment, State]]:
+        for step, moment, changed in self._entries("state"):
+            yield step, Moment(moment), {(Item(item), name): value for item, name, value in changed}
+
     def state_at(self, step: float = math.inf, moment: Moment = Moment.END) -> State:
-        so_far = takewhile(lambda entry: (entry[0], entry[1]) <= (step, moment), self._entries("state"))
-        return {(Item(item), name): value for *_, changed in so_far for item, name, value in changed}
+        so_far = takewhile(lambda entry: entry[:2] <= (step, moment), self.state_changes())
+        return {key: value for *_, changed in so_far for key, value in changed.items()}
 
     def _entries(self, kind: str) -> Iterator[Any]:
         start = f'{{"{kind}"'.encode()
-        return (json.loads(line)[kind] for line in self._lines() if line.startswith(start))
+        return (json.loads(line)[kind] for line in whole_lines(self._path) if line.startswith(start))
 
-    def _lines(self) -> Iterator[bytes]:
-        with self._path.open("rb") as file:
-            while (line := file.readline(_LONGEST_LINE)).endswith(b"\n"):
-                yield line
+
+def whole_lines(path: Folder) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while (line := file.readline(LONGEST_LINE)).endswith(b"\n"):
+            yield line
 
 
 def read_streams(folder: Folder) -> dict[StreamId, Stream]:

@@ -19,6 +19,7 @@ GuardName = Literal[
     "qk-recompute", "residual-gain", "gradient-scaling", "update-monitor", "loss-spike", "shadow-replica", "abft"
 ]
 GUARD_NAMES: tuple[GuardName, ...] = get_args(GuardName)
+Allowable = Literal["replicas-differ", "unsorted-listing", "reads-earlier-run", "files-differ"]
 RoundType = Literal["float32", "bfloat16", "float16", "operators"]
 ROUND_TYPES: tuple[RoundType, ...] = get_args(RoundType)
 
@@ -36,17 +37,24 @@ class OptionGroup(Options):
     """Otherwise it is for the built-in job, and a user's command sets its own."""
 
 
+class PresetOptions(OptionGroup):
+    is_identity, applies_to_scripts = False, True
+
+    preset: Literal["soak", "none"] | None = None
+    """soak loads every device for an hour: param-sync, bfloat16, --model auto and --dp 0. Flags override it."""
+
+
 class RunOptions(OptionGroup):
     """What kind of test to run, and where."""
 
     is_identity, applies_to_scripts = False, True
 
-    preset: Literal["soak", "none"] | None = None
-    """soak loads every device for an hour: param-sync, bfloat16, --model auto and --dp 0. Flags override it."""
     mode: Mode = Mode.LOCKSTEP
     """lockstep overwrites every wrong tensor; param-sync only gradients and state; drift nothing."""
     duration: Duration | None = None
-    """Run until this time is up, such as 90s or 8h."""
+    """Run until this time is up, such as 90s or 8h. A script that ends sooner is inconclusive."""
+    max_steps: Count | None = None
+    """Stop after this many steps at most. A script may end sooner."""
     device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
     """auto takes the GPUs of a host that has any, and never falls back to its CPU. A paired script must use it."""
     fail_fast: bool = False
@@ -59,7 +67,8 @@ class StepOptions(OptionGroup):
     applies_to_scripts = True
 
     steps: Count | None = None
-    """Optimizer steps. The built-in job takes 20 unless --duration is given. In rounds: those of each, by default 2."""
+    """Optimizer steps, which a script must reach. The built-in job takes 20 unless --duration is given. In rounds:
+    those of each, by default 2."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Seeds the random weights, the order of the data and the injected faults."""
 
@@ -148,6 +157,8 @@ class ComparisonOptions(OptionGroup):
     """How often each side reruns a user's command up to its first mismatch, to see whether it repeats."""
     drift_every: Count | None = None
     """Steps between distance measurements in drift mode. By default they take at most 4% of the time."""
+    allow: tuple[Allowable, ...] = ()
+    """A finding about the script that is intended, and so only a warning. Repeatable."""
     window_mib: Count = 512
     """How many MiB of tensors each reference rank may keep for a suspect that lags behind."""
 
@@ -169,7 +180,9 @@ class NodeOptions(OptionGroup):
     """Where each node keeps its checkpoints. No two runs may share one. By default checkpoints/ in the run folder."""
 
 
-class Job(NodeOptions, ComparisonOptions, RoundOptions, StepOptions, TrainingOptions, InputOptions, RunOptions):
+class Job(
+    NodeOptions, ComparisonOptions, RoundOptions, StepOptions, TrainingOptions, InputOptions, RunOptions, PresetOptions
+):
     @property
     def num_ranks(self) -> int:
         return self.tp * (self.dp + ("shadow-replica" in self.guard))
@@ -180,6 +193,11 @@ class Job(NodeOptions, ComparisonOptions, RoundOptions, StepOptions, TrainingOpt
         if self.has_rounds:
             return self.planned_rounds and self.planned_rounds * self.steps_per_round
         return self.steps or (None if self.duration else DEFAULT_STEPS)
+
+    @property
+    def step_limit(self) -> int | None:
+        """The step after which a script is stopped."""
+        return earliest(self.steps, self.max_steps)
 
     @property
     def has_rounds(self) -> bool:
@@ -221,6 +239,11 @@ class Job(NodeOptions, ComparisonOptions, RoundOptions, StepOptions, TrainingOpt
         return sorted(
             self.model_dump(exclude_defaults=True, exclude=_options_of(lambda group: group.applies_to_scripts))
         )
+
+
+def earliest(*steps: int | None) -> int | None:
+    """Of some limits, of which None is no limit."""
+    return min(filter(None, steps), default=None)
 
 
 def _options_of(is_wanted: Callable[[type[OptionGroup]], bool]) -> set[str]:

@@ -51,9 +51,10 @@ NODE_NAME = r"\w[\w.-]*"
 
 class ServerOptions(Options):
     http: str = "127.0.0.1:0"
-    """HOST:PORT for the live page, /metrics and /healthz. Port 0 takes a free one."""
+    """HOST:PORT for the live page, /metrics and /healthz. Port 0 takes a free one. Off loopback, the page needs
+    the token, as a bearer token or as the password."""
     http_token: bool = False
-    """Require the token there too, as a bearer token or as the password."""
+    """Require the token for /metrics too, and on loopback."""
     linger: Duration | None = None
     """Keep serving this long after the end, so that the last values are scraped."""
     textfile: Path | None = None

@@ -68,9 +68,22 @@ def check_script_options(job: Job, *, paired: bool) -> None:
     """An option that a user's script would ignore in silence is refused. Only a pair checks its device."""
     if unused := job.built_in_options() + ["device"] * (job.device != "auto" and not paired):
         raise UsageError(f"{flag_of(unused[0])} is for the built-in job; a command sets its own")
+    check_step_limits(job)
     for spec in job.inject:
         if parse_fault(spec).op:
             raise UsageError(f"--inject {spec}: op= is for the built-in job; name a site of the script")
+
+
+def check_step_limits(job: Job) -> None:
+    if job.steps and job.step_limit != job.steps:
+        raise UsageError(f"--steps {job.steps} cannot be reached within --max-steps {job.max_steps}; give one of them")
+
+
+def check_built_in_options(job: Job, *, is_sweep: bool = False) -> None:
+    if job.allow:
+        raise UsageError("--allow is for findings about a command; the built-in job has none")
+    if job.max_steps and (job.has_rounds or is_sweep):
+        raise UsageError("--max-steps would cut a round short; use --rounds")
 
 
 def check_sweep(job: Job, server: ServerOptions, *, saves_trace: bool, scripted: bool) -> None:
@@ -99,6 +112,7 @@ def check_without_files(job: Job, *, scripted: bool = False) -> None:
 
 def check_job(job: Job) -> None:
     """The checks that need the model's config and the data files."""
+    check_built_in_options(job)
     job = sized(job, [capacity()])
     check_model(job, load_architecture(job.model))
     for path in filter(None, (job.data, job.eval_data)):

@@ -14,7 +14,7 @@ from pairing.config.options import explain
 from pairing.errors import UsageError, file_errors
 from pairing.hardware.inventory import Capacity
 
-_REPEATABLE = ("inject", "guard", "round", "round_type")
+_REPEATABLE = ("inject", "allow", "guard", "round", "round_type")
 _SOAK = {"mode": "param-sync", "duration": "1h"}
 _SOAK_BUILT_IN = {"dtype": "bfloat16", "model": "auto", "dp": 0}
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from grpc import StatusCode as Code
 
 from pairing.config.job import MAX_RANKS
+from pairing.config.secrets import CommandLabels
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL, Mailbox
@@ -61,7 +62,10 @@ class Router:
         self.progressed = time.monotonic()
         self.on_connected: Callable[[Connection], None] = lambda connection: None
         self.on_message: Callable[[PeerId, pb.Message], None] = lambda peer_id, message: None
-        self._roles = roles
+        self._roles, self._labels = roles, CommandLabels()
+
+    def command_label(self, hello: pb.Hello) -> str:
+        return self._labels.label(hello.program, hello.arguments_tag)
 
     def workers(self, role: Role | None = None) -> list[Connection]:
         return [each for each in self.connections.values() if each.is_worker and role in (None, each.peer_id.role)]
@@ -90,6 +94,8 @@ class Router:
         if hello.protocol != PROTOCOL:
             why = f"it speaks protocol version {hello.protocol}, not {PROTOCOL}; install the same Pairing on both"
             raise Refusal(Code.FAILED_PRECONDITION, why)
+        if not (hello.host + hello.part).isprintable():
+            raise Refusal(Code.INVALID_ARGUMENT, "its name holds a control character; give it another --host")
         if hello.is_redial and not any(each.hello.worker == hello.worker for each in self.connections.values()):
             raise Refusal(Code.ABORTED, "the run has restarted while this worker was away")
         if (peer_id := self._place_of(hello)) not in self.connections:

@@ -2,18 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from pairing.compare.trace import Trace
 from pairing.config.network import ServerOptions
-from pairing.coordinator.router import Router
+from pairing.coordinator.router import Connection, PeerId, Router
 from pairing.coordinator.supervisor import WorkerSupervisor
 from pairing.errors import USAGE_EXIT_CODE
 from pairing.protocol import pairing_pb2 as pb
 from pairing.report.liveness import Liveness
 from pairing.report.summary import headline_of
-from pairing.store.events import Failed
+from pairing.store.attribution import Attribution
+from pairing.store.events import Event, Failed, Replayed, StateChecked, Voted
 from pairing.store.folder import Journal
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Judgement
@@ -39,26 +40,29 @@ class Run(Protocol):
         """Tells every worker the verdict, or to connect again, and gives them a moment to hang up."""
 
 
-def last_message(
-    state: RunState, host: str, judgement: Judgement, *, is_about_it: bool, restart: bool = False
-) -> pb.Message:
-    """In a script, a branch on the clock can look the same as a fault that is seen once, so that leaves no mark."""
+def end_of(state: RunState, host: str, judgement: Judgement, *, is_about_it: bool, restart: bool = False) -> pb.End:
+    """A fault that is seen once in a script leaves no mark, since code outside torch can write to a tensor too."""
     problem, culprit = state.usage_problem, judgement.culprit
-    end = pb.End(
+    return pb.End(
         exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
         headline=problem or f"{headline_of(state, host, judgement.verdict, judgement.action)}\n{judgement.reason}",
         restart=restart,
         is_culprit=bool(is_about_it and culprit and not (state.injected or (culprit.seen_once and state.is_script))),
     )
-    return pb.Message(end=end)
 
 
-async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:
-    router.is_closing, judgement = True, judge(state)
+def _ends(router: Router, state: RunState, restart: bool = False) -> Iterator[tuple[Connection, pb.End]]:
+    judgement = judge(state)
     culprit, host = judgement.culprit, host_of(state, judgement)
     for peer_id, connection in router.connections.items():
         is_about_it = bool(culprit and culprit.role is peer_id.role and connection.hello.host in culprit.hosts)
-        connection.post(last_message(state, host, judgement, is_about_it=is_about_it, restart=restart))
+        yield connection, end_of(state, host, judgement, is_about_it=is_about_it, restart=restart)
+
+
+async def shut_down_workers(router: Router, state: RunState, restart: bool) -> None:
+    router.is_closing = True
+    for connection, end in _ends(router, state, restart):
+        connection.post(pb.Message(end=end))
     await router.wait_for_hang_ups()
 
 
@@ -68,6 +72,8 @@ class PairedRun:
     def __init__(self, journal: Journal, options: ServerOptions, trace: Trace | None = None) -> None:
         self._state, self._router = journal.state, Router(journal.state.kind.roles)
         self._supervisor = WorkerSupervisor(journal, self._router, options, trace)
+        self._told: dict[PeerId, pb.End] = {}
+        journal.watchers.append(self._tell_what_stands)
 
     def router_for(self, hello: pb.Hello) -> Router:
         return self._router
@@ -88,6 +94,16 @@ class PairedRun:
 
     async def shut_down(self, restart: bool) -> None:
         await shut_down_workers(self._router, self._state, restart)
+
+    def _tell_what_stands(self, event: Event) -> None:
+        """If this process is killed, the evidence so far decides. A worker must know it, or it would leave no mark."""
+        if not isinstance(event, Replayed | StateChecked | Voted | Attribution):
+            return
+        for connection, end in _ends(self._router, self._state.as_if_killed()):
+            told = self._told.get(connection.peer_id, pb.End())
+            if connection.is_worker and (end.is_culprit or told.is_culprit) and end != told:
+                self._told[connection.peer_id] = end
+                connection.post(pb.Message(end_if_lost=end))
 
     def _stop(self, signals: Stops) -> None:
         """After its last step a run gets a moment to reach its verdict, unless it is told again to stop."""

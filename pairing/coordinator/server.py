@@ -93,7 +93,10 @@ class Coordinator:
             return replace(run.liveness(), is_restarting=will_restart)
 
         registry.register(RunCollector(state, liveness, server.name or path.resolve().name))
-        site = web.Site(journal, liveness, registry, self.token if server.http_token else "")
+        access = web.Access.of(http, self.token, is_strict=server.http_token)
+        if access.open_routes and not self.security.token():
+            log.warning(f"off loopback the page needs a token, so only /metrics can be read; set {TOKEN_VARIABLE}")
+        site = web.Site(journal, liveness, registry, access)
 
         async with AsyncExitStack() as stack:
             await service.server.start()

@@ -1,14 +1,17 @@
 """The workers of a run: hands them the job, hears how their ranks ended, and orders a script's reruns."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from itertools import islice
 
 import structlog
 
+from pairing.compare.saves import Saved, unequal_saves
+from pairing.compare.streams import Save
 from pairing.compare.trace import Trace
 from pairing.config.network import ServerOptions
 from pairing.config.options import parse_duration
-from pairing.config.preflight import check_script_options
+from pairing.config.preflight import check_built_in_options, check_script_options
 from pairing.config.presets import for_script, sized
 from pairing.coordinator.barrier import StepBarrier
 from pairing.coordinator.decisions import order_logged_reruns, order_reruns
@@ -20,11 +23,12 @@ from pairing.hardware.inventory import Capacity
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import ALL_PROBES
-from pairing.store.events import BackwardPasses, Covered, Failed, Sized, Warned, parse_event
+from pairing.store.events import BackwardPasses, Covered, Failed, Flawed, Sized, Untrained, Warned, parse_event
 from pairing.store.folder import Journal
+from pairing.store.from_streams import saved_mismatch
 
 log = structlog.get_logger()
-_FROM_WORKERS = BackwardPasses | Covered | Warned
+_FROM_WORKERS = BackwardPasses | Covered | Flawed | Untrained | Warned
 _GRACE_SECONDS = 5
 _GRACE_SECONDS_AT_START = 30
 _PEER_OUTCOMES = {"passed": "passed", "failed": "also failed in", "unfinished": "had not finished"}
@@ -38,6 +42,7 @@ class WorkerSupervisor:
         router.on_connected, router.on_message = self._on_connected, self._on_message
         self._exits: dict[PeerId, pb.Exit] = {}
         self._reruns: dict[PeerId, pb.Replayed] = {}
+        self._saves: dict[int, dict[Role, list[Save]]] = defaultdict(lambda: defaultdict(list))
         self._crash: tuple[Failed, float] | None = None
 
     def _on_connected(self, connection: Connection) -> None:
@@ -60,6 +65,9 @@ class WorkerSupervisor:
             self._on_exit(peer_id, message.exit)
         elif message.HasField("event") and isinstance(event := parse_event(message.event), _FROM_WORKERS):
             self._journal.record(event)
+        elif message.HasField("saved"):
+            saved = Saved.model_validate_json(message.saved)
+            self._saves[saved.rank][peer_id.role].append(saved.save)
         elif message.HasField("replayed"):
             self._on_rerun(peer_id, message.replayed)
         else:
@@ -100,6 +108,7 @@ class WorkerSupervisor:
             job = for_script(state.job)
             check_script_options(job, paired=True)
         else:
+            check_built_in_options(state.job)
             tested = [connection.hello for connection in workers if connection.peer_id.role is state.kind.roles[-1]]
             hosts = list(map(capacity_in, tested))
             job = sized(state.job, hosts, sharing=max(Counter(each.hello.host for each in workers).values()))
@@ -112,6 +121,7 @@ class WorkerSupervisor:
                 timeout_seconds=parse_duration(self._options.timeout),
                 reconnect_seconds=parse_duration(self._options.reconnect),
                 node=connection.peer_id.node,
+                command_label=self._router.command_label(connection.hello),
                 checkpoints=str(state.job.checkpoint_dir or self._journal.folder.path.resolve() / "checkpoints"),
                 resume_step=state.checkpoint.step if state.checkpoint else 0,
                 resume_digests=state.checkpoint.digests[connection.peer_id.role] if state.checkpoint else (),
@@ -135,7 +145,23 @@ class WorkerSupervisor:
                 barrier.attribution.announce(step=None)
                 self._tell_workers(order)
             else:
+                self._compare_saves()
                 barrier.end()
+
+    def _compare_saves(self) -> None:
+        """No rerun follows. What a script saves may come from code that no probe sees, so it accuses nobody."""
+        found = (
+            (rank, save, f"{name} in {save.file}")
+            for rank, saves in sorted(self._saves.items())
+            for save, name in unequal_saves(saves[Role.REFERENCE], saves[Role.SUSPECT])
+        )
+        for rank, save, site in () if self._state.findings.first else islice(found, 1):
+            if "files-differ" in self._state.job.allow:
+                detail = f"{site} differs between the sides"
+                self._journal.record(Warned(kind="files-differ", detail=detail, source=save.source))
+            else:
+                step = self._state.training.steps + 1 if save.step is None else save.step
+                self._journal.record(saved_mismatch(step, rank, site))
 
     def _on_failure(self, failed: Failed) -> None:
         if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not self._state.compares:

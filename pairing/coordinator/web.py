@@ -2,22 +2,28 @@
 
 import asyncio
 import hmac
+import json
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from aiohttp import BasicAuth, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, generate_latest
 
 from pairing.config.network import Address
-from pairing.errors import file_errors
+from pairing.config.secrets import TOKEN_VARIABLE
+from pairing.errors import UsageError, file_errors
 from pairing.report.liveness import Liveness
 from pairing.report.page import live_page, plotly_script, report_page
+from pairing.report.sharing import without_error_messages, without_output
 from pairing.report.status import Status, read_run
 from pairing.report.view import view_of
 from pairing.store.folder import Journal
+
+_OUTPUT_WITHHELD = "It may hold secrets or data, so it is not served without the token. See `pairing status RUN_DIR`."
 
 
 def bind(address: Address) -> tuple[socket.socket, Address]:
@@ -27,12 +33,35 @@ def bind(address: Address) -> tuple[socket.socket, Address]:
     return listener, Address(address.host, listener.getsockname()[1])
 
 
+@dataclass(frozen=True)
+class Access:
+    """Who may read what. The token comes as a bearer token or as a password."""
+
+    token: str
+    open_routes: tuple[str, ...] | None
+    """Those that need no token. None for all."""
+
+    @classmethod
+    def of(cls, address: Address, token: str, *, is_strict: bool) -> "Access":
+        if is_strict:
+            return cls(token, ("/healthz",))
+        return cls(token, None if address.is_loopback else ("/healthz", "/metrics"))
+
+    def is_authenticated(self, request: web.Request) -> bool:
+        header = request.headers.get("Authorization", "")
+        offered = header.removeprefix("Bearer ")
+        with suppress(ValueError):
+            offered = BasicAuth.decode(header, encoding="utf-8").password
+        return bool(self.token) and hmac.compare_digest(offered.encode(errors="replace"), self.token.encode())
+
+
 class Site:
+    """What a script printed or raised goes only to a caller with the token, since loopback is open to every user."""
+
     def __init__(
-        self, journal: Journal, liveness: Callable[[], Liveness], registry: CollectorRegistry, token: str
+        self, journal: Journal, liveness: Callable[[], Liveness], registry: CollectorRegistry, access: Access
     ) -> None:
-        """With a `token`, every route but /healthz needs it, as a bearer token or as a password."""
-        self._state, self._liveness, self._registry, self._token = journal.state, liveness, registry, token
+        self._state, self._liveness, self._registry, self._access = journal.state, liveness, registry, access
         self._folder, self._has_ended = journal.folder.path.resolve(), asyncio.Event()
         self.last_viewed = -float("inf")
 
@@ -56,13 +85,10 @@ class Site:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        header = request.headers.get("Authorization", "")
-        offered = header.removeprefix("Bearer ")
-        with suppress(ValueError):
-            offered = BasicAuth.decode(header, encoding="utf-8").password
-        is_open = not self._token or request.path == "/healthz"
-        if not (is_open or hmac.compare_digest(offered.encode(errors="replace"), self._token.encode())):
-            raise web.HTTPUnauthorized(headers={"WWW-Authenticate": 'Basic realm="Pairing"'})
+        open_routes = self._access.open_routes
+        if not (open_routes is None or request.path in open_routes or self._access.is_authenticated(request)):
+            text = f"This needs the coordinator's {TOKEN_VARIABLE}, as the password of any user name.\n"
+            raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": 'Basic realm="Pairing"'})
         return await handler(request)
 
     async def _page(self, _: web.Request) -> web.Response:
@@ -72,7 +98,10 @@ class Site:
         for pairing in self._state.sweep.pairings if self._state.sweep else ():
             if str(pairing.number) == request.match_info["number"]:
                 folder = self._folder / pairing.folder
-                return web.Response(text=report_page(view_of(*read_run(folder), folder)), content_type="text/html")
+                filters = () if self._access.is_authenticated(request) else (without_output,)
+                with suppress(UsageError):  # Its folder could not be written.
+                    view = view_of(*read_run(folder, *filters), folder)
+                    return web.Response(text=report_page(view), content_type="text/html")
         raise web.HTTPNotFound
 
     async def _plotly(self, _: web.Request) -> web.Response:
@@ -80,21 +109,28 @@ class Site:
             text=plotly_script(), content_type="text/javascript", headers={"Cache-Control": "max-age=3600"}
         )
 
-    async def _view(self, _: web.Request) -> web.Response:
+    async def _view(self, request: web.Request) -> web.Response:
         self.last_viewed = time.monotonic()
-        return web.json_response(view_of(self._state, self._liveness(), self._folder))
+        view = view_of(self._state, self._liveness(), self._folder)
+        if not self._access.is_authenticated(request):
+            view["output"] = _OUTPUT_WITHHELD if view["output"] else ""
+        return self._json(request, json.dumps(view))
 
-    async def _last_view(self, _: web.Request) -> web.Response:
+    async def _last_view(self, request: web.Request) -> web.Response:
         """A tab in the background may not poll for a minute, so it also keeps this request open."""
         await self._has_ended.wait()
-        return web.json_response(view_of(self._state, self._liveness(), self._folder))
+        return await self._view(request)
 
     async def tell_the_end(self) -> None:
         self._has_ended.set()
         await asyncio.sleep(0)
 
-    async def _status(self, _: web.Request) -> web.Response:
-        return web.json_response(text=Status.of(self._state, self._liveness()).model_dump_json())
+    async def _status(self, request: web.Request) -> web.Response:
+        status = Status.of(self._state, self._liveness(), with_output=self._access.is_authenticated(request))
+        return self._json(request, status.model_dump_json())
+
+    def _json(self, request: web.Request, text: str) -> web.Response:
+        return web.json_response(text=text if self._access.is_authenticated(request) else without_error_messages(text))
 
     async def _metrics(self, _: web.Request) -> web.Response:
         content_type = "text/plain; version=0.0.4; charset=utf-8"

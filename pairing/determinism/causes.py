@@ -5,6 +5,7 @@ from pairing.store.events import Cause
 
 RECOMPUTATION, UNKNOWN = "recomputation", "unknown"
 GENERATOR_STATE, ARRIVAL_ORDER, DATA_POSITION = "generator-state", "arrival-order", "data-position"
+LISTING, NOT_RESUMED = "unsorted-listing", "not-resumed"
 HYPERPARAMETER, OPTIMIZER_STATE, MODEL_STATE = "hyperparameter", "optimizer-state", "model-state"
 
 _EXPLANATIONS: dict[str, tuple[str, str]] = {
@@ -25,6 +26,11 @@ _EXPLANATIONS: dict[str, tuple[str, str]] = {
     RECOMPUTATION: (
         "a checkpointed block gives other values when it is recomputed, so its gradients are wrong",
         "keep preserve_rng_state=True, and keep other randomness and changing state out of the block",
+    ),
+    LISTING: ("a directory listing is used unsorted, and the tensors change when its order does", "sort that listing"),
+    NOT_RESUMED: (
+        "this run did not resume: it began with the trace's initial weights",
+        "make it load its checkpoint, and fail if that is missing",
     ),
     UNKNOWN: ("the cause was not found", "look for clocks, process ids, threads and outside state at that line"),
 }

@@ -4,20 +4,26 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from pairing.attach.options import AttachOptions
+from pairing.attach.findings import lack_of_training, unequal_parameters
+from pairing.attach.options import AttachOptions, Pin
 from pairing.config.job import Job
 from pairing.config.options import parse_duration
+from pairing.config.preflight import check_step_limits
+from pairing.determinism.agreement import cache_read_by, files_that_differ, reads_of_an_earlier_run, shared_flaws
 from pairing.determinism.diagnosis import diagnose, first_guess
 from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.determinism.reruns import Reruns
 from pairing.determinism.subjects import Subject, run_until_different
-from pairing.determinism.warnings import files_that_differ, reads_of_an_earlier_run, unsorted_listings
 from pairing.report.result import result_json
 from pairing.store.events import Ended, Event, RunKind, Started
 from pairing.store.folder import Journal, RunFolder
+
+INTERRUPTED = "it was interrupted"
 
 
 @contextmanager
@@ -28,7 +34,7 @@ def study(started: Started, out: Path | None) -> Iterator[tuple[Journal, Path]]:
         try:
             yield journal, Path(scratch)
         except KeyboardInterrupt:
-            journal.record(Ended(cut_short="it was interrupted"))
+            journal.record(Ended(cut_short=INTERRUPTED))
     journal.record(Ended())
 
 
@@ -41,18 +47,34 @@ def check_determinism(
 ) -> Journal:
     """`make_subject` takes a scratch folder and a folder for logs."""
     varied = parse_vary(options.vary)
-    job = Job(steps=options.steps)
+    check_step_limits(job := Job(steps=options.steps, max_steps=options.max_steps, allow=options.allow))
     started = Started(kind=RunKind.CHECK, job=job, vary=tuple(varied), strict=options.strict, command_line=command_line)
     with study(started, out) as (journal, scratch):
         subject = make_subject(scratch, journal.folder.logs)
         attach = AttachOptions(
             deterministic=options.deterministic,
             compare=list(options.compare),
-            stop_after=options.steps,
-            max_passes=options.steps,
+            compares_saves="files-differ" not in job.allow,
+            stop_after=job.step_limit,
+            max_passes=job.step_limit,
             reuses_digests=True,
         )
-        runs = run_until_different(subject, options.num_runs, attach)
+        runs, unsettled = run_until_different(subject, options.num_runs, attach), None
+        if (
+            runs.agree
+            and (later := runs.other)
+            and (cache := cache_read_by(later))
+            and "reads-earlier-run" not in job.allow
+        ):
+            tell(f"run {runs.number} read {cache}, which an earlier run wrote; running it again with that hidden")
+            hidden = replace(attach, pins=[Pin.LEFTOVER])
+            if not (afresh := subject.run(runs.number, hidden)).failure:
+                runs, attach = replace(runs, other=afresh), hidden
+            elif any(reads_of_an_earlier_run(later)):  # A library's own files may be no cache at all.
+                unsettled = (
+                    f"the later run read {cache}, which an earlier run wrote, and with that hidden it {afresh.detail}. "
+                    "Give each run a fresh folder, such as {run_dir}, or pass --allow reads-earlier-run"
+                )
         for event in runs.events():
             journal.record(event)
         found: Iterable[Event] = ()
@@ -65,9 +87,10 @@ def check_determinism(
         elif runs.other and not runs.has_failed:
             found = chain(
                 reads_of_an_earlier_run(runs.other),
-                files_that_differ(runs.first.file_digests, runs.other),
-                () if options.no_diagnose else unsorted_listings(subject, runs.first, 1, attach),
+                files_that_differ(runs.pair(), runs.first.file_digests, runs.other),
+                shared_flaws(runs.first, partial(subject.run, 1)),
             )
-        for event in found:
+        for event in chain(lack_of_training(runs.first), unequal_parameters(runs.first), found):
             journal.record(event)
+        journal.record(Ended(cut_short=unsettled))
     return journal

@@ -1,21 +1,25 @@
 """Finds the operator, the line and the cause of each divergence, by rerunning up to it.
 
-A cause is confirmed only if a rerun as it is shows the divergence again, and one with that single thing
-pinned does not. The pin then stays, and the search goes on to the next divergence.
+A cause is confirmed if a rerun with that one source pinned no longer shows the divergence, and that was no luck: the
+runs recorded the source to differ where the divergence began, or enough reruns agree. The pin then stays, and the
+search goes on to the next divergence. A cause whose divergence comes back meanwhile is withdrawn.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from pairing.attach.launcher import Outcome
 from pairing.attach.observations import Seen, read_observations
 from pairing.attach.options import AttachOptions, Compiled, Pin
 from pairing.compare import generators
-from pairing.compare.operators import Origin, allocates
 from pairing.compare.state import Item, entries
 from pairing.compare.streams import StreamId
 from pairing.determinism import causes, placing
+from pairing.determinism.candidates import PIN_OF, Logged
 from pairing.determinism.causes import cause
+from pairing.determinism.confirmation import Trials
 from pairing.determinism.explanation import Explanation
 from pairing.determinism.reruns import Reruns, is_gone, up_to
 from pairing.determinism.subjects import Runs, last_step_of
@@ -23,7 +27,9 @@ from pairing.probe.keys import Phase, Role
 from pairing.store.events import Cause, Diagnosed, RunKind
 from pairing.store.from_streams import StreamMismatch
 
-_PIN_OF = {generators.TORCH: Pin.TORCH, generators.PYTHON: Pin.PYTHON, generators.NUMPY: Pin.NUMPY}
+_LOGGED_TRIES, _PLAIN_TRIES = 3, 4
+"""For a divergence to come again."""
+_CHANCE_TO_SUGGEST = 0.05
 # These say more than that a variable named in --vary matters.
 _SEEN_IN_STATE = (causes.GENERATOR_STATE, causes.ARRIVAL_ORDER, causes.DATA_POSITION, causes.RECOMPUTATION)
 
@@ -45,27 +51,29 @@ def first_guess(divergence: StreamMismatch, runs: Runs) -> Diagnosed:
 
 def diagnose(runs: Runs, attach: AttachOptions, reruns: Reruns) -> Iterator[Diagnosed]:
     """If it is cut short, what it has learned so far comes last."""
+    searches: list[_Search] = []
+    try:
+        with suppress(TimeoutError):
+            _search_in_turn(searches, runs, attach, reruns)
+    except KeyboardInterrupt:
+        yield from (found for each in searches for found in each.findings("the search was interrupted"))
+        raise
+    yield from (found for each in searches for found in each.findings("the budget for reruns ran out"))
+
+
+def _search_in_turn(searches: "list[_Search]", runs: Runs, attach: AttachOptions, reruns: Reruns) -> None:
     while divergences := runs.pair(attach.stop_after).first_divergence():
+        if any(each.has_come_back() for each in searches):
+            return
         # Reruns stop before the end of the script, where it saves and uploads, unless what it saves is in question.
         last_step = attach.stop_after or (None if runs.pair().output_mismatches() else last_step_of(runs.first))
         attach = replace(attach, stop_after=last_step, stop_from_process=divergences[0].process)
-        search = _Search(divergences[0], runs, attach, reruns)
-        try:
-            search.run()
-        except TimeoutError:
-            yield from search.findings("the budget for reruns ran out")
-            return
-        except KeyboardInterrupt:
-            yield from search.findings("the search was interrupted")
-            raise
-        yield from search.findings()
+        searches.append(search := _Search(divergences[0], runs, attach, reruns))
+        search.run()
         if not search.pins or search.has_cleared_the_rest:
             return
-        attach = replace(attach, pins=[*attach.pins, *search.pins])
-        try:
-            runs = reruns.both(attach, "looking for a further cause")
-        except TimeoutError:
-            return
+        attach = search.with_its_pins(attach)
+        runs = reruns.both(attach, "looking for a further cause")
 
 
 class _Search:
@@ -73,21 +81,38 @@ class _Search:
 
     def __init__(self, divergence: StreamMismatch, runs: Runs, attach: AttachOptions, reruns: Reruns) -> None:
         self.pins: list[Pin] = []
-        self.has_cleared_the_rest = False
+        self.has_cleared_the_rest = self._is_done = False
         self._divergence, self._runs, self._reruns = divergence, runs, reruns
         self._onwards, self._attach = attach, up_to(divergence, attach)
         self._found, self._remarks = first_guess(divergence, runs), list[str]()
+        self._trials, self._on_trial = Trials(divergence, runs, self._attach, reruns), list[Pin]()
 
     def run(self) -> None:
-        if self._divergence.recomputed or self._try_hiding_leftovers() or self._try_generators():
-            return
-        if self._runs.first.is_compiled and not self._divergence.mismatch.is_saved:
-            self._look_inside_compiled_code()
-        self._try_pins()
+        if not (self._divergence.recomputed or self._try_hiding_leftovers() or self._try_generators()):
+            if self._runs.first.is_compiled and not self._divergence.mismatch.is_saved:
+                self._look_inside_compiled_code()
+            self._try_pins()
+        self._is_done = True
 
-    def findings(self, *remarks: str) -> Iterator[Diagnosed]:
-        for each in map(self._cause_of, self.pins) if self.pins else [self._found.cause]:
-            detail = "; ".join([each.detail, *self._remarks, *remarks])
+    def with_its_pins(self, attach: AttachOptions) -> AttachOptions:
+        return _pinned(attach, self.pins, self._runs.first)
+
+    def has_come_back(self) -> bool:
+        return bool(self.pins) and self._trials.has_differed(self.with_its_pins(self._attach))
+
+    def findings(self, if_cut_short: str) -> Iterator[Diagnosed]:
+        found, remarks, score = [self._found.cause], list(self._remarks), self._trials.score
+        if self.has_come_back():
+            found = [cause(causes.UNKNOWN, False)]
+            remarks.append(f"it came back with {', '.join(self.pins)} pinned, so that is not its cause")
+        elif self.pins:
+            found = list(map(self._cause_of, self.pins))
+        elif score and score.chance < _CHANCE_TO_SUGGEST:
+            found = [cause(pin, False, f"{score}: too few to rule out luck") for pin in self._on_trial]
+        elif score:
+            remarks.append(f"it came in only {score.differing} of {score.unpinned} reruns, too few to test a pin")
+        for each in found:
+            detail = "; ".join([each.detail, *remarks, *([] if self._is_done else [if_cut_short])])
             yield self._found.model_copy(update={"cause": each.model_copy(update={"detail": detail})})
 
     def _cause_of(self, pin: Pin) -> Cause:
@@ -101,32 +126,48 @@ class _Search:
     def _learn(self, **fields: object) -> None:
         self._found = self._found.model_copy(update=fields)
 
-    def _pinned(self, *pins: Pin) -> AttachOptions:
-        return replace(self._attach, pins=[*self._attach.pins, *pins])
+    def _with(self, pins: list[Pin]) -> AttachOptions:
+        return _pinned(self._attach, pins, self._runs.first)
+
+    def _confirm(self, pins: list[Pin]) -> bool:
+        self._on_trial = pins
+        return self._trials.confirm(self._with(pins), f"pinning {', '.join(pins)}")
 
     def _try_hiding_leftovers(self) -> bool:
         """Later launches may all resume alike, so only the first run shows what a fresh start gives."""
-        if self._found.cause.kind == Pin.LEFTOVER:
-            self._attach = self._pinned(Pin.LEFTOVER)
-            fresh = self._reruns.against(self._runs.first, self._attach, "hiding what earlier launches wrote")
-            self.pins = [Pin.LEFTOVER] * is_gone(self._divergence, fresh)
+        if self._found.cause.kind != Pin.LEFTOVER:
+            return False
+        hidden = self._with([Pin.LEFTOVER])
+        fresh = self._reruns.against(self._runs.first, hidden, "hiding what earlier launches wrote")
+        is_loaded = self._divergence.mismatch.phase is Phase.INIT
+        if is_gone(self._divergence, fresh) and (is_loaded or self._confirm([Pin.LEFTOVER])):
+            self.pins = [Pin.LEFTOVER]
+        else:
+            self._attach, self._trials = hidden, replace(self._trials, unpinned=hidden, score=None)
         return bool(self.pins)
 
-    def _try_generators(self) -> bool:
-        """The commonest cause takes two launches: one that starts a generator as run 1 did, and one that does not."""
+    def _generators_that_differ(self) -> dict[Pin, str]:
+        """By the recorded states. One with the same seed on both sides has only been drawn from more often."""
         differing = Explanation(self._runs.pair(), self._divergence, RunKind.CHECK).generators_that_differ()
-        for name, states in differing.items():
-            pin = _PIN_OF.get(name)
-            is_open = pin in self._reruns.subject.pins and pin not in self._attach.pins
-            if pin and is_open and generators.have_other_seeds(*states) is not False and self._try_generator(name, pin):
-                return True
-        return False
+        unseeded = [name for name, states in differing.items() if generators.have_other_seeds(*states) is not False]
+        return {PIN_OF.get(name, Pin.TORCH): name for name in reversed(unseeded)}  # The others are of torch's devices.
+
+    def _untried_pins(self) -> list[Pin]:
+        done = {*self._attach.pins, Pin.LEFTOVER, *([Pin.OPERATOR] if self._attach.deterministic else [])}
+        return [pin for pin in self._reruns.subject.pins if pin not in done]
+
+    def _try_generators(self) -> bool:
+        differing = self._generators_that_differ()
+        pins = (pin for pin in self._untried_pins() if differing.get(pin) in PIN_OF)
+        return any(self._try_generator(differing[pin], pin) for pin in pins)
 
     def _try_generator(self, name: str, pin: Pin) -> bool:
-        divergence, first = self._divergence, self._runs.first
+        """The commonest cause takes two launches: one that starts a generator as run 1 did, and one that does not."""
+        divergence, first, other = self._divergence, self._runs.first, self._runs.other
+        assert other
         # Under a log of operators, torch would run compiled code eagerly, and so round otherwise than run 1.
         trace_to = [] if first.is_compiled else placing.targets(divergence, Role.SUSPECT)
-        attach = replace(self._onwards, pins=self._pinned(pin).pins, trace_to=trace_to, goes_on=True)
+        attach = replace(_pinned(self._onwards, [pin], first), trace_to=trace_to, goes_on=True)
         pinned = self._reruns.against(first, attach, f"starting {name} as in run 1")
         if not (pinned.other and is_gone(divergence, pinned)):
             return False
@@ -134,14 +175,22 @@ class _Search:
         plain = self._reruns.launch(
             replace(logged, measure_against=str(pinned.other.folder)), "finding the line that draws"
         )
+        draws = [each for each in placing.draws_of(divergence, plain) if each.generator == name]
+        # Another seed gives a third value. A difference that comes now and then often gives the same one again.
         if place := placing.place_of(divergence, pinned.other, plain):
             self._learn(**place.fields())
-        elif trace_to or is_gone(divergence, replace(pinned, other=plain)):
+            if place.is_arithmetic or place.digest == divergence.mismatch.suspect_digest:
+                return False
+        elif trace_to or any(is_gone(divergence, Runs(each, plain, 0)) for each in (first, other)):
             return False
-        if not self._found.op:
-            self._learn(
-                source=next((each.line for each in placing.draws_of(divergence, plain) if each.generator == name), None)
+        if place and not (Logged(None, place).shows(pin) or placing.follows_a_draw(divergence, place, draws)):
+            again = self._reruns.against(
+                other, _pinned(self._attach, [pin], other), f"starting {name} as in the later run"
             )
+            if not is_gone(divergence, again):
+                return False
+        if not self._found.op:
+            self._learn(source=draws[0].line if draws else None)
         self.pins, self.has_cleared_the_rest = [pin], not pinned.pair(self._onwards.stop_after).first_divergence()
         return True
 
@@ -150,7 +199,8 @@ class _Search:
         step, eagerly = self._attach.stop_after, replace(self._attach, compiled=Compiled.EAGER)
         eager = self._reruns.both(eagerly, "running compiled code eagerly")
         if not eager.has_failed and (placed := eager.pair(step).first_divergence()):
-            self._divergence, self._attach = placed[0], up_to(placed[0], eagerly)
+            self._divergence, self._runs, self._attach = placed[0], eager, up_to(placed[0], eagerly)
+            self._trials = Trials(placed[0], eager, self._attach, self._reruns)
             self._found = first_guess(placed[0], eager).model_copy(update={"is_from_eager_rerun": True})
             return
         by_graph = self._reruns.both(replace(self._attach, compiled=Compiled.BY_GRAPH), "probing each compiled graph")
@@ -161,62 +211,66 @@ class _Search:
 
     def _try_pins(self) -> None:
         """Finds the fewest that remove the divergence, trying the likeliest first."""
-        divergence, is_seen_in_state = self._divergence, self._found.cause.kind in _SEEN_IN_STATE
-        logged, place = self._log_both()
-        if not place and is_gone(
-            divergence, self._reruns.both(self._attach, "running it again") if logged.first.options.trace_to else logged
-        ):
-            self._remarks.append("it did not recur in a rerun")
+        logged = self._log_operators()
+        if not logged.place and self._trials.agree_so_far(self._attach, "running it again", _PLAIN_TRIES):
+            self._remarks.append(f"it did not recur in {_PLAIN_TRIES} reruns")
             return
-        assert logged.other
-        clock_line = placing.line_that_seeds_by_clock(logged.other)
-        likely = [
-            *[Pin.CLOCK] * bool(clock_line),
-            *[Pin.ENVIRONMENT] * is_seen_in_state,
-            *_likely(place and place.origin),
-        ]
-        candidates = [pin for pin in self._reruns.subject.pins if pin not in (*self._attach.pins, Pin.LEFTOVER)]
-        candidates.sort(key=lambda pin: likely.index(pin) if pin in likely else len(likely))
+        if logged.place and logged.place.is_arithmetic:  # Whatever else differs has not fed it.
+            self._learn(cause=cause(causes.UNKNOWN, False))
+            self._remarks.append(f"{self._found.op} gave another result for equal inputs")
+        is_seen_in_state = self._found.cause.kind in _SEEN_IN_STATE
+        first = [Pin.ENVIRONMENT] if is_seen_in_state else []
+        candidates = logged.candidates(self._untried_pins(), self._generators_that_differ(), first)
 
         def suffice(pins: list[Pin]) -> bool:
-            return is_gone(divergence, self._reruns.both(self._pinned(*pins), f"pinning {', '.join(pins)}"))
+            return self._trials.agree_so_far(self._with(pins), f"pinning {', '.join(pins)}")
 
-        self.pins = fewest_that_suffice(candidates, suffice)
+        tried: list[list[Pin]] = []
+        while not (self.pins or self._trials.score) and (pins := fewest_that_suffice(candidates, suffice)) not in (
+            [],
+            *tried,
+        ):
+            tried.append(pins)
+            if suffice(pins) and (all(map(logged.shows, pins)) or pins == first or self._confirm(pins)):
+                self.pins = pins
         if Pin.CLOCK in self.pins:
-            self._learn(source=clock_line or self._found.source, op=None)
-        elif is_seen_in_state and self.pins in ([], [Pin.ENVIRONMENT]):
-            self._confirm_state(placing.line_of_the_extra_draw(divergence, logged.first, logged.other))
-        elif candidates and not self.pins:
+            self._learn(source=logged.clock_line or self._found.source, op=None)
+        elif is_seen_in_state and self.pins in ([], first):
+            self._confirm_state(logged.runs)
+        elif candidates and not (self.pins or self._trials.score):
             self._remarks.append("no pin removes it")
 
-    def _log_both(self) -> tuple[Runs, placing.Place | None]:
+    def _log_operators(self) -> Logged:
         divergence, attach = self._divergence, self._attach
         if self._runs.first.is_compiled and attach.compiled == Compiled.AS_IS:  # A log would make it run eagerly.
-            return self._reruns.both(attach, "running it again"), None
+            return Logged(None)
         attach = replace(attach, logs_draws=True, trace_to=placing.targets(divergence, Role.REFERENCE))
         ours = self._reruns.launch(attach, "logging operators", as_first=True)
         attach = replace(attach, measure_against=str(ours.folder), trace_to=placing.targets(divergence, Role.SUSPECT))
-        logged = self._reruns.against(ours, attach, "logging operators")
-        if place := placing.place_of(divergence, ours, logged.other or ours):
-            self._learn(**place.fields())
-        return logged, place
+        for _ in range(_LOGGED_TRIES if attach.trace_to else 1):
+            logged = self._reruns.against(ours, attach, "logging operators")
+            if place := placing.place_of(divergence, ours, logged.other or ours):
+                self._learn(**place.fields())
+                break
+        return Logged(logged, place)
 
-    def _confirm_state(self, extra_draw: str | None) -> None:
+    def _confirm_state(self, logged: Runs | None) -> None:
         """It has recurred, and has no earlier cause. A generator's state must also be traced to a draw."""
-        is_generator = self._found.cause.kind == causes.GENERATOR_STATE
-        if is_generator and extra_draw:
+        is_generator, extra_draw = self._found.cause.kind == causes.GENERATOR_STATE, None
+        if is_generator and logged and logged.other:
+            extra_draw = placing.line_of_the_extra_draw(self._divergence, logged.first, logged.other)
+        if extra_draw:
             self._learn(source=extra_draw, op=None)
-        self._learn(cause=self._found.cause.model_copy(update={"confirmed": bool(extra_draw) or not is_generator}))
+        if is_confirmed := bool(extra_draw) or not is_generator:
+            self._trials.score = None
+        elif self.pins and not self._confirm(self.pins):
+            self.pins = []
+        self._learn(cause=self._found.cause.model_copy(update={"confirmed": is_confirmed}))
 
 
-def _likely(blamed: Origin | None) -> tuple[Pin, ...]:
-    if blamed and blamed.operator.is_random:
-        return (Pin.TORCH,)
-    if blamed and allocates(blamed.operator.name):
-        return (Pin.MEMORY,)
-    if blamed and blamed.inputs_equal and not blamed.operator.name.startswith("aten.lift_fresh"):
-        return (Pin.PYTHON, Pin.NUMPY, Pin.OPERATOR, Pin.THREADS)
-    return ()
+def _pinned(attach: AttachOptions, pins: list[Pin], like: Outcome) -> AttachOptions:
+    starts = {pin.value: like.options.folder for pin in pins if pin in PIN_OF.values()}
+    return replace(attach, pins=[*attach.pins, *pins], starts_as=attach.starts_as | starts)
 
 
 def fewest_that_suffice(candidates: list[Pin], suffice: Callable[[list[Pin]], bool]) -> list[Pin]:

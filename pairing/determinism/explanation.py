@@ -31,6 +31,8 @@ class Explanation:
         """First those that fed the tensor. For a resumed run, then whatever else it did not restore."""
         if self._identity not in self._pair.reference.keys() & self._pair.suspect.keys():
             return []
+        if (role := self._mismatch.only_on) and self._has_ended(role.peer):  # Its state is then of an earlier step.
+            return []
         found = list(self._feeding(self._mismatch))
         if self._offset and self._mismatch.phase is not Phase.INIT:
             first = self._offset + 1
@@ -50,6 +52,10 @@ class Explanation:
     @property
     def _streams(self) -> tuple[Stream, Stream]:
         return self._pair.reference[self._identity], self._pair.suspect[self._identity]
+
+    def _has_ended(self, role: Role) -> bool:
+        stream, offset = (self._streams[1], self._offset) if role is Role.SUSPECT else (self._streams[0], 0)
+        return 0 < stream.last_finished_step() + offset < self._mismatch.step
 
     def _read_states(self, step: int, moment: Moment) -> tuple[State, State]:
         ours, theirs = self._streams

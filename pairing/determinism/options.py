@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from pairing.config.job import Allowable
 from pairing.config.options import Count, Duration, Options
 from pairing.errors import UsageError
 
@@ -13,11 +14,15 @@ class CheckOptions(Options):
     runs: Annotated[int, Field(ge=2)] = 2
     """How often to run the command. Each run is compared with the first."""
     steps: Count | None = None
-    """Stop each run after this many optimizer steps, or backward passes if it makes no optimizer."""
+    """Stop each run after this many optimizer steps, or backward passes if it makes no optimizer. It must get there."""
+    max_steps: Count | None = None
+    """The same, but it may end sooner."""
     vary: tuple[str, ...] = ()
     """NAME=A,B: an environment variable that must not matter. Each run takes the next value. Repeatable."""
     compare: tuple[str, ...] = ()
     """A file that the command writes, and that must be the same in every run too. Repeatable."""
+    allow: tuple[Allowable, ...] = ()
+    """A finding that is intended, and so only a warning. Repeatable."""
     strict: bool = False
     """A warning about the script gives `diverged`."""
     deterministic: bool = False

@@ -1,6 +1,7 @@
 """Reads logged reruns for where a divergence begins: its operator, the line that drew, or its compiled graph."""
 
 import json
+from itertools import islice
 from typing import NamedTuple
 
 from pairing.attach.launcher import Outcome
@@ -11,10 +12,23 @@ from pairing.compare.streams import GRAPH, StreamId
 from pairing.probe.keys import Phase, Role
 from pairing.store.from_streams import StreamMismatch
 
+_MOST_ORIGINS = 20
+
 
 class Place(NamedTuple):
-    origin: Origin | None
+    origins: list[Origin]
     difference: Difference | None
+    digest: int
+    """Of the probe, in the later of the two launches."""
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.origins[0] if self.origins else None
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Then all that fed those operators was equal."""
+        return bool(self.origins) and all(each.is_arithmetic for each in self.origins)
 
     def fields(self) -> dict[str, object]:
         """Of a `Diagnosed`."""
@@ -51,13 +65,21 @@ def place_of(divergence: StreamMismatch, ours: Outcome, theirs: Outcome) -> Plac
     (our_log, right), (their_log, wrong) = (read_operators(each.folder, rank) for each in (ours, theirs))
     if right.digest == wrong.digest:
         return None
-    measured = json.loads(target_file(theirs.folder, rank).read_text()).get("difference")
-    return Place(next(origins(our_log, their_log, right), None), measured and Difference.model_validate(measured))
+    target = json.loads(target_file(theirs.folder, rank).read_text())
+    difference = Difference.model_validate(target["difference"]) if "difference" in target else None
+    return Place(list(islice(origins(our_log, their_log, right), _MOST_ORIGINS)), difference, target["digest"])
 
 
 def draws_of(divergence: StreamMismatch, outcome: Outcome) -> list[Draw]:
     draws = map(Draw._make, read_observations(outcome.folder, Seen.DREW))
     return [each for each in draws if each.rank == divergence.mismatch.rank]
+
+
+def follows_a_draw(divergence: StreamMismatch, place: Place, draws: list[Draw]) -> bool:
+    """Whether the difference begins on a line that draws, or in the first data since the generator was first used."""
+    mismatch, lines = divergence.mismatch, {each.line for each in draws}
+    is_first_data = mismatch.phase in (Phase.INIT, Phase.INPUT) and draws and mismatch.step <= max(draws[0].step, 1)
+    return bool(is_first_data) or any(origin.other.source in lines for origin in place.origins)
 
 
 def line_of_the_extra_draw(divergence: StreamMismatch, ours: Outcome, theirs: Outcome) -> str | None:

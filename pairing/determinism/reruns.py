@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pairing.attach.launcher import Outcome
 from pairing.attach.options import AttachOptions, Pin
@@ -21,6 +21,8 @@ class Reruns:
     tell: Callable[[str], object]
     count: int = 0
     pins_leniently: bool = False
+    _plain: list[Outcome] = field(default_factory=list)
+    """Those that logged nothing, so that they ran as the runs under test did."""
 
     def launch(self, attach: AttachOptions, doing: str, *, as_first: bool = False) -> Outcome:
         if self.count == MAX_RERUNS or time.monotonic() > self.deadline:
@@ -32,7 +34,22 @@ class Reruns:
         if outcome.failure and Pin.OPERATOR in attach.pins and not (self.pins_leniently or attach.deterministic):
             self.pins_leniently = True  # The operator that torch refused need not be the one that differs.
             return self.launch(attach, f"{doing}, with operators that have no deterministic form", as_first=as_first)
+        if not (attach.trace_to or attach.logs_draws):
+            self._plain.append(outcome)
         return outcome
+
+    def so_far(self, attach: AttachOptions) -> list[Outcome]:
+        """The launches that had just these pins, and went at least as far."""
+
+        def conditions(options: AttachOptions) -> object:
+            return sorted(options.pins), options.starts_as, options.compiled
+
+        return [
+            each
+            for each in self._plain
+            if conditions(each.options) == conditions(attach)
+            and (each.options.stop_after is None or each.options.stop_after >= (attach.stop_after or 0))
+        ]
 
     def both(self, attach: AttachOptions, doing: str) -> Runs:
         return Runs(self.launch(attach, doing, as_first=True), self.launch(attach, doing), self.number)

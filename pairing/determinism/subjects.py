@@ -1,5 +1,6 @@
 """What a check runs several times, and the runs that come of it."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,11 @@ class Subject(Protocol):
 class Command:
     def __init__(self, command: Sequence[str], varied: dict[str, list[str]], scratch: Path, logs: Path) -> None:
         self.runner, self.varied, self.logs, self.num_launches = CommandRunner(command, scratch), varied, logs, 0
-        self.pins = tuple(pin for pin in Pin if pin is not Pin.ENVIRONMENT or self.varied)
+        is_fixed = {
+            Pin.ENVIRONMENT: not varied,
+            Pin.HASH: os.environ.get("PYTHONHASHSEED", "").isdecimal() and "PYTHONHASHSEED" not in varied,
+        }
+        self.pins = tuple(pin for pin in Pin if not is_fixed.get(pin))
 
     def run(self, number: int, attach: AttachOptions, deadline: float | None = None) -> Outcome:
         turn = 0 if Pin.ENVIRONMENT in attach.pins else number - 1
@@ -53,12 +58,14 @@ class Runs:
     def has_failed(self) -> bool:
         return bool(self.first.failure or not self.other or self.other.failure or not self.first.streams)
 
+    @property
+    def agree(self) -> bool:
+        return not self.has_failed and not self.pair().first_divergence()
+
     def pair(self, last_step: int | None = None) -> StreamPair:
         other = self.other or self.first
-        files = {
-            name: (self.first.file_digests.get(name), other.file_digests.get(name)) for name in other.options.compare
-        }
-        return StreamPair(self.first.streams, other.streams, last_step, is_cut_short=bool(other.failure), files=files)
+        files, compares_saves = other.files_against(self.first.file_digests), other.options.compares_saves
+        return StreamPair(self.first.streams, other.streams, last_step, 0, bool(other.failure), files, compares_saves)
 
     def events(self) -> list[Event]:
         if self.other is None:

@@ -4,29 +4,32 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from pairing.attach.findings import lack_of_training, unequal_parameters
 from pairing.attach.launcher import Outcome
 from pairing.attach.options import AttachOptions, Pin
 from pairing.attribution.replay import Replay
-from pairing.compare.mismatch import Divergence, first_divergence
-from pairing.compare.streams import read_streams
-from pairing.compare.trace import Manifest, Trace, write_trace
+from pairing.compare.mismatch import Divergence, Mismatch, first_divergence
+from pairing.compare.streams import TRACE_LINK, read_streams
+from pairing.compare.trace import Manifest, Trace, begin_trace, is_unfinished, keep_finished_steps, write_trace
+from pairing.config.job import earliest
 from pairing.config.network import ServerOptions
 from pairing.coordinator.server import RunContext
-from pairing.determinism.causes import UNKNOWN
+from pairing.determinism.agreement import files_that_differ, shared_flaws
+from pairing.determinism.causes import NOT_RESUMED, UNKNOWN, cause
 from pairing.determinism.check import study
 from pairing.determinism.explanation import Explanation
-from pairing.determinism.lookup import find_step_offset
+from pairing.determinism.lookup import find_step_offset, steps_with_the_loaded_weights
 from pairing.determinism.subjects import Command, unwritten_files
-from pairing.determinism.warnings import files_that_differ, unsorted_listings
 from pairing.errors import UsageError
 from pairing.fleet.local import run_locally
 from pairing.probe.keys import Role
-from pairing.store.events import Cause, Diagnosed, Ended, Event, Replayed, RunKind, Started
+from pairing.store.events import Cause, Diagnosed, Ended, Event, Flawed, Replayed, RunKind, Started
 from pairing.store.folder import Journal
-from pairing.store.from_streams import StreamMismatch, StreamPair, backward_passes, recorded_events
+from pairing.store.from_streams import StreamMismatch, StreamPair, last_finished_step, num_passes, recorded_events
 from pairing.verdict.judgement import Verdict
 from pairing.verdict.rules import judge
 
@@ -40,6 +43,7 @@ def _attach_options(manifest: Manifest, steps: int | None) -> AttachOptions:
         deterministic=manifest.deterministic,
         trace_format=manifest.format,
         compare=list(manifest.compare),
+        compares_saves="files-differ" not in job.allow,
         inject=list(job.inject),
         seed=job.seed,
     )
@@ -50,33 +54,36 @@ def _train_recording(started: Started, out: Path | None, streams: Path, progress
 
 
 def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ...], progress: RunContext) -> Journal:
-    """Writes the trace only if the run reached its end."""
+    """The trace holds every step that finished, however the job or this process ends."""
     started = Started(job=manifest.job, kind=RunKind.RECORD, command_line=line)
-
-    def keep(streams: Path, files: dict[str, str]) -> None:
-        write_trace(
-            path, manifest.model_copy(update={"num_streams": len(read_streams(streams)), "files": files}), streams
-        )
-
-    if not manifest.command:
+    begin_trace(path, manifest)
+    try:
+        if manifest.command:
+            return _record_command(path, manifest, started, out)
         with tempfile.TemporaryDirectory(prefix="pairing-") as folder:
+            Path(folder, TRACE_LINK).symlink_to(path.absolute())
             journal = _train_recording(started, out, Path(folder), progress)
             if judge(journal.state).verdict is None:
-                keep(Path(folder), {})
-        return journal
+                write_trace(path, manifest, Path(folder))
+            return journal
+    finally:
+        if is_unfinished(path):
+            keep_finished_steps(path)
 
+
+def _record_command(path: Path, manifest: Manifest, started: Started, out: Path | None) -> Journal:
     with study(started, out) as (journal, scratch):
         command = Command(manifest.command, {}, scratch, journal.folder.logs)
-        outcome = command.run(1, _attach_options(manifest, manifest.job.steps))
-        for event in [
-            *recorded_events(outcome.streams),
-            *outcome.failed(Role.REFERENCE),
-            *unwritten_files(outcome, Role.REFERENCE),
-        ]:
+        attach = replace(_attach_options(manifest, manifest.job.step_limit), trace_file=str(path.absolute()))
+        outcome = command.run(1, attach)
+        failures = outcome.failed(Role.REFERENCE) + unwritten_files(outcome, Role.REFERENCE)
+        if outcome.streams and not failures:
+            write_trace(path, manifest.model_copy(update={"files": outcome.file_digests}), outcome.folder)
+        for event in chain(
+            recorded_events(outcome.streams), lack_of_training(outcome), unequal_parameters(outcome), failures
+        ):
             journal.record(event)
         journal.record(Ended(cut_short=None if outcome.streams else "the command ran no torch code"))
-        if judge(journal.state).verdict is None:
-            keep(outcome.folder, outcome.file_digests)
     return journal
 
 
@@ -86,7 +93,8 @@ def verify_job(trace: Trace, started: Started, out: Path | None, progress: RunCo
         alone = _train_recording(Started(job=started.job, kind=RunKind.RECORD), scratch / "run", streams, progress)
         shutil.copytree(alone.folder.logs, journal.folder.logs, dirs_exist_ok=True)
         ending = alone.state.ended or Ended(cut_short="it did not end")
-        for event in StreamPair(trace.streams, read_streams(streams), is_cut_short=bool(ending.cut_short)).events():
+        pair = StreamPair(trace.streams, read_streams(streams), started.job.max_steps, 0, bool(ending.cut_short))
+        for event in pair.events():
             journal.record(event)
         if alone.state.failure:
             journal.record(alone.state.failure.model_copy(update={"role": Role.SUSPECT}))
@@ -98,44 +106,75 @@ def verify_command(
     trace: Trace, started: Started, out: Path | None, again: Manifest, step_offset: int | None
 ) -> Journal:
     """`again` describes this run, as the trace's manifest does the recorded one. With no offset, it is looked for."""
-    recorded, steps = trace.manifest, again.job.steps
-    if recorded.job.steps and recorded.job.steps <= (step_offset or 0):
-        raise UsageError(f"--step-offset {step_offset} is past the trace's {recorded.job.steps} steps")
+    recorded, given = trace.manifest, step_offset or 0
+    if (limit := recorded.job.step_limit) and limit <= given:
+        raise UsageError(f"--step-offset {step_offset} is past the trace's {limit} steps")
     for name in set(again.compare) - recorded.files.keys():
         raise UsageError(f"--compare {name}: the trace has no digest of that file; record it again with --compare")
 
-    def last_step(offset: int) -> int | None:
-        return min(filter(None, (recorded.job.steps, steps and steps + offset)), default=None)
-
     with study(started, out) as (journal, scratch):
-        command, limit = Command(again.command, {}, scratch, journal.folder.logs), last_step(step_offset or 0)
-        attach = _attach_options(again, limit and limit - (step_offset or 0))
+        command = Command(again.command, {}, scratch, journal.folder.logs)
+        attach = _attach_options(again, earliest(limit and limit - given, again.job.step_limit))
+        attach = replace(attach, stop_from_process=max(trace.streams).process if recorded.is_cut_short else 0)
         outcome = command.run(2, attach)
         offset = find_step_offset(trace.streams, outcome.streams) if step_offset is None else step_offset
-        # With no optimizer, --steps ends it in the midst of the trace's one long step.
-        is_cut_short = bool(outcome.failure) or any(
-            each.count == steps for each in backward_passes(Role.SUSPECT, outcome.streams)
-        )
-        files = {name: (recorded.files[name], outcome.file_digests.get(name)) for name in again.compare}
-        pair = StreamPair(trace.streams, outcome.streams, last_step(offset), offset, is_cut_short, files)
+        pair, shortfall = _pair_with(trace, outcome, offset, again.job.step_limit)
         for event in [*(pair.events() if outcome.streams else ()), *outcome.failed(Role.SUSPECT)]:
             journal.record(event)
-        if step_offset is None and (covered := journal.state.covered):
-            journal.record(
-                covered.model_copy(update={"notes": (*covered.notes, f"--step-offset auto found step {offset}")})
-            )
+        notes = [f"--step-offset auto found step {offset}"] if step_offset is None else []
+        notes += [f"the trace's job failed or was killed after step {limit}"] if recorded.is_cut_short else []
+        if notes and (covered := journal.state.covered):
+            journal.record(covered.model_copy(update={"notes": (*covered.notes, *notes)}))
 
         found: Iterable[Event] = ()
+        divergences = pair.first_divergence() if outcome.streams else []
         if judge(journal.state).verdict is Verdict.NOT_COMPARABLE and (first := journal.state.findings.first):
             found = [_repeat(command, attach, outcome, first, offset)]
-        elif divergences := pair.first_divergence() if outcome.streams else []:
+        elif step_offset is None and not offset and (start := _start_from_scratch(trace, outcome, divergences)):
+            found = [start]
+        elif divergences:
             found = _explain(pair, divergences[0])
         elif not outcome.failure:
             whole = {} if offset else recorded.files  # A resumed run writes only a part of each log.
-            found = chain(files_that_differ(whole, outcome), unsorted_listings(command, outcome, 2, attach))
-        for event in found:
+            found = chain(files_that_differ(pair, whole, outcome), shared_flaws(outcome, partial(command.run, 2)))
+        for event in chain(lack_of_training(outcome), unequal_parameters(outcome), found):
             journal.record(event)
+        journal.record(Ended(cut_short=shortfall))
     return journal
+
+
+def _pair_with(trace: Trace, outcome: Outcome, offset: int, limit: int | None) -> tuple[StreamPair, str | None]:
+    """With how far the run fell short of the trace, if it ended by itself before that did."""
+    last_step = earliest(trace.manifest.job.step_limit, limit and limit + offset)
+    wanted, reached, unit = last_finished_step(trace.streams), last_finished_step(outcome.streams) + offset, "steps"
+    is_one_step = not wanted
+    if is_one_step:
+        wanted, reached, unit = num_passes(trace.streams), num_passes(outcome.streams), "backward passes"
+    is_short = bool(outcome.streams) and not outcome.failure and reached < min(wanted, last_step or wanted)
+    files = outcome.files_against(trace.manifest.files)
+    if offset:  # A resumed run may write only a part of an array.
+        files = {name: files[name] for name in outcome.options.compare}
+    pair = StreamPair(
+        trace.streams,
+        outcome.streams,
+        last_step=reached if is_short and not is_one_step else last_step,
+        step_offset=offset,
+        is_cut_short=bool(outcome.failure) or (is_one_step and reached < wanted) or is_short,
+        files=files,
+        compares_saves=outcome.options.compares_saves,
+    )
+    return pair, f"it ended after {reached:,} of the trace's {wanted:,} {unit}" if is_short else None
+
+
+def _start_from_scratch(trace: Trace, outcome: Outcome, divergences: list[StreamMismatch]) -> Diagnosed | None:
+    """A run that should resume, and trains from the start instead, agrees with the trace in every bit."""
+    steps, are_all = steps_with_the_loaded_weights(trace.streams, outcome.streams)
+    if divergences:
+        is_initial = are_all and 0 in steps
+        return Diagnosed(mismatch=divergences[0].mismatch, cause=cause(NOT_RESUMED, True)) if is_initial else None
+    if not (first := next(chain.from_iterable(outcome.streams.values()), None)):
+        return None
+    return Flawed(mismatch=Mismatch(**first.key._asdict(), ordinal=0), cause=cause(NOT_RESUMED, True))
 
 
 def _repeat(command: Command, attach: AttachOptions, outcome: Outcome, first: Divergence, offset: int) -> Replayed:

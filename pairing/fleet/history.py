@@ -1,6 +1,5 @@
 """Each device's record, read from run folders. Nothing is stored."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -9,15 +8,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pairing.errors import UsageError
+from pairing.fleet.run_folders import check_whole, run_folders
 from pairing.hardware.inventory import usable_cores
 from pairing.probe.keys import Role
 from pairing.report.status import read_run
 from pairing.store.events import Device, Joined, RunKind
 from pairing.store.state import RunState
-from pairing.verdict.evidence import Culprit
+from pairing.verdict.evidence import Culprit, odd_result_of
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import judge
 from pairing.verdict.sweep import judge_nodes
+from pairing.verdict.warnings import deciding_flaws
 
 ON_A_FAULTY_HOST, NOT_ACCUSED = "on-faulty-host", "not-accused"
 _FOLDERS_IN_A_TASK, _MOST_PROCESSES = 100, 8
@@ -38,6 +39,8 @@ class Entry:
     wrong: int
     """Those that differed, unless they are known to be another device's errors."""
     folder: Path
+    is_sighting: bool = False
+    """It gave an odd result once, in a script whose software may have done that. It is no conviction."""
 
 
 @dataclass(frozen=True)
@@ -91,40 +94,31 @@ def _read_all(folders: list[Path]) -> Iterator[_Run]:
 def _read(folder: Path) -> _Run:
     try:
         state, _ = read_run(folder)
-        return _Run([], is_a_drill=True) if state.injected else _Run(list(_entries(state, folder)))
+        if state.injected:
+            return _Run([], is_a_drill=True)
+        check_whole(folder, state, (judgement := judge(state)).verdict)
+        return _Run(list(_entries(state, judgement, folder)))
     except UsageError as error:
         return _Run([], damage=f"{error}" if str(folder) in str(error) else f"{folder}: {error}")
-    except (LookupError, ValueError):
+    except Exception:  # Events that each parse can contradict one another in any way, and the other folders count.
         return _Run([], damage=f"{folder}: its events do not fit together")
-
-
-def run_folders(paths: Iterable[Path], on_damage: Callable[[str], object]) -> Iterator[Path]:
-    """A sweep speaks for its own pairings."""
-    for path in paths:
-        if not path.is_dir():
-            raise UsageError(f"{path} is not a folder")
-        for folder, inside, files in os.walk(
-            path, onerror=lambda error: on_damage(f"{error.filename}: {error.strerror}")
-        ):
-            is_a_run = "events.jsonl" in files or ("result.json" in files and "logs" in inside)
-            inside[:] = sorted(each for each in inside if not (is_a_run and each == "pairings"))
-            if is_a_run:
-                yield Path(folder)
 
 
 def _weight(entries: list[tuple[Device, Entry]]) -> tuple[bool, int]:
     return any(each.verdict == Verdict.FAULTY for _, each in entries), sum(each.compared for _, each in entries)
 
 
-def _entries(state: RunState, folder: Path) -> Iterator[tuple[Device, Entry]]:
-    """A check is of software, and an unpaired run compares nothing."""
+def _entries(state: RunState, judgement: Judgement, folder: Path) -> Iterator[tuple[Device, Entry]]:
+    """A check and a flaw of a script are about software, and an unpaired run compares nothing."""
     blank = Entry(state.started.time, "", "", False, None, "rounds" if state.sweep else "steps", 0, 0, folder)
     if state.sweep:
-        for node, judgement in judge_nodes(state).items():
+        for node, of_node in judge_nodes(state).items():
             entry = replace(blank, core=node.core, compared=node.rounds_compared, wrong=len(node.dissent))
-            yield from _of_ranks(node.ranks, judgement, judgement.culprit, entry)
-    elif state.kind in (RunKind.PAIR, RunKind.VERIFY):
-        judgement, findings = judge(state), state.findings
+            is_odd = any(each.ended and each.ended.odd_side is each.role_of(node) for each in node.pairings)
+            entry = replace(entry, is_sighting=is_odd and not of_node.culprit)
+            yield from _of_ranks(node.ranks, of_node, of_node.culprit, entry)
+    elif state.kind in (RunKind.PAIR, RunKind.VERIFY) and not deciding_flaws(state):
+        findings = state.findings
         wrong = max(findings.steps_mismatched, bool(findings.first))
         entry = replace(blank, compared=max(findings.steps_compared, wrong), wrong=wrong)
         found: dict[tuple[str, str], tuple[Device, Entry]] = {}  # Both sides may have run on one device.
@@ -133,6 +127,13 @@ def _entries(state: RunState, folder: Path) -> Iterator[tuple[Device, Entry]]:
             for device, each in _of_ranks(state.handshake.ranks[role].values(), judgement, culprit, entry):
                 if (each.host, device.id) not in found or each.verdict != NOT_ACCUSED:
                     found[each.host, device.id] = device, each
+        if odd := odd_result_of(state):
+            for key in {
+                (joined.host, joined.device.id)
+                for joined in state.handshake.ranks[odd.role].values()
+                if joined.rank in odd.sources
+            }:
+                found[key] = found[key][0], replace(found[key][1], is_sighting=True)
         yield from found.values()
 
 

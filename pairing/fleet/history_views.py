@@ -9,11 +9,24 @@ from typing import Any, TextIO
 from pairing.fleet.history import DeviceRecord, Entry
 from pairing.report.exports import inert
 from pairing.report.summary import as_table
+from pairing.text import printable
 from pairing.verdict.judgement import Verdict
 
 _RUNS_SHOWN = 12
 _OF_DEVICE = ("device", "kind", "model", "serial", "uuid", "standing")
-_OF_RUN = ("date", "host", "core", "verdict", "seen_once", "unit", "compared", "wrong", "error_rate", "folder")
+_OF_RUN = (
+    "date",
+    "host",
+    "core",
+    "verdict",
+    "seen_once",
+    "unit",
+    "compared",
+    "wrong",
+    "error_rate",
+    "folder",
+    "sighting",
+)
 
 
 def _date(entry: Entry) -> str:
@@ -31,7 +44,16 @@ def _of_device(record: DeviceRecord) -> tuple[object, ...]:
 
 def _of_run(entry: Entry) -> tuple[object, ...]:
     counts = entry.unit, entry.compared, entry.wrong, entry.wrong / entry.compared if entry.compared else None
-    return _date(entry), entry.host, entry.core, entry.verdict, entry.seen_once, *counts, str(entry.folder)
+    return (
+        _date(entry),
+        entry.host,
+        entry.core,
+        entry.verdict,
+        entry.seen_once,
+        *counts,
+        str(entry.folder),
+        entry.is_sighting,
+    )
 
 
 def _compared(record: DeviceRecord) -> Counter[str]:
@@ -50,6 +72,7 @@ def _overview(record: DeviceRecord) -> dict[str, Any]:
         "last": _date(record.entries[-1]),
         "compared": _compared(record),
         "verdicts": Counter(entry.verdict for entry in record.entries),
+        "sightings": sum(entry.is_sighting for entry in record.entries),
     }
 
 
@@ -75,10 +98,15 @@ def as_lines(records: Sequence[DeviceRecord]) -> Iterator[str]:
             shown = [each for place, each in enumerate(reversed(record.entries)) if each.wrong or place < _RUNS_SHOWN]
             left_out = len(record.entries) - len(shown)
             yield (
-                f"\n{record.name}: {_standing(record)}"
+                f"\n{printable(record.name)}: {_standing(record)}"
                 + f" ({left_out:,} older runs with no error are left out)" * bool(left_out)
             )
             yield from (f"  {line}" for line in as_table(map(_run_row, reversed(shown))))
+    if sightings := [
+        (record.name, *_run_row(each)) for record in records for each in record.entries if each.is_sighting
+    ]:
+        yield "\nSightings, which are no convictions. A script gave an odd result here once, as its software may have:"
+        yield from (f"  {line}" for line in as_table(sightings))
 
 
 def _row(record: DeviceRecord) -> tuple[str, ...]:

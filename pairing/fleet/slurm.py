@@ -16,7 +16,7 @@ from operator import and_, or_
 from pathlib import Path
 
 from pairing.config.job import Job
-from pairing.config.network import MAX_NODES, NODE_NAME, Address
+from pairing.config.network import MAX_NODES, NODE_NAME, Address, Security
 from pairing.config.options import as_flags
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
@@ -107,7 +107,7 @@ class SlurmJob:
     @property
     def minutes(self) -> int:
         """The duration, or else a minute a step, or else a day; then time to load, replay and stop."""
-        steps = self.job.planned_steps if self.job.has_rounds and not self.command else self.job.steps
+        steps = self.job.planned_steps if self.job.has_rounds and not self.command else self.job.step_limit
         launches = (self.job.rounds or 1) if self.command else 1
         margin = _MARGIN_MINUTES * (2 if self.is_sweep else 1)  # Its pairings come after its rounds.
         return math.ceil((self.job.duration_seconds or 60 * (steps or 1440) * launches) / 60) + margin
@@ -143,6 +143,13 @@ class SlurmJob:
         # The workers get a moment to hear the verdict, but one that is stuck does not hold the nodes.
         ending = ["verdict=$?", 'for _ in 1 2 3 4 5; do [ -z "$(jobs -r)" ] || sleep 1; done', 'exit "$verdict"']
         return "\n".join(["#!/bin/bash", *workers, srun(self.first_node, *coordinator, *flags), *ending, ""])
+
+    def as_shell_command(self, coordinator_host: str) -> str:
+        """An argument may hold any line, so the here-document ends at a word that the script does not hold."""
+        script, delimiter = self.script(coordinator_host), "SCRIPT"
+        while delimiter in script:
+            delimiter += "_"
+        return f"{shlex.join(self.sbatch_line())} <<'{delimiter}'\n{script}{delimiter}"
 
     def on_these_nodes(self, *, is_resumed: bool) -> "tuple[SlurmJob, str]":
         """The job with its nodes' accelerators, and the first node's address.
@@ -206,10 +213,11 @@ class SlurmJob:
         )
 
     def submit(self, coordinator_host: str) -> str:
-        script = self.script(coordinator_host)
+        # The user's own token also opens the live page.
+        script, token = self.script(coordinator_host), Security().token() or secrets.token_urlsafe()
         with file_errors(f"--out {self.out}"):
             self.out.parent.mkdir(parents=True, exist_ok=True)
-        return _slurm(*self.sbatch_line(), script=script, token=secrets.token_urlsafe()).strip().partition(";")[0]
+        return _slurm(*self.sbatch_line(), script=script, token=token).strip().partition(";")[0]
 
 
 def follow(job_id: str, on_change: Callable[[str], object]) -> None:

@@ -23,7 +23,7 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., first: _Optional[int] = ..., messages: _Optional[_Iterable[bytes]] = ..., received: _Optional[int] = ..., progress: _Optional[int] = ..., position: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "role", "worker", "rank", "host", "workload", "num_nodes", "node", "cores", "gpus", "gpu_bytes", "uncounted", "pairing", "part", "is_redial")
+    __slots__ = ("protocol", "role", "worker", "rank", "host", "workload", "num_nodes", "node", "cores", "gpus", "gpu_bytes", "uncounted", "pairing", "part", "is_redial", "program", "arguments_tag")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,8 @@ class Hello(_message.Message):
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     IS_REDIAL_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_TAG_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     role: str
     worker: str
@@ -54,10 +56,12 @@ class Hello(_message.Message):
     pairing: int
     part: str
     is_redial: bool
-    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., uncounted: _Optional[str] = ..., pairing: _Optional[int] = ..., part: _Optional[str] = ..., is_redial: bool = ...) -> None: ...
+    program: str
+    arguments_tag: bytes
+    def __init__(self, protocol: _Optional[int] = ..., role: _Optional[str] = ..., worker: _Optional[str] = ..., rank: _Optional[int] = ..., host: _Optional[str] = ..., workload: _Optional[str] = ..., num_nodes: _Optional[int] = ..., node: _Optional[int] = ..., cores: _Optional[int] = ..., gpus: _Optional[int] = ..., gpu_bytes: _Optional[int] = ..., uncounted: _Optional[str] = ..., pairing: _Optional[int] = ..., part: _Optional[str] = ..., is_redial: bool = ..., program: _Optional[str] = ..., arguments_tag: _Optional[bytes] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "round", "assignment", "decision", "end", "pairing", "part", "relay", "sample")
+    __slots__ = ("event", "report", "replayed", "inspected", "finish", "exit", "round", "saved", "assignment", "decision", "end", "end_if_lost", "pairing", "part", "relay", "sample")
     EVENT_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_FIELD_NUMBER: _ClassVar[int]
@@ -65,9 +69,11 @@ class Message(_message.Message):
     FINISH_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    END_IF_LOST_FIELD_NUMBER: _ClassVar[int]
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     RELAY_FIELD_NUMBER: _ClassVar[int]
@@ -79,14 +85,16 @@ class Message(_message.Message):
     finish: int
     exit: Exit
     round: int
+    saved: str
     assignment: Assignment
     decision: Decision
     end: End
+    end_if_lost: End
     pairing: Pairing
     part: Part
     relay: bytes
     sample: bytes
-    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., round: _Optional[int] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., round: _Optional[int] = ..., saved: _Optional[str] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., end_if_lost: _Optional[_Union[End, _Mapping]] = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("text", "tensors", "is_last")
@@ -99,7 +107,7 @@ class Part(_message.Message):
     def __init__(self, text: _Optional[bytes] = ..., tensors: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests")
+    __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests", "command_label")
     JOB_FIELD_NUMBER: _ClassVar[int]
     PAIRED_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +116,7 @@ class Assignment(_message.Message):
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
     RESUME_STEP_FIELD_NUMBER: _ClassVar[int]
     RESUME_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_LABEL_FIELD_NUMBER: _ClassVar[int]
     job: str
     paired: bool
     timeout_seconds: float
@@ -116,7 +125,8 @@ class Assignment(_message.Message):
     checkpoints: str
     resume_step: int
     resume_digests: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ..., node: _Optional[int] = ..., checkpoints: _Optional[str] = ..., resume_step: _Optional[int] = ..., resume_digests: _Optional[_Iterable[int]] = ...) -> None: ...
+    command_label: str
+    def __init__(self, job: _Optional[str] = ..., paired: bool = ..., timeout_seconds: _Optional[float] = ..., reconnect_seconds: _Optional[float] = ..., node: _Optional[int] = ..., checkpoints: _Optional[str] = ..., resume_step: _Optional[int] = ..., resume_digests: _Optional[_Iterable[int]] = ..., command_label: _Optional[str] = ...) -> None: ...
 
 class Pairing(_message.Message):
     __slots__ = ("number", "role")

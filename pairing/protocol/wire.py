@@ -12,7 +12,7 @@ from pairing.compare.tallies import Tally
 from pairing.probe.keys import Phase, Role
 from pairing.protocol import pairing_pb2 as pb
 
-PROTOCOL = 3
+PROTOCOL = 4
 SERVICE = "pairing.v1.Coordinator"
 METHOD = "Session"
 MAX_FRAME_BYTES = 4 << 20

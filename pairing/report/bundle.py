@@ -10,11 +10,13 @@ from pathlib import Path
 
 from pairing.attribution.reproducer import TENSOR_FILES
 from pairing.config.options import as_flags
+from pairing.config.secrets import public_line
 from pairing.probe.keys import Role
 from pairing.report.attribution import attribution_rows, describe_shapes, leading_attribution
-from pairing.report.liveness import Liveness
 from pairing.report.page import report_page
-from pairing.report.result import result_of
+from pairing.report.result import result_json
+from pairing.report.sharing import without_commands, without_inputs, without_output
+from pairing.report.status import read_run
 from pairing.report.summary import as_table, culprit_row, headline, warning_lines
 from pairing.report.view import view_of
 from pairing.store.attribution import Reproducer
@@ -28,18 +30,19 @@ _WIDTH = 110
 _SOFTWARE = ("torch", "driver", "CUDA", "cuBLAS", "CPU capability")
 
 
-def write_bundle(folder: RunFolder, state: RunState, liveness: Liveness, *, with_inputs: bool = False) -> Path:
-    """Logs and a command's output stay out, as they may hold training text or secrets."""
-    result = {name: value for name, value in result_of(state).items() if name != "output"}
-    nodes = [event.model_dump(mode="json") for event in folder.events() if isinstance(event, Joined | Health)]
+def write_bundle(folder: RunFolder, *, with_inputs: bool = False) -> Path:
+    """Logs and a command's arguments and output always stay out, as they may hold training text or secrets."""
+    filters = [without_commands, without_output] if with_inputs else [without_commands, without_output, without_inputs]
+    state, liveness = read_run(folder.path, *filters)
+    nodes = (event for event in folder.events() if isinstance(event, Joined | Health))
+    facts = [event.model_dump(mode="json") for event in without_commands(nodes)]
     target = folder.path / "bundle.zip"
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.writestr("README.txt", vendor_summary(state, with_inputs=with_inputs))
-        view = view_of(state, liveness, Path(folder.path.resolve().name))
-        bundle.writestr("report.html", report_page(view | {"output": ""}))
-        bundle.writestr("result.json", json.dumps(result, indent=2))
+        bundle.writestr("report.html", report_page(view_of(state, liveness, Path(folder.path.resolve().name))))
+        bundle.writestr("result.json", result_json(state))
         for name, kind in (("environments", "joined"), ("health", "health")):
-            bundle.writestr(f"{name}.json", json.dumps([each for each in nodes if each["event"] == kind], indent=2))
+            bundle.writestr(f"{name}.json", json.dumps([each for each in facts if each["event"] == kind], indent=2))
         bundle.writestr("reproduce.txt", reproduction(state, folder.trace_file))
         for path in _files(folder, state, with_inputs):
             bundle.write(path, path.relative_to(folder.path))
@@ -47,8 +50,12 @@ def write_bundle(folder: RunFolder, state: RunState, liveness: Liveness, *, with
 
 
 def _files(folder: RunFolder, state: RunState, with_inputs: bool) -> Iterator[Path]:
-    yield from sorted(folder.path.glob("samples/*.safetensors"))
-    yield from filter(Path.exists, [folder.trace_file])
+    # No sample is safe: an embedding's values, or just the wrong rows of its gradient, name tokens too.
+    if with_inputs:
+        yield from sorted(folder.path.glob("samples/*.safetensors"))
+    # A script's trace names its files, and has digests of ones that may hold little more than its arguments.
+    if folder.trace_file.exists() and not state.is_script:
+        yield folder.trace_file
     for reproducer in filter(None, (each.reproducer for each in state.findings.attributions)):
         names = ("repro.py", "operator.json", *(TENSOR_FILES if with_inputs or not reproducer.has_real_inputs else ()))
         yield from filter(Path.exists, (folder.path / reproducer.folder / name for name in names))
@@ -101,8 +108,8 @@ def reproduction(state: RunState, trace: Path) -> str:
     """The commands that run the same again. A defect that both sides share cannot show, so they use the same nodes."""
     line = list(state.started.command_line)
     if not state.is_pair:
-        return f"{shlex.join(['pairing', *line])}\n"
-    # The workers know a script's command, and the handshake carries it here.
+        return f"{public_line(line)}\n"
+    # The workers know a script's command, and the handshake has its label.
     scripts = [joined.environment.get("command") for joined in state.handshake.ranks[Role.SUSPECT].values()]
     command = f" -- {scripts[0]}" if scripts and scripts[0] else ""
     flags = shlex.join([*as_flags(state.job), *["--trace", trace.name] * trace.exists()])

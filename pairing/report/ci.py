@@ -13,6 +13,7 @@ from pairing.report.summary import headline, summary
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Verdict
 from pairing.verdict.rules import judge
+from pairing.verdict.warnings import causes_of
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -55,7 +56,7 @@ def report_to_github(state: RunState, commands: TextIO, summary_file: str | None
     judgement = judge(state)
     annotations = [
         (found.source, f"{found.cause.kind}: {found.cause.detail}. Fix: {found.cause.fix}")
-        for found in state.findings.diagnoses
+        for found in causes_of(state)
     ]
     for source, message in (annotations or [(None, headline(state))]) if judgement.exit_code else []:
         properties = {"title": f"Pairing: {judgement.verdict}"}

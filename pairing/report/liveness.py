@@ -13,6 +13,7 @@ from pairing.store.folder import RunFolder
 
 REFRESH_SECONDS = 1
 _STALE_SECONDS = 10
+_MOST_BYTES = 4 << 20
 _FILE = "liveness.json"
 
 
@@ -42,6 +43,8 @@ def read_liveness(folder: RunFolder) -> Liveness:
     """A check has no coordinator, and so only its lock."""
     is_locked, path = folder.is_in_use(), folder.path / _FILE
     try:
+        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+            return Liveness(is_locked)
         kept, age = _AS_JSON.validate_json(path.read_bytes()), time.time() - path.stat().st_mtime
     except (OSError, ValidationError):
         return Liveness(is_locked)

@@ -1,6 +1,5 @@
 """The result in the Open Compute Project's test output format: one test run, with a step for each node or side."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,6 +8,7 @@ import ocptv.output as tv
 from ocptv.output.dut import HardwareInfo
 
 import pairing
+from pairing.config.secrets import public_line
 from pairing.report.summary import describe_device, warning_lines
 from pairing.store.events import Joined
 from pairing.store.state import RunState
@@ -39,7 +39,7 @@ def ocp_output(state: RunState) -> str:
     judgement, subjects = judge(state), list(_subjects(state))
     parameters: dict[str, str | int] = {"kind": state.kind.value, "injected": " ; ".join(state.injected)}
     parameters["started"] = datetime.fromtimestamp(state.started.time, UTC).isoformat()
-    command_line = shlex.join(["pairing", *state.started.command_line])
+    command_line = public_line(state.started.command_line)
     run = tv.TestRun("pairing", pairing.__version__, command_line=command_line, parameters=parameters)
     ranks = [joined for each in subjects for joined in each.ranks]
     dut = tv.Dut(",".join(dict.fromkeys(joined.host for joined in ranks)) or "unknown")

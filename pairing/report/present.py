@@ -87,7 +87,7 @@ def _investigation(state: RunState, judgement: Judgement, final: Present) -> Pre
     waiting = replace(final, status="investigating", action="wait for the verdict")
     if state.sweep:
         return waiting
-    if state.kind is RunKind.CHECK:
+    if state.kind is RunKind.CHECK and findings.first:
         return replace(waiting, status="diagnosing", reason=f"The runs first differ at {findings.first}.")
     if not (state.is_pair and findings.first and state.job.max_replays):
         return None

@@ -28,7 +28,7 @@ from pairing.verdict.disputes import Disputes
 from pairing.verdict.evidence import Culprit
 from pairing.verdict.rules import coverage_of, judge
 from pairing.verdict.sweep import coverage_of_sweep, judge_nodes
-from pairing.verdict.warnings import warnings_of
+from pairing.verdict.warnings import causes_of, warnings_of
 
 
 def result_of(state: RunState) -> dict[str, Any]:
@@ -84,12 +84,12 @@ def by_site_kind(findings: Findings) -> list[SiteResult]:
 
 
 def _fields_that_apply(state: RunState) -> Iterator[tuple[str, Any]]:
-    training, diagnoses = state.training, state.findings.diagnoses
+    training, diagnoses = state.training, causes_of(state)
     if training.wcnts is not None:
         yield "wcnts", training.wcnts
     if step := training.last_drift:
         yield from {"drift": step.drift, "drift_by_layer": step.drift_by_layer}.items()
-    if state.kind in (RunKind.CHECK, RunKind.VERIFY):
+    if diagnoses or state.kind in (RunKind.CHECK, RunKind.VERIFY):
         yield "cause", diagnoses[0].cause if diagnoses else None
         yield "causes", [vars(each.cause) | _location(each.mismatch, each) for each in diagnoses]
     if state.covered:

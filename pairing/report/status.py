@@ -1,13 +1,18 @@
 """The verdict so far, in the form that `pairing status` reads from a folder and from a coordinator alike."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pairing.compare.mismatch import Record
+from pairing.errors import UsageError
 from pairing.report.liveness import Liveness, read_liveness
+from pairing.report.pairings import outcome_of
 from pairing.report.present import present_of
 from pairing.report.result import result_of
 from pairing.report.summary import headline_of, summary
+from pairing.store.events import Event
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
@@ -15,11 +20,23 @@ from pairing.verdict.rules import judge
 ROW_HEADER = ("node", "verdict", "state", "steps", "mismatches", "first divergence")
 
 
-def read_run(path: Path) -> tuple[RunState, Liveness]:
+EventFilter = Callable[[Iterable[Event]], Iterator[Event]]
+
+
+def read_run(path: Path, *filters: EventFilter) -> tuple[RunState, Liveness]:
+    """If its coordinator was killed, the evidence that was stored until then decides, in a sweep's pairings too."""
     folder = RunFolder(path)
-    liveness, state = read_liveness(folder), RunState.of(folder.events())
+    liveness, events = read_liveness(folder), folder.events()
+    for each in filters:
+        events = each(events)
+    state = RunState.of(events)
     if not liveness.is_alive:
         state.findings.cut_off_attribution()
+        for pairing in state.sweep.pairings if state.sweep else ():
+            with suppress(UsageError):  # It may have been killed before that folder had an event.
+                if not pairing.ended:
+                    inner = RunFolder(path / pairing.folder)
+                    state.apply(outcome_of(pairing, read_run(inner.path, *filters)[0], inner))
     return state, liveness
 
 
@@ -30,7 +47,7 @@ class Status(Record):
     result: dict[str, Any]
 
     @classmethod
-    def of(cls, state: RunState, liveness: Liveness) -> "Status":
+    def of(cls, state: RunState, liveness: Liveness, *, with_output: bool = True) -> "Status":
         judgement, now = judge(state), present_of(state, liveness)
         counts = f"{state.training.steps:,}", f"{state.findings.mismatched_overall().tensors:,}"
         row = (
@@ -40,10 +57,12 @@ class Status(Record):
             *(("–", "–") if state.sweep else counts),
             str(state.findings.first) if state.findings.first else "–",
         )
-        text, result = summary(state), result_of(state)
+        text = summary(state, with_output=with_output)
+        result = {name: value for name, value in result_of(state).items() if with_output or name != "output"}
         if now.life != "ended":  # The verdict so far still comes first, for whatever reads that word.
             action = f"{now.status}; {now.action}".removeprefix(f"{judgement.verdict}; ").removesuffix("; ")
-            text = summary(state, [headline_of(state, now.host, judgement.verdict, action), now.reason])
+            opening = [headline_of(state, now.host, judgement.verdict, action), now.reason]
+            text = summary(state, opening, with_output=with_output)
             text += f"\n\n{now.life.capitalize()}: {now.warning or 'the run has not ended.'}"
             result["reason"] = now.reason
         return cls(exit_code=judgement.exit_code, text=text, row=row, result=result)

@@ -17,11 +17,12 @@ from pairing.store.events import Device, Diagnosed
 from pairing.store.findings import BitErrors
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
+from pairing.text import printable
 from pairing.verdict.evidence import Culprit
 from pairing.verdict.explanation import count
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import host_of, judge, length_of
-from pairing.verdict.warnings import warnings_of
+from pairing.verdict.warnings import causes_of, warnings_of
 
 _ALARMS_SHOWN = 8
 _ON_SITES = "Frequency is the share of elements that were wrong. Severity is their mean relative error, at its worst."
@@ -43,7 +44,7 @@ def headline_of(state: RunState, host: str, verdict: Verdict | None, action: str
     line = f"{(verdict or 'finished').upper()} {host}: {action}"
     if state.injected:
         line += " [injected faults: a drill, not evidence about this hardware]"
-    return line
+    return printable(line)
 
 
 def number(value: float | None) -> str:
@@ -114,8 +115,8 @@ def culprits_bit_errors(state: RunState, culprit: Culprit | None) -> tuple[BitEr
 
 def _answer(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
     yield from blame_rows(state, judgement.culprit)
-    for found in state.findings.diagnoses:
-        if found.mismatch != state.findings.diagnoses[0].mismatch:
+    for found in (causes := causes_of(state)):
+        if found.mismatch != causes[0].mismatch:
             yield "also", describe_place(found.mismatch)
         yield from diagnosis_rows(found)
     yield from alarm_rows(state)
@@ -201,7 +202,7 @@ def as_table(rows: Iterable[Sequence[str]]) -> list[str]:
     """Plain lines that are never wrapped, so that they can be pasted and searched."""
     table, console = Table.grid(padding=(0, 2)), Console(width=1 << 16)
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return ["".join(part.text for part in line).rstrip() for line in console.render_lines(table, pad=False) if line]
 
 
@@ -212,13 +213,13 @@ def warning_lines(state: RunState) -> list[str]:
     ]
 
 
-def summary(state: RunState, opening: Sequence[str] = ()) -> str:
+def summary(state: RunState, opening: Sequence[str] = (), *, with_output: bool = True) -> str:
     """`opening` takes the place of the headline and the reason."""
     verdict = [*(opening or [headline(state), judge(state).reason]), *warning_lines(state)]
     sites = as_table(site_table(state))
     blocks = [verdict, as_table([*_answer(state, judge(state)), *details(state)]), sites + [_ON_SITES] * bool(sites)]
     if state.sweep:
         blocks.insert(1, as_table(node_table(state)))
-    if state.output:
+    if state.output and with_output:
         blocks.append(["The end of its output:", *(f"| {line}" for line in state.output.splitlines())])
-    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)

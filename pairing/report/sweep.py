@@ -68,7 +68,7 @@ def in_brief(node: Node, judgement: Judgement, pairing: Pairing | None) -> str:
         return ""
     if not (judgement.culprit and pairing and pairing.ended):
         return judgement.reason
-    culprit, operator = judgement.culprit, (pairing.ended.result["attribution"] or {}).get("op")
+    culprit, operator = judgement.culprit, (pairing.ended.result.get("attribution") or {}).get("op")
     parts = [operator or "it failed to repeat itself", culprit.device.id if culprit.device else ""]
     parts += [f"core {culprit.core}"] if culprit.core is not None and not node.part else []
     return ", ".join(filter(None, [*parts, "seen once" * culprit.seen_once]))

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pairing.config.secrets import without_arguments
 from pairing.probe.keys import Role
 from pairing.report.liveness import Liveness
 from pairing.report.panels import Card, Table, Tile
@@ -30,6 +31,7 @@ from pairing.store.state import RunState
 from pairing.verdict.evidence import Culprit
 from pairing.verdict.explanation import count
 from pairing.verdict.rules import judge
+from pairing.verdict.warnings import causes_of
 
 _RECENT_SHOWN = 20
 _KINDS = {RunKind.TRAIN: "unpaired training", RunKind.RECORD: "recording", RunKind.VERIFY: "verification"}
@@ -65,7 +67,7 @@ def _name_of(state: RunState) -> str:
     )
     ranks = [joined for side in state.handshake.ranks.values() for joined in side.values()]
     if "--" in line:
-        subject = shlex.join(line[line.index("--") + 1 :])
+        subject = shlex.join(without_arguments(line[line.index("--") + 1 :]))
     elif state.is_script or state.kind is RunKind.CHECK:
         subject = next((each.environment["command"] for each in ranks if "command" in each.environment), "a script")
     else:
@@ -79,7 +81,7 @@ def _answer(state: RunState, now: Present, culprit: Culprit | None) -> Iterator[
     title = f"The evidence against {culprit.host or f'the {culprit.role}'}" if culprit else "What attribution found"
     if culprit or now.status != "investigating":
         yield Card(title, list(blame_rows(state, culprit)))
-    diagnoses = state.findings.diagnoses
+    diagnoses = causes_of(state)
     for place, found in enumerate(diagnoses, start=1):
         title = f"Cause {place} of {len(diagnoses)}" if diagnoses[1:] else "Cause"
         rows = [*diagnosis_rows(found), ("first seen", describe_place(found.mismatch))]

@@ -69,6 +69,8 @@ class Attribution(Record):
     """What kept it from going further, in words."""
     points_to_software: bool = False
     """That obstacle would explain a mismatch between healthy nodes."""
+    has_unseen_kernel: bool = False
+    """Code outside torch wrote to a tensor on the way to the mismatch."""
     tries: tuple[Tries, ...] = ()
     kernels: dict[Role, tuple[str, ...]] = {}
     float64: dict[Role, Float64Check] = {}

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationInfo, computed_field, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, model_validator
 from xxhash import xxh3_64_hexdigest
 
 from pairing.compare.mismatch import Difference, Mismatch, Record
 from pairing.compare.streams import SCRIPT
 from pairing.compare.tallies import Tally, Unmatched
-from pairing.config.job import Job
-from pairing.config.secrets import redact
+from pairing.config.job import Allowable, Job
 from pairing.errors import Failure
 from pairing.probe.keys import Phase, Role, Workload
 from pairing.store.attribution import Attribution
 
 FORMAT = 1
+_YEAR_3000 = 32_503_680_000
 
 
 class RunKind(StrEnum):
@@ -44,7 +44,7 @@ class RunKind(StrEnum):
 class Started(Record):
     event: Literal["started"] = "started"
     format: int = FORMAT
-    time: float = Field(default_factory=time.time)
+    time: float = Field(default_factory=time.time, ge=0, le=_YEAR_3000)
     job: Job
     kind: RunKind = RunKind.PAIR
     vary: tuple[str, ...] = ()
@@ -53,25 +53,28 @@ class Started(Record):
     """The faults that were planted when the trace was recorded."""
     strict: bool = False
     """A warning about the script gives `diverged`."""
+    may_end_early: bool = False
+    """A script that ends before its `--steps` or `--duration` can match,"""
+    trusts_replay_alone: bool = False
+    """and a replay convicts a script's device whatever its operators were. Both hold for older runs only."""
     nodes: tuple[str, ...] | None = None
     """Of a sweep: the name of each, or nothing where any worker may take that place."""
     command_line: tuple[str, ...] = ()
+    """Whole, secrets and all. A view that may leave the machine shows only its `public_line`."""
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
     def roles(self) -> tuple[Role, ...]:
         return self.kind.roles
 
-    @field_validator("command_line")
-    @classmethod
-    def _hide_secrets(cls, words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        """A stored one is redacted already."""
-        return words if info.mode == "json" else redact(words)
-
     @model_validator(mode="before")
     @classmethod
-    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """Older folders have the one kind `live` for a pair, a training run and a recording."""
+    def _migrate(cls, fields: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        """Older folders keep the rules that they were judged by.
+
+        The oldest have the one kind `live` for a pair, a training run and a recording.
+        """
+        if info.mode == "json":
+            fields = {"may_end_early": True, "trusts_replay_alone": True} | fields
         if fields.get("kind", "live") != "live":
             return fields
         alone = RunKind.RECORD if "record" in fields.get("command_line", ())[:1] else RunKind.TRAIN
@@ -222,6 +225,8 @@ class Provenance(Record):
     has_unseen_operands: bool = False
     """It comes from the loss's code, whose labels no probe has seen."""
     follows_collective: bool = False
+    operators: str = ""
+    """A digest of the operators and arguments that computed it, and all that its rank sent before. Empty if unseen."""
 
 
 class Voted(Record):
@@ -243,12 +248,19 @@ class Covered(Record):
 
 
 class Warned(Record):
-    """Something wrong with a script, though its runs may agree."""
+    """Something that may be wrong with a script, though its runs agree."""
 
     event: Literal["warned"] = "warned"
-    kind: Literal["replicas-differ", "unsorted-listing", "reads-earlier-run", "files-differ"]
+    kind: Allowable
     detail: str
     source: str | None = None
+
+
+class Untrained(Record):
+    """A script ran to its end, and its runs may agree, but no training was tested."""
+
+    event: Literal["untrained"] = "untrained"
+    detail: str
 
 
 class BackwardPasses(Record):
@@ -278,6 +290,12 @@ class Diagnosed(Record):
     difference: Difference | None = None
     is_from_eager_rerun: bool = False
     """Its mismatch lies inside compiled code, where the runs themselves had no probe."""
+
+
+class Flawed(Diagnosed):
+    """A script is shown to be wrong in a way that both runs share. `mismatch` says only where that shows."""
+
+    event: Literal["flawed"] = "flawed"  # type: ignore[assignment]
 
 
 class Alarm(Record):
@@ -328,6 +346,8 @@ class Ended(Record):
     time: float = Field(default_factory=time.time)
     cut_short: str | None = None
     """Why the run did not reach its planned end."""
+    is_unwritten: bool = Field(default=False, exclude=True)
+    """That is because its folder could not be written."""
 
 
 class NodeConnected(Record):
@@ -404,6 +424,8 @@ class PairingEnded(Record):
     reason: str
     action: str
     conviction: Conviction | None = None
+    odd_side: Role | None = None
+    """It gave an odd result once, and that convicts nobody."""
     failed: Role | None = None
     digests: dict[int, int] = {}
     """By round: what both nodes gave, if they agreed throughout."""
@@ -430,7 +452,9 @@ Event = Annotated[
     | Covered
     | Warned
     | BackwardPasses
+    | Untrained
     | Diagnosed
+    | Flawed
     | Alarm
     | Scores
     | Finished

@@ -13,6 +13,7 @@ from pairing.store.events import (
     Diagnosed,
     Ended,
     Event,
+    Flawed,
     Provenance,
     Replayed,
     Resumed,
@@ -105,6 +106,7 @@ class Findings:
         self.vote: Voted | None = None
         self.attributions: list[Attribution] = []
         self.warnings: list[Warned] = []
+        self.flaws: list[Flawed] = []
         self.diagnoses: list[Diagnosed] = []
         self._mode, self._last_step = mode, -1
         self._first: Divergence | None = None
@@ -178,6 +180,8 @@ class Findings:
                 self.attributions[event.number - 1 : event.number] = [event]
             case Ended() | Resumed():
                 self.cut_off_attribution()
+            case Flawed():
+                self.flaws.append(event)
             case Diagnosed():
                 if event.is_from_eager_rerun and not self.diagnoses:
                     self._first = first_divergence([event.mismatch])

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -17,6 +18,7 @@ from pairing.store.events import FORMAT, Ended, Event, Resumed, Started, Step, p
 from pairing.store.state import RunState
 
 MAX_SAMPLES = 32
+_LONGEST_EVENT = 32 << 20
 # These are large and rarely change, so a step leaves out those that equal the previous step's.
 _CARRIED = frozenset({"compared", "mismatched"})
 
@@ -81,6 +83,8 @@ class RunFolder:
             yield
 
     def is_in_use(self) -> bool:
+        if not self.events_file.is_file():  # Opening a FIFO would wait for ever.
+            return False
         try:
             with self.events_file.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -100,11 +104,13 @@ class RunFolder:
     def events(self) -> Iterator[Event]:
         """The stored events, less a last line that a kill or a full disk cut short."""
         if not self.events_file.is_file():
-            raise UsageError(f"{self.path} is not a run folder: it has no events.jsonl")
+            raise UsageError(f"{self.path} is not a run folder: it has no events.jsonl, or that is no plain file")
         previous: Step | None = None
         order = _Order()
         with file_errors(str(self.events_file)), self.events_file.open("rb") as file:
-            for number, line in enumerate(file, start=1):
+            for number, line in enumerate(iter(partial(file.readline, _LONGEST_EVENT), b""), start=1):
+                if len(line) == _LONGEST_EVENT:
+                    raise UsageError(f"{self.events_file}, line {number} is over {_LONGEST_EVENT >> 20} MiB long")
                 if not line.endswith(b"\n"):
                     return
                 try:
@@ -130,8 +136,8 @@ class RunFolder:
         """Writes a whole file or none of it."""
         target = self.path / name
         target.parent.mkdir(exist_ok=True)
-        with atomic_write(target) as partial:
-            partial.write_bytes(content)
+        with atomic_write(target) as unfinished:
+            unfinished.write_bytes(content)
 
     def add_sample(self, mismatch: Mismatch, sample: bytes) -> None:
         if self._num_samples < MAX_SAMPLES:
@@ -170,7 +176,7 @@ class Journal:
             # What was found still counts, but a run without a record must not pass.
             if not isinstance(event, Ended):
                 self._announce(event)
-            event = Ended(cut_short=f"cannot write to {self.folder.path} ({error.strerror})")
+            event = self._unwritten(error)
         self._announce(event)
         if isinstance(event, Ended):
             self._write_result()
@@ -185,4 +191,7 @@ class Journal:
         try:
             self.folder.write("result.json", self._result_of(self.state).encode())
         except OSError as error:
-            self.state.apply(Ended(cut_short=f"cannot write to {self.folder.path} ({error.strerror})"))
+            self.state.apply(self._unwritten(error))
+
+    def _unwritten(self, error: OSError) -> Ended:
+        return Ended(cut_short=f"cannot write to {self.folder.path} ({error.strerror})", is_unwritten=True)

@@ -10,12 +10,11 @@ from typing import Any
 
 from pairing.compare.alignment import align
 from pairing.compare.mismatch import WHOLE_STAGE, Mismatch, first_divergence
-from pairing.compare.replicas import unequal_replicas
 from pairing.compare.saves import unequal_saves
 from pairing.compare.streams import COPY, StepEnd, Stream, StreamId
 from pairing.compare.tallies import Tallies
 from pairing.probe.keys import Call, Phase, Probe, Role
-from pairing.store.events import BackwardPasses, Covered, Event, Finished, Joined, Step, Warned
+from pairing.store.events import BackwardPasses, Covered, Event, Finished, Joined, Step
 
 Streams = Mapping[StreamId, Stream]
 _AFTER_ALL_PROBES = WHOLE_STAGE - 1
@@ -47,18 +46,17 @@ class StreamPair:
 
     files: Mapping[str, tuple[str | None, str | None]] = field(default_factory=dict)
     """Those that must be the same, with each side's digest if it wrote one."""
+    compares_saves: bool = True
 
     def output_mismatches(self) -> list[StreamMismatch]:
         """In the tensors that were saved, and then in those files."""
-        ends = (end.step for stream in self.suspect.values() for end in stream.step_ends() if end.complete)
-        after_the_end, found = self.step_offset + max(ends, default=0) + 1, []
+        after_the_end, found = self.step_offset + last_finished_step(self.suspect) + 1, []
 
         def add(identity: StreamId, site: str, step: int | None, source: str | None = None) -> None:
-            place = {"step": after_the_end if step is None else step, "rank": identity.rank, "site": site}
-            mismatch = Mismatch(ordinal=_AFTER_ALL_PROBES, phase=Phase.UPDATE, is_saved=True, **place)
+            mismatch = saved_mismatch(after_the_end if step is None else step, identity.rank, site)
             found.append(StreamMismatch(identity.process, mismatch, source=source))
 
-        for identity in sorted(self.reference.keys() & self.suspect.keys()):
+        for identity in sorted(self.reference.keys() & self.suspect.keys()) if self.compares_saves else ():
             ours, theirs = self.reference[identity].saves(), self.suspect[identity].saves()
             for save, name in unequal_saves(ours, theirs, self.step_offset):
                 add(identity, f"{name} in {save.file}", save.step, save.source)
@@ -98,7 +96,6 @@ class StreamPair:
         yield coverage(self.suspect)
         for role, streams in sides.items():
             yield from backward_passes(role, streams)
-        yield from replica_warnings(self.suspect)
         steps = (end.step for streams in sides.values() for stream in streams.values() for end in stream.step_ends())
         if not self.is_cut_short and all(map(self._is_wanted, steps)):
             for role, streams in sides.items():
@@ -130,6 +127,10 @@ class StreamPair:
                 if pair.suspect or not self.is_cut_short or step <= last_whole:
                     tallies.count(pair)
             yield step, tallies
+
+
+def saved_mismatch(step: int, rank: int, site: str) -> Mismatch:
+    return Mismatch(step=step, ordinal=_AFTER_ALL_PROBES, rank=rank, phase=Phase.UPDATE, site=site, is_saved=True)
 
 
 def _without_calls(probe: Probe) -> Probe:
@@ -194,7 +195,6 @@ def recorded_events(streams: Streams) -> Iterator[Event]:
     yield from _step_events(_step_ends(Role.REFERENCE, streams), [Role.REFERENCE])
     yield coverage(streams)
     yield from backward_passes(Role.REFERENCE, streams)
-    yield from replica_warnings(streams)
     yield from finished_events(Role.REFERENCE, streams)
 
 
@@ -205,9 +205,13 @@ def joined_events(role: Role, streams: Streams) -> Iterator[Joined]:
 
 
 def finished_events(role: Role, streams: Streams) -> Iterator[Finished]:
-    endings = [stream.ending for stream in streams.values()]
-    if endings and all(endings):
-        yield Finished.of_ranks(role, [ending.final_digest for ending in endings if ending])
+    digests = [stream.ending.final_digest if stream.ending else None for stream in streams.values()]
+    if digests and None not in digests:
+        yield Finished.of_ranks(role, [each or 0 for each in digests])
+
+
+def last_finished_step(streams: Streams) -> int:
+    return max((stream.last_finished_step() for stream in streams.values()), default=0)
 
 
 def first_processes(streams: Streams) -> dict[int, Stream]:
@@ -225,13 +229,8 @@ def backward_passes(role: Role, streams: Streams) -> Iterator[BackwardPasses]:
         yield BackwardPasses(role=role, count=count, losses=losses)
 
 
-def replica_warnings(streams: Streams, most_probes: int | None = None) -> Iterator[Warned]:
-    if found := unequal_replicas(first_processes(streams), most_probes):
-        detail = (
-            f"ranks {found.ranks[0]} and {found.ranks[1]} should hold the same {found.site}, but it differs after step "
-            f"{found.step}; check that every gradient is reduced, and that the model is called through its DDP wrapper"
-        )
-        yield Warned(kind="replicas-differ", detail=detail)
+def num_passes(streams: Streams) -> int:
+    return sum(each.count for each in backward_passes(Role.REFERENCE, streams))
 
 
 def coverage(streams: Streams, most_probes: int | None = None) -> Covered:

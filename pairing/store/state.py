@@ -1,7 +1,9 @@
 """Everything that is known about a run so far, folded from its events. Each part has a module of its own."""
 
 from collections.abc import Iterable
+from copy import copy
 
+from pairing.config.job import earliest
 from pairing.errors import Failure, UsageError
 from pairing.probe.keys import Role, Workload, layer_of
 from pairing.store.events import (
@@ -17,6 +19,7 @@ from pairing.store.events import (
     Sized,
     Started,
     Step,
+    Untrained,
 )
 from pairing.store.findings import Findings
 from pairing.store.handshake import Handshake
@@ -35,6 +38,7 @@ class RunState:
         self.series = Series()
         self.sweep = Sweep(started.nodes) if started.nodes else None
         self.covered: Covered | None = None
+        self.untrained: Untrained | None = None
         self.checkpoint: Checkpointed | None = None
         self.failure: Failed | None = None
         self.ended: Ended | None = None
@@ -63,6 +67,8 @@ class RunState:
                 self.series.add(event, self._where_errors_began(event))
             case Covered():
                 self.covered = event
+            case Untrained():
+                self.untrained = self.untrained or event
             case Checkpointed():
                 self.checkpoint = event
             case Failed():
@@ -76,6 +82,13 @@ class RunState:
         self.findings.apply(event)
         if self.sweep:
             self.sweep.apply(event)
+
+    def as_if_killed(self) -> "RunState":
+        """A copy to judge by, in which the evidence so far is all that there will be."""
+        state, findings = copy(self), copy(self.findings)
+        state.findings, findings.attributions = findings, list(findings.attributions)
+        findings.cut_off_attribution()
+        return state
 
     @property
     def is_pair(self) -> bool:
@@ -95,7 +108,8 @@ class RunState:
 
     @property
     def planned_steps(self) -> int | None:
-        return self.job.planned_steps if self.handshake.workload is Workload.BUILT_IN else self.job.steps
+        is_built_in = self.handshake.workload is Workload.BUILT_IN
+        return earliest(self.job.planned_steps, self.job.max_steps) if is_built_in else self.job.step_limit
 
     @property
     def usage_problem(self) -> str | None:

@@ -1,6 +1,6 @@
 """Whether all that fed a differing tensor is known to be equal. Until it is, the difference may be software or data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pairing.compare.generators import describe_difference
 from pairing.compare.mismatch import Divergence
@@ -59,11 +59,31 @@ def _by_phase(state: RunState, divergence: Divergence) -> Iterator[str]:
         yield "the script starts from other weights"
 
 
-def _by_provenance(state: RunState, divergence: Divergence) -> Iterator[str]:
+def doubt_about_operators(state: RunState, divergence: Divergence) -> str | None:
+    """Unseen is not equal: a script may branch on the clock or a private generator, and do so only once."""
+    if not state.is_script or state.started.trusts_replay_alone:
+        return None
+    ranks = _ranks_that_fed(state, divergence)
+    known = [
+        [each.operators for role in Role if (each := state.findings.provenance.get((role, rank)))] for rank in ranks
+    ]
+    if any(all(digests) and len(set(digests)) > 1 for digests in known):
+        return "the two first launches computed it with other operators or arguments"
+    is_seen = all(len(digests) == len(Role) and all(digests) for digests in known)
+    if is_seen and not any(each.has_unseen_kernel for each in state.findings.attributions):
+        return None
+    return "the two first launches are not known to have run the same operators"
+
+
+def _ranks_that_fed(state: RunState, divergence: Divergence) -> Sequence[int]:
     """A collective can carry in what another rank's software did, and then that rank's causes count too."""
     own = [state.findings.provenance.get((Role.SUSPECT, rank)) for rank in divergence.ranks]
     is_local = not divergence.mismatch.is_received and all(each and not each.follows_collective for each in own)
-    for rank in divergence.ranks if is_local else range(state.num_ranks):
+    return divergence.ranks if is_local else range(state.num_ranks)
+
+
+def _by_provenance(state: RunState, divergence: Divergence) -> Iterator[str]:
+    for rank in _ranks_that_fed(state, divergence):
         ours, theirs = (state.findings.provenance.get((role, rank)) for role in Role)
         if not (ours and theirs):
             continue

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pairing.compare.mismatch import Divergence
 from pairing.probe.keys import Role
 from pairing.store.attribution import Attribution
 from pairing.store.events import Device, Replayed
@@ -21,7 +22,7 @@ from pairing.verdict.arbitration import (
     sign_of_software,
     tests_against,
 )
-from pairing.verdict.causes import have_equal_causes, have_equal_environments, may_be_rounding
+from pairing.verdict.causes import doubt_about_operators, have_equal_causes, have_equal_environments, may_be_rounding
 from pairing.verdict.sources import sources_of_corruption, sources_of_mismatch
 
 EvidenceKind = Literal["memory", "replay", "trace", OperatorTest]
@@ -146,7 +147,16 @@ def _from_memory(state: RunState) -> Iterator[Evidence]:
                 yield Evidence("memory", check.role, sources_of_corruption(state, found), statement)
 
 
+def odd_result_of(state: RunState) -> Evidence | None:
+    """Where a replay would convict a script's device, if only both sides were known to have run the same operators."""
+    return None if evidence_of(state) else next((each for each, _ in _failures_to_repeat(state)), None)
+
+
 def _from_replays(state: RunState) -> Iterator[Evidence]:
+    return (each for each, divergence in _failures_to_repeat(state) if not doubt_about_operators(state, divergence))
+
+
+def _failures_to_repeat(state: RunState) -> Iterator[tuple[Evidence, Divergence]]:
     for replay in state.findings.replays:
         peer, divergence = peer_of(state, replay), state.findings.replayed_divergences.get(replay.step)
         if not (replay.unrepeated and replay.times and peer and divergence and _is_reliable(state, peer.role)):
@@ -162,7 +172,7 @@ def _from_replays(state: RunState) -> Iterator[Evidence]:
             if replay.checksums:
                 statement += f", and {'each' if times else 'its'} replay gave the {peer.role}'s value"
             sources = sources_of_mismatch(state, replay.role, divergence.mismatch, replay.unrepeated)
-            yield Evidence("replay", replay.role, sources, statement)
+            yield Evidence("replay", replay.role, sources, statement), divergence
 
 
 def _from_trace(state: RunState) -> Iterator[Evidence]:

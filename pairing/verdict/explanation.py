@@ -5,8 +5,15 @@ from pairing.probe.keys import Role
 from pairing.store.attribution import Attribution, Stage
 from pairing.store.state import RunState
 from pairing.verdict.arbitration import error_rate, has_differed, own_counts, sides_that_vary, sign_of_software
-from pairing.verdict.causes import have_equal_causes, may_be_rounding, unequal_causes
-from pairing.verdict.evidence import Culprit, evidence_of, gave_the_peers_value, peer_of, sides_that_varied
+from pairing.verdict.causes import doubt_about_operators, have_equal_causes, may_be_rounding, unequal_causes
+from pairing.verdict.evidence import (
+    Culprit,
+    evidence_of,
+    gave_the_peers_value,
+    odd_result_of,
+    peer_of,
+    sides_that_varied,
+)
 
 _CHECK = "find the cause with `pairing check`, then pair again"
 _TRACE = "record this job on a third node, and pair again with --trace to learn which is wrong"
@@ -75,6 +82,8 @@ def explain_divergence(state: RunState) -> tuple[str, str]:
             return "this run does not repeat itself, so it is not deterministic", "find the cause with `pairing check`"
         action = "if the code is unchanged and passes `pairing check`, pair this node with a healthy one"
         return "the code, its inputs or the hardware has changed", action
+    if state.findings.first and state.findings.first.mismatch.is_saved:
+        return "all else agrees, and no probe shows how that was computed, so nobody is accused", _CHECK
     if found := state.findings.attributing:
         return f"attribution is under way: {describe_progress(found)}", "attribution is under way; wait for its verdict"
     if evidence := evidence_of(state):
@@ -107,6 +116,9 @@ def _repeatability(state: RunState, divergence: Divergence) -> str:
             return f"{observed}, but its reruns took another path or gave several results, as software does"
         if may_be_rounding(state, divergence):
             return f"{observed}, but the difference is as small and widespread as another kernel's rounding"
+        if odd_result_of(state):
+            doubt = doubt_about_operators(state, divergence)
+            return f"the odd result was on the {replay.role}, {state.hosts(replay.role)}: {observed}, but {doubt}"
         return observed
 
     replays = {replay.role: replay for replay in state.findings.replays if replay.step == divergence.mismatch.step}

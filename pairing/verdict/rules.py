@@ -1,8 +1,10 @@
 """The verdict: a pure function of a run's events."""
 
 import math
+from typing import get_args
 
 from pairing.compare.mismatch import Mismatch
+from pairing.config.job import Allowable
 from pairing.config.rounds import OPERATORS, describe_coverage
 from pairing.errors import Failure
 from pairing.probe.keys import Role
@@ -22,6 +24,7 @@ from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.sweep import hosts_of_sweep, judge_sweep
 from pairing.verdict.warnings import (
     advice_on_a_lone_crash,
+    deciding_flaws,
     describe_failure,
     sides_share_a_device,
     warnings_about_the_script,
@@ -30,6 +33,7 @@ from pairing.verdict.warnings import (
 
 # The ranks' own clocks and the coordinator's can disagree by this much on how long a run took.
 _CLOCK_SLACK_SECONDS = 0.5
+MAKE_ROOM = "give the run a folder that it can write to, with room to spare, and run it again"
 
 
 def judge(state: RunState) -> Judgement:
@@ -41,8 +45,10 @@ def judge(state: RunState) -> Judgement:
         or _accusation(state)
         or _another_environment(state)
         or _divergence(state)
+        or _flaw(state)
         or _workload_failure(state)
         or _cut_short(state)
+        or _too_little_training(state)
         or _strict_warning(state)
         or _agreement(state)
     )
@@ -127,9 +133,19 @@ def _divergence(state: RunState) -> Judgement | None:
     else:
         return None
     why, action = explain_divergence(state)
+    if state.ended and state.ended.is_unwritten:  # No advice follows from tests that could not be finished.
+        why, action = "nobody is accused", MAKE_ROOM
     differences = environment_differences(state)
     aside = f" (they also differ in {listed(differences)})" if differences else ""
     return Judgement(Verdict.DIVERGED, f"{where}; {why}{aside}.{_later_failure(state)}", action)
+
+
+def _flaw(state: RunState) -> Judgement | None:
+    for flaw in deciding_flaws(state)[:1]:
+        kind = flaw.cause.kind
+        intended = f" If that is intended, pass --allow {kind}." if kind in get_args(Allowable) else ""
+        return Judgement(Verdict.DIVERGED, _sentence(flaw.cause.detail) + intended, flaw.cause.fix)
+    return None
 
 
 def _how_it_differs(state: RunState, mismatch: Mismatch) -> str:
@@ -141,6 +157,8 @@ def _how_it_differs(state: RunState, mismatch: Mismatch) -> str:
 
 
 def _later_failure(state: RunState) -> str:
+    if state.ended and state.ended.is_unwritten:
+        return f" Then the run was cut short: {state.ended.cut_short}."
     return f" Then {describe_failure(state, state.failure)}." if state.failure else ""
 
 
@@ -148,6 +166,7 @@ def _workload_failure(state: RunState) -> Judgement | None:
     losses = state.training.losses[Role.REFERENCE]
     if losses and not math.isfinite(losses[-1]) and not state.training.was_skipped(len(losses)):
         reason = f"The reference's loss is not finite at step {len(losses)}."
+        reason += f" {_sentence(state.untrained.detail)}" if state.untrained else ""
         return Judgement(Verdict.WORKLOAD_FAILED, reason, "check the data, or lower the learning rate")
     if (failed := state.failure) and failed.failure is Failure.WORKLOAD:
         action = advice_on_a_lone_crash(failed) or "read its log, fix the job and run again"
@@ -169,11 +188,22 @@ def _cut_short(state: RunState) -> Judgement | None:
         reason = f"The run has not ended, or its coordinator was killed; {state.training.steps:,} steps are done."
     elif state.ended.cut_short:
         reason = f"The run was cut short after {count(state.training.steps, 'step')}: {state.ended.cut_short}."
+        action = MAKE_ROOM if state.ended.is_unwritten else action
     elif state.compares and not state.findings.compared.overall().tensors:
         reason = "Nothing was compared: no torch module or optimizer ran in a Python process that could be watched."
     else:
         return None
     return Judgement(Verdict.INCONCLUSIVE, reason, f"this clears nothing; {action}")
+
+
+def _too_little_training(state: RunState) -> Judgement | None:
+    shortfall = None if state.started.may_end_early else _shortfall(state)
+    if not (clauses := list(filter(None, [shortfall, state.untrained.detail if state.untrained else None]))):
+        return None
+    action = "find out why it does not train"
+    if not state.untrained:
+        action = "find out why it ended, or ask for less: --max-steps is only a cap"
+    return Judgement(Verdict.INCONCLUSIVE, " ".join(map(_sentence, clauses)), f"this clears nothing; {action}")
 
 
 def _strict_warning(state: RunState) -> Judgement | None:
@@ -231,8 +261,9 @@ def coverage_of(state: RunState) -> str:
 
 def _shortfall(state: RunState) -> str | None:
     """How far a script fell short of `--steps` and `--duration`, if it ended before either."""
-    job, steps, seconds = state.job, state.findings.steps_compared, state.training.seconds
-    if not state.is_script or (job.steps and (steps or state.training.num_passes) >= job.steps):
+    job, seconds = state.job, state.training.seconds
+    steps = (state.findings.steps_compared if state.compares else state.training.steps) or state.training.num_passes
+    if not state.is_script or (job.step_limit and steps >= job.step_limit):
         return None
     if job.duration_seconds and seconds >= job.duration_seconds - _CLOCK_SLACK_SECONDS:
         return None

@@ -58,7 +58,7 @@ def coverage_of_sweep(state: RunState) -> str:
     if not (nodes := [node for node in state.sweep.nodes if node.rounds_compared]):
         return "nothing"
     if state.is_script:
-        return f"the command, up to its step {state.job.steps:,}" if state.job.steps else "the whole command"
+        return f"the command, up to its step {limit:,}" if (limit := state.job.step_limit) else "the whole command"
     slowest = min(nodes, key=lambda node: node.rounds_compared)
     types = [node.ranks[0].identity.get(OPERATORS, "").split(", ") for node in nodes]
     shared = ", ".join(name for name in types[0] if all(name in each for each in types))
@@ -80,6 +80,7 @@ def describe_round(state: RunState, place: int) -> str:
 
 
 def _command_of(node: Node) -> str:
+    """Empty where it is not known, as for a trace."""
     return node.ranks[0].environment.get("command", "")
 
 
@@ -133,9 +134,9 @@ class _Rules:
         if not self._disputes.is_suspect(node):
             return None
         reason, action = self._vote_on(node), "pair it with a healthy node"
-        ours, opponents = _command_of(node), self._disputes.opponents_of
-        if (other := next(opponents(node), None)) and all(_command_of(each) != ours for each in opponents(node)):
-            reason += f" It also differs in {listed({'command': (ours, _command_of(other))})}."
+        ours, theirs = _command_of(node), list(map(_command_of, self._disputes.opponents_of(node)))
+        if theirs and all(each not in (ours, "") for each in theirs):
+            reason += f" It also differs in {listed({'command': (ours, theirs[0])})}."
             return Judgement(Verdict.NOT_COMPARABLE, reason, "give it the same command")
         if unrepeated := self._disputes.unrepeated.get(node):
             where = describe_round(self._state, unrepeated[1])

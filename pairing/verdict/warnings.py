@@ -1,12 +1,13 @@
 """What a reader must know beside the verdict, though only `--strict` lets it change that."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
+from pairing.config.job import Allowable
 from pairing.errors import Failure
-from pairing.store.events import Failed, RunKind
+from pairing.store.events import Diagnosed, Failed, Flawed, RunKind
 from pairing.store.handshake import share_a_device, share_a_machine
 from pairing.store.state import RunState
 from pairing.store.sweep import Sweep
@@ -16,15 +17,7 @@ HARDWARE_LOGS = "its hardware logs (dmesg, Xid and ECC errors)"
 
 @dataclass(frozen=True)
 class RunWarning:
-    kind: Literal[
-        "same-device",
-        "side-failed",
-        "unmatched-probes",
-        "replicas-differ",
-        "unsorted-listing",
-        "reads-earlier-run",
-        "files-differ",
-    ]
+    kind: Literal["same-device", "side-failed", "unmatched-probes", Allowable]
     detail: str
     source: str | None = None
     """A line of the user's script."""
@@ -36,9 +29,25 @@ def warnings_of(state: RunState) -> list[RunWarning]:
     return [*_shared_hardware(state), *_failures(state), *warnings_about_the_script(state)]
 
 
+def deciding_flaws(state: RunState) -> list[Flawed]:
+    """The others are warnings: they are allowed, a mismatch decides, or a recording has no verdict to give."""
+    flaws = state.findings.flaws if state.compares and not state.findings.first else []
+    return [each for each in flaws if each.cause.kind not in state.job.allow]
+
+
+def causes_of(state: RunState) -> Sequence[Diagnosed]:
+    """What a view shows as the causes of a script's verdict."""
+    return state.findings.diagnoses or deciding_flaws(state)
+
+
 def warnings_about_the_script(state: RunState) -> list[RunWarning]:
+    flaws = (each for each in state.findings.flaws if each not in deciding_flaws(state))
     return [
         *_unmatched_probes(state),
+        *(
+            RunWarning(cast(Allowable, each.cause.kind), f"{each.cause.detail}; {each.cause.fix}", each.source)
+            for each in flaws
+        ),
         *(RunWarning(each.kind, each.detail, each.source) for each in state.findings.warnings),
     ]
 

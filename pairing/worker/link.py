@@ -63,6 +63,8 @@ class Link:
     def __init__(self, endpoint: Endpoint, hello: pb.Hello, timeouts: Timeouts, deliver: Deliver) -> None:
         """`deliver` runs on the link's thread. The last message is always an End, even from a lost link."""
         self.timeouts = timeouts
+        self.is_lost = False
+        """It has ended with no last word from the coordinator."""
         self.progress = 0
         self.position: object = ""
         self._endpoint, self._hello, self._deliver = endpoint, hello, deliver
@@ -149,6 +151,7 @@ class Link:
                 self._heard, self._broken_since = now, self._broken_since and now
             since = self._broken_since
             if now - since > self.timeouts.broken if since else now - self._heard > self.timeouts.silent:
+                self.is_lost = not self._closed
                 why = self._trouble if since else "it has gone silent"
                 headline = f"INCONCLUSIVE: cannot reach the coordinator at {self._endpoint.address} ({why})"
                 self._end(pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=headline))
@@ -178,8 +181,8 @@ class Plan(Record):
     checkpoints: Path = Path()
     resume_step: int = 0
     resume_digests: tuple[int, ...] = ()
-    command_line: str = ""
-    """A script's command, for the handshake."""
+    command_label: str = ""
+    """What stands for a script's command in the handshake."""
     record: Path | None = None
     """A folder for each rank of the built-in job to write its stream to."""
     rounds_file: Path | None = None

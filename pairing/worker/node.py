@@ -20,12 +20,13 @@ import structlog
 from pairing.attach.launcher import CommandRunner, trackers_turned_off
 from pairing.config.job import Job
 from pairing.config.network import Rendezvous
-from pairing.config.secrets import redact
+from pairing.config.secrets import tag_of, without_arguments
 from pairing.errors import Failure
 from pairing.hardware.inventory import capacity, host_name
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import HEARTBEAT_SECONDS, PROTOCOL
+from pairing.text import printable
 from pairing.verdict.judgement import EXIT_CODES, Verdict
 from pairing.worker.link import Endpoint, Link, Plan, Timeouts
 from pairing.worker.sweep import BuiltInRounds, ScriptRounds
@@ -70,6 +71,7 @@ class Node:
         self._inbox: SimpleQueue[pb.Message] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._stop: pb.Message | None = None
+        self._end_if_lost = pb.End()
         hello = pb.Hello(
             protocol=PROTOCOL,
             role=local.role,
@@ -79,6 +81,8 @@ class Node:
             num_nodes=local.rendezvous.nnodes,
             node=local.rendezvous.node_rank,
             part=local.part,
+            program=shlex.join(without_arguments(local.command)),
+            arguments_tag=tag_of(local.command, local.endpoint.security.token()),
             **asdict(capacity()),
         )
         self._link = Link(local.endpoint, hello, Timeouts(local.wait_seconds, local.wait_seconds), self._inbox.put)
@@ -98,22 +102,23 @@ class Node:
                 elif message.HasField("decision") and isinstance(work, Script):
                     is_logged = message.decision.action == pb.Decision.ATTRIBUTE
                     log.info("rerunning the command up to the first mismatch", logs_operators=is_logged)
-                    self._send_when_done(
-                        "replayed", partial(work.rerun, message.decision, partial(setattr, self._link, "progress"))
-                    )
+                    self._send_when_done("replayed", partial(work.rerun, message.decision))
                 elif message.HasField("pairing"):
                     self._be_paired(message.pairing)
+                elif message.HasField("end_if_lost"):
+                    self._end_if_lost = message.end_if_lost
                 elif work:
                     self._link.send(message)
                 else:
                     return pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline="INCONCLUSIVE: never joined")
-        return message.end
+        return self._end_if_lost if self._link.is_lost and self._end_if_lost.is_culprit else message.end
 
     def _be_paired(self, pairing: pb.Pairing) -> None:
-        """It is then the worker of an ordinary pair. The verdict and the mark are left to the sweep."""
+        """It is then the worker of an ordinary pair. The verdict and the mark are left to the sweep, while it lives."""
         endpoint, wait = replace(self._local.endpoint, pairing=pairing.number), self._link.timeouts.broken
         paired = Node(replace(self._local, role=Role(pairing.role), endpoint=endpoint, wait_seconds=wait), self._runner)
-        paired.run()
+        if (end := paired.run()).is_culprit:
+            self._end_if_lost = end
         self._handle_signals()
         if paired._stop:
             self._inbox.put(paired._stop)
@@ -131,7 +136,7 @@ class Node:
             worker=self._id,
             endpoint=local.endpoint,
             timeouts=timeouts,
-            command_line=shlex.join(redact([Path(word).name for word in local.command[:1]] + list(local.command[1:]))),
+            command_label=assignment.command_label,
             record=local.record,
             rendezvous=local.rendezvous,
             node=assignment.node,
@@ -150,7 +155,7 @@ class Node:
         log.info("starting the command", mode=doing, trackers=trackers_turned_off())
         self._runner = runner = self._runner or CommandRunner(local.command, scratch)
         if local.role:
-            return Script(plan, runner, running, self._link.send)
+            return Script(plan, runner, running, self._link)
         return ScriptRounds(plan, runner, running, self._link)
 
     def _send_when_done(self, body: str, work: Callable[[], Any]) -> None:
@@ -180,6 +185,6 @@ def mark_faulty(headline: str) -> None:
         return
     try:
         with (folder / "faulty").open("a", encoding="utf-8") as file:
-            file.write(f"{time.strftime('%Y-%m-%dT%H:%MZ', time.gmtime())} {' '.join(headline.split())}\n")
+            file.write(f"{time.strftime('%Y-%m-%dT%H:%MZ', time.gmtime())} {printable(' '.join(headline.split()))}\n")
     except OSError as error:
         log.warning("cannot mark this node as faulty", folder=str(folder), why=error.strerror)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ class ScriptSession:
         self._session = Session(plan, sink.rank, sink.stream, sink.digests)
         self.prober = self._session.prober
         self._session.inspect = self._provenance
-        machine = replace(sink.machine, environment=sink.machine.environment | {"command": plan.command_line})
+        machine = replace(sink.machine, environment=sink.machine.environment | {"command": plan.command_label})
         self._session.handshake(sink.world, machine, sink.identity | {"ranks": str(sink.world)})
         self._step, self._gradient_norms = 0, list[Callable[[], float]]()
         self._measures_gradients = plan.job.mode is Mode.PARAM_SYNC and plan.role is Role.REFERENCE
@@ -71,19 +72,22 @@ class ScriptSession:
         if not self._is_over:
             self.end_compute(self._step + 1, unfinished_loss, final=True)
         was_stopped = self._session.decision.action == pb.Decision.STOP
-        self._session.finish(ending.final_digest)
+        self._session.finish(ending.final_digest or 0)
         if not was_stopped and (idle := self._sink.idle_faults()):
             sites = ", ".join(list(self._sites)[-_SITES_LISTED:])
             ranks = f"the ranks are 0 to {self._sink.world - 1}"
             self._refuse(f"--inject {idle[0]} met no probe in {self._step} steps; {ranks}; sites include {sites}")
 
     def _provenance(self, order: pb.Decision) -> pb.Inspected:
+        """A rank with no mismatch answers too, since what it sent may have caused another's."""
         log, ordinal = self._sink.provenance, ordinals_on(self._plan.role, order).get(self._sink.rank)
-        if ordinal is not None and log and (found := log.at(order.step, ordinal)):
+        assert log
+        facts: dict[str, Any] = {"operators": log.lineage.digest_at(order.step, ordinal)}
+        if ordinal is not None and (found := log.at(order.step, ordinal)):
             imported_since = dict(loaded_software().items() - self._sink.machine.software.items())
-            facts = found._asdict() | {
-                "operands": imported_since | {kind: f"{each:x}" for kind, each in found.operands.items()}
-            }
+            operands = imported_since | {kind: f"{each:x}" for kind, each in found.operands.items()}
+            facts |= found._asdict() | {"operands": operands}
+        if ordinal is None or "operands" in facts:
             self._session.send(announce(Provenance(role=self._plan.role, rank=self._sink.rank, **facts)))
         return pb.Inspected()
 

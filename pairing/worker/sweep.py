@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from itertools import chain, count
 from pathlib import Path
 
+from pairing.attach.findings import lack_of_training
 from pairing.attach.launcher import CommandRunner, Outcome, finish
 from pairing.attach.options import AttachOptions, Pin
 from pairing.compare.alignment import checksum_of
@@ -19,7 +20,7 @@ from pairing.errors import Failure, UsageError
 from pairing.probe.keys import Role
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import announce
-from pairing.store.from_streams import joined_events
+from pairing.store.from_streams import joined_events, last_finished_step, num_passes
 from pairing.worker.link import Link, Plan
 from pairing.worker.work import BuiltInJob, bytes_written, exit_of
 
@@ -79,6 +80,7 @@ class ScriptRounds:
     def wait(self) -> pb.Exit:
         job = self._plan.job
         deadline, not_finite_in = time.monotonic() + (job.duration_seconds or math.inf), 0
+        too_little = None
         for place in count(1):
             try:
                 outcome = self._launch(place)
@@ -93,16 +95,25 @@ class ScriptRounds:
             self._link.send(pb.Message(round=checksum_of(chain.from_iterable(outcome.streams.values()))))
             losses = (end.loss or 0 for stream in outcome.streams.values() for end in stream.step_ends())
             not_finite_in = not_finite_in or place * (not all(map(math.isfinite, losses)))
+            too_little = too_little or self._too_little_training(outcome)
             shutil.rmtree(outcome.folder)
             if place == job.rounds or time.monotonic() >= deadline:
                 break
+        if too_little and not not_finite_in:
+            return pb.Exit(failure=Failure.UNTRAINED, detail=too_little)
         return _finished(not_finite_in)
+
+    def _too_little_training(self, outcome: Outcome) -> str | None:
+        asked = self._plan.job.steps or 0
+        if (done := last_finished_step(outcome.streams) or num_passes(outcome.streams)) < asked:
+            return f"ran the script for only {done:,} of the {asked:,} steps asked for"
+        return next((f"did not train: {each.detail}" for each in lack_of_training(outcome)), None)
 
     def _launch(self, place: int) -> Outcome:
         job = self._plan.job
         options = AttachOptions(
-            stop_after=job.steps,
-            max_passes=job.steps,
+            stop_after=job.step_limit,
+            max_passes=job.step_limit,
             pins=[Pin.LEFTOVER],
             inject=job.faults_for(Role.SUSPECT, paired=True),
             seed=job.seed,
@@ -126,7 +137,7 @@ class ScriptRounds:
             detail = f"the command computes on {kinds[0]}, not on {wanted}; to test that, pass --device {kinds[0]}"
             return pb.Exit(failure=Failure.USAGE, detail=detail)
         for joined in ranks:
-            identity = joined.identity | {"--steps": str(self._plan.job.steps)}
-            environment = joined.environment | {"command": self._plan.command_line}
+            identity = joined.identity | {"--steps": str(self._plan.job.step_limit)}
+            environment = joined.environment | {"command": self._plan.command_label}
             self._link.send(announce(joined.model_copy(update={"identity": identity, "environment": environment})))
         return None

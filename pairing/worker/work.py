@@ -5,26 +5,30 @@ The processes of each start at once, and end when the `running` stack closes.
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
+from pairing.attach.findings import as_rerun, lack_of_training, unequal_buffers, unequal_parameters
 from pairing.attach.launcher import CommandRunner, Outcome, finish
 from pairing.attach.options import AttachOptions, Compiled, Pin
 from pairing.attribution.replay import Attempt, Replay
+from pairing.compare.mismatch import Record
 from pairing.compare.operators import target_file
+from pairing.compare.saves import Saved
+from pairing.compare.streams import Save
 from pairing.errors import Failure
 from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit, launcher_command, rank_environment
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import announce, ordinals_on, to_message
-from pairing.store.from_streams import backward_passes, coverage, replica_warnings
-from pairing.worker.link import EXIT_FILE, PLAN_FILE, Deliver, Plan
+from pairing.store.from_streams import backward_passes, coverage
+from pairing.worker.link import EXIT_FILE, PLAN_FILE, Link, Plan
 
 # Of each rank. Reading all of a long soak would take minutes.
-_PROBES_FOR_COVERAGE = 200_000
+_MOST_PROBES_READ = 200_000
 
 
 class BuiltInJob:
@@ -50,17 +54,17 @@ class BuiltInJob:
 
 
 class Script:
-    def __init__(self, plan: Plan, runner: CommandRunner, running: ExitStack, send: Deliver) -> None:
+    def __init__(self, plan: Plan, runner: CommandRunner, running: ExitStack, link: Link) -> None:
         """The `runner` may have launched the command before, in a sweep. What it wrote then is hidden."""
         self._runner, self._running = runner, running
-        self._plan, self._role, self._send = plan, plan.role, send
+        self._plan, self._role, self._link = plan, plan.role, link
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
-        faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.steps or plan.job.duration)
+        faults, has_limit = plan.job.faults_for(plan.role, paired=True), bool(plan.job.step_limit or plan.job.duration)
         self._options = self._runner.prepare(
             AttachOptions(
                 paired=True,
                 has_limit=has_limit,
-                max_passes=plan.job.steps,
+                max_passes=plan.job.step_limit,
                 inject=faults,
                 seed=plan.job.seed,
                 pins=[Pin.LEFTOVER] if runner.has_launched else [],
@@ -72,24 +76,44 @@ class Script:
         self._outcome = outcome = finish(self._child, self._options)
         if outcome.failure:
             return exit_of(outcome)
-        if self._role is Role.SUSPECT and outcome.streams:
-            self._send(announce(coverage(outcome.streams, _PROBES_FOR_COVERAGE)))
-        warnings = replica_warnings(outcome.streams, _PROBES_FOR_COVERAGE) if self._role is Role.REFERENCE else ()
-        for event in (*backward_passes(self._role, outcome.streams), *warnings):
-            self._send(announce(event))
+        for event in chain(backward_passes(self._role, outcome.streams), self._findings(outcome)):
+            self._link.send(announce(event))
+        for saved in _saves_of(outcome):
+            self._link.send(pb.Message(saved=saved.model_dump_json()))
         return pb.Exit()
 
-    def rerun(self, order: pb.Decision, show_progress: Callable[[int], None]) -> pb.Replayed:
-        def launch(options: AttachOptions) -> Outcome:
-            options = self._runner.prepare(options)
-            return finish(self._start(options), options, tick=lambda: show_progress(bytes_written(options)))
+    def rerun(self, order: pb.Decision) -> pb.Replayed:
+        return rerun(self._outcome, self._options, order, self._role, self._launch)
 
-        return rerun(self._outcome, self._options, order, self._role, launch)
+    def _findings(self, outcome: Outcome) -> Iterator[Record]:
+        """A flaw of the script is looked for on the healthy node alone."""
+        if self._role is Role.SUSPECT:
+            yield from [coverage(outcome.streams, _MOST_PROBES_READ)] if outcome.streams else ()
+            return
+        yield from lack_of_training(outcome)
+        yield from unequal_parameters(outcome, _MOST_PROBES_READ)
+        can_rerun_alone = self._plan.rendezvous.nnodes == 1 and not outcome.leftovers
+        yield from unequal_buffers(outcome, self._launch if can_rerun_alone else None)
+
+    def _launch(self, options: AttachOptions) -> Outcome:
+        options = self._runner.prepare(options)
+        return finish(
+            self._start(options), options, tick=lambda: setattr(self._link, "progress", bytes_written(options))
+        )
 
     def _start(self, options: AttachOptions) -> Child:
         if options.connects:
             Path(options.folder, PLAN_FILE).write_text(self._plan.model_dump_json())
         return self._running.enter_context(self._runner.start(options, self._variables, sys.stderr.buffer))
+
+
+def _saves_of(outcome: Outcome) -> Iterator[Saved]:
+    """A file outside `{run_dir}` may be the very one that the other side is writing, so its bytes tell nothing."""
+    for rank, stream in outcome.by_rank().items():
+        yield from (Saved.of(rank, save) for save in stream.saves())
+    for name, file in outcome.array_files().items():
+        if name.startswith("{run_dir}"):
+            yield Saved.of(0, Save(name, file.source, None, {f"the array of {Path(name).name}": int(file.digest, 16)}))
 
 
 def exit_of(outcome: Outcome) -> pb.Exit:
@@ -108,9 +132,7 @@ def rerun(
 
     Attribution takes two more launches. One finds the block, and the other keeps its inputs and stays to be asked.
     """
-    # What the first launch wrote is hidden, so that a script that resumes starts where it did then.
-    unpaired = replace(options, paired=False, stop_after=order.step, pins=[Pin.LEFTOVER])
-    attempts, failures = count(1), []
+    unpaired, attempts, failures = as_rerun(options, order.step), count(1), []
 
     def launch_again() -> Attempt | None:
         again = launch(replace(unpaired, attempt=next(attempts)))
@@ -123,6 +145,7 @@ def rerun(
     if order.action == order.ATTRIBUTE:
         targets = [[0, rank, order.step, ordinal] for rank, ordinal in ordinals_on(role, order).items()]
         logged = replace(unpaired, trace_to=targets, attempt=order.times, compiled=Compiled.EAGER_FROM_OUTSIDE)
+        logged = replace(logged, reruns_a_pair=False)
         found = launch(logged)  # It is killed once it has come to the probe.
         if found.failure and not any(target_file(found.folder, rank).exists() for _, rank, *_ in targets):
             return pb.Replayed(failure=found.detail)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pairing.config.job import DEFAULT_STEPS, ROUND_TYPES, Job
-from pairing.config.preflight import check_script_options
+from pairing.config.preflight import check_built_in_options, check_script_options
 from pairing.config.presets import for_script, sized
 from pairing.config.rounds import round_at
 from pairing.hardware.inventory import Capacity
@@ -22,8 +22,10 @@ def job_for(asked: Job, workload: Workload, capacity: Capacity) -> Job:
         job = for_script(asked)
         check_script_options(job.model_copy(update={"rounds": None}), paired=True)
         if job.duration:  # A command that never ends would have no round to vote on. A trace has its own length.
-            return job if "steps" in asked.model_fields_set else job.model_copy(update={"steps": DEFAULT_STEPS})
+            has_limit = {"steps", "max_steps"} & asked.model_fields_set
+            return job if has_limit else job.model_copy(update={"max_steps": DEFAULT_STEPS})
         return job.model_copy(update={"rounds": job.rounds or 1})
+    check_built_in_options(asked, is_sweep=True)
     defaults = _FILLS_THE_GPUS if capacity.gpus and asked.device != "cpu" else {}
     changes = {name: value for name, value in defaults.items() if name not in asked.model_fields_set}
     return sized(asked.model_copy(update=changes | {"round_type": asked.round_type or ROUND_TYPES}), [capacity])

@@ -14,17 +14,18 @@ from pairing.config.job import Job
 from pairing.config.network import ServerOptions
 from pairing.config.options import parse_duration
 from pairing.coordinator.router import Connection, PeerId, Refusal, Router
-from pairing.coordinator.runs import TICK_SECONDS, Check, PairedRun, Stops, last_message
+from pairing.coordinator.runs import TICK_SECONDS, Check, PairedRun, Stops, end_of
 from pairing.coordinator.supervisor import capacity_in
 from pairing.errors import Failure, UsageError
 from pairing.fleet.sweep.jobs import job_for, job_of_pairing, rounds_to_pair, with_faults_of
 from pairing.fleet.sweep.nodes import NodeRouter, NodeWatchdog
-from pairing.fleet.sweep.pairings import next_pairings, outcome_of
+from pairing.fleet.sweep.pairings import next_pairings
 from pairing.fleet.sweep.traces import node_to_save, ranks_in, save_trace
 from pairing.fleet.sweep.voting import Vote
 from pairing.probe.keys import Role, Workload
 from pairing.protocol import pairing_pb2 as pb
 from pairing.report.liveness import Liveness
+from pairing.report.pairings import outcome_of, unwritable_pairing
 from pairing.report.result import result_json
 from pairing.store import events
 from pairing.store.folder import Journal, RunFolder
@@ -127,6 +128,7 @@ class SweepRun:
             job=with_faults_of(job, node).model_dump_json(),
             timeout_seconds=parse_duration(self._options.timeout),
             reconnect_seconds=parse_duration(self._options.reconnect),
+            command_label=self._router.command_label(hello),
         )
         return connection.post(pb.Message(assignment=assignment))
 
@@ -218,7 +220,12 @@ class SweepRun:
         pairing, workload = self._sweep.pairings[-1], suspect.ranks[0].workload
         job = job_of_pairing(self._jobs[suspect], pairing, workload)
         started = events.Started(job=job, command_line=self._state.started.command_line)
-        journal = Journal(RunFolder.create(self._journal.folder.path / pairing.folder), started, result_json)
+        try:
+            journal = Journal(RunFolder.create(self._journal.folder.path / pairing.folder), started, result_json)
+        except UsageError as error:
+            log.warning("cannot pair", suspect=suspect.title, why=str(error))
+            self._record([unwritable_pairing(pairing, str(error).rpartition(": ")[2])])
+            return
         self._pairs[number] = PairedRun(journal, self._options)
         log.info("pairing", suspect=suspect.title, reference=reference.title, out=str(journal.folder.path))
         for role, node in pairing.nodes.items():
@@ -233,14 +240,14 @@ class SweepRun:
         try:
             await self._pairs[pairing.number].supervise(signals, [lost_node])
             await self._pairs[pairing.number].shut_down(restart=False)
-            self._record([outcome_of(pairing, journal)])
+            self._record([outcome_of(pairing, journal.state, journal.folder)])
         finally:
             del self._pairs[pairing.number]
 
     def _tell(self, node: Node, judgement: Judgement) -> None:
         if node not in self._told:
             self._told.add(node)
-            self._post(node, last_message(self._state, node.title, judgement, is_about_it=True))
+            self._post(node, pb.Message(end=end_of(self._state, node.title, judgement, is_about_it=True)))
 
     def _post(self, node: Node, message: pb.Message) -> None:
         if connection := self._router.connection_of(node):

@@ -38,11 +38,15 @@ def save_trace(path: Path, job: Job, node: Node, majorities: Sequence[int]) -> N
             stream = StreamWriter(Path(streams), joined.rank, joined.model_dump(mode="json"))
             stream.end_step(StepEnd(0, complete=True))
             stream.close(Ending())
-        write_trace(path, Manifest(job=job, num_streams=len(node.ranks), rounds=digests), Path(streams))
+        write_trace(path, Manifest(job=job, rounds=digests), Path(streams))
 
 
 def ranks_in(trace: Trace) -> tuple[Joined, ...]:
-    return tuple(joined_events(Role.SUSPECT, trace.streams))
+    """A command's label means nothing outside its own run."""
+    return tuple(
+        each.model_copy(update={"environment": {k: v for k, v in each.environment.items() if k != "command"}})
+        for each in joined_events(Role.SUSPECT, trace.streams)
+    )
 
 
 def job_against(trace: Trace, asked: Job, has_command: bool) -> Job:
