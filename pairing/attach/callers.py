@@ -23,6 +23,7 @@ def line_of(frame: FrameType) -> str:
 
 def text_of(line: str) -> str:
     file, _, number = line.rpartition(":")
+    linecache.checkcache(file := os.path.abspath(file))
     return linecache.getline(file, int(number))
 
 

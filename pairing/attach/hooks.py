@@ -138,7 +138,11 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
             source.names.note_parent(module, name, child)
 
     def note_scale(source: Source, scaler: GradScaler) -> None:
-        source.steps.scale = scaler._scale
+        source.steps.scale = scaler._scale if scaler.is_enabled() else None
+
+    def note_scale_update(source: Source, scaler: GradScaler) -> None:
+        if scaler.is_enabled():
+            source.steps.note_scale_update()
 
     def after(owner: type, name: str, note: Callable[[Source, Any], object]) -> Any:
         @functools.wraps(method := getattr(owner, name))
@@ -161,7 +165,7 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
             after(nn.Module, "__setstate__", note_copy),
             after(Optimizer, "__init__", lambda source, optimizer: source.steps.note_optimizer(optimizer)),
             after(GradScaler, "scale", note_scale),
-            after(GradScaler, "update", lambda source, _: source.steps.note_scale_update()),
+            after(GradScaler, "update", note_scale_update),
             register_optimizer_step_pre_hook(before_step),
             register_optimizer_step_post_hook(after_step),
             register_module_module_registration_hook(note_parent),

@@ -64,10 +64,10 @@ def worker(
     # Any error in these should come now, not from the link's thread.
     security.token()
     security.pem_files()
+    if not (name := host or host_name()).isprintable() or len(name) > _LONGEST_HOST:
+        raise UsageError(f"--host {name[:80]!a}: give at most {_LONGEST_HOST} characters, and no control character")
     if host:
         os.environ[HOST_VARIABLE] = host
-    if not (name := host_name()).isprintable() or len(name) > _LONGEST_HOST:
-        raise UsageError(f"--host {name[:80]!a}: give at most {_LONGEST_HOST} characters, and no control character")
     if not role and rendezvous.nnodes > 1:
         raise UsageError("--nnodes is for a side of a pair, and needs --role; in a sweep each host is a node")
     if command:

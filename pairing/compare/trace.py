@@ -93,13 +93,14 @@ def is_unfinished(path: Path) -> bool:
             return file.read(len(_START_OF_UNFINISHED)) == _START_OF_UNFINISHED
 
 
-def keep_finished_steps(path: Path) -> None:
-    """Packs an unfinished trace, or removes it if no step finished."""
+def keep_finished_steps(path: Path) -> int:
+    """Packs an unfinished trace, or removes it if no step finished. Gives their number."""
     with _refusing_damage(path), _finished_part(path) as (manifest, streams):
         if manifest.job.max_steps:
             write_trace(path, manifest, streams)
         else:
             path.unlink()
+        return manifest.job.max_steps or 0
 
 
 def open_trace(path: Path, *, of_a_sweep: bool = False) -> Trace:

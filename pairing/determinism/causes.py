@@ -44,3 +44,9 @@ def cause(kind: str, confirmed: bool, evidence: str = "") -> Cause:
 def observed(kind: str, detail: str, fix: str) -> Cause:
     """A difference in state that both runs recorded, and that fed the tensor."""
     return Cause(kind=kind, detail=detail, confirmed=True, fix=fix)
+
+
+def varying(operator: str | None) -> Cause:
+    """One machine cannot tell a library's doing from a defect's."""
+    fix = "use another algorithm for that call; if it repeats on another machine, pair this one with that one"
+    return Cause(kind=UNKNOWN, detail=f"{operator} gave another result for equal inputs", confirmed=False, fix=fix)

@@ -47,15 +47,16 @@ class Trials:
     _num_tried: int = 0
     _agreements: dict[tuple[str, str], bool] = field(default_factory=dict)
 
-    def has_differed(self, attach: AttachOptions) -> bool:
-        first, *others = self.reruns.so_far(attach) or [self.runs.first]
-        return not all(self._agree(first, each) for each in others)
+    def has_come_back(self, pinned: AttachOptions) -> bool:
+        return not all(map(self._all_agree, self.reruns.with_at_least(pinned)))
 
     def agree_so_far(self, attach: AttachOptions, doing: str, times: int = 2) -> bool:
         """Launches it until that many have agreed, or two have not."""
-        while (count := len(self.reruns.so_far(attach))) < times and not self.has_differed(attach):
-            self.reruns.launch(attach, doing, as_first=count % 2 == 0)
-        return not self.has_differed(attach)
+        while self._all_agree(launches := self.reruns.so_far(attach)):
+            if len(launches) >= times:
+                return True
+            self.reruns.launch(attach, doing, as_first=len(launches) % 2 == 0)
+        return False
 
     def confirm(self, pinned: AttachOptions, doing: str) -> bool:
         """Each pin that is tried is one more chance to be lucky, so the later ones need more."""
@@ -88,6 +89,9 @@ class Trials:
         if any(self._agree(pinned, each) for each in seen):
             return pinned
         return max(seen, key=lambda one: sum(self._agree(one, other) for other in seen))
+
+    def _all_agree(self, launches: list[Outcome]) -> bool:
+        return all(self._agree(launches[0], each) for each in launches[1:])
 
     def _agree(self, one: Outcome, other: Outcome) -> bool:
         if (key := (one.options.folder, other.options.folder)) not in self._agreements:

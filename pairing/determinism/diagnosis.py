@@ -98,7 +98,7 @@ class _Search:
         return _pinned(attach, self.pins, self._runs.first)
 
     def has_come_back(self) -> bool:
-        return bool(self.pins) and self._trials.has_differed(self.with_its_pins(self._attach))
+        return bool(self.pins) and self._trials.has_come_back(self.with_its_pins(self._attach))
 
     def findings(self, if_cut_short: str) -> Iterator[Diagnosed]:
         found, remarks, score = [self._found.cause], list(self._remarks), self._trials.score
@@ -216,8 +216,7 @@ class _Search:
             self._remarks.append(f"it did not recur in {_PLAIN_TRIES} reruns")
             return
         if logged.place and logged.place.is_arithmetic:  # Whatever else differs has not fed it.
-            self._learn(cause=cause(causes.UNKNOWN, False))
-            self._remarks.append(f"{self._found.op} gave another result for equal inputs")
+            self._learn(cause=causes.varying(self._found.op))
         is_seen_in_state = self._found.cause.kind in _SEEN_IN_STATE
         first = [Pin.ENVIRONMENT] if is_seen_in_state else []
         candidates = logged.candidates(self._untried_pins(), self._generators_that_differ(), first)
@@ -225,11 +224,12 @@ class _Search:
         def suffice(pins: list[Pin]) -> bool:
             return self._trials.agree_so_far(self._with(pins), f"pinning {', '.join(pins)}")
 
-        tried: list[list[Pin]] = []
-        while not (self.pins or self._trials.score) and (pins := fewest_that_suffice(candidates, suffice)) not in (
-            [],
-            *tried,
-        ):
+        tried: list[list[Pin]] = [[]]
+        while not (
+            self.pins or self._trials.score
+        ):  # A pin that agreed by luck fails its trial, and the search goes on.
+            if (pins := fewest_that_suffice(candidates, suffice)) in tried:
+                break
             tried.append(pins)
             if suffice(pins) and (all(map(logged.shows, pins)) or pins == first or self._confirm(pins)):
                 self.pins = pins

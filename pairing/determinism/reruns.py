@@ -1,7 +1,7 @@
 """The launches that follow a divergence, within their budget."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from pairing.attach.launcher import Outcome
@@ -50,6 +50,13 @@ class Reruns:
             if conditions(each.options) == conditions(attach)
             and (each.options.stop_after is None or each.options.stop_after >= (attach.stop_after or 0))
         ]
+
+    def with_at_least(self, attach: AttachOptions) -> Iterator[list[Outcome]]:
+        """Those with these pins and perhaps more that did not fail, in groups that had the same ones."""
+        tried = (each.options for each in self._plain if set(attach.pins) <= set(each.options.pins))
+        for options in {repr((sorted(each.pins), each.starts_as)): each for each in tried}.values():
+            group = self.so_far(replace(attach, pins=options.pins, starts_as=options.starts_as))
+            yield [each for each in group if not each.failure]
 
     def both(self, attach: AttachOptions, doing: str) -> Runs:
         return Runs(self.launch(attach, doing, as_first=True), self.launch(attach, doing), self.number)

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import structlog
+
 from pairing.attach.findings import lack_of_training, unequal_parameters
 from pairing.attach.launcher import Outcome
 from pairing.attach.options import AttachOptions, Pin
@@ -30,8 +32,11 @@ from pairing.probe.keys import Role
 from pairing.store.events import Cause, Diagnosed, Ended, Event, Flawed, Replayed, RunKind, Started
 from pairing.store.folder import Journal
 from pairing.store.from_streams import StreamMismatch, StreamPair, last_finished_step, num_passes, recorded_events
+from pairing.verdict.explanation import count
 from pairing.verdict.judgement import Verdict
 from pairing.verdict.rules import judge
+
+log = structlog.get_logger()
 
 
 def _attach_options(manifest: Manifest, steps: int | None) -> AttachOptions:
@@ -68,7 +73,12 @@ def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ..
             return journal
     finally:
         if is_unfinished(path):
-            keep_finished_steps(path)
+            kept = keep_finished_steps(path)
+            log.warning(
+                f"the trace has the {count(kept, 'step')} that finished"
+                if kept
+                else "no step finished, so there is no trace"
+            )
 
 
 def _record_command(path: Path, manifest: Manifest, started: Started, out: Path | None) -> Journal:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 
-from pairing.attach.findings import as_rerun, lack_of_training, unequal_buffers, unequal_parameters
+from pairing.attach.findings import Launch, as_rerun, lack_of_training, unequal_buffers, unequal_parameters
 from pairing.attach.launcher import CommandRunner, Outcome, finish
 from pairing.attach.options import AttachOptions, Compiled, Pin
 from pairing.attribution.replay import Attempt, Replay
@@ -76,24 +76,13 @@ class Script:
         self._outcome = outcome = finish(self._child, self._options)
         if outcome.failure:
             return exit_of(outcome)
-        for event in chain(backward_passes(self._role, outcome.streams), self._findings(outcome)):
-            self._link.send(announce(event))
-        for saved in _saves_of(outcome):
-            self._link.send(pb.Message(saved=saved.model_dump_json()))
+        can_rerun_alone = self._plan.rendezvous.nnodes == 1 and not outcome.leftovers
+        for message in report_on(outcome, self._role, self._launch if can_rerun_alone else None):
+            self._link.send(message)
         return pb.Exit()
 
     def rerun(self, order: pb.Decision) -> pb.Replayed:
         return rerun(self._outcome, self._options, order, self._role, self._launch)
-
-    def _findings(self, outcome: Outcome) -> Iterator[Record]:
-        """A flaw of the script is looked for on the healthy node alone."""
-        if self._role is Role.SUSPECT:
-            yield from [coverage(outcome.streams, _MOST_PROBES_READ)] if outcome.streams else ()
-            return
-        yield from lack_of_training(outcome)
-        yield from unequal_parameters(outcome, _MOST_PROBES_READ)
-        can_rerun_alone = self._plan.rendezvous.nnodes == 1 and not outcome.leftovers
-        yield from unequal_buffers(outcome, self._launch if can_rerun_alone else None)
 
     def _launch(self, options: AttachOptions) -> Outcome:
         options = self._runner.prepare(options)
@@ -105,6 +94,19 @@ class Script:
         if options.connects:
             Path(options.folder, PLAN_FILE).write_text(self._plan.model_dump_json())
         return self._running.enter_context(self._runner.start(options, self._variables, sys.stderr.buffer))
+
+
+def report_on(outcome: Outcome, role: Role, launch: Launch | None) -> Iterator[pb.Message]:
+    """What a script's streams say once it has ended. Its flaws are looked for on the healthy node alone."""
+    events: list[Record] = [*backward_passes(role, outcome.streams)]
+    if role is Role.REFERENCE:
+        events += lack_of_training(outcome)
+        events += unequal_parameters(outcome, _MOST_PROBES_READ)
+        events += unequal_buffers(outcome, launch)
+    elif outcome.streams:
+        events.append(coverage(outcome.streams, _MOST_PROBES_READ))
+    yield from map(announce, events)
+    yield from (pb.Message(saved=saved.model_dump_json()) for saved in _saves_of(outcome))
 
 
 def _saves_of(outcome: Outcome) -> Iterator[Saved]:

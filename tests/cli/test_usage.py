@@ -1,3 +1,4 @@
+import os
 import socket
 import subprocess
 import sys
@@ -6,7 +7,8 @@ import pytest
 
 from pairing.cli.main import dispatch
 from pairing.errors import UsageError
-from tests.support.commands import QUICK, pairing
+from tests.support.commands import PAIRING, QUICK, pairing
+from tests.support.events import handshake, mismatch, replay, step, store
 from tests.support.programs import ROOT, program
 
 
@@ -52,6 +54,12 @@ from tests.support.programs import ROOT, program
         ("run --rounds 2 --checkpoint-every 1", "many short ones"),
         ("run --rounds 2 -- python", "--rounds is for the built-in job"),
         ("history empty.txt", "not a folder"),
+        ("record --trace t --deterministic", "is for a command"),
+        ("verify --trace empty.txt --preset soak", "--preset"),
+        ("check --steps 5 --max-steps 3 -- python", "cannot be reached"),
+        ("check --allow everything -- python", "replicas-differ"),
+        ("run --allow files-differ", "the built-in job has none"),
+        ("worker --role suspect --host a\x1b[2Jb", "no control character"),
     ],
 )
 def test_a_usage_error_comes_before_anything_is_started_or_written(tmp_path, monkeypatch, line, said):
@@ -74,6 +82,23 @@ def test_what_only_a_worker_can_know_is_a_usage_error_too(tmp_path):
     (tmp_path / "short.txt").write_text("too short")
     run = pairing("run", *QUICK, "--data", tmp_path / "short.txt", out=tmp_path / "run")
     assert run.code == 2 and "only 9 tokens" in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("command", "code"), [("status", 11), ("history", 0)])
+def test_a_reader_that_has_had_enough_changes_no_exit_code(command, code):
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = [*PAIRING, command, ROOT / "tests/stored/format-1/run"]
+    done = subprocess.run(line, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (code, "")
+
+
+def test_a_stored_name_cannot_act_on_the_terminal(tmp_path, capsys):
+    store(tmp_path, [*handshake(host="a\x1b[2J\rb"), mismatch(1), *replay(1, suspect=[1]), step(1)])
+    for command in ("status", "history"):
+        dispatch([command, str(tmp_path)])
+        assert r"a\x1b[2J\rb" in (said := capsys.readouterr().out) and not {"\x1b", "\r"} & set(said)
 
 
 def test_help_answers_without_torch():

@@ -88,12 +88,10 @@ def test_a_cause_is_confirmed_with_its_line(command_here, habit, options, kind, 
         ("log", None, None),
     ],
 )
-def test_runs_that_agree_may_still_be_warned_of_and_strict_makes_that_a_failure(
-    command_here, tmp_path, habit, kind, line
-):
+def test_what_is_allowed_is_still_warned_of_and_strict_makes_that_a_failure(command_here, tmp_path, habit, kind, line):
     for name in "0123":
         (tmp_path / "shards" / name).mkdir(parents=True)
-    run = command_here("check", "--strict", *TRAINER, habit)
+    run = command_here("check", "--strict", *(("--allow", kind) if kind else ()), *TRAINER, habit)
     assert (run.code, [each["kind"] for each in run.result["warnings"]]) == ((10, [kind]) if kind else (0, [])), (
         run.stdout
     )

@@ -15,15 +15,13 @@ REPEATABLE = "site=layers.2.mlp,step=2,rank=1,persistent=true"
 
 @pytest.fixture
 def trace(command_here, tmp_path):
-    run = command_here("record", "--trace", "good.trace", *JOB, "--deterministic", out="recorded")
+    run = command_here("record", "--trace", "good.trace", *JOB, out="recorded")
     assert (run.code, run.result["verdict"]) == (0, None) and "recorded a trace" in run.stdout.splitlines()[0]
-    assert "--deterministic has no effect" in run.stderr
     return tmp_path / "good.trace"
 
 
 def test_the_built_in_job_is_verified_with_no_spare_node(trace, command_here):
-    good = command_here("verify", "--trace", trace, "--preset", "soak", out="good")
-    assert "--preset has no effect" in good.stderr
+    good = command_here("verify", "--trace", trace, out="good")
     assert good.code == 0 and good.result["compared"]["tensors"] == 2 * (39 + 3 * 225)
     assert trace.stat().st_size < 25 * good.result["compared"]["tensors"]
     bad = command_here("verify", "--trace", trace, *inject(REPEATABLE), out="bad")

@@ -7,8 +7,9 @@ import pytest
 
 from pairing.protocol import pairing_pb2 as pb
 from pairing.protocol.wire import PROTOCOL
-from tests.support.commands import QUICK, free_address, pairing, steps_stored
+from tests.support.commands import QUICK, free_address, pairing, steps_stored, wait_until
 from tests.support.programs import program
+from tests.support.scripts import written_script
 
 TOKEN = "correct horse battery"
 
@@ -64,3 +65,28 @@ def test_each_bad_caller_is_refused_by_name_and_the_job_goes_on(cluster, tmp_pat
     assert [path.name for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()] == [
         "token"
     ]
+
+
+def fetch(address, route, token=None):
+    request = urllib.request.Request(
+        f"http://{address}{route}", headers={"Authorization": f"Bearer {token}"} if token else {}
+    )
+    try:
+        with urllib.request.urlopen(request) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        return error.code, ""
+
+
+@pytest.mark.parametrize(("host", "without_token"), [("0.0.0.0", 401), ("127.0.0.1", 200)])
+def test_a_failed_scripts_output_is_served_only_with_the_token(cluster, tmp_path, host, without_token):
+    port, token = free_address(host).rpartition(":")[2], {"PAIRING_TOKEN": TOKEN}
+    command = (*written_script(tmp_path, "print('PRIVATE'); raise KeyError('PRIVATE')"), "--key", "ARGUED")
+    cluster.start("run", "run", "--out", cluster.out, "--http", f"{host}:{port}", "--linger", "5m", *command, env=token)
+    wait_until((cluster.out / "result.json").exists)
+    address = f"127.0.0.1:{port}"
+    assert [fetch(address, route)[0] for route in ("/metrics", "/healthz")] == [200, 200]
+    for route in ("/", "/view", "/status"):
+        (status, public), (_, private) = fetch(address, route), fetch(address, route, TOKEN)
+        assert status == without_token and "PRIVATE" not in public and "ARGUED" not in public + private
+        assert route == "/" or "PRIVATE" in private

@@ -8,6 +8,7 @@ import pytest
 from tests.support.commands import AMPLE, QUICK, pairing, wait_until
 from tests.support.defective_pairs import MM, SILU, SMALL_JOB, script
 from tests.support.kernels import Defect
+from tests.support.scripts import written_script
 
 JOB = (*SMALL_JOB, "--attribution-budget", AMPLE)
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot vote")
@@ -150,3 +151,17 @@ def test_a_killed_coordinator_leaves_a_readable_folder_and_its_workers_end(clust
 def test_nodes_that_agree_on_nans_do_not_pass(tmp_path):
     run = pairing("sweep", *JOB, "--rounds", "1", "--steps", "3", "--lr", "1e30", out=tmp_path)
     assert run.code == 14 and "not finite in round 1" in run.stdout
+
+
+def test_a_pairing_that_cannot_write_its_folder_says_so(cluster):
+    start(cluster, (*JOB, "--rounds", "1"), {"a": {}, "b": Defect(SILU).environment()})
+    wait_until(lambda: stored(cluster))
+    (cluster.out / "pairings").touch()
+    run, _ = finish(cluster)
+    assert run.code == 10 and "cannot write to pairings/1" in run.stdout and "third node" not in run.stdout, run.stdout
+
+
+def test_nodes_whose_script_ends_early_do_not_pass(cluster, tmp_path):
+    start(cluster, ("--steps", "9"), {"a": {}, "b": {}}, written_script(tmp_path))
+    run, _ = finish(cluster)
+    assert run.code == 13 and "only 4 of the 9 steps" in run.stdout, run.stdout

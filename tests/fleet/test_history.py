@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 
 import pytest
@@ -7,8 +8,10 @@ import pytest
 from pairing.cli.main import dispatch
 from pairing.config.job import Job
 from pairing.probe.keys import Role
+from pairing.report.result import result_json
 from pairing.store.events import Device, Ended, Started
 from pairing.store.folder import RunFolder
+from pairing.store.state import RunState
 from tests.support.commands import pairing
 from tests.support.events import attempts, changed, handshake, mismatch, step
 from tests.support.programs import ROOT
@@ -106,6 +109,53 @@ def test_a_damaged_folder_is_named_and_the_rest_is_read(tmp_path, history, conte
     assert len(found["devices"]) == 4 and [str(broken.parent) in each for each in found["damaged"]] == [True]
 
 
+def without_lines(unwanted):
+    def damage(file):
+        file.write_text("".join(line for line in file.read_text().splitlines(True) if unwanted not in line))
+
+    return damage
+
+
+def cut_before_its_fault(file):
+    file.with_name("result.json").write_text(result_json(RunState.of(RunFolder(file.parent).events())))
+    file.write_text(file.read_text().partition('{"event":"mismatch"')[0])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: os.truncate(file, 1 << 30),
+        lambda file: (file.unlink(), os.mkfifo(file)),
+        lambda file: (file.unlink(), file.symlink_to("/dev/zero")),
+        lambda file: file.write_text(file.read_text().replace('"time":86400.0', '"time":1e300')),
+        lambda file: file.write_text(file.read_text() + "[" * 100_000 + "\n"),
+        without_lines('"joined"'),
+        cut_before_its_fault,
+    ],
+    ids=["an endless line", "a FIFO", "a device", "an absurd time", "deep nesting", "no handshake", "no end"],
+)
+def test_a_folder_that_cannot_be_read_whole_is_named_and_left_out(tmp_path, history, damage):
+    store(tmp_path / "whole", 2, [*on("n1"), step(1), Ended()])
+    store(tmp_path / "broken", 1, [*on("n1"), *FAULT, Ended()])
+    damage(tmp_path / "broken/events.jsonl")
+    found = json.loads(history("--json"))
+    assert [str(tmp_path / "broken") in each for each in found["damaged"]] == [True]
+    assert {len(each["runs"]) for each in found["devices"]} == {1} and history()
+
+
+def test_a_linked_folder_is_followed_once_and_a_dead_link_or_too_deep_a_folder_is_named(tmp_path, history):
+    store(tmp_path / "elsewhere/run", 1, [*on("n1"), *FAULT, Ended()])
+    (root := tmp_path / "root").joinpath(*"d" * 120).mkdir(parents=True)
+    for name, target in {"link": "../elsewhere", "again": "../elsewhere/run", "loop": ".", "dead": "../gone"}.items():
+        (root / name).symlink_to(target)
+    found = json.loads(history("--json", path=root))
+    assert [each["verdict"] for each in found["devices"][0]["runs"]] == ["faulty"]
+    assert [each.rpartition(": ")[2] for each in found["damaged"]] == [
+        "it is over 100 folders deep",
+        "No such file or directory",
+    ]
+
+
 def test_folders_that_several_processes_read_give_the_same_history(tmp_path):
     for day in range(250):
         store(tmp_path / str(day), day, [*on("n1"), *(FAULT if day == 200 else [step(1)]), Ended()], Job(steps=1))
@@ -120,3 +170,8 @@ def test_released_folders_are_read_and_a_cpu_goes_by_its_host(history):
     found = json.loads(history("--json", path=ROOT / "tests/stored/format-1"))
     assert found["devices"] and not found["damaged"] and found["drills"]
     assert all(each["kind"] == "cpu" and each["hosts"] == [each["device"]] for each in found["devices"])
+
+
+def test_a_released_conviction_stands(history):
+    (device,) = by_name(history, path=ROOT / "tests/stored/release-484982f/runs/script-cold").values()
+    assert device["verdict"] == "faulty"

@@ -1,5 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 
+from pairing.cli.main import dispatch
 from pairing.fleet.slurm import accelerators_in
 
 
@@ -16,3 +20,13 @@ from pairing.fleet.slurm import accelerators_in
 )
 def test_a_nodes_accelerators_are_read_from_its_gres(gres, accelerators):
     assert accelerators_in(gres) == accelerators
+
+
+def test_no_argument_ends_the_here_document_of_a_dry_run(tmp_path, capsys, monkeypatch):
+    argument = "x\nSCRIPT\ntouch escaped\nSCRIPT_\ntouch escaped\n"
+    with monkeypatch.context() as without_slurm:
+        without_slurm.setenv("PATH", "")
+        dispatch(["launch", "slurm", "--suspect", "a", "--reference", "b", "--dry-run", "--", sys.executable, argument])
+    shell = ["bash", "-c", f"sbatch() {{ cat; }}; {capsys.readouterr().out}"]
+    submitted = subprocess.run(shell, capture_output=True, text=True, cwd=tmp_path).stdout
+    assert submitted.count(argument) == 2 and not (tmp_path / "escaped").exists()

@@ -24,10 +24,9 @@ from pairing.report.schema import Result
 from pairing.report.summary import as_table
 from pairing.report.view import view_of
 from pairing.store.attribution import Attribution, IsolatedOperator, Reproducer, Tries
-from pairing.store.events import Ended, Failed, Health, Started, Voted, parse_event
-from pairing.store.folder import RunFolder
+from pairing.store.events import Ended, Failed, Health, Voted
 from pairing.store.state import RunState
-from tests.support.events import SUSPECT, handshake, mismatch, replay, step
+from tests.support.events import SUSPECT, handshake, mismatch, replay, step, store
 from tests.support.programs import ROOT, program
 
 EVERYWHERE = tuple(Tally(rank, Phase.FORWARD, "mlp", layer, 1, 9, 0.1) for rank, layer in product(range(8), range(80)))
@@ -84,49 +83,22 @@ def test_the_alert_rules_pass_their_cases():
         assert subprocess.run([program("promtool"), *check], cwd=ROOT / "deploy/prometheus").returncode == 0
 
 
-def store(path, events):
-    folder = RunFolder.create(path)
-    for event in events:
-        folder.append(event)
-    return folder
-
-
 def test_the_bundle_and_the_csv_hold_the_evidence_and_nothing_private(tmp_path, capsys):
     failed = Failed(failure="workload", role=SUSPECT, detail="exited with status 1", output="PRIVATE TEXT")
     health = Health(role=SUSPECT, rank=1, counters={"ecc_corrected": 12})
     events = [*handshake(Job(tp=2, seed=7)), health, mismatch(1, site="=cmd()"), step(1, mismatched=EVERYWHERE), failed]
     folder = store(tmp_path, events)
     (folder.logs / "suspect.log").write_text("PRIVATE TEXT")
-    folder.write("samples/one.safetensors", b"sample")
     assert dispatch(["report", str(tmp_path), "--bundle", "--csv"]) == 0
 
     with zipfile.ZipFile(tmp_path / "bundle.zip") as bundle:
         files = {name: bundle.read(name).decode() for name in bundle.namelist()}
-    assert not any("PRIVATE TEXT" in text for text in files.values()) and files["samples/one.safetensors"] == "sample"
+    assert not any("PRIVATE TEXT" in text for text in files.values())
     assert "pairing run --tp 2 --seed 7" in files["reproduce.txt"] and "GPU-good-0" in files["environments.json"]
     assert json.loads(files["health.json"])[0]["counters"] == {"ecc_corrected": 12} and "=cmd()" in files["report.html"]
     tables = {path.stem: list(csv.DictReader(path.read_text().splitlines())) for path in (tmp_path / "csv").iterdir()}
     assert tables["mismatches"][0]["site"] == "'=cmd()" and len(tables["mismatch_totals"]) == 640
     assert (tables["steps"][0]["suspect_loss"], tables["steps"][0]["tensors_mismatched"]) == ("2.0", "640")
-
-
-def test_secrets_in_a_command_line_are_hidden(monkeypatch):
-    monkeypatch.setenv("PAIRING_TOKEN", "hunter2hunter2")
-    line = [
-        "x.py",
-        "--hf-token",
-        "abc",
-        "--api_key=def",
-        "--tokenizer",
-        "gpt2",
-        "url?t=hunter2hunter2",
-        "--max-tokens",
-        "9",
-    ]
-    stored = Started(job=Job(), command_line=line).model_dump_json()
-    assert " ".join(parse_event(stored).command_line) == (
-        "x.py --hf-token REDACTED --api_key=REDACTED --tokenizer gpt2 url?t=REDACTED --max-tokens 9"
-    )
 
 
 def test_status_gives_a_row_for_each_node_and_the_gravest_exit_code(tmp_path, capsys):

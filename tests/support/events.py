@@ -4,7 +4,8 @@ from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Tally
 from pairing.config.job import Job
 from pairing.probe.keys import Phase, Role
-from pairing.store.events import Device, Joined, Replayed, Started, Step
+from pairing.store.events import Device, Joined, Provenance, Replayed, Started, Step
+from pairing.store.folder import RunFolder
 
 REFERENCE, SUSPECT = Role
 COMPARED = (Tally(0, Phase.FORWARD, "mlp", None, 10, 1000),)
@@ -52,6 +53,11 @@ def attempts(number, reference, suspect, ranks=(1,)):
     ]
 
 
+def same_operators(*ranks):
+    """What a script's ranks report after a mismatch, if both sides computed it alike."""
+    return [Provenance(role=role, rank=rank, operators="same") for rank in ranks or (0, 1) for role in Role]
+
+
 def changed(events, role=None, rank=None, **fields):
     """A handshake with other fields: on both sides, on one, or on one rank."""
 
@@ -59,3 +65,10 @@ def changed(events, role=None, rank=None, **fields):
         return isinstance(event, Joined) and role in (None, event.role) and rank in (None, event.rank)
 
     return [event.model_copy(update=fields) if is_meant(event) else event for event in events]
+
+
+def store(path, events):
+    folder = RunFolder.create(path)
+    for event in events:
+        folder.append(event)
+    return folder

@@ -39,7 +39,7 @@ from pairing.verdict.rules import judge
 from pairing.worker.link import Endpoint, Plan, Timeouts
 from pairing.worker.rank import run_rank
 from pairing.worker.script_rank import join_the_pair
-from pairing.worker.work import rerun
+from pairing.worker.work import report_on, rerun
 from pairing.workload.devices import open_device
 from pairing.workload.inputs import load_inputs
 from pairing.workload.mesh import Group, Mesh
@@ -153,7 +153,7 @@ class Network:
         return thread
 
     def run(self, workload, work):
-        """`work(plan)` is a worker's whole life. It may yield messages, and is sent the answer to each."""
+        """`work(plan)` is a worker's whole life. It yields its last messages, and then the answer to each order."""
 
         def answer(tester, request, answer=OperatorTester.answer):
             this_rank.role = self.roles_of_testers.get(tester) or this_rank.role
@@ -203,7 +203,8 @@ class Network:
             link=partial(MemoryLink, self),
         )
         life = work(plan)
-        link.send(next(life))
+        for message in next(life):
+            link.send(message)
         while True:
             link.send(life.send(inbox.get().decision))
 
@@ -237,7 +238,7 @@ def _train(network, record=None):
 
         for thread in [network.spawn(rank, mesh) for mesh in thread_meshes(plan.job)]:
             thread.join()
-        yield pb.Message(exit=outcome)
+        yield [pb.Message(exit=outcome)]
 
     return network.run(Workload.BUILT_IN, work)
 
@@ -274,10 +275,10 @@ def run_script(folder, script, *faults, **options):
             return Outcome.of(options)
 
         options = AttachOptions(
-            paired=True, max_passes=plan.job.planned_steps, inject=plan.job.faults_for(plan.role, paired=True)
+            paired=True, max_passes=plan.job.step_limit, inject=plan.job.faults_for(plan.role, paired=True)
         )
         first = launch(options)
-        order = yield pb.Message(exit=pb.Exit())
+        order = yield [*report_on(first, plan.role, None), pb.Message(exit=pb.Exit())]
         while True:
             order = yield pb.Message(replayed=rerun(first, options, order, plan.role, launch))
 

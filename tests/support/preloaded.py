@@ -11,7 +11,10 @@ import runpy
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from pairing.attach.launcher import Outcome
 
@@ -31,7 +34,7 @@ class Preloaded:
             self._servers[key] = subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | variables, **pipes)
         server = self._servers[key]
         print(
-            json.dumps([runner.command[1:], late, os.getcwd(), os.path.abspath(log.name)]),
+            json.dumps([runner.command[1:], late, os.getcwd(), os.path.abspath(log.name), str(options.stop_file)]),
             file=server.stdin,
             flush=True,
         )
@@ -64,6 +67,13 @@ if __name__ == "__main__":
 
     gc.freeze()
     for line in iter(sys.stdin.readline, ""):
-        (process := multiprocessing.get_context("fork").Process(target=_launch, args=json.loads(line))).start()
+        *launch, stop_file = json.loads(line)
+        (process := multiprocessing.get_context("fork").Process(target=_launch, args=launch)).start()
+        while process.is_alive() and not os.path.exists(stop_file):
+            process.join(0.05)
+        if is_stopped := process.is_alive():
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
         process.join()
-        print(process.exitcode, flush=True)
+        print(0 if is_stopped else process.exitcode, flush=True)

@@ -1,6 +1,8 @@
-"""One small training script, with harmless changes to choose from. It draws no random number."""
+"""Small training scripts. `train_net` has harmless changes to choose from, and draws no random number."""
 
 import copy
+import sys
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -57,3 +59,22 @@ def train_net(*changes, steps=4, rows=1):
         optimizer.step()
     if "last evaluation" in changes:
         evaluate()
+
+
+def written_script(folder, before="", each_step="", after="", steps=4):
+    """The command of a script with these lines around its loop, and after the loss of each step."""
+    path = Path(folder, "train.py")
+    path.write_text(f"""import json, os, pickle, random, signal, sys, time
+from pathlib import Path
+import numpy, torch
+torch.manual_seed(0)
+model, scale = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()), 1.0
+optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu", enabled=False)
+{before}
+for step in range(1, {steps} + 1):
+    loss = model(torch.randn(2, 3) * scale).square().mean()
+    {each_step}
+    optimizer.zero_grad(), scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()
+{after}
+""")
+    return "--", sys.executable, path

@@ -13,7 +13,7 @@ from pairing.store.events import Ended, Voted
 from pairing.store.state import RunState
 from pairing.verdict.arbitration import ErrorRate, chance_of
 from pairing.verdict.rules import judge
-from tests.support.events import REFERENCE, SUSPECT, attempts, changed, handshake, mismatch, step
+from tests.support.events import REFERENCE, SUSPECT, attempts, changed, handshake, mismatch, same_operators, step
 
 RIGHT, WRONG = 1, 2
 
@@ -115,7 +115,7 @@ def test_sides_that_did_the_same_are_never_accused_and_swapping_them_swaps_the_v
 def test_a_scripts_first_launch_may_have_rounded_otherwise(elements, severity, convicts):
     difference = Difference(dtype="float32", size=1000, elements=elements, severity=severity)
     events = [*changed(handshake(), workload=Workload.SCRIPT), mismatch(1, difference=difference), step(1)]
-    judgement = judge(RunState.of([*events, *attempts(1, "aaa", "baa"), Ended()]))
+    judgement = judge(RunState.of([*events, *same_operators(), *attempts(1, "aaa", "baa"), Ended()]))
     assert bool(judgement.culprit) == convicts and ("rounding" in judgement.reason) != convicts
 
 

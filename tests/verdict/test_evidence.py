@@ -12,7 +12,17 @@ from pairing.report.summary import headline, summary
 from pairing.store.events import Corrupted, Ended, Failed, Provenance, Replayed, StateChecked, System, Voted
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
-from tests.support.events import COMPARED, REFERENCE, SUSPECT, attempts, changed, handshake, mismatch, step
+from tests.support.events import (
+    COMPARED,
+    REFERENCE,
+    SUSPECT,
+    attempts,
+    changed,
+    handshake,
+    mismatch,
+    same_operators,
+    step,
+)
 
 JOB, SCRIPT = handshake(), changed(handshake(Job(), num_ranks=2), workload=Workload.SCRIPT)
 ONE_WRONG = (COMPARED[0]._replace(tensors=1),)
@@ -20,12 +30,15 @@ WRONG_ONCE = attempts(2, "aa", "ba")
 
 
 def judged(start, *events, first=None):
-    return RunState.of([*start, step(1), first or mismatch(2), *events, step(2, mismatched=ONE_WRONG), Ended()])
+    first = [first or mismatch(2), *same_operators()]
+    return RunState.of([*start, step(1), *first, *events, step(2, mismatched=ONE_WRONG), Ended()])
 
 
 def provenance(reference=None, suspect=None, **both):
     sides = {REFERENCE: reference, SUSPECT: suspect}
-    return [Provenance(role=role, rank=1, **both | (fields or {})) for role, fields in sides.items()]
+    return [
+        Provenance(role=role, rank=1, **{"operators": "same"} | both | (fields or {})) for role, fields in sides.items()
+    ]
 
 
 def checks(reference=(), suspect=()):
@@ -82,6 +95,18 @@ def test_a_divergence_says_only_what_was_observed_and_names_both_hosts(events, s
 def test_unequal_causes_block_an_accusation_and_are_named(events, said):
     judgement = judge(judged(SCRIPT, *events, *WRONG_ONCE))
     assert (judgement.verdict, judgement.culprit) == ("diverged", None) and said in judgement.reason
+
+
+@pytest.mark.parametrize(
+    ("operators", "said"), [("other", "with other operators or arguments"), ("", "not known to have run the same")]
+)
+@pytest.mark.parametrize(("results", "side"), [(("aa", "ba"), "suspect, flagged"), (("ab", "bb"), "reference, good")])
+def test_a_replay_convicts_no_script_whose_operators_are_not_known_to_be_the_same(operators, said, results, side):
+    events = [*provenance(suspect={"operators": operators}), *attempts(2, *results)]
+    judgement = judge(judged(SCRIPT, *events))
+    assert (judgement.verdict, judgement.culprit) == ("diverged", None)
+    assert said in judgement.reason and f"the odd result was on the {side}" in judgement.reason
+    assert judge(judged(JOB, *events)).verdict == "faulty"
 
 
 def test_what_only_one_side_recorded_is_no_difference():
@@ -200,5 +225,6 @@ def test_another_ranks_software_blocks_an_accusation_where_a_collective_could_ca
     generators = [Provenance(role=role, rank=0, generators={"G": f"0:{role}"}) for role in Role]
     order = order_inspection(RunState.of([*SCRIPT, drew, mismatch(2)]), 2, differs=True)
     assert order.suspect == {0: 3, 1: 5}
-    state = judged(SCRIPT, drew, *generators, *([] if own is None else provenance(**own)), *WRONG_ONCE)
+    own = [] if own is None else provenance(**own)
+    state = RunState.of([*SCRIPT, drew, mismatch(2), *generators, *own, *WRONG_ONCE, Ended()])
     assert (state.findings.first.rank, judge(state).verdict) == (1, verdict)

@@ -59,12 +59,14 @@ def test_sides_that_share_hardware_pass_with_a_warning(both, suspect, is_warned,
         (Job(preset="soak", duration="1h"), "10.0 s (10 steps) of the 1h"),
         (Job(steps=10, duration="1h"), None),
         (Job(steps=5000, duration="10s"), None),
+        (Job(max_steps=5000), None),
+        (Job(max_steps=10, duration="1h"), None),
         (Job(), None),
     ],
 )
-def test_the_first_line_says_how_short_a_script_fell(job, said):
-    state = finished(changed(handshake(job), workload=Workload.SCRIPT))
-    assert judge(state).exit_code == 0 and (said in headline(state) if said else "but" not in headline(state))
+def test_a_script_that_ends_before_what_was_asked_for_does_not_pass(job, said):
+    judgement = judge(finished(changed(handshake(job), workload=Workload.SCRIPT)))
+    assert (judgement.exit_code, (said or "No fault seen") in judgement.reason) == (13 if said else 0, True)
 
 
 @pytest.mark.parametrize(("peer", "kinds"), [("passed", ["side-failed"]), (None, ["side-failed"]), ("failed", [])])

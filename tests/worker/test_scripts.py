@@ -126,3 +126,18 @@ def test_a_copy_that_one_side_alone_evaluates_is_only_a_warning(tmp_path, role):
 
     run = run_script(tmp_path, script)
     assert (run.code, warnings_of(run)) == (0, {"unmatched-probes"}), run.stdout
+
+
+@pytest.mark.parametrize(("limit", "code"), [("steps", 13), ("max_steps", 0)])
+def test_a_script_must_reach_its_steps_but_not_its_cap(tmp_path, limit, code):
+    assert run_script(tmp_path, lambda _: train_net(), **{limit: 9}).code == code
+
+
+@pytest.mark.parametrize(("allow", "code", "warnings"), [((), 10, set()), (("files-differ",), 0, {"files-differ"})])
+def test_what_the_sides_save_is_compared_and_accuses_nobody(tmp_path, allow, code, warnings):
+    def script(role):
+        train_net()
+        torch.save({"average": torch.tensor(len(role))}, tmp_path / f"{role}.pt")
+
+    run = run_script(tmp_path, script, allow=allow)
+    assert (run.code, run.result["culprit"], warnings_of(run)) == (code, None, warnings) and "average in" in run.stdout
