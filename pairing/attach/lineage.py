@@ -6,6 +6,7 @@ are digested as they are read. Few probes are ever asked about, so their lineage
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,12 +47,28 @@ class _Contents:
     """How each view was made. That stands for its shape, which a wrong value can change, as in routing a token."""
 
 
+@dataclass
+class _BlindOnError:
+    """A tensor of a kind that cannot be followed must not fail the user's script."""
+
+    go_blind: Callable[[], None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if is_caught := isinstance(error, Exception):
+            self.go_blind()
+        return is_caught
+
+
 class Lineage(OperatorMode):
     supports_higher_order_operators = True
 
     def __init__(self, digests: Digests) -> None:
         super().__init__()
         self._digests, self._step, self._is_blind = digests, 0, False
+        self._blind_on_error = _BlindOnError(self.go_blind)
         self._contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
         self._probes: dict[int, list[tuple[_Node | None, int]]] = defaultdict(list)
         """By step and ordinal, with how many collectives came before."""
@@ -98,22 +115,32 @@ class Lineage(OperatorMode):
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_blind or not isinstance(operator, torch._ops.OpOverload):
             return operator(*args, **kwargs)
-        with unobserved():
-            call = OperatorArguments(operator, args, kwargs)
-            self._is_blind = any(map(is_lazy, call.tensors)) or torch.utils.data.get_worker_info() is not None
-            before = [] if self._is_blind else list(map(self._known, call.tensors))
-            node = None if self._is_blind or operator.is_view else self._node_of(call, before)
-            were_private = [_is_private(call.tensors[index]) for index in call.writes if node]
+        after = None
+        with unobserved(), self._blind_on_error:
+            after = self._before(OperatorArguments(operator, args, kwargs), operator.is_view)
         result = operator(*args, **kwargs)
-        with unobserved():
-            outputs = [] if self._is_blind else call.results_in(result)
-            if any(map(is_lazy, outputs)):
+        if after:
+            with unobserved(), self._blind_on_error:
+                after(result)
+        return result
+
+    def _before(self, call: OperatorArguments, is_view: bool) -> Callable[[object], None] | None:
+        if any(map(is_lazy, call.tensors)) or torch.utils.data.get_worker_info() is not None:
+            self.go_blind()
+            return None
+        before = list(map(self._known, call.tensors))
+        node = None if is_view else self._node_of(call, before)
+        were_private = [_is_private(call.tensors[index]) for index in call.writes]
+
+        def after(result: object) -> None:
+            if any(map(is_lazy, outputs := call.results_in(result))):
                 self.go_blind()
             elif node:
                 self._note_outputs(call, node, outputs, were_private)
             if before and before[0] and not call.writes:
                 _note_views(call, before[0], outputs)
-        return result
+
+        return after
 
     def _node_of(self, call: OperatorArguments, before: list[_Contents | None]) -> _Node:
         inputs = [

@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class OperatorMode(TorchDispatchMode):
-    """Sees each operator that torch runs. That is slow, so a healthy run never uses one."""
+    """Sees each operator that torch runs. That is slow, so of healthy runs only a paired script uses one."""
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs or {})  # Only shapes are being worked out, as for a DTensor's sharding.
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor, say. It comes back here as operators on its local part.
         return self.run(func, args, kwargs or {})

@@ -54,9 +54,10 @@ class Started(Record):
     strict: bool = False
     """A warning about the script gives `diverged`."""
     may_end_early: bool = False
-    """A script that ends before its `--steps` or `--duration` can match,"""
+    """For older runs only, as are the next two: a script that ends before its `--steps` or `--duration` can match."""
     trusts_replay_alone: bool = False
-    """and a replay convicts a script's device whatever its operators were. Both hold for older runs only."""
+    """A replay convicts a script's device whatever its operators were."""
+    passes_unresolved_alarms: bool = False
     nodes: tuple[str, ...] | None = None
     """Of a sweep: the name of each, or nothing where any worker may take that place."""
     command_line: tuple[str, ...] = ()
@@ -74,7 +75,7 @@ class Started(Record):
         The oldest have the one kind `live` for a pair, a training run and a recording.
         """
         if info.mode == "json":
-            fields = {"may_end_early": True, "trusts_replay_alone": True} | fields
+            fields = dict.fromkeys(("may_end_early", "trusts_replay_alone", "passes_unresolved_alarms"), True) | fields
         if fields.get("kind", "live") != "live":
             return fields
         alone = RunKind.RECORD if "record" in fields.get("command_line", ())[:1] else RunKind.TRAIN

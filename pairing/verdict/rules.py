@@ -46,6 +46,7 @@ def judge(state: RunState) -> Judgement:
         or _another_environment(state)
         or _divergence(state)
         or _flaw(state)
+        or _unresolved_alarm(state)
         or _workload_failure(state)
         or _cut_short(state)
         or _too_little_training(state)
@@ -145,6 +146,14 @@ def _flaw(state: RunState) -> Judgement | None:
         kind = flaw.cause.kind
         intended = f" If that is intended, pass --allow {kind}." if kind in get_args(Allowable) else ""
         return Judgement(Verdict.DIVERGED, _sentence(flaw.cause.detail) + intended, flaw.cause.fix)
+    return None
+
+
+def _unresolved_alarm(state: RunState) -> Judgement | None:
+    alarms = () if state.started.passes_unresolved_alarms else state.training.alarms
+    for alarm in (each for each in alarms if each.outcome == "unresolved"):
+        reason = f"{alarm.guard} raised an alarm in step {alarm.step:,}, and no replay put that step right."
+        return Judgement(Verdict.DIVERGED, reason, "do not trust these weights; pair this node with a healthy one")
     return None
 
 

@@ -33,6 +33,7 @@ BENCHMARKS = {
     "profile": shares.of_a_step,
     "digests": digests.throughput,
     "script": unpaired.script,
+    "paired-script": pair.script,
     "launches": checks.launches,
     "check-memory": checks.memory,
     "guards": unpaired.guards,

@@ -44,6 +44,17 @@ def healthy(settings: Settings) -> Iterator[Ratio]:
         yield "the same for lock-step", f"≤ {1.1 + window:.1f}, with its window", peaks[Mode.LOCKSTEP]
 
 
+def script(settings: Settings) -> Iterator[Ratio]:
+    def loop(out: str) -> tuple[str, ...]:
+        return sys.executable, str(Path(__file__).with_name("llama_loop.py")), "plain", settings.device, out
+
+    line = *PAIRING, "run", "--out", "{out}", "--mode", "param-sync", "--duration", "1h", "--", *loop("{run_dir}/own")
+    contenders = {"alone": [loop("{out}")] * 2, "pair": [line]}
+    with in_turns({name: settings.contender(*each) for name, each in contenders.items()}, settings.rounds) as seconds:
+        name = "a param-sync step of that script, with its operators followed ÷ two plain ones side by side"
+        yield name, "report", seconds["pair"] / seconds["alone"]
+
+
 def idle_attribution(settings: Settings) -> Iterator[Ratio]:
     pairs = {
         "on": settings.contender(settings.small("run")),

@@ -78,7 +78,9 @@ def diagnosed(script, folder):
 
 
 @pytest.fixture(autouse=True)
-def own_generators():
+def own_process(monkeypatch):
+    """Listing this process's many modules would be most of a launch's time."""
+    monkeypatch.setattr("pairing.attach.sink.loaded_software", dict)
     state = random.getstate()
     with torch.random.fork_rng(devices=[]):
         yield

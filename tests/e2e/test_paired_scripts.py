@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -43,3 +44,12 @@ def test_a_stale_checkpoint_on_one_side_accuses_nobody(cluster, tmp_path):
 def test_a_fault_that_meets_no_probe_lists_the_sites(tmp_path):
     run = pair(tmp_path, *inject("site=nowhere"), "--", sys.executable, SCRIPTS / "flawed.py")
     assert run.code == 2 and "sites include weight, bias, Linear" in run.stderr
+
+
+@pytest.mark.parametrize(("habit", "code"), [("eager", 11), ("compiled", 10)])
+def test_following_a_scripts_operators_changes_neither_its_graphs_nor_its_bits(tmp_path, habit, code):
+    """A passing fault is convicted where they could be followed."""
+    command = sys.executable, SCRIPTS / "features.py", habit
+    run = pair(tmp_path, *inject("site=LSTM,step=3,kind=nan"), "--", *command)
+    assert (run.code, run.first, run.result["steps"]) == (code, (3, 0, "forward", "LSTM"), 3), run.stdout
+    assert subprocess.check_output(command, text=True) in (run.folder / "logs/reference.log").read_text()

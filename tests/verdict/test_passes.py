@@ -12,7 +12,7 @@ from pairing.report.liveness import Liveness
 from pairing.report.result import result_of
 from pairing.report.summary import headline, summary
 from pairing.report.view import view_of
-from pairing.store.events import Detected, Device, Ended, Failed, Resumed, RunKind, Started, System
+from pairing.store.events import Alarm, Detected, Device, Ended, Failed, Resumed, RunKind, Started, System
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 from tests.support.events import COMPARED, REFERENCE, SUSPECT, attempts, changed, handshake, mismatch, step
@@ -113,3 +113,9 @@ def test_the_bound_counts_only_steps_that_were_compared():
 def test_a_recording_is_headed_as_one():
     state = RunState.of([Started(job=Job(), kind=RunKind.RECORD), Ended()])
     assert "recorded a trace" in headline(state) and judge(state).exit_code == 0
+
+
+@pytest.mark.parametrize(("outcome", "exit_code"), [("corruption", 0), ("repeated", 0), ("unresolved", 10)])
+def test_guarded_training_fails_if_a_step_could_not_be_put_right(outcome, exit_code):
+    events = [Started(job=Job(), kind=RunKind.TRAIN), Alarm(step=1, guard="abft", outcome=outcome), Ended()]
+    assert judge(state := RunState.of(events)).exit_code == exit_code and summary(state)
