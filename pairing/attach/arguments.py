@@ -100,8 +100,9 @@ class OperatorArguments:
         found = []
         for tensor in tensors:
             parts = plain_parts(tensor)
-            is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
-            self._is_repeatable &= is_plain and [part.dtype for part in parts] == [tensor.dtype]
+            if len(parts) != 1 or parts[0] is not tensor:
+                is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
+                self._is_repeatable &= is_plain and [part.dtype for part in parts] == [tensor.dtype]
             found += parts
         return found
 
