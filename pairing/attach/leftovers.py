@@ -4,19 +4,23 @@ import errno
 import os
 import stat
 import sys
+import zlib
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from pairing.attach.callers import line_that_asked
 from pairing.attach.downloads import Downloads, watch_downloads
 from pairing.attach.files import PATH_TYPES, Listing, absolute, is_state
+from pairing.attach.imports import AfterImport
 from pairing.attach.observations import Observations, Seen, read_observations
 from pairing.attach.options import AttachOptions, Pin
 
 NATIVE_WRITE = "pairing.write"
 """An audit event for a file that native code is about to write."""
+_OPENS_A_DATABASE = "sqlite3.connect"
 _MOST_NAMED = 20
 _MOST_REMEMBERED = 100_000
 _MOST_LOOKED_AT = 1000
@@ -29,7 +33,7 @@ class Leftovers:
         self._opened: dict[str, None] = {}
         self._judges_late, self._observations = options.paired, observations
         self._hides, self._scratch = Pin.LEFTOVER in options.pins, os.path.dirname(options.folder)
-        self._stat, self._scandir = os.stat, os.scandir
+        self._folder, self._stat, self._scandir = options.folder, os.stat, os.scandir
         if not options.earlier_launches:
             _watch_the_first_launch(options.launched, Observations(self._scratch))
             return
@@ -79,7 +83,8 @@ class Leftovers:
             return []
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY or isinstance(arguments[0], int):
+        is_read = event == _OPENS_A_DATABASE or (event == "open" and arguments[2] & os.O_ACCMODE == os.O_RDONLY)
+        if not is_read or isinstance(arguments[0], int):
             return
         name = absolute(arguments[0])
         if self._hides and self._is_hidden(name):
@@ -122,6 +127,18 @@ class Leftovers:
                 return Listing([each for each in entries if isinstance(path, int) or not self._is_unlisted(each.path)])
 
         _replace_in_os(stat=hiding_stat, mkdir=hiding_mkdir, listdir=hiding_listdir, scandir=hiding_scandir)
+        AfterImport("sqlite3", self._hide_databases).__enter__()
+
+    def _hide_databases(self, sqlite3: ModuleType) -> None:
+        """One is read and written in place, so this launch gets a new one instead."""
+        connect = sqlite3.connect
+
+        def connect_afresh(database: Any, *args: Any, **options: Any) -> Any:
+            if self._is_hidden(database):
+                database = os.path.join(self._folder, f"{zlib.crc32(os.fsencode(absolute(database)))}.sqlite")
+            return connect(database, *args, **options)
+
+        vars(sqlite3)["connect"] = sqlite3.dbapi2.connect = connect_afresh
 
 
 def _watch_the_first_launch(launched: float, notes: Observations) -> None:
@@ -147,6 +164,7 @@ def _watch_the_first_launch(launched: float, notes: Observations) -> None:
         "open": on_open,
         "os.rename": lambda _source, target, *_: on_write(target),
         "os.mkdir": on_mkdir,
+        _OPENS_A_DATABASE: lambda path: on_open(path, None, os.O_RDWR),
         NATIVE_WRITE: on_write,
     }
     sys.addaudithook(lambda event, arguments: event in handlers and handlers[event](*arguments))

@@ -77,7 +77,7 @@ def report(
     from pairing.report.exports import write_csv
     from pairing.report.ocp import ocp_output
     from pairing.report.page import report_page
-    from pairing.report.sharing import without_commands, without_output
+    from pairing.report.sharing import FOR_OTHERS, without_commands
     from pairing.report.status import read_run
     from pairing.report.view import view_of
     from pairing.store.folder import RunFolder
@@ -91,7 +91,7 @@ def report(
         if csv:
             print(write_csv(folder, state))
         if ocp:
-            folder.write("ocp.jsonl", ocp_output(read_run(run_dir, without_commands, without_output)[0]).encode())
+            folder.write("ocp.jsonl", ocp_output(read_run(run_dir, *FOR_OTHERS)[0]).encode())
             print(run_dir / "ocp.jsonl")
     for pairing in state.sweep.pairings if state.sweep else ():
         if (run_dir / pairing.folder).is_dir():

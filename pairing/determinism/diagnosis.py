@@ -17,6 +17,7 @@ from pairing.compare import generators
 from pairing.compare.state import Item, entries
 from pairing.compare.streams import StreamId
 from pairing.determinism import causes, placing
+from pairing.determinism.agreement import cache_read_by
 from pairing.determinism.candidates import PIN_OF, Logged
 from pairing.determinism.causes import cause
 from pairing.determinism.confirmation import Trials
@@ -40,8 +41,8 @@ def first_guess(divergence: StreamMismatch, runs: Runs) -> Diagnosed:
         stream = runs.first.streams.get(StreamId(divergence.process, divergence.mismatch.rank))
         buffer = next(iter(entries(stream.state_at(), Item.REWRITTEN)), None) if stream else None
         guess = cause(causes.RECOMPUTATION, True, f"it writes the buffer {buffer} twice" if buffer else "")
-    elif runs.other and runs.other.leftovers:
-        guess = cause(Pin.LEFTOVER, False, runs.other.leftovers[0])
+    elif runs.other and (leftover := cache_read_by(runs.other)):
+        guess = cause(Pin.LEFTOVER, False, leftover)
     elif in_state := Explanation(runs.pair(), divergence, RunKind.CHECK).causes():
         guess = in_state[0].model_copy(update={"confirmed": False})
     else:
@@ -118,7 +119,8 @@ class _Search:
     def _cause_of(self, pin: Pin) -> Cause:
         if pin is Pin.ENVIRONMENT and self._found.cause.kind in _SEEN_IN_STATE:
             return self._found.cause.model_copy(update={"confirmed": True})
-        found = cause(pin, True, self._runs.other.leftovers[0] if pin is Pin.LEFTOVER and self._runs.other else "")
+        read = cache_read_by(self._runs.other) if pin is Pin.LEFTOVER and self._runs.other else None
+        found = cause(pin, True, read or "")
         if pin is Pin.DATA and read_observations(self._runs.first.folder, Seen.LISTED):
             return found.model_copy(update={"fix": f"sort directory listings, and {found.fix}"})
         return found
@@ -144,6 +146,8 @@ class _Search:
             self.pins = [Pin.LEFTOVER]
         else:
             self._attach, self._trials = hidden, replace(self._trials, unpinned=hidden, score=None)
+            if not fresh.has_failed:
+                self._learn(cause=first_guess(self._divergence, fresh).cause)
         return bool(self.pins)
 
     def _generators_that_differ(self) -> dict[Pin, str]:

@@ -15,7 +15,7 @@ from pairing.probe.keys import Role
 from pairing.report.attribution import attribution_rows, describe_shapes, leading_attribution
 from pairing.report.page import report_page
 from pairing.report.result import result_json
-from pairing.report.sharing import without_commands, without_inputs, without_output
+from pairing.report.sharing import FOR_OTHERS, without_commands, without_inputs
 from pairing.report.status import read_run
 from pairing.report.summary import as_table, culprit_row, headline, warning_lines
 from pairing.report.view import view_of
@@ -32,8 +32,7 @@ _SOFTWARE = ("torch", "driver", "CUDA", "cuBLAS", "CPU capability")
 
 def write_bundle(folder: RunFolder, *, with_inputs: bool = False) -> Path:
     """Logs and a command's arguments and output always stay out, as they may hold training text or secrets."""
-    filters = [without_commands, without_output] if with_inputs else [without_commands, without_output, without_inputs]
-    state, liveness = read_run(folder.path, *filters)
+    state, liveness = read_run(folder.path, *FOR_OTHERS, *(() if with_inputs else (without_inputs,)))
     nodes = (event for event in folder.events() if isinstance(event, Joined | Health))
     facts = [event.model_dump(mode="json") for event in without_commands(nodes)]
     target = folder.path / "bundle.zip"

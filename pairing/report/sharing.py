@@ -1,4 +1,4 @@
-"""What is taken out of a run before it is shown to others: arguments, what a script printed or raised, and inputs."""
+"""What is taken out of a run before it is shown to others: arguments, file names, a script's output, and inputs."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from pairing.config.secrets import CommandLabels, without_arguments
 from pairing.probe.keys import Phase, Workload
 from pairing.store.attribution import Attribution
 from pairing.store.events import (
+    Diagnosed,
     Ended,
     Event,
     Failed,
@@ -19,12 +20,18 @@ from pairing.store.events import (
     PairingEnded,
     Replayed,
     Step,
+    Warned,
     parse_event,
 )
 from pairing.store.findings import MANTISSA_BITS
 
 # Within a JSON string, up to the end of its line.
 _ERROR_MESSAGE = re.compile(r'(raised [\w.]+): (?:[^"\\]|\\[^n])*')
+_FILE_NAME = re.compile(
+    r"^.*(?= differs between the (runs|sides))|(?<=later run read ).*(?=, which an earlier)"
+    r"|(?<=earlier one wrote \().*(?=\))|(?<=, saved )[^;]*",
+    re.DOTALL,
+)
 
 
 def without_error_messages(json_text: str) -> str:
@@ -66,6 +73,28 @@ def without_output(events: Iterable[Event]) -> Iterator[Event]:
         yield event
 
 
+def without_file_names(events: Iterable[Event]) -> Iterator[Event]:
+    """A script often names its files after its arguments."""
+
+    def unnamed(mismatch: Mismatch) -> Mismatch:
+        return mismatch.model_copy(update={"site": "output"}) if mismatch.is_saved else mismatch
+
+    for event in events:
+        match event:
+            case Mismatch():
+                event = unnamed(event)
+            case Diagnosed():
+                cause = event.cause.model_copy(update={"detail": _FILE_NAME.sub("a file", event.cause.detail)})
+                event = event.model_copy(update={"mismatch": unnamed(event.mismatch), "cause": cause})
+            case Warned():
+                event = event.model_copy(update={"detail": _FILE_NAME.sub("a file", event.detail)})
+            case Ended(cut_short=str(why)):
+                event = event.model_copy(update={"cut_short": _FILE_NAME.sub("a file", why)})
+            case PairingEnded():
+                event = event.model_copy(update={"reason": _FILE_NAME.sub("a file", event.reason)})
+        yield event
+
+
 def without_inputs(events: Iterable[Event]) -> Iterator[Event]:
     """One wrong element's relative error and flipped bits give its value away, and an integer may be a token."""
     for event in events:
@@ -76,3 +105,6 @@ def without_inputs(events: Iterable[Event]) -> Iterator[Event]:
             tallies = [each._replace(severity=None) if each.phase is Phase.INPUT else each for each in event.mismatched]
             event = event.model_copy(update={"mismatched": tuple(tallies)})
         yield event
+
+
+FOR_OTHERS = without_commands, without_output, without_file_names

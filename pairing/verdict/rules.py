@@ -1,6 +1,7 @@
 """The verdict: a pure function of a run's events."""
 
 import math
+from itertools import takewhile
 from typing import get_args
 
 from pairing.compare.mismatch import Mismatch
@@ -138,7 +139,11 @@ def _divergence(state: RunState) -> Judgement | None:
         why, action = "nobody is accused", MAKE_ROOM
     differences = environment_differences(state)
     aside = f" (they also differ in {listed(differences)})" if differences else ""
-    return Judgement(Verdict.DIVERGED, f"{where}; {why}{aside}.{_later_failure(state)}", action)
+    may_be_meant = (
+        first and first.mismatch.is_saved and not any(each.cause.confirmed for each in state.findings.diagnoses)
+    )
+    allow = " If that file may differ, pass --allow files-differ." if may_be_meant else ""
+    return Judgement(Verdict.DIVERGED, f"{where}; {why}{aside}.{_later_failure(state)}{allow}", action)
 
 
 def _flaw(state: RunState) -> Judgement | None:
@@ -174,7 +179,8 @@ def _later_failure(state: RunState) -> str:
 def _workload_failure(state: RunState) -> Judgement | None:
     losses = state.training.losses[Role.REFERENCE]
     if losses and not math.isfinite(losses[-1]) and not state.training.was_skipped(len(losses)):
-        reason = f"The reference's loss is not finite at step {len(losses)}."
+        first = len(losses) + 1 - sum(1 for _ in takewhile(lambda loss: not math.isfinite(loss), reversed(losses)))
+        reason = f"The {state.kind.name_of(Role.REFERENCE)}'s loss is not finite at step {first}, nor after it."
         reason += f" {_sentence(state.untrained.detail)}" if state.untrained else ""
         return Judgement(Verdict.WORKLOAD_FAILED, reason, "check the data, or lower the learning rate")
     if (failed := state.failure) and failed.failure is Failure.WORKLOAD:

@@ -103,6 +103,9 @@ CACHES = {
 scale = json.load(open(cache))""",
     "a folder": """if not os.path.isdir('made'): os.mkdir('made'), numpy.save('made/a', {})
 scale = float(numpy.load('made/a.npy'))""",
+    "a database": """import sqlite3; db = sqlite3.connect('cache.db'); db.execute('create table if not exists t(x)')
+if not db.execute('select x from t').fetchall(): db.execute('insert into t values(?)', [{}]), db.commit()
+((scale,),) = db.execute('select x from t')""",
     "a try": """try: scale = pickle.load(open('s', 'rb'))
 except OSError: Path('s').write_bytes(pickle.dumps(scale := {}))""",
 }
@@ -113,6 +116,11 @@ except OSError: Path('s').write_bytes(pickle.dumps(scale := {}))""",
 def test_what_made_a_cache_is_compared_too(command_here, script, cache, value, found):
     run = command_here("check", *script(CACHES[cache].format(value)))
     assert (run.code, causes(run), warnings(run)) == (10 * bool(found), found, []), run.stdout
+
+
+def test_a_later_run_that_finds_its_work_done_is_told_so(command_here, script):
+    run = command_here("check", *script("if os.path.exists('done'): sys.exit()", "Path('done').touch()"))
+    assert (run.code, causes(run)) == (10, ["leftover-state"]), run.stdout
 
 
 def test_a_file_from_before_the_check_is_an_input(command_here, script, tmp_path):

@@ -61,6 +61,21 @@ def test_a_failed_scripts_arguments_and_output_stay_in_the_run_folder(tmp_path):
     assert files["reproduce.txt"].endswith(b" train.py ARGUMENTS\n")
 
 
+@pytest.mark.parametrize(
+    ("options", "lines"),
+    [
+        ("--no-diagnose", "numpy.save(sys.argv[1], os.getpid())"),
+        ("--allow files-differ", "numpy.save(sys.argv[1], os.getpid())"),
+        ("", "Path(sys.argv[1]).write_text(str(os.getpid()))"),
+        ("--allow reads-earlier-run", "f = Path(sys.argv[1]); f.read_text() if f.exists() else f.touch()"),
+        ("--no-diagnose", "scale += os.path.exists(sys.argv[1]); Path(sys.argv[1]).touch()"),
+    ],
+)
+def test_a_file_that_is_named_after_an_argument_does_not_give_it_away(command_here, tmp_path, options, lines):
+    run = command_here("check", *options.split(), *written_script(tmp_path, lines), SECRET)
+    assert SECRET in run.stdout and not holding(shared(run.folder), SECRET)
+
+
 def test_a_released_folder_gives_up_no_argument_either(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/release-484982f/runs/script-short", tmp_path / "run")
     assert SECRET in (folder / "events.jsonl").read_text()
