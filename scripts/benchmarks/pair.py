@@ -49,8 +49,11 @@ def script(settings: Settings) -> Iterator[Ratio]:
         return sys.executable, str(Path(__file__).with_name("llama_loop.py")), "plain", settings.device, out
 
     line = *PAIRING, "run", "--out", "{out}", "--mode", "param-sync", "--duration", "1h", "--", *loop("{run_dir}/own")
-    contenders = {"alone": [loop("{out}")] * 2, "pair": [line]}
-    with in_turns({name: settings.contender(*each) for name, each in contenders.items()}, settings.rounds) as seconds:
+    contenders = {
+        "alone": Contender(*[loop("{out}")] * 2, swaps_cores=False),
+        "pair": Contender(line, swaps_cores=False),
+    }
+    with in_turns(contenders, settings.rounds) as seconds:
         name = "a param-sync step of that script, with its operators followed ÷ two plain ones side by side"
         yield name, "report", seconds["pair"] / seconds["alone"]
 

@@ -25,6 +25,7 @@ import psutil
 PAIRING = (sys.executable, "-m", "pairing")
 _SWAP_SECONDS, _SWAPS_A_TURN, _TURNS_A_ROUND = 0.1, 4, 20
 _WARM_UP_STEPS = 3
+_NOT_TRAINING = {"coordinator", "pairing-guard"}
 
 
 class Contender:
@@ -67,7 +68,7 @@ class Contender:
 
     def take_turn(self) -> None:
         family = self._family()
-        training = [each for each in family if not each.children() and "coordinator" not in each.cmdline()]
+        training = [each for each in family if not (each.children() or _NOT_TRAINING & set(each.cmdline()))]
         for process in family:
             process.resume()
         began = time.time()
