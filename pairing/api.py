@@ -1,7 +1,6 @@
 """Determinism checks from Python."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from pairing.determinism.subjects import Command, Subject
 from pairing.errors import UsageError
 from pairing.report.result import result_json
 from pairing.report.summary import summary
+from pairing.variables import with_variable
 from pairing.verdict.judgement import Verdict
 from pairing.verdict.rules import judge
 
@@ -44,12 +44,10 @@ class _Function:
     """None: they would change the caller's own process."""
 
     def run(self, number: int, attach: AttachOptions, deadline: float | None = None) -> Outcome:
-        from unittest.mock import patch
-
         from pairing.attach.process import attach_to_call
 
         attach = CommandRunner((), self.scratch).prepare(attach)
-        with patch.dict(os.environ, PAIRING_RUN=str(number)):
+        with with_variable("PAIRING_RUN", str(number)):
             attach_to_call(self.function, attach)
         return Outcome.of(attach)
 

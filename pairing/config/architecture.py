@@ -130,10 +130,10 @@ def from_config(config: dict[str, Any], what: str) -> Architecture:
     """Reads a Hugging Face config, and refuses by name what the model would compute differently."""
     family = config.get("model_type")
     given = ({"sliding_window": 4096} if family == "mistral" else {}) | config  # That is a Mistral's default.
-    for name in ("rope_scaling", "rope_parameters"):  # As transformers 4 and 5 call them.
-        if not isinstance(rotary := config.get(name) or {}, dict):
-            raise UsageError(f"{what}: config.json needs an object for {name}")
-        given |= ({"rope_type": rotary["type"]} if "type" in rotary else {}) | rotary
+    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"  # As transformers chooses.
+    if not isinstance(rotary := config.get(name) or {}, dict):
+        raise UsageError(f"{what}: config.json needs an object for {name}")
+    given |= ({"rope_type": rotary["type"]} if "type" in rotary else {}) | rotary
     if family in ("qwen2", "qwen3"):  # They name a window, and have none unless they use it.
         given["sliding_window"] = None
     given = {name: value for name, value in given.items() if value is not None}

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import time
+from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,11 +23,10 @@ from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
 from pairing.probe.keys import Role
 
-# Not NOT_RESPONDING: a node is that for a moment after it has been resumed.
-_UNAVAILABLE = re.compile(r"DRAIN|DOWN|FAIL|INVAL|FUTURE")
+# Not NOT_RESPONDING, which a node is for a moment after it is resumed, nor POWERED_DOWN, from which Slurm wakes it.
+_UNAVAILABLE = re.compile(r"\b(DRAIN|DOWN|FAIL|INVAL|FUTURE)")
 # An entry of a node's Gres, such as gpu:h100:8(S:0-1). Slurm gives these to no step that does not ask for them.
 _ACCELERATORS = re.compile(r"(?:^|,)([ghintx]pu|neuron\w*)(?::[^:,(]+)*?(?::(\d+))?(?=\(|,|$)")
-_ASKS_FOR_GRES = ("--gres=", "--gpus", "-G")
 _MARGIN_MINUTES = 30
 _POLL_SECONDS = 2
 
@@ -182,9 +182,20 @@ class SlurmJob:
                 f"{who}{least} has the GRES {_as_gres(accelerators[least]) or 'none'}, "
                 f"which cannot test all of {whose} {_as_gres(most)}; choose nodes of the same kind"
             )
-        is_users_choice = any(option.startswith(_ASKS_FOR_GRES) for option in self.sbatch_options)
-        placed = replace(self, job=job, gres="" if is_users_choice else _as_gres(shared))
-        return placed, fact(self.first_node, "NodeAddr") or self.first_node
+        return replace(self._asking_for(shared), job=job), fact(self.first_node, "NodeAddr") or self.first_node
+
+    def _asking_for(self, accelerators: Counter[str]) -> "SlurmJob":
+        """Unless the user asks for others. `--gpus` counts the whole job's, and each step would ask for them all."""
+        parser = ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument("-G", "--gpus", nargs="?", const="")
+        asked, others = parser.parse_known_args(self.sbatch_options)
+        if asked.gpus is None:
+            is_users_choice = any(option.startswith(("--gres", "--gpus")) for option in others)
+            return replace(self, gres="" if is_users_choice else _as_gres(accelerators))
+        found = re.fullmatch(r"([^:,]+:)?(\d{1,9})", asked.gpus.strip())
+        if not found or int(found[2]) % len(self.nodes):
+            raise UsageError(f"--gpus={asked.gpus}: give one count that {len(self.nodes)} nodes can share equally")
+        return replace(self, gres=f"gpu:{found[1] or ''}{int(found[2]) // len(self.nodes)}", sbatch_options=others)
 
     def _job_on(self, accelerators: Counter[str]) -> Job:
         """A worker that cannot see its GPUs must fail, and not test its CPU instead."""

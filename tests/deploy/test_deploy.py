@@ -1,5 +1,8 @@
 import asyncio
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +34,7 @@ def assert_is_a_valid_command(arguments):
 
 def test_the_chart_is_valid_pins_each_pod_and_never_retries():
     values = "suspect=node-17,reference=node-3,image=pairing:1,podMonitor.enabled=true,stateDir=/x,args={--duration,8h}"
+    values += ",runtimeClassName=nvidia"
     line = [program("helm"), "template", "trial", ROOT / "deploy/helm/pairing", "--set", values]
     rendered = list(filter(None, yaml.safe_load_all(subprocess.check_output(line))))
     assert sorted(each["kind"] for each in rendered) == [
@@ -51,6 +55,7 @@ def test_the_chart_is_valid_pins_each_pod_and_never_retries():
         (container,) = pod["containers"]
         assert (job["backoffLimit"], pod["restartPolicy"]) == (0, "Never") and f"['{node}']" in str(pod["affinity"])
         assert {"key": "node.kubernetes.io/unschedulable", "operator": "Exists"} in pod["tolerations"]
+        assert pod.get("runtimeClassName") == (None if name == "coordinator" else "nvidia")
         assert_is_a_valid_command(container["args"])
         assert "--preset=soak" in container["args"] or container["resources"]["limits"] == {"nvidia.com/gpu": 8}
 
@@ -125,3 +130,23 @@ def test_a_hook_reports_the_mark_until_it_is_cleared_and_drains_nothing_unasked(
     assert len(marked.stdout) <= (80 if hook == "node-problem-detector" else 256)
     (tmp_path / "faulty").unlink()
     assert run().returncode == 0
+
+
+def test_the_health_check_drains_with_no_path_wherever_slurm_is_installed(tmp_path):
+    for folder in ("sbin", "bin"):
+        (tmp_path / folder).mkdir()
+    slurmd, scontrol = shutil.copy("/bin/sh", tmp_path / "sbin/slurmd"), tmp_path / "bin/scontrol"
+    scontrol.write_text(f'#!/bin/sh\necho "$@" >{tmp_path}/asked\n'), scontrol.chmod(0o755)
+    (tmp_path / "faulty").write_text("FAULTY\n"), (tmp_path / "drain").touch()
+    hook = f"PAIRING_STATE_DIR={tmp_path} SLURMD_NODENAME=n7 {ROOT}/deploy/hooks/slurm-health-check; exit"
+    assert subprocess.run([slurmd, "-c", hook], env={}).returncode == 1
+    assert (tmp_path / "asked").read_text() == "update NodeName=n7 State=DRAIN Reason=pairing: FAULTY\n"
+
+
+def test_a_lone_bar_keeps_its_label_in_grafana():
+    panels = json.loads((ROOT / "deploy/grafana/dashboards/pairing.json").read_text())["panels"]
+    gauges = [each for each in panels if each["type"] == "bargauge"]
+    for gauge in gauges:
+        legend = re.sub(r"{{(\w+)}}", r"${__field.labels.\1}", gauge["targets"][0]["legendFormat"])
+        assert gauge["fieldConfig"]["defaults"]["displayName"] == legend
+    assert gauges

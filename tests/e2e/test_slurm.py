@@ -109,6 +109,30 @@ torch.nn.ReLU()(torch.ones(2))"""
     assert smaller.code == 2 and "has the GRES gpu:2, which cannot test all of the suspect's gpu:3" in smaller.stderr
 
 
+@pytest.mark.parametrize("slurm", [{"good": 2, "flagged": 2}], indirect=True)
+def test_gpus_that_are_asked_for_the_whole_job_are_shared_out_to_its_workers(slurm, tmp_path):
+    script = """import os, pathlib, torch
+pathlib.Path(os.environ["SLURMD_NODENAME"]).write_text(os.environ["SLURM_STEP_GPUS"])
+torch.nn.ReLU()(torch.ones(2))"""
+    nodes = "--suspect", "flagged", "--reference", "good", "--port", free_port(), "--sbatch=--gpus=4"
+    run = pairing(
+        "launch",
+        "slurm",
+        *nodes,
+        "--preset",
+        "none",
+        "--device",
+        "cpu",
+        "--",
+        sys.executable,
+        "-c",
+        script,
+        cwd=tmp_path,
+    )
+    assert run.code == 0, run.stdout + run.stderr
+    assert [(tmp_path / node).read_text() for node in ("good", "flagged")] == ["0,1", "0,1"]
+
+
 @pytest.mark.parametrize("slurm", [{f"node-0{number}": 0 for number in range(1, 6)}], indirect=True)
 def test_a_host_list_is_swept(slurm, tmp_path):
     job = (

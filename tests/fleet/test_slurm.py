@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from pairing.cli.main import dispatch
+from pairing.errors import UsageError
 from pairing.fleet.slurm import accelerators_in
 
 
@@ -30,3 +31,39 @@ def test_no_argument_ends_the_here_document_of_a_dry_run(tmp_path, capsys, monke
     shell = ["bash", "-c", f"sbatch() {{ cat; }}; {capsys.readouterr().out}"]
     submitted = subprocess.run(shell, capture_output=True, text=True, cwd=tmp_path).stdout
     assert submitted.count(argument) == 2 and not (tmp_path / "escaped").exists()
+
+
+@pytest.mark.parametrize(
+    ("state", "is_refused"),
+    [
+        ("IDLE+CLOUD+POWERED_DOWN", False),
+        ("IDLE+POWERING_DOWN", False),
+        ("DOWN+POWERED_DOWN", True),
+        ("IDLE+DRAIN", True),
+    ],
+)
+def test_a_node_that_slurm_wakes_on_demand_is_not_refused(dry_run, state, is_refused):
+    assert dry_run(state) == (2 if is_refused else 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "gres"), [(["--gpus=16"], "gpu:8"), (["-Gh100:4"], "gpu:h100:2"), (["-G", "2", "--qos=a"], "gpu:1")]
+)
+def test_the_gpus_of_the_whole_job_become_each_nodes_share(dry_run, capsys, options, gres):
+    assert dry_run("IDLE", *options) == 0
+    assert (script := capsys.readouterr().out).count(f"--gres={gres} ") == 3 and options[0] not in script
+    with pytest.raises(UsageError, match="share equally"):
+        dry_run("IDLE", "--gpus=3")
+
+
+@pytest.fixture
+def dry_run(tmp_path, monkeypatch):
+    def run(state, *options):
+        scontrol.write_text(f"#!/bin/sh\necho NodeName=a State=IDLE; echo NodeName=b State={state}")
+        scontrol.chmod(0o755)
+        flags = (f"--sbatch={each}" for each in options)
+        return dispatch(["launch", "slurm", "--suspect", "b", "--reference", "a", "--dry-run", *flags])
+
+    scontrol = tmp_path / "scontrol"
+    monkeypatch.setenv("PATH", str(tmp_path))
+    return run

@@ -61,6 +61,15 @@ def test_a_pair_places_a_fault_and_saves_a_model_that_transformers_loads(folder,
     assert not any(report.values()) and type(saved) is type(AutoModelForCausalLM.from_pretrained(folder))
 
 
+def test_rope_scaling_takes_the_place_of_all_of_rope_parameters_as_in_transformers():
+    both = {
+        "rope_scaling": {"rope_type": "llama3"} | SCALING,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 7.0},
+    }
+    ours, theirs = from_config(SHAPE | both, ""), AutoConfig.for_model("llama", **SHAPE | both).rope_parameters
+    assert (ours.rope_theta, ours.rope_scaling[0]) == (theirs["rope_theta"], theirs["factor"])
+
+
 def test_configs_are_read_as_transformers_4_wrote_them():
     llama = from_config(SHAPE | {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3"} | SCALING}, "")
     assert (llama.rope_theta, llama.rope_scaling) == (5e5, (8, 1, 4, 64))

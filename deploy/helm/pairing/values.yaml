@@ -14,6 +14,8 @@ imagePullSecrets: []
 # Each worker asks for this many, and the soak loads all that it gets. Set it to the node's own number.
 gpus: 8
 gpuResource: nvidia.com/gpu
+# For the workers, where the default runtime gives a pod no GPU. On k3s: nvidia
+runtimeClassName: ""
 
 # Options for `pairing coordinator` or `pairing sweep`, over --preset soak. For example: ["--duration", "8h"]
 args: []

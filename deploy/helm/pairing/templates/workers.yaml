@@ -27,6 +27,9 @@
             {{- if $.Values.stateDir }}
             - {name: state, mountPath: /var/lib/pairing}
             {{- end }}
+      {{- with $.Values.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
       volumes:
         - name: shm
           emptyDir: {medium: Memory}
