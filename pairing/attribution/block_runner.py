@@ -15,7 +15,7 @@ from pairing.attribution.calls import Call, without_repeats
 from pairing.attribution.requests import Layout, OperatorCall, Output
 from pairing.compare.blocks import ALIGNMENT, Block
 from pairing.compare.operators import Kind, Operator, View
-from pairing.hardware.environment import KERNEL_VARIABLES
+from pairing.hardware.environment import GPU_KERNEL_VARIABLES, KERNEL_VARIABLES
 
 _ATTEMPTS_AT_INPUTS = 20
 
@@ -57,7 +57,10 @@ class BlockRunner:
                 "outputs": _outputs(operator, memory.run_one(operator, inputs)),
                 "device": kind,
                 "environment": repro.environment_of(repro.device_of(kind, device)),
-                "variables": {name: os.environ.get(name, "") for name in KERNEL_VARIABLES},
+                "variables": {
+                    name: os.environ.get(name, "")
+                    for name in (KERNEL_VARIABLES if kind == "cpu" else GPU_KERNEL_VARIABLES)
+                },
             }
         )
         return Call(description, values)

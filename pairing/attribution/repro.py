@@ -201,6 +201,8 @@ def _devices(name: str) -> list[tuple[torch.device, int | None]]:
 def _test(folder: Path, name: str | None, runs: int | None) -> int:
     stored = json.loads((folder / "operator.json").read_text())
     call, runs = stored["call"], runs or stored["runs"]
+    if workspace := call["variables"].get("CUBLAS_WORKSPACE_CONFIG"):  # It can change a matmul's algorithm.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", workspace)
     if not all((folder / f"{each}.safetensors").exists() for each in ("inputs", "expected")):
         raise ValueError("its tensors are not here; ask for a bundle made with `pairing report --with-inputs`")
     inputs, expected = (load_file(folder / f"{each}.safetensors") for each in ("inputs", "expected"))
@@ -235,7 +237,6 @@ def main(arguments: Sequence[str] | None = None, folder: Path = Path(__file__).p
     options = parser.parse_args(arguments)
     if options.runs is not None and options.runs < 1:
         parser.error("--runs must be 1 or more")
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic matmuls need it.
     try:
         outcome = _test(folder, options.device, options.runs)
     except Exception as error:

@@ -165,4 +165,5 @@ def _kernels_of(call: Call, device: torch.device) -> list[str]:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             run()
             torch.cuda.synchronize(device)
-    return sorted({event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA})
+    names = {event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA}
+    return sorted(name for name in names if not name.startswith(("Memcpy ", "Memset ")))  # Those compute nothing.

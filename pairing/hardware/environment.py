@@ -22,7 +22,9 @@ KERNEL_VARIABLES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
 """The environment variables that choose an operator's kernel. The rest choose the order of a reduction."""
-_FLAGS = sorted((*KERNEL_VARIABLES, "CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NCCL_PROTO", "XLA_FLAGS"))
+GPU_KERNEL_VARIABLES = (*KERNEL_VARIABLES, "CUBLAS_WORKSPACE_CONFIG")
+"""cuBLAS chooses among the algorithms that fit its workspace."""
+_FLAGS = sorted((*GPU_KERNEL_VARIABLES, "NCCL_ALGO", "NCCL_PROTO", "XLA_FLAGS"))
 
 
 @dataclass(frozen=True)

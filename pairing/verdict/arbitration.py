@@ -158,7 +158,8 @@ def is_a_race(found: Attribution) -> bool:
 
 
 def _kernels_agree(found: Attribution) -> bool:
-    return len(set(found.kernels.values())) <= 1
+    """A profiler that saw none knows nothing."""
+    return len(set(filter(None, found.kernels.values()))) <= 1
 
 
 def _by_float64(found: Attribution, role: Role) -> str | None:

@@ -54,7 +54,7 @@ def script(settings: Settings) -> Iterator[Ratio]:
         "pair": Contender(line, swaps_cores=False),
     }
     with in_turns(contenders, settings.rounds) as seconds:
-        name = "a param-sync step of that script, with its operators followed ÷ two plain ones side by side"
+        name = "a param-sync step of that script in a pair, with its operators followed ÷ two plain ones side by side"
         yield name, "report", seconds["pair"] / seconds["alone"]
 
 

@@ -1,6 +1,7 @@
 """One operator at a time: its log, its block, its float64 bound and its reproducer."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -190,6 +191,14 @@ def test_a_reproducer_accuses_no_device_under_another_kernel_variable_or_without
     with planted(Defect(SILU, error="lowest")):
         assert repro.main([], folder) == 2
     assert subprocess.run([sys.executable, "-S", "repro.py"], cwd=folder).returncode == 2
+
+
+@pytest.mark.parametrize(("given", "exit_code"), [({}, 1), ({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}, 2)])
+def test_a_reproducer_takes_the_stored_workspace_and_accuses_no_device_under_another(reproducer, given, exit_code):
+    folder = reproducer(variables={"CUBLAS_WORKSPACE_CONFIG": ":16:8"})
+    variables = {name: value for name, value in os.environ.items() if name != "CUBLAS_WORKSPACE_CONFIG"}
+    variables |= Defect(SILU, error="lowest").environment() | given
+    assert subprocess.run([sys.executable, "repro.py"], cwd=folder, env=variables).returncode == exit_code
 
 
 def test_only_kernels_that_check_their_sizes_get_smaller_inputs_and_random_ones_keep_no_real_value():

@@ -61,6 +61,11 @@ REPLAY = {"before": attempts(1, "aa", "ba")}
         ((gpu(REFERENCE, runs=10), gpu(SUSPECT, wrong=500)), {}, None),
         ((gpu(REFERENCE, wrong=1), gpu(SUSPECT, wrong=1000)), {"float64": float64([SUSPECT])}, None),
         ((gpu(REFERENCE), gpu(SUSPECT, wrong=1000)), OTHER_KERNELS, None),
+        (
+            (gpu(REFERENCE), gpu(SUSPECT, wrong=1000)),
+            {"kernels": {REFERENCE: (), SUSPECT: ("gemm",)}},
+            (SUSPECT, "repetition"),
+        ),
         (ALWAYS, {}, None),
         (ALWAYS, {"float64": float64([REFERENCE])}, (REFERENCE, "float64")),
         (ALWAYS, {"float64": float64([SUSPECT])} | OTHER_KERNELS, (SUSPECT, "float64")),
