@@ -12,6 +12,10 @@ import pytest
 from tests.support.commands import QUICK, free_address, inject, pairing, wait_until
 from tests.support.programs import ROOT, program
 
+NOTES_ITS_GPUS = """import os, pathlib, torch
+pathlib.Path(os.environ["SLURMD_NODENAME"]).write_text(os.environ["SLURM_STEP_GPUS"])
+torch.nn.ReLU()(torch.ones(2))"""
+
 
 def free_port():
     return free_address().rpartition(":")[2]
@@ -95,15 +99,12 @@ def test_from_a_drained_node_to_a_verdict(slurm, tmp_path):
 def test_each_worker_gets_its_nodes_gpus_and_the_cpu_passes_only_when_asked_for(slurm, tmp_path):
     def launch(name, *more, suspect="flagged", reference="good"):
         nodes = ("--suspect", suspect, "--reference", reference, "--port", free_port(), "--timeout", "60s")
-        return pairing("launch", "slurm", *nodes, "--out", tmp_path / name, "--steps", "2", *more, cwd=tmp_path)
+        return pairing("launch", "slurm", *nodes, "--out", tmp_path / name, "--preset", "none", *more, cwd=tmp_path)
 
-    script = """import os, pathlib, torch
-pathlib.Path(os.environ["SLURMD_NODENAME"]).write_text(os.environ["SLURM_STEP_GPUS"])
-torch.nn.ReLU()(torch.ones(2))"""
-    asked = launch("asked", "--device", "cpu", "--", sys.executable, "-c", script)
+    asked = launch("asked", "--device", "cpu", "--", sys.executable, "-c", NOTES_ITS_GPUS)
     assert asked.code == 0, asked.stdout + asked.stderr
     assert [(tmp_path / node).read_text() for node in ("good", "flagged")] == ["0,1", "0,1"]
-    for refused in (launch("job"), launch("script", "--", sys.executable, "-c", script)):
+    for refused in (launch("job"), launch("script", "--", sys.executable, "-c", NOTES_ITS_GPUS)):
         assert refused.code == 2 and "--device cpu" in refused.stderr
     smaller = launch("smaller", suspect="good", reference="flagged")
     assert smaller.code == 2 and "has the GRES gpu:2, which cannot test all of the suspect's gpu:3" in smaller.stderr
@@ -111,9 +112,6 @@ torch.nn.ReLU()(torch.ones(2))"""
 
 @pytest.mark.parametrize("slurm", [{"good": 2, "flagged": 2}], indirect=True)
 def test_gpus_that_are_asked_for_the_whole_job_are_shared_out_to_its_workers(slurm, tmp_path):
-    script = """import os, pathlib, torch
-pathlib.Path(os.environ["SLURMD_NODENAME"]).write_text(os.environ["SLURM_STEP_GPUS"])
-torch.nn.ReLU()(torch.ones(2))"""
     nodes = "--suspect", "flagged", "--reference", "good", "--port", free_port(), "--sbatch=--gpus=4"
     run = pairing(
         "launch",
@@ -126,7 +124,7 @@ torch.nn.ReLU()(torch.ones(2))"""
         "--",
         sys.executable,
         "-c",
-        script,
+        NOTES_ITS_GPUS,
         cwd=tmp_path,
     )
     assert run.code == 0, run.stdout + run.stderr
