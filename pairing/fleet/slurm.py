@@ -190,7 +190,7 @@ class SlurmJob:
         parser.add_argument("-G", "--gpus", nargs="?", const="")
         asked, others = parser.parse_known_args(self.sbatch_options)
         if asked.gpus is None:
-            is_users_choice = any(option.startswith(("--gres", "--gpus")) for option in others)
+            is_users_choice = any(option.startswith(("--gres=", "--gpus")) for option in others)
             return replace(self, gres="" if is_users_choice else _as_gres(accelerators))
         found = re.fullmatch(r"([^:,]+:)?(\d{1,9})", asked.gpus.strip())
         if not found or int(found[2]) % len(self.nodes):

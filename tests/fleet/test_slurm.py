@@ -56,10 +56,15 @@ def test_the_gpus_of_the_whole_job_become_each_nodes_share(dry_run, capsys, opti
         dry_run("IDLE", "--gpus=3")
 
 
+def test_gres_flags_alone_do_not_take_the_place_of_the_nodes_gpus(dry_run, capsys):
+    assert dry_run("IDLE", "--gres-flags=enforce-binding") == 0 and "--gres=gpu:8 " in capsys.readouterr().out
+
+
 @pytest.fixture
 def dry_run(tmp_path, monkeypatch):
     def run(state, *options):
-        scontrol.write_text(f"#!/bin/sh\necho NodeName=a State=IDLE; echo NodeName=b State={state}")
+        nodes = f"NodeName=a Gres=gpu:8 State=IDLE\nNodeName=b Gres=gpu:8 State={state}"
+        scontrol.write_text(f"#!/bin/sh\necho '{nodes}'")
         scontrol.chmod(0o755)
         flags = (f"--sbatch={each}" for each in options)
         return dispatch(["launch", "slurm", "--suspect", "b", "--reference", "a", "--dry-run", *flags])
