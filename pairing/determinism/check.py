@@ -18,7 +18,7 @@ from pairing.determinism.agreement import cache_read_by, files_that_differ, read
 from pairing.determinism.diagnosis import diagnose, first_guess
 from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.determinism.reruns import Reruns
-from pairing.determinism.subjects import Subject, run_until_different
+from pairing.determinism.subjects import Runs, Subject, run_until_different
 from pairing.report.result import result_json
 from pairing.store.events import Ended, Event, RunKind, Started
 from pairing.store.folder import Journal, RunFolder
@@ -60,21 +60,8 @@ def check_determinism(
             reuses_digests=True,
         )
         runs, unsettled = run_until_different(subject, options.num_runs, attach), None
-        if (
-            runs.agree
-            and (later := runs.other)
-            and (cache := cache_read_by(later))
-            and "reads-earlier-run" not in job.allow
-        ):
-            tell(f"run {runs.number} read {cache}, which an earlier run wrote; running it again with that hidden")
-            hidden = replace(attach, pins=[Pin.LEFTOVER])
-            if not (afresh := subject.run(runs.number, hidden)).failure:
-                runs, attach = replace(runs, other=afresh), hidden
-            elif any(reads_of_an_earlier_run(later)):  # A library's own files may be no cache at all.
-                unsettled = (
-                    f"the later run read {cache}, which an earlier run wrote, and with that hidden it {afresh.detail}. "
-                    "Give each run a fresh folder, such as {run_dir}, or pass --allow reads-earlier-run"
-                )
+        if "reads-earlier-run" not in job.allow:
+            runs, attach, unsettled = _without_its_cache(subject, runs, attach, tell)
         for event in runs.events():
             journal.record(event)
         found: Iterable[Event] = ()
@@ -94,3 +81,22 @@ def check_determinism(
             journal.record(event)
         journal.record(Ended(cut_short=unsettled))
     return journal
+
+
+def _without_its_cache(
+    subject: Subject, runs: Runs, attach: AttachOptions, tell: Callable[[str], object]
+) -> tuple[Runs, AttachOptions, str | None]:
+    """The runs to judge, the options for their reruns, and why nothing is settled if that is so."""
+    if not ((later := runs.other) and (cache := cache_read_by(later)) and runs.agree):  # The last reads both streams.
+        return runs, attach, None
+    tell(f"run {runs.number} read {cache}, which an earlier run wrote; running it again with that hidden")
+    hidden = replace(attach, pins=[Pin.LEFTOVER])
+    if not (afresh := subject.run(runs.number, hidden)).failure:
+        return replace(runs, other=afresh), hidden, None
+    if not any(reads_of_an_earlier_run(later)):  # A library's own files may be no cache at all.
+        return runs, attach, None
+    unsettled = (
+        f"the later run read {cache}, which an earlier run wrote, and with that hidden it {afresh.detail}. "
+        "Give each run a fresh folder, such as {run_dir}, or pass --allow reads-earlier-run"
+    )
+    return runs, attach, unsettled

@@ -229,9 +229,8 @@ class _Search:
             return self._trials.agree_so_far(self._with(pins), f"pinning {', '.join(pins)}")
 
         tried: list[list[Pin]] = [[]]
-        while not (
-            self.pins or self._trials.score
-        ):  # A pin that agreed by luck fails its trial, and the search goes on.
+        # A pin that agreed by luck fails its trial, and the search goes on.
+        while not (self.pins or self._trials.score):
             if (pins := fewest_that_suffice(candidates, suffice)) in tried:
                 break
             tried.append(pins)

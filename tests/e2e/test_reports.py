@@ -7,10 +7,9 @@ from playwright.sync_api import expect
 from pairing.compare.tallies import Tally
 from pairing.probe.keys import Phase
 from pairing.store.events import Ended, Failed
-from pairing.store.folder import RunFolder
 from tests.support.browser import LIT_CELLS, PHONE, assert_on_the_first_screen, open_report
 from tests.support.commands import AMPLE, wait_until
-from tests.support.events import SUSPECT, attempts, handshake, mismatch, step
+from tests.support.events import SUSPECT, attempts, handshake, mismatch, step, store
 from tests.support.memory import run_job
 from tests.support.programs import ROOT
 from tests.support.sweeps import Swept, convicting
@@ -19,9 +18,7 @@ FAULT = "site=layers.1.mlp,phase=forward,step=10..16,rank=1,bit=30,elements=3"
 
 
 def open_events(page, path, events):
-    folder = RunFolder.create(path)
-    for event in events:
-        folder.append(event)
+    store(path, events)
     open_report(page, path)
 
 
