@@ -8,7 +8,7 @@ tests:
       - { series: 'pairing_run_info{pair="a", injected="false"}', values: 1 1 1 stale }
       - { series: 'pairing_tensors_mismatched_total{pair="a", rank="0"}', values: 0 0 0 stale }
       - { series: 'pairing_tensors_mismatched_total{pair="a", rank="1"}', values: 0 0 3 stale }
-      - { series: 'pairing_culprit_info{pair="a", role="suspect", Hostname="n7", UUID="GPU-1"}', values: _ _ 1 stale }
+      - { series: 'pairing_culprit_info{pair="a", role="suspect", hostname="n7", Hostname="n7", UUID="GPU-1"}', values: _ _ 1 stale }
       - { series: 'pairing_verdict{pair="a", verdict="faulty"}', values: 0 0 1 stale }
     alert_rule_test:
       - { eval_time: 1m, alertname: PairingMismatch }
@@ -21,7 +21,7 @@ tests:
       - eval_time: 30m
         alertname: PairingFaultyNode
         exp_alerts:
-          - exp_labels: { pair: a, role: suspect, Hostname: n7, UUID: GPU-1, injected: "false", severity: critical }
+          - exp_labels: { pair: a, role: suspect, hostname: n7, Hostname: n7, UUID: GPU-1, injected: "false", severity: critical }
             exp_annotations: { summary: n7 computes wrong values; take it out of service }
   - name: an accusation that the run takes back stops firing
     interval: 1m

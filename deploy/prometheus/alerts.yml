@@ -12,7 +12,7 @@ groups:
           summary: "Pair {{ $labels.pair }} has {{ $value }} mismatched tensors"
       - alert: PairingFaultyNode
         expr: >-
-          max by (pair, role, Hostname, UUID) (last_over_time(pairing_culprit_info[1h]))
+          max by (pair, role, hostname, Hostname, UUID) (last_over_time(pairing_culprit_info[1h]))
           * on (pair) group_left (injected) max by (pair, injected) (last_over_time(pairing_run_info[1h]))
           and on (pair) last_over_time(pairing_verdict{verdict="faulty"}[1h]) == 1
         labels:
@@ -21,7 +21,7 @@ groups:
           summary: "{{ $labels.Hostname }} computes wrong values; take it out of service"
       - alert: PairingSweptNodeFaulty
         expr: >-
-          (max by (pair, node, Hostname) (last_over_time(pairing_node_verdict{verdict="faulty"}[1h])) == 1)
+          (max by (pair, node, hostname, Hostname) (last_over_time(pairing_node_verdict{verdict="faulty"}[1h])) == 1)
           * on (pair) group_left (injected) max by (pair, injected) (last_over_time(pairing_run_info[1h]))
         labels:
           severity: critical

@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from pairing.attach.compiled import watch_compiled
 from pairing.attach.graphs import watch_graphs
 from pairing.attach.options import Compiled
-from pairing.attach.pipelines import is_inferring_shapes, watch_receives
+from pairing.attach.pipelines import is_inferring_shapes, watch_point_to_point
 from pairing.attach.recomputation import watch_checkpoints
 from pairing.attach.saves import watch_saves
 from pairing.attach.source import Source
@@ -173,7 +173,7 @@ def hooked(current: Callable[[], Source]) -> Iterator[None]:
             watch_checkpoints(watching),
             watch_compiled(current, watching),
             watch_graphs(current, watching),
-            watch_receives(watching),
+            watch_point_to_point(watching),
             watch_saves(watching),
         ):
             stack.enter_context(hook)

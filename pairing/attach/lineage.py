@@ -112,6 +112,15 @@ class Lineage(OperatorMode):
             return ""
         return f"{_digest(_Node(None, [each for each in nodes if each])):x}"
 
+    def reaches_a_collective(self, step: int, ordinal: int) -> bool:
+        """Whether a probe was computed from what a collective or a receive wrote, with no probe between."""
+        pending, seen = [node for node, _ in self._probes[step][ordinal : ordinal + 1] if node], set[_Node]()
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += node.inputs
+        return not seen.isdisjoint(self._collectives[step])
+
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_blind or not isinstance(operator, torch._ops.OpOverload):
             return operator(*args, **kwargs)

@@ -28,6 +28,7 @@ class OperatorTrace(OperatorLog):
         self.target: View | None = None
         self.target_digest = 0
         """As its probe has it."""
+        self.target_device = torch.device("cpu")
         self._options, self._folder, self._step = options, Path(options.folder), options.trace_to[0][2]
         self.is_on = self._step <= _FROM_THE_START
         self._stream = StreamId(0, -1)
@@ -42,7 +43,7 @@ class OperatorTrace(OperatorLog):
     def on_probe(self, step: int, ordinal: int, tensor: Tensor) -> None:
         if [*self._stream, step, ordinal] not in self._options.trace_to:
             return self.note_probe(tensor)
-        self.target, self.target_digest = self.arrive(tensor), digest(tensor)
+        self.target, self.target_digest, self.target_device = self.arrive(tensor), digest(tensor), tensor.device
         return None if self._options.keep_block_of else self._write(tensor)
 
     def on_step_end(self, step: int) -> None:

@@ -24,16 +24,18 @@ def is_inferring_shapes() -> bool:
 
 
 @contextmanager
-def watch_receives(watching: Callable[[], Source | None]) -> Iterator[None]:
-    def noting(receive: Callable[..., Any]) -> Callable[..., Any]:
+def watch_point_to_point(watching: Callable[[], Source | None]) -> Iterator[None]:
+    def noting(name: str) -> Callable[..., Any]:
+        transfer = getattr(dist.ProcessGroup, name)
+
         def watched(group: object, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
             if source := watching():
-                source.received.update(each.untyped_storage() for each in tensors)
-            return receive(group, tensors, *args, **kwargs)
+                source.traffic.note_transfer(received=[] if name == "send" else tensors)
+            return transfer(group, tensors, *args, **kwargs)
 
         return watched
 
     with ExitStack() as stack:
-        for name in ("recv", "recv_anysource") if dist.is_available() else ():
-            stack.enter_context(patch.object(dist.ProcessGroup, name, noting(getattr(dist.ProcessGroup, name))))
+        for name in ("send", "recv", "recv_anysource") if dist.is_available() else ():
+            stack.enter_context(patch.object(dist.ProcessGroup, name, noting(name)))
         yield

@@ -15,8 +15,8 @@ from pairing.attach.calls import Entered
 from pairing.attach.generators import generator_states
 from pairing.attach.lineage import Lineage
 from pairing.attach.names import Names
-from pairing.attach.replicas import count_collectives
 from pairing.attach.tensors import digest_of_live, tensors_in
+from pairing.attach.traffic import Traffic
 from pairing.compare.streams import INNER_INPUTS
 from pairing.hardware.gpus import gpu_kind
 from pairing.probe.digest import Digest, Digests
@@ -29,6 +29,7 @@ class ProbeProvenance(NamedTuple):
     """By kind: a digest of the set of all that the step has used so far. Order and repeats change nothing."""
     has_unseen_operands: bool
     follows_collective: bool
+    device: torch.device
 
 
 class _Operand(NamedTuple):
@@ -46,8 +47,8 @@ class ProvenanceLog:
     Few probes are ever asked about, so their operands are only added up then.
     """
 
-    def __init__(self, digests: Digests, lineage: Lineage) -> None:
-        self._digests, self.lineage = digests, lineage
+    def __init__(self, digests: Digests, lineage: Lineage, traffic: Traffic) -> None:
+        self._digests, self.lineage, self._traffic = digests, lineage, traffic
         self._steps: dict[int, list[tuple[ProbeProvenance, list[_Operand], int, bool]]] = defaultdict(list)
         self._begin_step()
         self._generators: dict[str, str] = {}
@@ -63,7 +64,9 @@ class ProvenanceLog:
         operands: dict[str, int] = {}
         for kind, text in dict.fromkeys((each.kind, repr((*each[1:4], int(each.tensors)))) for each in fed):
             operands[kind] = operands.get(kind, 0) ^ xxh3_64_intdigest(text.encode())
-        return found._replace(operands=operands)
+        # A receive may be posted in one module, and read in a later one.
+        follows_collective = found.follows_collective or self.lineage.reaches_a_collective(step, ordinal)
+        return found._replace(operands=operands, follows_collective=follows_collective)
 
     def enter_module(self, module: nn.Module, entered: Entered, arguments: object, is_outermost: bool) -> None:
         attributes, inputs, is_no_grad = vars(module), entered.inputs or 0, entered.call is Call.NO_GRAD
@@ -78,7 +81,7 @@ class ProvenanceLog:
             self._models_seen.add((id(module), is_no_grad))
             weights = dict(sorted(module.named_parameters(), key=itemgetter(0)))
             add("weights", list(weights), digest_of_live(self._digests, weights.values()))
-        self._collectives_at_entry[entered.site] = count_collectives()
+        self._collectives_at_entry[entered.site] = self._traffic.count()
 
     def before_update(self, optimizer: Optimizer, names: Names) -> None:
         digest = partial(digest_of_live, self._digests)
@@ -91,7 +94,7 @@ class ProvenanceLog:
                 add("weights", None, digest([parameter]))
                 add("optimizer state", None, digest(tensors_in(list(state.values()))))
 
-    def add_probe(self, key: ProbeKey, context: Context) -> None:
+    def add_probe(self, key: ProbeKey, context: Context, device: torch.device) -> None:
         if key.phase is not self._phase or key.phase not in IN_A_ROW:
             self._generators = generator_states()
         is_loss = (key.phase, key.site) == (Phase.FORWARD, "loss")
@@ -101,12 +104,12 @@ class ProvenanceLog:
         before = self._collectives
         if key.phase is Phase.FORWARD:
             before = self._collectives_at_entry.get(key.site, before)
-        self._phase, self._collectives = key.phase, count_collectives()
+        self._phase, self._collectives = key.phase, self._traffic.count()
         has_unseen_operands = is_loss or (key.phase is Phase.BACKWARD and not self._has_seen_a_loss)
         follows_collective = before is None or before != self._collectives
         # For a pipeline's stage, the gradient that it is sent stands for the loss.
         self._has_seen_a_loss |= key.phase is Phase.BACKWARD and context.is_received
-        found = ProbeProvenance(self._generators, {}, has_unseen_operands, follows_collective)
+        found = ProbeProvenance(self._generators, {}, has_unseen_operands, follows_collective, device)
         self._steps[key.step].append((found, self._operands, len(self._operands), context.call is Call.NO_GRAD))
 
     def end_step(self, step: int) -> None:

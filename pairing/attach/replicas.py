@@ -1,8 +1,7 @@
 """Which ranks of a script are meant to hold the same value of each parameter and buffer."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -78,14 +77,3 @@ def _replicated(parameter: Tensor) -> Iterator[list[int]]:
     for dimension, placement in enumerate(getattr(parameter, "placements", ())):
         if placement.is_replicate():
             yield dist.get_process_group_ranks(parameter.device_mesh.get_group(dimension))  # type: ignore[attr-defined]
-
-
-def count_collectives() -> int | None:
-    """None where a backend does not count them."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return 0
-    try:
-        groups: Iterable[Any] = dist.distributed_c10d._world.pg_map
-        return sum(group._get_sequence_number_for_group() for group in groups)
-    except RuntimeError:
-        return None

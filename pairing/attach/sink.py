@@ -20,6 +20,8 @@ from pairing.attach.provenance import ProvenanceLog
 from pairing.attach.software import loaded_software
 from pairing.compare.streams import SCRIPT, Ending, StepEnd, StreamWriter
 from pairing.hardware.environment import describe_machine
+from pairing.hardware.gpus import is_gpu
+from pairing.hardware.topology import order_of_sums
 from pairing.probe.digest import Digest, Digests, algorithm, notes_on_digests
 from pairing.probe.faults import parse_fault
 from pairing.probe.injector import Injector
@@ -53,6 +55,8 @@ class Peer(Protocol):
 
     def on_probe(self, key: ProbeKey, tensor: Tensor) -> None: ...
 
+    def on_new_device(self) -> None: ...
+
     def end_compute(self, step: int, loss: float | None) -> bool: ...
 
     def end_update(self, step: int) -> bool: ...
@@ -76,13 +80,9 @@ class Sink:
         join: Join | None = None,
     ) -> None:
         self.options, self.digests, self.provenance, self.trace = options, digests, provenance, trace
-        self.device, (self.rank, self.world) = device, rank_and_world()
-        self.machine, self.identity = describe_machine(device), {"digest algorithm": algorithm(device.type)}
-        self.machine.environment[SCRIPT] = _script_digest()
-        self.machine.software.update(loaded_software())
-        self.machine.notes.extend(notes_on_digests(device))
-        header = asdict(self.machine) | {"identity": self.identity, "workload": Workload.SCRIPT}
-        self.stream = StreamWriter(Path(options.folder), self.rank, header)
+        self.rank, self.world = rank_and_world()
+        self.identity, self._devices = {"digest algorithm": algorithm(device.type)}, [device]
+        self.stream = StreamWriter(Path(options.folder), self.rank, self._describe())
         if trace:
             trace.follow(self.stream.id)
         self._injector = Injector(options.inject, options.seed, options.attempt)
@@ -92,7 +92,27 @@ class Sink:
         self._added: dict[ProbeKey, tuple[Tensor, Tensor]] = {}
         """Those that may have to be replaced: each as the script has it, and as it was probed."""
 
+    def _describe(self) -> dict[str, object]:
+        """A rank's device is its first accelerator, even if a module ran on the CPU before."""
+        self.device, *others = [each for each in self._devices if each.type != "cpu"] or self._devices
+        self.machine = describe_machine(self.device, *others)
+        self.machine.environment[SCRIPT] = _script_digest()
+        self.machine.software.update(loaded_software())
+        if is_gpu(self.device.type):
+            self.machine.software.update(order_of_sums(self.device, self.world))
+        self.machine.notes.extend(notes_on_digests(self.device))
+        return asdict(self.machine) | {"identity": self.identity, "workload": Workload.SCRIPT}
+
+    def _note_device(self, device: torch.device) -> None:
+        self._devices.append(device)
+        if device.type != "cpu":
+            self.stream.replace_header(self._describe())
+            if self._peer:
+                self._peer.on_new_device()
+
     def add(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context, inputs: Digest | None) -> Digest:
+        if tensor.device not in self._devices:
+            self._note_device(tensor.device)
         probed = self._injector(key, tensor) if self.options.inject else tensor
         if self._peer or probed is not tensor:
             self._added[key] = tensor, probed

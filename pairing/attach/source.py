@@ -30,6 +30,7 @@ from pairing.attach.sink import Sink
 from pairing.attach.state import StateLog
 from pairing.attach.steps import Steps
 from pairing.attach.tensors import fused_gradient, is_computed, overwrite, plain_parts, tensors_in
+from pairing.attach.traffic import Traffic
 from pairing.compare.state import Moment
 from pairing.compare.streams import Ending, Save, StepEnd
 from pairing.probe.digest import Digest, Digests
@@ -75,19 +76,19 @@ class Source:
     ) -> None:
         self.options, self.names, self.calls = options, Names(), Calls()
         self.digests = digests = Digests()
-        self.observing = _Observing(digests)
+        self.observing, self.traffic = _Observing(digests), Traffic()
         self.takes_every_probe = options.trace_format > 1
         self.steps = Steps(digests, options.max_passes if self.takes_every_probe else None)
         self.lineage = Lineage(digests).__enter__() if options.paired or options.reruns_a_pair else None
-        self.provenance = ProvenanceLog(digests, self.lineage) if options.paired and self.lineage else None
+        self.provenance = (
+            ProvenanceLog(digests, self.lineage, self.traffic) if options.paired and self.lineage else None
+        )
         self.leftovers: Callable[[], list[str]] = list
         self.notes: dict[str, None] = {}
-        self.received: WeakSet[torch.UntypedStorage] = WeakSet()
-        """What other ranks have sent into."""
         self.captured: WeakSet[Optimizer] | None = None
         """While a CUDA graph is being captured: the optimizers that have stepped in it."""
         self.is_closed = False
-        self._state = StateLog(self.names, self.steps, digests, options.equalized_buffers)
+        self._state = StateLog(self.names, self.steps, digests, self.traffic, options.equalized_buffers)
         self._copies, self._finiteness = Copies(self.names, self.steps, digests), Finiteness(digests)
         self._inputs = InputDigests(digests, options.reuses_digests and not options.inject)
         self._open_sink, self._stop = partial(open_sink, options, digests=digests, provenance=self.provenance), stop
@@ -182,7 +183,9 @@ class Source:
                 self._resolve(Phase.GRADIENT, waits=not self.steps.has_optimizer)
                 if self._sink and not self.steps.has_optimizer:
                     self._sink.stream.end_pass()
-                self._stop_if(self.steps.is_at_limit and not self.received)  # A pipeline's stage has more to send.
+                self._stop_if(
+                    self.steps.is_at_limit and not self.traffic.received
+                )  # A pipeline's stage has more to send.
 
     def before_update(self, optimizer: Optimizer) -> None:
         with self.observing:
@@ -290,7 +293,9 @@ class Source:
         return self._inputs.of(inputs)
 
     def _probe_input(self, site: str, tensor: Tensor, call: Call) -> None:
-        is_sent = bool(self.received) and any(each.untyped_storage() in self.received for each in plain_parts(tensor))
+        is_sent = bool(self.traffic.received) and any(
+            each.untyped_storage() in self.traffic.received for each in plain_parts(tensor)
+        )
         # Data needs no gradient. An activation that a pipeline stage has received does.
         self._add(Phase.INPUT, site, tensor, Context(call, is_received=is_sent or tensor.requires_grad))
         self._resolve(Phase.INPUT)
@@ -350,7 +355,7 @@ class Source:
             key = ProbeKey(self.step, 0, phase, site, occurrence, sink.rank)
             self._occurrences[phase, site] = occurrence + 1
             if self.provenance:
-                self.provenance.add_probe(key, context)
+                self.provenance.add_probe(key, context, part.device)
             if not self._finiteness.is_settled and context.call is Call.TRAINING:
                 self._finiteness.note(key, part)
             digests.append(sink.add(key, self._ordinal, part, context, inputs))

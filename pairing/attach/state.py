@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from pairing.attach.generators import generator_states
 from pairing.attach.names import Names
-from pairing.attach.replicas import count_collectives, equalize_buffers, replica_groups
+from pairing.attach.replicas import equalize_buffers, replica_groups
 from pairing.attach.steps import Steps
 from pairing.attach.tensors import digest_of_live, plain_parts, tensors_in
+from pairing.attach.traffic import Traffic
 from pairing.compare.state import Item, Moment, State
 from pairing.compare.streams import StreamWriter
 from pairing.probe.digest import Digest, Digests
@@ -27,14 +28,17 @@ Parameters = list[tuple[str, Tensor]]
 class StateLog:
     """A value that needs a device is a function, and its line is written once the device has delivered it."""
 
-    def __init__(self, names: Names, steps: Steps, digests: Digests, equalized_buffers: Sequence[str]) -> None:
+    def __init__(
+        self, names: Names, steps: Steps, digests: Digests, traffic: Traffic, equalized_buffers: Sequence[str]
+    ) -> None:
+        self._traffic = traffic
         self._names, self._steps, self._digests, self._equalized = names, steps, digests, equalized_buffers
         self._written: State = {}
         self._pending: State = {}
         self._num_with_state: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._before_recomputing: dict[str, tuple[nn.Module, str, Digest]] = {}
         self._rewritten: dict[str, list[tuple[Digest, Digest]]] = defaultdict(list)
-        self._started, self._collectives = 0, count_collectives()
+        self._started, self._collectives = 0, self._traffic.count()
 
     def write(self, stream: StreamWriter, step: int, moment: Moment) -> None:
         """Only what has changed."""
@@ -54,7 +58,7 @@ class StateLog:
         if step > self._started:
             if self._equalized and step > 1:
                 equalize_buffers(self._names, self._equalized)
-            self._started, self._collectives = step, count_collectives()
+            self._started, self._collectives = step, self._traffic.count()
             for name, buffer in self._names.buffers().items():
                 self._pending[Item.BUFFER, name] = partial(_in_hex, digest_of_live(self._digests, [buffer]))
             self.write(stream, step, Moment.START)
@@ -79,7 +83,7 @@ class StateLog:
         self._pending[Item.LOSS_SCALE, "the loss scale"] = lambda: repr(steps.last_scale) if steps.last_scale else None
         if optimizer not in self._num_with_state:  # What it holds before its first step was loaded.
             self._num_with_state[optimizer] = -1
-            is_isolated = count_collectives() == self._collectives
+            is_isolated = self._traffic.count() == self._collectives
             self._pending |= replica_groups(self._names, parameters, is_isolated=is_isolated)
             for site, parameter in parameters:
                 parts = _parts(optimizer.state.get(parameter, {}))

@@ -12,6 +12,7 @@ import math
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
@@ -76,11 +77,28 @@ def run_operator(call: dict[str, Any], operator: Any, inputs: Sequence[Tensor], 
             torch.get_device_module(device).set_rng_state(state, device)
         else:
             torch.set_rng_state(state)
-    result = operator(**{name: decode(value, inputs, device) for name, value in call["arguments"].items()})
+    result = _call(operator, {name: decode(value, inputs, device) for name, value in call["arguments"].items()})
     written = [inputs[position] for position in call["writes"]]
     parts = result if isinstance(result, tuple) else [result]
     results = (each for part in parts for each in (part if isinstance(part, list) else [part]))
     return written + [each for each in results if isinstance(each, Tensor) and not any(each is x for x in written)]
+
+
+def _call(operator: Any, arguments: dict[str, Any]) -> Any:
+    """torch 2.9 refuses a deterministic matmul if the workspace was not set before the first one.
+
+    Setting it could change the algorithm. It is not needed either, as torch gives each stream a workspace of its own.
+    """
+    try:
+        return operator(**arguments)
+    except RuntimeError as error:
+        if "CUBLAS_WORKSPACE_CONFIG" not in str(error):
+            raise
+    with warnings.catch_warnings(), ExitStack() as stack:
+        warnings.simplefilter("ignore")
+        stack.callback(torch.set_deterministic_debug_mode, "error")
+        torch.set_deterministic_debug_mode("warn")
+        return operator(**arguments)
 
 
 def bind(call: dict[str, Any], values: Sequence[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:

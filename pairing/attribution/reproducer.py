@@ -63,7 +63,8 @@ def write_reproducer(progress: Progress, culprit: Rank) -> Steps[None]:
     exits = yield from ask({each: request.model_copy(update={"core": cores[each]}) for each in cores}, Exited)
     if (exits[culprit].code, exits[peer].code) != (1, 0):
         seen = (f"{_OUTCOMES.get(exits[each].code, 'could not tell')} on the {each.role}" for each in cores)
-        raise Obstacle(f"in a new process, the reproducer {' and '.join(seen)}")
+        where = "in a new process, " if all(each.in_a_new_process for each in exits.values()) else ""
+        raise Obstacle(f"{where}the reproducer {' and '.join(seen)}")
     folder = (
         f"reproducer-{found.number}"
         if any(each.reproducer for each in progress.state.findings.attributions)

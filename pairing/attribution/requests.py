@@ -195,3 +195,4 @@ class RunReproducer(Parcel):
 class Exited(Parcel):
     code: int | None
     """None if it ran out of time."""
+    in_a_new_process: bool = True

@@ -24,6 +24,7 @@ from pairing.attribution.shuffle import differing, shuffle
 from pairing.attribution.tries import Subject, places_for, repeat
 from pairing.compare.blocks import MAX_KEPT_BYTES, block_of
 from pairing.compare.operators import View
+from pairing.hardware.gpus import kernels_launched_by
 from pairing.probe.difference import TensorDiff
 
 
@@ -36,6 +37,8 @@ class Logged:
     """None if it never came to that probe."""
     digest: int = 0
     num_chunks: int = 1
+    device: torch.device | None = None
+    """Where to run it again, if the rank has several."""
 
 
 class OperatorTester:
@@ -66,6 +69,7 @@ class OperatorTester:
     def _on_capture(self, request: ask.Capture) -> ask.Captured:
         self.forget()
         logged = self._capture(request)
+        self._device = logged.device or self._device
         if not (request.is_wanted and logged.target):
             return ask.Captured()
         block, kept = block_of(logged.log.operators, logged.target), logged.log.kept
@@ -114,7 +118,7 @@ class OperatorTester:
             case ask.CompareOutputs(), Call() as call:
                 return self._compare(call, request)
             case ask.RunReproducer(), Call() as call:
-                return ask.Exited(code=self._run_reproducer(call, request))
+                return self._run_reproducer(call, request)
         raise ValueError(f"{type(request).__name__} came out of turn")
 
     def _repeat(self, subject: Subject, request: ask.Repeat, samples: dict[int, list[Tensor]] | None) -> ask.Repeated:
@@ -136,7 +140,7 @@ class OperatorTester:
             shuffles=shuffles,
         )
 
-    def _run_reproducer(self, call: Call, request: ask.RunReproducer) -> int | None:
+    def _run_reproducer(self, call: Call, request: ask.RunReproducer) -> ask.Exited:
         """The script is this node's own copy. Only data has crossed the wire."""
         files = files_of(request.description, to_safetensors("input", call.values), request.tensors)
         core = "" if request.core is None else f":{request.core}"
@@ -147,9 +151,12 @@ class OperatorTester:
                 Path(folder, name).write_bytes(content)
             command = [*self._python, str(Path(folder, "repro.py")), "--device", device]
             done = subprocess.run(command, env=environment, timeout=request.seconds, stdout=subprocess.PIPE, text=True)
-            # Python itself exits 1 if it cannot start.
-            return done.returncode if done.stdout else repro.CANNOT_TELL
-        return None
+            code = done.returncode if done.stdout else repro.CANNOT_TELL  # Python itself exits 1 if it cannot start.
+            if code == repro.CANNOT_TELL and call.device_kind != "cpu":
+                # No second process can open a GPU that is in exclusive mode, or too full for another context.
+                return ask.Exited(code=repro.main(["--device", device], Path(folder)), in_a_new_process=False)
+            return ask.Exited(code=code)
+        return ask.Exited(code=None)
 
 
 def _inputs_of(call: Call) -> ask.OperatorInputs:
@@ -158,12 +165,7 @@ def _inputs_of(call: Call) -> ask.OperatorInputs:
 
 def _kernels_of(call: Call, device: torch.device) -> list[str]:
     """On a CPU, the environment says which kernels run."""
-    if call.device_kind != "cuda":
+    if call.device_kind == "cpu":
         return []
     with repro.conditions(call.flags, None):
-        run = call.on(device)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            run()
-            torch.cuda.synchronize(device)
-    names = {event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA}
-    return sorted(name for name in names if not name.startswith(("Memcpy ", "Memset ")))  # Those compute nothing.
+        return kernels_launched_by(call.on(device), device)

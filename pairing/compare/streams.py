@@ -1,8 +1,9 @@
 """One process's probes as JSON Lines: the inside of a trace. It needs only the standard library.
 
 The first line describes the process, and the last how it ended. Each line between holds a run of probes,
-or closes a step. A run leaves out its keys if they repeat the run before. A script's stream also has lines for
-its state, for what it saves and, while it has no optimizer, for each backward pass.
+or closes a step. A run leaves out its keys if they repeat the run before. A script's stream also has lines for its
+state, for what it saves, for a new header once it computes on a further accelerator and, while it has no optimizer,
+for each backward pass.
 """
 
 import json
@@ -108,6 +109,9 @@ class StreamWriter:
         if len(self._run) == _LONGEST_RUN:
             self.flush()
 
+    def replace_header(self, header: dict[str, Any]) -> None:
+        self._write({"header": header})
+
     def add_state(self, step: int, moment: Moment, changed: State) -> None:
         self._write({"state": [step, moment, [[*key, value] for key, value in changed.items()]]})
 
@@ -175,8 +179,9 @@ class Stream:
         self.header: dict[str, Any] = json.loads(next(lines, b"{}"))
         self.knows_calls = self.header.get("format", 1) > 1
         last = b"{}"
-        for last in lines:  # noqa: B007
-            pass
+        for last in lines:
+            if last.startswith(b'{"header"'):
+                self.header |= json.loads(last)["header"]
         ending = json.loads(last).get("ending")
         self.ending = Ending(**ending) if ending else None
 

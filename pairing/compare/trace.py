@@ -198,7 +198,7 @@ def _check_order(lines: Iterator[bytes], size: int) -> None:
         elif "step_end" in entry:
             follows_on, last_ended = entry["step_end"]["step"] > last_ended, entry["step_end"]["step"]
         else:
-            follows_on = any(kind in entry for kind in ("state", "saved", "pass", "ending"))
+            follows_on = any(kind in entry for kind in ("header", "state", "saved", "pass", "ending"))
         if has_ended or not follows_on:
             raise ValueError("a line does not follow on")
         has_ended = "ending" in entry

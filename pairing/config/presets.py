@@ -80,7 +80,7 @@ def sized(job: Job, hosts: Sequence[Capacity], sharing: int = 1) -> Job:
     device_bytes = min(each.gpu_bytes for each in hosts) // sharing if on_gpus else 0
     if not job.dp and job.device != "cpu" and (sign := next(filter(None, (each.uncounted for each in hosts)), "")):
         raise UsageError(
-            f"--dp 0: the host shows {sign}, but neither NVML nor torch finds a GPU to count; mend the driver or "
+            f"--dp 0: the host shows {sign}, but torch finds no GPU to count; mend the driver or "
             "torch, pass --device xla with --dp and --model for a TPU or Trainium, or --device cpu to test the CPU"
         )
     ranks = sum(each.gpus for each in hosts) if on_gpus else sum(each.cores for each in hosts) // job.threads

@@ -148,6 +148,8 @@ class StepBarrier:
         if change := self._resumed.what_changed(joined):
             return self.fail(Failed(failure=Failure.USAGE, role=peer_id.role, detail=change))
         self._journal.record(joined)
+        if peer_id in self._ready:  # A script's rank has gone on to compute on a further device.
+            return None
         self._ready.add(peer_id)
         expected = {PeerId(role, rank) for role in self._state.kind.roles for rank in range(joined.num_ranks)}
         if self._state.handshake.differences(in_job):

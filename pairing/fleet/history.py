@@ -14,7 +14,7 @@ from pairing.probe.keys import Role
 from pairing.report.status import read_run
 from pairing.store.events import Device, Joined, RunKind
 from pairing.store.state import RunState
-from pairing.verdict.evidence import Culprit, odd_result_of
+from pairing.verdict.evidence import Culprit, device_in_question, odd_result_of
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import judge
 from pairing.verdict.sweep import judge_nodes
@@ -128,19 +128,18 @@ def _entries(state: RunState, judgement: Judgement, folder: Path) -> Iterator[tu
                 if (each.host, device.id) not in found or each.verdict != NOT_ACCUSED:
                     found[each.host, device.id] = device, each
         if odd := odd_result_of(state):
-            for key in {
-                (joined.host, joined.device.id)
-                for joined in state.handshake.ranks[odd.role].values()
-                if joined.rank in odd.sources
-            }:
-                found[key] = found[key][0], replace(found[key][1], is_sighting=True)
+            ranks = (joined for joined in state.handshake.ranks[odd.role].values() if joined.rank in odd.sources)
+            for joined in ranks:
+                device = device_in_question(state, joined)
+                _, seen = found.get(key := (joined.host, device.id), found[joined.host, joined.device.id])
+                found[key] = device, replace(seen, is_sighting=True)
         yield from found.values()
 
 
 def _of_ranks(
     ranks: Iterable[Joined], judgement: Judgement, culprit: Culprit | None, entry: Entry
 ) -> Iterator[tuple[Device, Entry]]:
-    devices = {(joined.host, joined.device.id): joined.device for joined in ranks}
+    devices = {(joined.host, device.id): device for joined in ranks for device in joined.devices}
     if culprit and culprit.device and len(culprit.hosts) == 1:  # It may be the CPU under a GPU's rank.
         devices.setdefault((culprit.hosts[0], culprit.device.id), culprit.device)
     for (host, _), device in devices.items():

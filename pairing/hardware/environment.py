@@ -36,11 +36,25 @@ class Machine:
     system: SystemIdentity
     software: dict[str, str]
     notes: list[str] = field(default_factory=list)
+    other_devices: list[DeviceIdentity] = field(default_factory=list)
+    """The further accelerators that a script's rank computes on."""
 
 
-def describe_machine(device: torch.device) -> Machine:
-    processor, (accelerators, driver) = cpu(), gpus()
-    identity = processor
+def identify(device: torch.device) -> DeviceIdentity:
+    if is_gpu(device.type):
+        unlisted = DeviceIdentity(device.type, gpu_id(device), gpu_module().get_device_properties(device).name)
+        return next((gpu for gpu in gpus()[0] if gpu.id == unlisted.id), unlisted)
+    if device.type == "xla":
+        import torch_xla
+
+        if (kind := f"XLA {torch_xla.runtime.device_type()}") == "XLA CPU":
+            return DeviceIdentity("xla", f"{kind} {cpu().id}", f"{kind} {cpu().name}")
+        return DeviceIdentity("xla", f"{kind} {torch_xla.runtime.global_ordinal()}", kind)
+    return cpu() if device.type == "cpu" else DeviceIdentity(device.type, str(device), device.type)
+
+
+def describe_machine(device: torch.device, *other_devices: torch.device) -> Machine:
+    (identity, *others), (accelerators, driver) = map(identify, (device, *other_devices)), gpus()
     environment = {
         "pairing": pairing.__version__,
         "torch": str(torch.__version__),
@@ -48,25 +62,17 @@ def describe_machine(device: torch.device) -> Machine:
         "CPU capability": torch.backends.cpu.get_cpu_capability(),
     }
     if is_gpu(device.type):
-        unlisted = DeviceIdentity(device.type, gpu_id(device), gpu_module().get_device_properties(device).name)
-        identity = next((gpu for gpu in accelerators if gpu.id == unlisted.id), unlisted)
         environment |= {"driver": driver, "CUDA": str(torch.version.cuda)}
     elif device.type == "xla":
         import torch_xla
 
-        kind = f"XLA {torch_xla.runtime.device_type()}"
-        on_cpu = kind == "XLA CPU"
-        number = processor.id if on_cpu else torch_xla.runtime.global_ordinal()
-        identity = DeviceIdentity("xla", f"{kind} {number}", f"{kind} {processor.name}" if on_cpu else kind)
         environment["torch-xla"] = torch_xla.__version__
-        if on_cpu:  # That runtime splits its work, and so its sums, by the number of cores.
+        if torch_xla.runtime.device_type() == "CPU":  # It splits its work, and so its sums, by the number of cores.
             environment["cores"] = str(os.cpu_count())
-    elif device.type != "cpu":
-        identity = DeviceIdentity(device.type, str(device), device.type)
-    environment["device"] = identity.name
+    environment["device"] = " and ".join(dict.fromkeys(each.name for each in (identity, *others)))
     environment |= {name: os.environ[name] for name in _FLAGS if name in os.environ}
     software = cuda_libraries() if device.type == "cuda" else {}
-    return Machine(host_name(), identity, [processor, *accelerators], environment, system(), software)
+    return Machine(host_name(), identity, [cpu(), *accelerators], environment, system(), software, [], others)
 
 
 def cuda_libraries() -> dict[str, str]:

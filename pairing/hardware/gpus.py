@@ -1,5 +1,7 @@
 """Which of torch's devices Pairing drives as GPUs, through their module's streams, events and generators."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,3 +25,24 @@ def gpu_module() -> Any:
 
 def gpu_id(device: torch.device) -> str:
     return f"GPU-{gpu_module().get_device_properties(device).uuid}"
+
+
+def gpu_sizes() -> list[int]:
+    """The bytes of each GPU that this process can use. Under MIG, torch may count more than it can open."""
+    sizes = []
+    with suppress(RuntimeError, AssertionError):
+        for index in range(gpu_module().device_count()):
+            sizes.append(gpu_module().get_device_properties(index).total_memory)
+    return sizes
+
+
+def kernels_launched_by(run: Callable[[], object], device: torch.device) -> list[str]:
+    """The profiler lists copies and memsets as a GPU's events too. They compute nothing, and are left out."""
+    activities = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(
+        activities=[activities.CUDA if device.type == "cuda" else activities.PrivateUse1]
+    ) as seen:
+        run()
+        gpu_module().synchronize(device)
+    names = {event.name for event in seen.events() if event.device_type != torch.autograd.DeviceType.CPU}
+    return sorted(name for name in names if not name.startswith(("Memcpy ", "Memset ")))

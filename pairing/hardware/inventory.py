@@ -15,8 +15,7 @@ HOST_VARIABLE = "PAIRING_HOST"
 _ACCELERATOR_CLASSES = {"0x10de": ("0x03",), "0x1002": ("0x12",), "0x1da3": ("0x12",)}
 # Google's, by PCI device: its network cards and disks have the same vendor.
 _TPUS = {("0x1ae0", device) for device in ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f")}
-_ASK_TORCH = """from pairing.hardware.gpus import gpu_module
-print(*(gpu_module().get_device_properties(each).total_memory for each in range(gpu_module().device_count())))"""
+_ASK_TORCH = "from pairing.hardware.gpus import gpu_sizes; print(*gpu_sizes())"
 
 
 def host_name() -> str:
@@ -118,7 +117,7 @@ def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return list(filter(None, visible.split(",")))
-    return [str(index) for index in range(len(gpus()[0] or _sizes_by_torch()))]
+    return [str(index) for index in range(len(_gpu_sizes()))]
 
 
 @dataclass(frozen=True)
@@ -130,30 +129,22 @@ class Capacity:
     gpu_bytes: int = 0
     """Of the smallest."""
     uncounted: str = ""
-    """A sign of accelerators that neither NVML nor torch can count."""
+    """A sign of accelerators that torch cannot count."""
 
 
 def capacity() -> Capacity:
-    sizes = _sizes_by_nvml() or _sizes_by_torch()
-    if not sizes:
+    if not (sizes := _gpu_sizes()):
         return Capacity(len(usable_cores()), uncounted=next(iter(signs_of_accelerators()), ""))
-    return Capacity(len(usable_cores()), len(visible_gpus()), min(sizes))
-
-
-def _sizes_by_nvml() -> list[int]:
-    sizes = []
-    for gpu in gpus()[0]:
-        import pynvml
-
-        with suppress(pynvml.NVMLError):
-            sizes.append(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.id)).total)
-    return sizes
+    return Capacity(len(usable_cores()), len(sizes), min(sizes))
 
 
 @cache
-def _sizes_by_torch() -> list[int]:
-    """For ROCm, whose driver is /dev/kfd. Importing torch takes seconds, so a plain CPU host is not asked."""
-    if not (signs_of_accelerators() or Path("/dev/kfd").exists()):
+def _gpu_sizes() -> list[int]:
+    """As a rank will see them. NVML lists whole boards, whatever MIG or CUDA_VISIBLE_DEVICES leaves of them.
+
+    Importing torch takes seconds, so a plain CPU host is not asked. /dev/kfd is ROCm's driver.
+    """
+    if not (gpus()[0] or signs_of_accelerators() or Path("/dev/kfd").exists()):
         return []
     asked = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True)
     return [] if asked.returncode else list(map(int, asked.stdout.rstrip("\n").rpartition("\n")[2].split()))

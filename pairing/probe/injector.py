@@ -59,7 +59,7 @@ class Injector(Tap):
             strikes = rng.random() < fault.probability if fault.probability else fault.persistent or not attempt
             if _can_strike(fault, tensor):
                 self.idle.pop(index, None)
-                tensor = _strike(fault, tensor, rng) if strikes else tensor
+                tensor = in_place_of(tensor, _struck(fault, tensor, rng)) if strikes else tensor
         return tensor
 
     def _count_attempt(self, key: ProbeKey) -> int:
@@ -97,8 +97,8 @@ class FaultyKernels(OperatorMode):
                 self.idle.pop(spec, None)
                 rng = random.Random(f"{self._seed} {fault.seed} {next(self._calls) if fault.probability else 0}")
                 if rng.random() < (fault.probability or 1):
-                    with unobserved():
-                        output.copy_(_strike(fault, output, rng))
+                    with unobserved():  # With the output's own strides it is a plain copy, and launches no kernel.
+                        output.copy_(torch.empty_like(output, device="cpu").copy_(_struck(fault, output, rng)))
         return result
 
 
@@ -106,7 +106,8 @@ def _can_strike(fault: Fault, tensor: Tensor) -> bool:
     return bool(tensor.numel()) and fault.fits(8 * tensor.element_size(), tensor.is_floating_point())
 
 
-def _strike(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
+def _struck(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
+    """A copy on the host."""
     generator = torch.Generator().manual_seed(rng.getrandbits(63))
     positions = _positions(fault, tensor.numel(), rng, generator)
     flat = tensor.cpu().reshape(-1).clone()
@@ -119,7 +120,7 @@ def _strike(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
             flat[positions] *= fault.factor or 0.0
         case _:
             flat[positions] = {FaultKind.ZERO: 0, FaultKind.NAN: math.nan, FaultKind.INF: math.inf}[fault.kind]
-    return in_place_of(tensor, flat.view(tensor.shape))
+    return flat.view(tensor.shape)
 
 
 def _positions(fault: Fault, size: int, rng: random.Random, generator: torch.Generator) -> Tensor:

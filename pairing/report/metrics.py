@@ -22,8 +22,9 @@ from pairing.verdict.sweep import judge_nodes
 _KINDS = ("attention", "mlp", "other")
 _OUTCOMES = get_args(Alarm.model_fields["outcome"].annotation)
 _DIRECTIONS = {"0→1": "set", "1→0": "cleared"}
-# Hostname and UUID are spelled as in DCGM's metrics, so that the two join.
-_DEVICE = ("role", "rank", "Hostname", "UUID")
+# As in DCGM's metrics, so that the two join. Its exporter has both spellings in the field, by its version.
+_HOST = ("hostname", "Hostname")
+_DEVICE = ("role", "rank", *_HOST, "UUID")
 
 
 def _group(tally: Tally) -> tuple[int, Phase, str]:
@@ -56,7 +57,9 @@ class RunCollector(Collector):
         latest = step.time if step and state.compares else 0
         yield self._one("last_comparison_timestamp_seconds", "When the latest step was compared, or 0.", latest)
         ranks = (joined for of_side in state.handshake.ranks.values() for joined in of_side.values())
-        devices = {(joined.role, joined.rank, joined.host, joined.device.id): 1 for joined in ranks}
+        devices = {
+            (each.role, each.rank, each.host, each.host, device.id): 1 for each in ranks for device in each.devices
+        }
         yield self._many("device_info", "The device of each rank.", _DEVICE, devices)
 
     def _findings(self, state: RunState) -> Iterator[Metric]:
@@ -68,19 +71,21 @@ class RunCollector(Collector):
         is_running = bool(state.findings.attributing)
         yield self._one("attribution_running", "1 while the faulty operator and side are looked for.", is_running)
         if (culprit := judgement.culprit) and not state.sweep:
-            who = culprit.role, culprit.rank, culprit.host, culprit.device and culprit.device.id
+            who = culprit.role, culprit.rank, culprit.host, culprit.host, culprit.device and culprit.device.id
             yield self._many("culprit_info", "The node, and if known the device, that is at fault.", _DEVICE, {who: 1})
         if first := state.findings.first:
             place = {(first.rank, first.mismatch.phase, first.mismatch.site): first.mismatch.step}
             yield self._many("first_divergence_step", "Where the sides first differ.", ("rank", "phase", "site"), place)
 
     def _nodes(self, state: RunState) -> Iterator[Metric]:
-        judged, labels = judge_nodes(state), ("node", "Hostname")
-        verdicts = {(node.name, node.host, each): each is judged[node].verdict for node in judged for each in Verdict}
+        judged, labels = judge_nodes(state), ("node", *_HOST)
+        verdicts = {
+            (node.name, node.host, node.host, each): each is judged[node].verdict for node in judged for each in Verdict
+        }
         yield self._many("node_verdict", "1 for each node's verdict so far.", (*labels, "verdict"), verdicts)
-        compared = {(node.name, node.host): node.rounds_compared for node in judged}
+        compared = {(node.name, node.host, node.host): node.rounds_compared for node in judged}
         yield self._many("node_rounds_total", "A node's rounds that were compared.", labels, compared)
-        differing = {(node.name, node.host): len(node.dissent) for node in judged}
+        differing = {(node.name, node.host, node.host): len(node.dissent) for node in judged}
         yield self._many("node_rounds_differing_total", "Those that were not the majority's.", labels, differing)
 
     def _training(self, state: RunState) -> Iterator[Metric]:

@@ -43,7 +43,9 @@ def ocp_output(state: RunState) -> str:
     run = tv.TestRun("pairing", pairing.__version__, command_line=command_line, parameters=parameters)
     ranks = [joined for each in subjects for joined in each.ranks]
     dut = tv.Dut(",".join(dict.fromkeys(joined.host for joined in ranks)) or "unknown")
-    devices = {(joined.host, device.id): device for joined in ranks for device in (joined.device, *joined.host_devices)}
+    devices = {
+        (joined.host, device.id): device for joined in ranks for device in (*joined.devices, *joined.host_devices)
+    }
     hardware = {
         key: dut.add_hardware_info(
             describe_device(device),

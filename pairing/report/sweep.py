@@ -82,7 +82,7 @@ def sweep_facts(state: RunState) -> Iterator[tuple[str, str]]:
         sizes = ", ".join(f"{len(group):,}" for group in groups)
         yield "environments", f"groups of {sizes} nodes differ in their job or environment, and voted apart"
     ranks = [joined for node in state.sweep.nodes for joined in node.ranks]
-    tested = {(joined.host, joined.device.id) for joined in ranks}
+    tested = {(joined.host, device.id) for joined in ranks for device in joined.devices}
     present = {(joined.host, device.id): device for joined in ranks for device in joined.host_devices}
     for title, keys in (("tested", tested & present.keys()), ("not tested", present.keys() - tested)):
         names = sorted(present[key].name or key[1] for key in keys)

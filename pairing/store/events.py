@@ -126,6 +126,8 @@ class Joined(Record):
     num_ranks: int
     host: str
     device: Device
+    other_devices: tuple[Device, ...] = ()
+    """The further accelerators that a script's rank computes on."""
     host_devices: tuple[Device, ...] = ()
     identity: dict[str, str] = {}
     environment: dict[str, str] = {}
@@ -135,6 +137,10 @@ class Joined(Record):
     """The versions of what it has loaded. A name that is missing here is unknown, and so no difference."""
     notes: tuple[str, ...] = ()
     workload: Workload
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.device, *self.other_devices
 
     @model_validator(mode="before")
     @classmethod
@@ -226,6 +232,8 @@ class Provenance(Record):
     has_unseen_operands: bool = False
     """It comes from the loss's code, whose labels no probe has seen."""
     follows_collective: bool = False
+    device: Device | None = None
+    """The one that holds it."""
     operators: str = ""
     """A digest of the operators and arguments that computed it, and all that its rank sent before. Empty if unseen."""
 

@@ -31,7 +31,7 @@ class Handshake:
     def devices(self, role: Role) -> tuple[list[Device], list[Device]]:
         """Those of a side's hosts that did, and did not, run a rank."""
         ranks = self.ranks[role].values()
-        tested = {(joined.host, joined.device.id): joined.device for joined in ranks}
+        tested = {(joined.host, device.id): device for joined in ranks for device in joined.devices}
         present = {(joined.host, device.id): device for joined in ranks for device in joined.host_devices}
         return list(tested.values()), [device for key, device in present.items() if key not in tested]
 
@@ -66,7 +66,7 @@ def identifiers(ranks: Iterable[Joined]) -> set[str]:
     for joined in ranks:
         names = [joined.host, *([joined.system.name] if joined.system else [])]
         found |= set(map(_without_domain, names))
-        found |= {device.id for device in (joined.device, *joined.host_devices) if _has_uuid(device.id)}
+        found |= {device.id for device in (*joined.devices, *joined.host_devices) if _has_uuid(device.id)}
         found |= {f"rank {joined.rank} on {joined.device.id}"} if _has_uuid(joined.device.id) else set()
         found |= {joined.system.boot_id} if joined.system else set()
     return found - {""}

@@ -49,7 +49,7 @@ class Node:
 
     @property
     def devices(self) -> list[Device]:
-        return list({each.device.id: each.device for each in self.ranks}.values())
+        return list({device.id: device for each in self.ranks for device in each.devices}.values())
 
     @property
     def is_free(self) -> bool:

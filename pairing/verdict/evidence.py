@@ -10,7 +10,7 @@ from typing import Literal
 from pairing.compare.mismatch import Divergence
 from pairing.probe.keys import Role
 from pairing.store.attribution import Attribution
-from pairing.store.events import Device, Replayed
+from pairing.store.events import Device, Joined, Replayed
 from pairing.store.handshake import share_a_machine
 from pairing.store.state import RunState
 from pairing.verdict.arbitration import (
@@ -79,14 +79,20 @@ def culprit_of(state: RunState) -> Culprit | None:
     hosts = {host for each in evidence if (host := _host_of(state, role, each.sources))}
     sources = {found.operator.rank} if found and found.operator else _narrowest_sources(evidence)
     lone = state.handshake.ranks[role].get(min(sources)) if len(sources) == 1 else None
-    rank, device = (lone.rank, lone.device) if lone else (None, None)
+    rank, device = (lone.rank, device_in_question(state, lone)) if lone else (None, None)
     core = alone.core if found and (alone := lone_core(found, role)) else None
     if lone and found:  # A GPU's rank runs some operators on its CPU.
         ran_on = {each.device for each in devices_of(found, role) if each.is_own}
-        device = next((each for each in lone.host_devices if each.id in ran_on), device)
+        device = next((each for each in (*lone.devices, *lone.host_devices) if each.id in ran_on), device)
         hosts.add(lone.host)
     seen_once = not found and _was_seen_once(state, evidence)
     return Culprit(role, tuple(sorted(hosts)), rank, device, core, tuple(evidence), seen_once, found)
+
+
+def device_in_question(state: RunState, joined: Joined) -> Device:
+    """The one that computed the rank's first differing tensor. A script's rank may compute on several."""
+    provenance = state.findings.provenance.get((joined.role, joined.rank))
+    return provenance.device if provenance and provenance.device else joined.device
 
 
 def erred_again(state: RunState, found: Attribution, role: Role) -> bool:

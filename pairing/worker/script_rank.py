@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from pairing.attach.software import loaded_software
 from pairing.attribution.tester import Logged, OperatorTester
 from pairing.compare.streams import Ending
 from pairing.config.job import Mode
+from pairing.hardware.environment import Machine, identify
 from pairing.hardware.gpus import gpu_module, is_gpu
 from pairing.probe.keys import Phase, ProbeKey, Role
 from pairing.probe.prober import Prober
@@ -34,8 +35,7 @@ class ScriptSession:
         self._session = Session(plan, sink.rank, sink.stream, sink.digests)
         self.prober = self._session.prober
         self._session.inspect = self._provenance
-        machine = replace(sink.machine, environment=sink.machine.environment | {"command": plan.command_label})
-        self._session.handshake(sink.world, machine, sink.identity | {"ranks": str(sink.world)})
+        self._session.handshake(*self._introduction())
         self._step, self._gradient_norms = 0, list[Callable[[], float]]()
         self._measures_gradients = plan.job.mode is Mode.PARAM_SYNC and plan.role is Role.REFERENCE
         self._sites: dict[str, None] = {}
@@ -50,6 +50,14 @@ class ScriptSession:
             self._gradient_norms.append(
                 self._sink.digests.number(torch.linalg.vector_norm(tensor, dtype=torch.float64))
             )
+
+    def on_new_device(self) -> None:
+        self._session.introduce(*self._introduction())
+
+    def _introduction(self) -> tuple[int, Machine, dict[str, str]]:
+        sink = self._sink
+        machine = replace(sink.machine, environment=sink.machine.environment | {"command": self._plan.command_label})
+        return sink.world, machine, sink.identity | {"ranks": str(sink.world)}
 
     def end_compute(self, step: int, loss: float | None, *, final: bool = False) -> bool:
         if (wanted := self._plan.job.device) not in ("auto", *self._device_kinds):
@@ -86,7 +94,7 @@ class ScriptSession:
         if ordinal is not None and (found := log.at(order.step, ordinal)):
             imported_since = dict(loaded_software().items() - self._sink.machine.software.items())
             operands = imported_since | {kind: f"{each:x}" for kind, each in found.operands.items()}
-            facts |= found._asdict() | {"operands": operands}
+            facts |= found._asdict() | {"operands": operands, "device": asdict(identify(found.device))}
         if ordinal is None or "operands" in facts:
             self._session.send(announce(Provenance(role=self._plan.role, rank=self._sink.rank, **facts)))
         return pb.Inspected()
@@ -98,15 +106,19 @@ class LoggedRerun:
     def __init__(self, plan: Plan, sink: Sink) -> None:
         trace = sink.trace
         assert trace
+        self._trace = trace
         self._sink, self._is_over = sink, threading.Event()
         self._session, self.prober = Session(plan, sink.rank), Prober(lambda _: None, (), sink.digests)
-        self._session.tester = OperatorTester(sink.device, lambda _: Logged(trace, trace.target, trace.target_digest))
+        self._session.tester = OperatorTester(sink.device, self._capture)
         # A thread of its own has none of the script's autocast and modes. It could not start once Python is exiting.
         self._thread = threading.Thread(target=self._answer_requests, daemon=True)
         self._thread.start()
 
     def on_probe(self, key: ProbeKey, tensor: Tensor) -> None:
         self._session.progress(key, tensor)
+
+    def on_new_device(self) -> None:
+        pass
 
     def end_compute(self, step: int, loss: float | None) -> bool:
         return False
@@ -120,9 +132,15 @@ class LoggedRerun:
 
     def _answer_requests(self) -> None:
         self._is_over.wait()
-        if is_gpu(self._sink.device.type):
-            gpu_module().set_device(self._sink.device)
         self._session.await_decision()
+
+    def _capture(self, _request: object) -> Logged:
+        """A tensor on the CPU may still have come from the rank's GPU."""
+        trace = self._trace
+        device = trace.target_device if trace.target and is_gpu(trace.target.device) else self._sink.device
+        if is_gpu(device.type):
+            gpu_module().set_device(device)
+        return Logged(trace, trace.target, trace.target_digest, device=device)
 
 
 def join_the_pair(sink: Sink, plan: Plan | None = None) -> Peer:

@@ -69,11 +69,16 @@ class Session:
         self._link.start()
 
     def handshake(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
+        self.introduce(num_ranks, machine, identity, num_layers)
+        self.await_decision()
+        self._step_started = time.perf_counter()
+
+    def introduce(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
+        """After the handshake, this corrects what the rank said there."""
         self._device = machine.device
         self.send_health()
         facts = asdict(machine) | {"identity": identity, "num_ranks": num_ranks, "num_layers": num_layers}
-        self.ask(announce(Joined(role=self.plan.role, rank=self.rank, workload=self.plan.workload, **facts)))
-        self._step_started = time.perf_counter()
+        self.send(announce(Joined(role=self.plan.role, rank=self.rank, workload=self.plan.workload, **facts)))
 
     def send_health(self) -> None:
         if counters := read_health(self._device):

@@ -76,9 +76,8 @@ def open_device(kind: str, local_rank: int, num_local_ranks: int) -> tuple[torch
 
 
 def _open_gpu(kind: str, local_rank: int) -> tuple[torch.device, str]:
-    """The variables count only if they are set before CUDA starts."""
+    """The workspace counts only if it is set before CUDA starts."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    os.environ.setdefault("NCCL_ALGO", "Ring")
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cuda.enable_cudnn_sdp(False)  # Its backward pass is not deterministic.

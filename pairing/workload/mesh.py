@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pairing.hardware.gpus import is_gpu
 from pairing.probe.transfers import to_host
 
 # The coordinator decides when a rank has taken too long, so collectives must outwait any timeout.
@@ -37,8 +38,12 @@ class Group:
         return self._collect(_all_gather, shard, len(shard) * self.size)
 
     def reduce_scatter(self, partial: Tensor) -> Tensor:
+        """NCCL adds along a ring that follows the host's links. So GPUs only exchange parts, and add them by rank."""
         if self.size == 1:
             return partial
+        if is_gpu(partial.device.type):
+            parts = self._collect(dist.all_to_all_single, partial, len(partial))
+            return parts.view(self.size, -1, *parts.shape[1:]).sum(0)
         return self._collect(_reduce_scatter, partial, len(partial) // self.size)
 
     def send_to_last(self, tensor: Tensor, source: int) -> None:

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from pairing.config.rounds import MATMUL_TYPES
+from pairing.hardware.gpus import gpu_module, is_gpu
 from pairing.probe.tensors import unobserved
 from pairing.workload.normals import Normals
 
 _SIZE_ON_CPU, _SIZE_ON_GPU = 256, 4096
 _BLOCK_WORDS = 1 << 22
 _BLOCKS_ON_CPU = 4
-_SHARE_OF_FREE_MEMORY = 0.8
+_SHARE_LEFT_FREE = 0.15
+"""Of a GPU's memory: for kernels that are still to be loaded, and for the other side, if that shares the GPU."""
 
 
 def run_operators(normals: Normals, scale: float, device: torch.device) -> Iterator[tuple[str, Tensor]]:
@@ -67,10 +69,11 @@ def _wrong_bits_in_memory(pattern: Tensor) -> Tensor:
     A healthy device gives zeros, however much it had free. The operators stay out of attribution's log, as their
     number differs by node, and a bad address does not show when they are run again.
     """
+    _empty_cache(pattern.device)
     with unobserved():
         wrong, blocks = torch.zeros_like(pattern), [torch.empty_like(pattern)]
         with suppress(torch.OutOfMemoryError):  # Another process has taken it meanwhile.
-            for _ in range(_num_blocks(pattern) - 1):
+            while _has_room(pattern, len(blocks)):
                 blocks.append(torch.empty_like(pattern))
         for _ in range(2):
             for block in blocks:
@@ -79,13 +82,18 @@ def _wrong_bits_in_memory(pattern: Tensor) -> Tensor:
                 wrong |= block.bitwise_xor_(pattern)
             pattern.bitwise_not_()
     blocks.clear()
-    if pattern.is_cuda:
-        torch.cuda.empty_cache()  # The training's tensors are too large for those blocks.
+    _empty_cache(pattern.device)  # The training's tensors are too large for those blocks.
     return wrong
 
 
-def _num_blocks(pattern: Tensor) -> int:
-    if not pattern.is_cuda:
-        return _BLOCKS_ON_CPU
-    torch.cuda.empty_cache()
-    return int(_SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(pattern.device)[0] / pattern.nbytes)
+def _has_room(pattern: Tensor, num_blocks: int) -> bool:
+    """It is asked before each block, since the other side may be taking memory at the same time."""
+    if not is_gpu(pattern.device.type):
+        return num_blocks < _BLOCKS_ON_CPU
+    free, total = gpu_module().mem_get_info(pattern.device)
+    return bool(free - pattern.nbytes >= _SHARE_LEFT_FREE * total)
+
+
+def _empty_cache(device: torch.device) -> None:
+    if is_gpu(device.type):
+        gpu_module().empty_cache()

@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from pairing.hardware.inventory import _sizes_by_torch
+from pairing.hardware import inventory
+from pairing.workload import operators
 from tests.support.commands import pairing
 from tests.support.devices import needs_standin, synchronizations
 
@@ -45,20 +46,44 @@ def test_a_copy_arrives_only_with_a_wait_and_each_wait_counts():
         assert (copy.tolist(), count()) == ([1, 1], 4)
 
 
-def test_gpus_that_nvml_does_not_know_are_counted_by_torch(monkeypatch):
-    monkeypatch.setattr("pairing.hardware.inventory.signs_of_accelerators", lambda: ["/dev/accel0"])
-    assert _sizes_by_torch.__wrapped__() == [64 << 20] * 4
+def test_a_job_is_sized_to_the_devices_that_torch_will_give_it_whatever_nvml_lists(monkeypatch):
+    boards = [inventory.DeviceIdentity("cuda", f"GPU-{number}", "A100") for number in range(8)]
+    monkeypatch.setattr(inventory, "gpus", lambda: (boards, "580.1"))
+    monkeypatch.setattr(inventory, "_gpu_sizes", inventory._gpu_sizes.__wrapped__)
+    monkeypatch.setenv("STANDIN_MIB", "8,40,80,16")
+    assert (found := inventory.capacity()).gpus == 4 and found.gpu_bytes == 8 << 20
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
+    assert (found := inventory.capacity()).gpus == 2 and found.gpu_bytes == 40 << 20
+
+
+def test_the_memory_pass_leaves_room_though_the_other_side_takes_memory_at_the_same_time(monkeypatch):
+    monkeypatch.setenv("STANDIN_MIB", "256")
+    pattern, theirs, least_free = torch.ones(1 << 18, dtype=torch.int32, device="standin"), [], []
+    ask = torch.standin.mem_get_info
+
+    def ask_as_the_other_side_goes_on(device):
+        if operators._SHARE_LEFT_FREE * ask()[1] < ask()[0] - pattern.nbytes:
+            theirs.append(torch.empty_like(pattern))
+        least_free.append(ask()[0])
+        return ask(device)
+
+    monkeypatch.setattr(torch.standin, "mem_get_info", ask_as_the_other_side_goes_on)
+    assert not operators._wrong_bits_in_memory(pattern).any()
+    assert 32 << 20 < min(least_free) < 48 << 20 and len(theirs) > 50
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workload", ["built-in", pytest.param("script", marks=pytest.mark.extended)])
-def test_a_defective_gpu_is_convicted_with_a_reproducer(workload, cluster, model):
+def test_a_defective_gpu_is_convicted_with_a_reproducer(workload, cluster, model, tmp_path):
     index, command = (2, ("--", sys.executable, "-c", SCRIPT)) if workload == "script" else (0, ())
     job = () if command else ("--model", model, "--init", "random", "--seq-len", 8)
     defect = {"STANDIN_DEFECT": f"aten.silu.out {index}"}
     cluster.coordinator(*job, "--steps", 1, "--reruns", 1, "--attribution-budget", "40s")
-    cluster.worker("reference", *command, env={"STANDIN_HOST": "good"})
-    cluster.worker("suspect", *command, env={"STANDIN_HOST": "bad"} | defect)
+    exclusive = (
+        {} if command else {"STANDIN_EXCLUSIVE": str(tmp_path)}
+    )  # The reproducer must then do without a process.
+    cluster.worker("reference", *command, env={"STANDIN_HOST": "good"} | exclusive)
+    cluster.worker("suspect", *command, env={"STANDIN_HOST": "bad"} | exclusive | defect)
     result = (run := cluster.finish()).result
     assert (run.code, result["culprit"]["device"]) == (11, f"GPU-bad-{index}"), run.stdout
     assert result["first_divergence"]["op"] == "aten.silu.default"

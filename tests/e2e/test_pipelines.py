@@ -47,6 +47,14 @@ def test_the_stage_that_erred_is_blamed_though_the_other_differs_too(tmp_path, m
     ), run.stdout
 
 
+@pytest.mark.parametrize("posted", ["early", pytest.param("in-place", marks=pytest.mark.extended)])
+def test_a_rank_that_only_received_a_wrong_value_is_not_named(tmp_path, posted):
+    run = pairing(
+        "run", "--reruns", "1", *BRIEF, *ranks(2, SCRIPTS / "ring.py", posted), out=tmp_path / "r", cwd=tmp_path
+    )
+    assert (run.code, run.first, run.result["culprit"]["rank"]) == (11, (1, 0, "forward", "2"), None), run.stdout
+
+
 def test_a_rank_that_never_comes_to_its_first_probe_is_named_at_the_timeout(tmp_path):
     code = "import os, time, torch\ntime.sleep(999 * int(os.environ['RANK']))\ntorch.nn.ReLU()(torch.ones(1))"
     (tmp_path / "stuck.py").write_text(code)

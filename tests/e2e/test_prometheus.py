@@ -65,7 +65,9 @@ def test_the_alert_fires_and_every_dashboard_query_answers(prometheus, cluster, 
     assert wait_until(lambda: query('ALERTS{alertname="PairingFaultyNode", pair="lockstep", injected="true"}'))
     assert query('ALERTS{alertname="PairingMismatch", alertstate="firing", pair="lockstep"}')
 
-    assert wait_until(lambda: query('ALERTS{alertname="PairingSweptNodeFaulty", Hostname="a", injected="true"}'))
+    assert wait_until(
+        lambda: query('ALERTS{alertname="PairingSweptNodeFaulty", hostname="a", Hostname="a", injected="true"}')
+    )
 
     answers, usual = {}, "lockstep"
     for panel in json.loads((ROOT / "deploy/grafana/dashboards/pairing.json").read_text())["panels"]:

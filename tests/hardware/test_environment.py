@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from pairing.config.presets import sized
 from pairing.errors import UsageError
 from pairing.hardware.environment import describe_machine
 from pairing.hardware.inventory import Capacity, DeviceIdentity, signs_of_accelerators
+from pairing.hardware.topology import order_of_sums
 from pairing.workload.devices import choose_device_kind
 from tests.support.programs import program
 
@@ -122,3 +124,29 @@ list(map(ctypes.CDLL, glob.glob("./lib*")))
 print(cuda_libraries())"""
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed.strip() == str({"cuBLAS": "13.1.4", "NCCL": "2.28.9"})
+
+
+def test_a_ranks_links_follow_the_order_in_which_the_job_sees_the_gpus(two_gpus, monkeypatch):
+    """GPUs a and b share four NVLinks and a switch. c hangs on the other socket."""
+    answers = {
+        "nvmlDeviceGetHandleByUUID": lambda uuid: uuid[-1],
+        "nvmlDeviceGetP2PStatus": lambda *asked: pynvml.NVML_P2P_STATUS_NOT_SUPPORTED * ("c" in asked),
+        "nvmlDeviceGetTopologyCommonAncestor": lambda *_: pynvml.NVML_TOPOLOGY_SYSTEM,
+        "nvmlDeviceGetNvLinkState": lambda _, link: int(link < 4),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, answer)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+
+    def links(order, num_ranks=3):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=order[gpu.index]))
+        return order_of_sums(torch.device("cuda", 0), num_ranks).get("GPU links")
+
+    assert [links("abc"), links("acb"), links("bac"), links("abc", 2)] == ["X NV4 SYS", "X SYS NV4", "X NV4 SYS", None]
+
+
+def test_nccls_settings_come_from_its_file_too_and_leave_out_what_names_a_host(tmp_path, monkeypatch):
+    (tmp_path / "nccl.conf").write_text("# NCCL_ALGO=Ring\nNCCL_ALGO=Tree\nNCCL_P2P_DISABLE=0\n")
+    variables = {"CONF_FILE": tmp_path / "nccl.conf", "P2P_DISABLE": 1, "SOCKET_IFNAME": "eth3", "DEBUG": "INFO"}
+    monkeypatch.setattr(os, "environ", {f"NCCL_{name}": str(value) for name, value in variables.items()})
+    assert order_of_sums(torch.device("cuda", 0), 3) == {"NCCL settings": "NCCL_ALGO=Tree NCCL_P2P_DISABLE=1"}

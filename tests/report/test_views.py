@@ -74,7 +74,7 @@ def test_counters_exist_at_zero_before_the_first_mismatch_and_pass_promtool():
     for event in (mismatch(1), *replay(1, suspect=[1]), step(1, mismatched=EVERYWHERE, noise_to_signal=0.1, drift=2)):
         state.apply(event)
     assert set(before.values()) == {"0.0"} and before.keys() == {name for name in samples(state) if "_total{" in name}
-    assert 'pairing_culprit_info{Hostname="flagged",UUID="GPU-flagged-1"' in exposition(state)
+    assert 'pairing_culprit_info{Hostname="flagged",UUID="GPU-flagged-1",hostname="flagged"' in exposition(state)
     assert subprocess.run([program("promtool"), "check", "metrics"], input=exposition(state), text=True).returncode == 0
 
 

@@ -101,6 +101,8 @@ class ThreadGroup(Group):
         gathered = self._gathered(source)
         if length > len(source):
             return torch.cat(gathered)
+        if length == len(source):
+            return torch.cat([each.chunk(self.size)[self.rank] for each in gathered])
         return sum(gathered[1:], gathered[0])[self.rank * length :][:length].contiguous()
 
     def send_to_last(self, tensor, source):

@@ -6,6 +6,7 @@ import tempfile
 import torch
 import torch.distributed as dist
 
+from pairing.hardware.gpus import gpu_kind
 from pairing.probe.tap import Tap
 from pairing.workload.flow import Flow
 from pairing.workload.inputs import load_inputs
@@ -73,3 +74,8 @@ def logits_and_gradients(job, mesh):
     trainer.optimizer.gather(trainer.compute(1, NO_TAP).shards, into=parts)
     logits = trainer.model.logits(batch, Flow(mesh, NO_TAP, step=1)).detach()
     return logits, gather_whole(trainer.inputs.architecture, parts, mesh.tp)
+
+
+def summed_on_a_gpu(_job, mesh):
+    parts = torch.tensor([[1.0, 2.0**24, 2.0**24], [2.0**24, 1.0, -(2.0**24)], [-(2.0**24), -(2.0**24), 1.0]])
+    return mesh.world.reduce_scatter(parts[mesh.world.rank].to(gpu_kind())).tolist()

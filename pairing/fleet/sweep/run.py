@@ -261,7 +261,5 @@ def _not_its_own_gpu(node: Node, ranks: Sequence[events.Joined], nodes: Sequence
     if any(each.device.kind == "cpu" for each in ranks):
         return "the command computes on the CPU, and not on that GPU; to test the CPU, pass --device cpu"
     taken = {device.id for other in nodes for device in other.devices}
-    return next(
-        (f"the command chose {each.device.id}, which another node has" for each in ranks if each.device.id in taken),
-        None,
-    )
+    chosen = (device.id for each in ranks for device in each.devices if device.id in taken)
+    return next((f"the command chose {each}, which another node has" for each in chosen), None)

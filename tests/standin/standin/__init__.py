@@ -7,8 +7,9 @@ With the folder above on PYTHONPATH, `import torch` loads it, in every process. 
 def register():
     import torch
 
-    from standin import device, kernels
+    from standin import device, kernels, profiler
 
     torch.utils.rename_privateuse1_backend("standin")
     torch._register_device_module("standin", device)
     kernels.register()
+    torch.profiler.profile = profiler.profile

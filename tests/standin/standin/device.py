@@ -110,9 +110,18 @@ def get_device_name(_device=None):
 
 
 def get_device_properties(device=None):
-    """STANDIN_HOST gives each side of a pair devices of its own."""
+    """STANDIN_HOST gives each side of a pair devices of its own, and STANDIN_MIB their sizes."""
     uuid = f"{os.environ.get('STANDIN_HOST', 'standin')}-{visible_devices()[index_of(device)]}"
-    return SimpleNamespace(name=get_device_name(), uuid=uuid, total_memory=64 << 20)
+    mib = os.environ.get("STANDIN_MIB", "64,64,64,64").split(",")[int(visible_devices()[index_of(device)])]
+    return SimpleNamespace(name=get_device_name(), uuid=uuid, total_memory=int(mib) << 20)
+
+
+def mem_get_info(device=None):
+    return (total := get_device_properties(device).total_memory) - (runtime.allocated_kib() << 10), total
+
+
+def empty_cache():
+    pass
 
 
 def set_sync_debug_mode(mode):

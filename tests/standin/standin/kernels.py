@@ -10,6 +10,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from standin import profiler
 from standin.device import default_generators, visible_devices
 from standin.runtime import OFF_HOST
 from standin.streams import current_stream, lock, settings
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 _CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _WAITS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _INDEXES = {aten.index, aten._index_put_impl_}
+_MATMULS = {aten.mm, aten.bmm, aten.addmm}
 _DEFECT = os.environ.get("STANDIN_DEFECT", "").split()
 _library = torch.library.Library("_", "IMPL")
 
@@ -83,6 +85,8 @@ def _copy(source, target, non_blocking=False):
         return target
     stream = current_stream((source if _is_ours(source) else target).device)
     stream.launch(_storages([source]), _storages([target]))
+    is_plain = (source.dtype, source.stride()) == (target.dtype, target.stride())
+    profiler.note(f"Memcpy {source.device.type} to {target.device.type}" if is_plain else "copy_kernel")
     if non_blocking and not _is_ours(target):
         target.fill_(85)  # First, since another thread's wait may deliver the copy at once.
         stream.deliver_later(partial(target.data.copy_, _on_host(source).clone()))
@@ -130,6 +134,9 @@ def _run(operator, *args, **kwargs):
     stream = current_stream(device := _device_of(operator, tensors, kwargs))
     written = _tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in _written(operator)])
     stream.launch(_storages(tensors), _storages(written))
+    profiler.note("Memset (Device)" if operator is aten.zero_.default else f"{operator}_kernel")
+    if operator.overloadpacket in _MATMULS and torch.get_deterministic_debug_mode() == 2:
+        _check_the_workspace()
     if _WAITS & set(operator.tags) and operator.overloadpacket not in _INDEXES:
         stream.synchronize()
 
@@ -167,6 +174,12 @@ def _run(operator, *args, **kwargs):
     if graph:
         graph.kernels.append(partial(_replay, operator, args, kwargs, results))
     return results
+
+
+def _check_the_workspace():
+    """As torch 2.9 does."""
+    if os.environ.get("CUBLAS_WORKSPACE_CONFIG") not in (":4096:8", ":16:8"):
+        raise RuntimeError("this operation is not deterministic because it uses CuBLAS; set CUBLAS_WORKSPACE_CONFIG")
 
 
 def _replay(operator, args, kwargs, results):

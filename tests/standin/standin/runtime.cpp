@@ -9,6 +9,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -52,12 +53,20 @@ struct Guard : impl::DeviceGuardImplInterface {
 };
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
+std::atomic<size_t> allocated = 0;
+
+void release(void* host) {
+  allocated -= malloc_usable_size(host);
+  free(host);
+}
+
 struct Memory : Allocator {
   DataPtr allocate(size_t size) override {
     contexts |= 1 << current_device;
     void* host = aligned_alloc(512, (size / 512 + 1) * 512);
+    allocated += malloc_usable_size(host);
     std::memset(host, 1 + getpid() % 127, size);  // New memory holds something else in each run.
-    return {reinterpret_cast<void*>(uintptr_t(host) | kOffHost), host, free, {kType, current_device}};
+    return {reinterpret_cast<void*>(uintptr_t(host) | kOffHost), host, release, {kType, current_device}};
   }
   void copy_data(void*, const void*, size_t) const override { TORCH_CHECK(false, "not on this device"); }
 } memory;
@@ -107,5 +116,6 @@ int get_device() { return current_device; }
 void set_device(int index) { current_device = index, contexts |= 1 << index; }
 int get_stream(int device) { return current_streams[device]; }
 void set_stream(int device, int stream) { current_streams[device] = stream; }
+int allocated_kib() { return allocated >> 10; }
 int get_contexts() { return contexts; }
 }

@@ -1,8 +1,11 @@
 """Streams and events. Kernels run at once, but the order that a GPU would promise is kept track of, and enforced."""
 
+import fcntl
+import os
 import threading
 import warnings
 from collections import Counter
+from functools import cache
 from itertools import count
 
 import torch
@@ -23,9 +26,21 @@ def index_of(device=None):
     return runtime.get_device() if index is None else index
 
 
+@cache
+def _open(index):
+    """With STANDIN_EXCLUSIVE, a folder for the locks, only one process can use a device."""
+    if folder := os.environ.get("STANDIN_EXCLUSIVE"):
+        held = os.open(f"{folder}/{os.environ['STANDIN_HOST']}-{index}.lock", os.O_CREAT)
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError("the device is busy or unavailable") from None
+
+
 class Stream:
     def __init__(self, device=None, number=None):
         self.device, self.number = torch.device("standin", index_of(device)), next(_ids) if number is None else number
+        _open(self.device.index)
         self.after = Counter()
         """By stream, itself included: how much work its next kernel is sure to come after."""
         _streams[self.device.index, self.number] = self
