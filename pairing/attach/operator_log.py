@@ -67,7 +67,8 @@ class OperatorLog(OperatorMode):
         return target
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.is_on or torch.utils.data.get_worker_info():
+        # torch 2.9 adds a detach for each dispatch mode, which would put two runs' logs out of step.
+        if not self.is_on or operator is torch.ops.aten.detach.default or torch.utils.data.get_worker_info():
             return operator(*args, **kwargs)
         line = self._line()
         with unobserved():

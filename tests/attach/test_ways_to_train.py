@@ -99,7 +99,7 @@ def compiled_training(whole_step, backend="aot_eager", slips=False):
         )
 
         def step(x):
-            run(x).sum().backward()
+            run(x).square().sum().backward()
             optimizer.step(), optimizer.zero_grad()
 
         step = torch.compile(step, backend=backend) if whole_step else step

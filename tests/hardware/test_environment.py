@@ -110,6 +110,7 @@ def test_auto_never_falls_back_to_the_cpu_where_nvml_fails(monkeypatch):
     assert choose_device_kind(Job(device="cpu"), 1) == "cpu"
 
 
+@pytest.mark.skipif(bool(torch.version.cuda), reason="a CUDA build loads the real libraries")
 def test_the_loaded_cublas_and_nccl_give_their_own_versions(tmp_path):
     """Two stand-ins with the real libraries' names and calls, in a process of their own."""
     source = """int cublasGetProperty(int part, int *value) { *value = (int[]){13, 1, 4}[part]; return 0; }

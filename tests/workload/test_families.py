@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pairing.config.architecture import PRESETS, from_config
@@ -21,7 +22,7 @@ SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 # Of the eight frequencies, some are kept, some are slowed, and some lie between.
 SCALING = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 FAMILIES = {
-    "llama": {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0} | SCALING},
+    "llama": {"rope_scaling": {"rope_type": "llama3"} | SCALING, "rope_theta": 500.0},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
 }
@@ -61,6 +62,7 @@ def test_a_pair_places_a_fault_and_saves_a_model_that_transformers_loads(folder,
     assert not any(report.values()) and type(saved) is type(AutoModelForCausalLM.from_pretrained(folder))
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="it has no rope_parameters yet")
 def test_rope_scaling_takes_the_place_of_all_of_rope_parameters_as_in_transformers():
     both = {
         "rope_scaling": {"rope_type": "llama3"} | SCALING,
