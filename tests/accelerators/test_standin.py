@@ -99,3 +99,10 @@ def test_a_trace_of_a_script_verifies_and_says_how_it_was_digested(tmp_path):
     assert pairing("record", "--trace", tmp_path / "trace", *command, out=tmp_path / "first").code == 0
     run = pairing("verify", "--trace", tmp_path / "trace", *command, out=tmp_path / "again")
     assert run.code == 0 and "digests were taken with tensor operations" in run.stdout
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(900)
+def test_selftest_passes_on_a_healthy_gpu(tmp_path):
+    run = pairing("selftest", "--tp", 1, out=tmp_path / "runs")
+    assert run.code == 0 and "always-lowest-bit: faulty" in run.stdout, run.stdout + run.stderr

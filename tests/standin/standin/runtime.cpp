@@ -104,6 +104,11 @@ void run_in_python(const OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxedForDispatchKey(DispatchKey::PrivateUse2, *stack);
 }
 
+// CUDA has a kernel for it. With none, autograd would take it apart before any dispatch mode saw it.
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
+  library.impl("silu_backward", torch::CppFunction::makeFromBoxedFunction<&run_in_python>());
+}
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_in_python>());
 }
