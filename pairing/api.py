@@ -1,24 +1,25 @@
 """Determinism checks from Python."""
 
 import json
+import os
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pairing.attach.launcher import CommandRunner, Outcome, check_command
-from pairing.attach.options import AttachOptions, Pin
-from pairing.config.job import Allowable
-from pairing.determinism.check import INTERRUPTED, check_determinism
-from pairing.determinism.options import CheckOptions
-from pairing.determinism.subjects import Command, Subject
+from pairing.check.check_options import CheckOptions
+from pairing.check.comparing import INTERRUPTED, check_determinism
+from pairing.check.subjects import Command, Subject
+from pairing.config.comparison import Allowable
 from pairing.errors import UsageError
+from pairing.patching import with_item
 from pairing.report.result import result_json
 from pairing.report.summary import summary
-from pairing.variables import with_variable
+from pairing.script.launch.instruments import LaunchOptions, Pin
+from pairing.script.launch.runner import CommandRunner, Outcome, check_command
 from pairing.verdict.judgement import Verdict
-from pairing.verdict.rules import judge
+from pairing.verdict.rules import judge, rules_of
 
 __all__ = ["CheckResult", "Verdict", "check"]
 
@@ -43,11 +44,11 @@ class _Function:
     pins: tuple[Pin, ...] = ()
     """None: they would change the caller's own process."""
 
-    def run(self, number: int, attach: AttachOptions, deadline: float | None = None) -> Outcome:
-        from pairing.attach.process import attach_to_call
+    def run(self, number: int, attach: LaunchOptions, deadline: float | None = None) -> Outcome:
+        from pairing.script.hooks.attach import attach_to_call
 
         attach = CommandRunner((), self.scratch).prepare(attach)
-        with with_variable("PAIRING_RUN", str(number)):
+        with with_item(os.environ, "PAIRING_RUN", str(number)):
             attach_to_call(self.function, attach)
         return Outcome.of(attach)
 
@@ -78,8 +79,8 @@ def check(
 
     with tempfile.TemporaryDirectory(prefix="pairing-") as temporary:
         state = check_determinism(make_subject, options, Path(out or temporary)).state
-    if state.usage_problem:
-        raise UsageError(state.usage_problem)
+    if rules_of(state).usage_problem:
+        raise UsageError(rules_of(state).usage_problem)
     if state.ended and state.ended.cut_short == INTERRUPTED:
         raise KeyboardInterrupt
     return CheckResult(judge(state).verdict or Verdict.INCONCLUSIVE, summary(state), json.loads(result_json(state)))

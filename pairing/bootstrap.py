@@ -6,20 +6,20 @@ import os
 import sys
 from importlib.machinery import PathFinder
 
-from pairing.attach.clock import watch_the_clock
-from pairing.attach.draws import DrawLog
-from pairing.attach.files import watch_files
-from pairing.attach.imports import AfterImport
-from pairing.attach.leftovers import Leftovers
-from pairing.attach.observations import Observations
-from pairing.attach.options import XXHASH_VARIABLE, AttachOptions, Pin
-from pairing.attach.pins import pin_before_torch
-from pairing.attach.signals import Signals
+from pairing.script.hooks.file_access import watch_files
+from pairing.script.hooks.imports import AfterImport
+from pairing.script.hooks.signals import Signals
+from pairing.script.launch.instruments import XXHASH_VARIABLE, LaunchOptions, Pin
+from pairing.script.launch.observations import Observations
+from pairing.script.pins.clock import watch_the_clock
+from pairing.script.pins.draws import DrawLog
+from pairing.script.pins.leftovers import Leftovers
+from pairing.script.pins.seeds import pin_before_torch
 
 
 def start() -> None:
-    options = AttachOptions.from_environment()
-    observations = Observations(options.folder)
+    options = LaunchOptions.from_environment()
+    observations = Observations(options.scratch.folder)
     pin_before_torch(options)
     leftovers = Leftovers(options, observations)
     watch_files(options, observations)
@@ -30,17 +30,19 @@ def start() -> None:
     AfterImport("torch", lambda _: _attach(options, leftovers, signals, draw_log)).__enter__()
 
 
-def _attach(options: AttachOptions, leftovers: Leftovers, signals: Signals, draw_log: DrawLog | None) -> None:
+def _attach(options: LaunchOptions, leftovers: Leftovers, signals: Signals, draw_log: DrawLog | None) -> None:
     try:
         _import_our_xxhash()
-        from pairing.attach.process import attach_to_process
+        from pairing.script.hooks.attach import attach_to_process
 
         if options.connects:  # That takes the worker's libraries, which checking a script must do without.
-            from pairing.worker.script_rank import join_the_pair
+            from pairing.pair.worker.script_rank import join_the_pair
         attach_to_process(options, leftovers, signals, draw_log, join_the_pair if options.connects else None)
     except ImportError as error:
         package = "sdc-pairing, as on this worker" if options.connects else "xxhash"
-        options.refuse(f"the command's Python lacks {error.name}; with `{sys.executable} -m pip`, install {package}")
+        options.scratch.refuse(
+            f"the command's Python lacks {error.name}; with `{sys.executable} -m pip`, install {package}"
+        )
 
 
 def _import_our_xxhash() -> None:

@@ -1,4 +1,4 @@
-"""Keeps a user's text from acting on the terminal or the file that shows it."""
+"""Text for people: counts with their nouns, and a user's text that cannot act on a terminal."""
 
 
 def printable(line: str) -> str:
@@ -6,3 +6,7 @@ def printable(line: str) -> str:
     if line.isprintable():
         return line
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line.expandtabs())
+
+
+def count(how_many: int, noun: str, plural: str = "") -> str:
+    return f"{how_many:,} {noun if how_many == 1 else plural or noun + 's'}"

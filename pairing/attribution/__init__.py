@@ -1,4 +1,4 @@
-"""The tests that find out which side erred: a replay, a check of memory, a trace's vote, and those on one operator.
+"""From a tensor that differs to an operator case, and from that case to the device that errs.
 
-For the last, `procedure` is the coordinator's part and `tester` a rank's.
+Each step is a generator of requests to an `OperatorTester` beside each device, and does no I/O of its own.
 """

@@ -1,26 +1,12 @@
 """Runs the tests on an isolated operator: on every device of both hosts, in float64, and with its inputs rotated."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from pairing.attribution import masks
-from pairing.attribution.progress import CLEAN_TRIES, Progress, Rank, Steps, ask, both_sides, expect
-from pairing.attribution.requests import (
-    Compared,
-    CompareOutputs,
-    Loaded,
-    OperatorInputs,
-    Outputs,
-    Parcel,
-    Repeat,
-    Repeated,
-    SendOutputs,
-)
-from pairing.probe.keys import Role
-from pairing.store.attribution import Attribution, Float64Check, Tries
-from pairing.store.state import RunState
-from pairing.verdict.arbitration import (
-    Counts,
+from pairing.attribution.attributions import Float64Check, OperatorFindings, Tries
+from pairing.attribution.operator_tests import (
+    ResultCounts,
     devices_of,
     erring_devices,
     has_differed,
@@ -29,6 +15,20 @@ from pairing.verdict.arbitration import (
     own_counts,
     sides_that_vary,
 )
+from pairing.attribution.progress import CLEAN_TRIES, Progress, Steps, TesterId, ask, expect
+from pairing.attribution.requests import (
+    Compared,
+    CompareOutputs,
+    Loaded,
+    OperatorCase,
+    Outputs,
+    Parcel,
+    Repeat,
+    Repeated,
+    SendOutputs,
+)
+from pairing.operators import masks
+from pairing.probe.keys import Role
 
 _ROUND_RUNS = 1000
 _FEWEST_RUNS = 2000
@@ -38,39 +38,31 @@ _SHARE_LEFT_OVER = 0.3
 """Of the budget: for float64, the shuffles and the reproducer."""
 
 
-def arbitrate(progress: Progress, number: int, inputs: OperatorInputs) -> Steps[None]:
-    ranks = both_sides(number)
-    others = _other_gpus(progress.state, number) if inputs.call.device != "cpu" else []
-    answers = yield dict.fromkeys([*ranks, *others], inputs)
+def arbitrate(
+    progress: Progress[Any], case: OperatorCase, devices: Sequence[TesterId], held: Iterable[str] = ()
+) -> Steps[None]:
+    """The first device of each role is in question, and the rest only vote.
+
+    A tester also tries the other devices of its host, but for the GPUs whose ids are `held` by testers of their own.
+    """
+    ranks = [next(each for each in devices if each.role is role) for role in Role]
+    others = [each for each in devices if each not in ranks and case.call.device != "cpu"]
+    answers = yield dict.fromkeys([*ranks, *others], case)
     progress.count(kernels={each.role: tuple(expect(each, answers[each], Loaded).kernels) for each in ranks})
-    yield from _repeat(progress, ranks, [each for each in others if isinstance(answers[each], Loaded)])
+    yield from _repeat(progress, ranks, [each for each in others if isinstance(answers[each], Loaded)], tuple(held))
     progress.store()
     counts = [own_counts(progress.found, role) for role in Role]
     if len(varying := sides_that_vary(progress.found)) == 1 or (not varying and counts[0].usual != counts[1].usual):
         yield from _compare(progress, ranks, varying)
 
 
-def _other_gpus(state: RunState, number: int) -> list[Rank]:
-    """The ranks that hold the other GPUs of those two hosts: one for each GPU of the same model."""
-    taken, found = (
-        {joined.device.id for pair in state.handshake.rank_pairs() for joined in pair if joined.rank == number},
-        [],
-    )
-    for role, ranks in state.handshake.ranks.items():
-        for joined in ranks.values():
-            is_alike = (joined.host, joined.device.name) == (ranks[number].host, ranks[number].device.name)
-            if is_alike and joined.device.id not in taken:
-                taken.add(joined.device.id)
-                found.append(Rank(role, joined.rank))
-    return found
-
-
-def _repeat(progress: Progress, ranks: list[Rank], others: list[Rank]) -> Steps[None]:
+def _repeat(
+    progress: Progress[Any], ranks: list[TesterId], others: list[TesterId], held: tuple[str, ...]
+) -> Steps[None]:
     reserve, tally = _SHARE_LEFT_OVER * progress.seconds_left, _Tally()
-    held = tuple({joined.device.id for pair in progress.state.handshake.rank_pairs() for joined in pair})
     while not progress.found.tries or (progress.round_seconds(reserve) and not _is_settled(progress.found)):
         alone = Repeat(runs=_ROUND_RUNS, seconds=progress.round_seconds(reserve))
-        requests: dict[Rank, Parcel] = dict.fromkeys(others, alone)
+        requests: dict[TesterId, Parcel] = dict.fromkeys(others, alone)
         for rank in ranks:
             core = _core_to_focus_on(progress.found, rank.role)
             requests[rank] = alone.model_copy(update={"on_other_devices": True, "held": held, "core": core})
@@ -80,7 +72,7 @@ def _repeat(progress: Progress, ranks: list[Rank], others: list[Rank]) -> Steps[
         progress.count(tries=tally.tries())
 
 
-def _is_settled(found: Attribution) -> bool:
+def _is_settled(found: OperatorFindings) -> bool:
     runs = min(own_counts(found, role).runs for role in Role)
     if not has_differed(found):  # If it took many runs of the block to see it, it may take many here.
         return runs >= max(CLEAN_TRIES, 10 * found.block_tries)
@@ -88,13 +80,13 @@ def _is_settled(found: Attribution) -> bool:
     if (
         not varying
         and not is_a_race(found)
-        and any(Counts.of([each]).varies for each in found.tries if each.threads > 1)
+        and any(ResultCounts.of([each]).varies for each in found.tries if each.threads > 1)
     ):
         return False  # A rare fault may not have met a run with one thread yet.
     return runs >= _FEWEST_RUNS and (len(varying) != 1 or is_beyond_chance(found, varying[0]))
 
 
-def _core_to_focus_on(found: Attribution, role: Role) -> int | None:
+def _core_to_focus_on(found: OperatorFindings, role: Role) -> int | None:
     """On a host with many cores, an even share would give the one that has erred too few runs."""
     erring = erring_devices(found, role) if sides_that_vary(found) == [role] else []
     return erring[0].core if len(erring) == 1 else None
@@ -127,7 +119,7 @@ class _Tally:
         )
 
 
-def _compare(progress: Progress, ranks: list[Rank], varying: list[Role]) -> Steps[None]:
+def _compare(progress: Progress[Any], ranks: list[TesterId], varying: list[Role]) -> Steps[None]:
     """Each side is given a result of the other's that differs from its own."""
     found = progress.found
     usual = {role: own_counts(found, role).usual for role in Role}
@@ -170,4 +162,4 @@ def _num_shuffles_failed(compared: Mapping[Role, Compared], role: Role) -> int:
         are_most_corrected = 2 * (here_alone & odd & ~unlike_theirs).bit_count() > odd.bit_count()
         if are_most_corrected and here_alone.bit_count() > 4 * there_alone.bit_count():
             num_failed, has_spread = num_failed + 1, has_spread or bool(here_alone & ~odd)
-    return num_failed * has_spread
+    return num_failed if has_spread else 0

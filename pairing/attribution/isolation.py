@@ -4,69 +4,63 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, product, zip_longest
 
-from pairing.attribution.progress import CLEAN_TRIES, Obstacle, Progress, Rank, Steps, ask, ask_one, both_sides
+from pairing.attribution.attributions import Attribution, IsolatedOperator
+from pairing.attribution.progress import CLEAN_TRIES, Obstacle, Progress, Steps, TesterId, ask, ask_one, both_sides
 from pairing.attribution.requests import (
     BlockInputs,
     Capture,
     Captured,
     Loaded,
-    OperatorInputs,
+    OperatorCase,
     Repeat,
     Repeated,
     Results,
     SendBlock,
     SendOperator,
 )
-from pairing.compare.blocks import MAX_KEPT_BYTES, Block
-from pairing.compare.operators import Kind, Operator, Origin, allocates, is_collective, origins, unequal_results
-from pairing.compare.streams import COMPILED
+from pairing.operators.blocks import MAX_KEPT_BYTES, Block
+from pairing.operators.logged import Kind, Operator, Origin, allocates, is_collective, origins, unequal_results
 from pairing.probe.keys import Role
-from pairing.store.attribution import IsolatedOperator
 
 _FIRST_ROUND, _LONGEST_ROUND = 8, 500
 _SHAPES_SHOWN = 4
 _UNSEEN = "no operator of torch's wrote the tensor that differs; a kernel outside it did, as Triton's do"
 
 
-def isolate(progress: Progress) -> Steps[OperatorInputs | None]:
-    """None if the sides never differ again."""
+def isolate(progress: Progress[Attribution], num_ranks: int, *, relaunches: bool) -> Steps[OperatorCase | None]:
+    """None if the sides never differ again. A workload that `relaunches` to be logged does so apart from the budget."""
     chunk, num_chunks = 0, 1
     while chunk < num_chunks and (not chunk or progress.seconds_left):
-        captured = yield from _capture(progress, chunk)
+        captured = yield from _capture(progress.found, chunk, num_ranks)
+        if relaunches:
+            progress.start_the_clock()
+            blocks = (each.block for each in captured.values() if each.block)
+            if any(operator.kind is Kind.UNSEEN for block in blocks for operator in block.operators):
+                progress.store(has_unseen_kernel=True)
         num_chunks = max(each.num_chunks for each in captured.values())
         seen = {rank: list(_origins(captured, rank)) for rank in progress.found.ranks}
         for rank, positions in islice(_arithmetic_differences(captured, seen), 1):
-            block = captured[Rank(Role.REFERENCE, rank)].block
+            block = captured[TesterId(Role.REFERENCE, rank)].block
             assert block
             _name(progress, block.operators[positions[Role.REFERENCE]], rank)
             holder = _holder(progress, captured, rank)
-            return (yield from ask_one(holder, SendOperator(position=positions[holder.role]), OperatorInputs))
+            return (yield from ask_one(holder, SendOperator(position=positions[holder.role]), OperatorCase))
         _explain_another_difference(progress, captured, seen)
         chunk += 1
         if inputs := (yield from _repeat_blocks(progress, captured, CLEAN_TRIES * chunk // num_chunks)):
             return inputs
-    if progress.state.covered and COMPILED in progress.state.covered.notes and not progress.found.obstacle:
-        progress.store(
-            obstacle="its compiled code was run again eagerly, so no kernel that the compiler made was tried"
-        )
     return None
 
 
-def _capture(progress: Progress, chunk: int) -> Steps[dict[Rank, Captured]]:
-    found, ranks = progress.found, (Rank(*each) for each in product(Role, range(progress.state.num_ranks)))
+def _capture(found: Attribution, chunk: int, num_ranks: int) -> Steps[dict[TesterId, Captured]]:
+    ranks = (TesterId(*each) for each in product(Role, range(num_ranks)))
     requests = {
         each: Capture(mismatch=found.mismatch, chunk=chunk, is_wanted=each.number in found.ranks) for each in ranks
     }
-    captured = yield from ask(requests, Captured)
-    if progress.state.is_script:  # Its reruns are apart from the budget.
-        progress.start_the_clock()
-        blocks = (each.block for each in captured.values() if each.block)
-        if any(operator.kind is Kind.UNSEEN for block in blocks for operator in block.operators):
-            progress.store(has_unseen_kernel=True)
-    return captured
+    return (yield from ask(requests, Captured))
 
 
-def _origins(captured: Mapping[Rank, Captured], rank: int) -> Iterable[Origin]:
+def _origins(captured: Mapping[TesterId, Captured], rank: int) -> Iterable[Origin]:
     """Where the sides differed while their operators were logged."""
     ours, theirs = (captured[each].block for each in both_sides(rank))
     if not (ours and theirs) or ours.target.digest == theirs.target.digest:
@@ -75,19 +69,20 @@ def _origins(captured: Mapping[Rank, Captured], rank: int) -> Iterable[Origin]:
 
 
 def _arithmetic_differences(
-    captured: Mapping[Rank, Captured], seen: Mapping[int, list[Origin]]
+    captured: Mapping[TesterId, Captured], seen: Mapping[int, list[Origin]]
 ) -> Iterator[tuple[int, dict[Role, int]]]:
     """Each as a rank, and the operator's position in either side's block. Those that led to the probe come first."""
     for rank, listed in seen.items():
         yield from ((rank, dict.fromkeys(Role, origin.position)) for origin in listed if origin.is_arithmetic)
     for rank in seen:
         ours, theirs = (captured[each].block for each in both_sides(rank))
-        for positions in unequal_results(ours.operators, theirs.operators) if ours and theirs else ():
-            yield rank, dict(zip(Role, positions, strict=True))
+        if ours and theirs:
+            for positions in unequal_results(ours.operators, theirs.operators):
+                yield rank, dict(zip(Role, positions, strict=True))
 
 
 def _explain_another_difference(
-    progress: Progress, captured: Mapping[Rank, Captured], seen: Mapping[int, list[Origin]]
+    progress: Progress[Attribution], captured: Mapping[TesterId, Captured], seen: Mapping[int, list[Origin]]
 ) -> None:
     """If each side gave its first result again, that is the cause. Otherwise it may follow from an earlier error."""
     mismatch = progress.found.mismatch
@@ -125,7 +120,7 @@ def _obstacle_at(origin: Origin) -> Obstacle:
     return Obstacle(f"the difference begins at {where}, which cannot be run alone")
 
 
-def _holder(progress: Progress, captured: Mapping[Rank, Captured], rank: int) -> Rank:
+def _holder(progress: Progress[Attribution], captured: Mapping[TesterId, Captured], rank: int) -> TesterId:
     """A side that has kept its block's inputs. One that repeated its first result has the very inputs of that."""
     mismatch, sides = progress.found.mismatch, both_sides(rank)
     firsts = dict(zip(sides, (mismatch.reference_digest, mismatch.suspect_digest), strict=True))
@@ -137,7 +132,9 @@ def _holder(progress: Progress, captured: Mapping[Rank, Captured], rank: int) ->
     raise Obstacle("its block's inputs could not be kept, since two logged runs made different calls")
 
 
-def _repeat_blocks(progress: Progress, captured: Mapping[Rank, Captured], limit: int) -> Steps[OperatorInputs | None]:
+def _repeat_blocks(
+    progress: Progress[Attribution], captured: Mapping[TesterId, Captured], limit: int
+) -> Steps[OperatorCase | None]:
     """Both sides run one side's block, on that side's inputs, until any two runs differ."""
     blocks = yield from _share_blocks(progress, captured)
     seen: dict[tuple[int, int], set[tuple[int, ...]]] = defaultdict(set)
@@ -155,18 +152,18 @@ def _repeat_blocks(progress: Progress, captured: Mapping[Rank, Captured], limit:
             if len(distinct) > 1:
                 position = _first_to_differ(blocks[number], distinct)
                 _name(progress, blocks[number].operators[position], number)
-                holder = Rank(Role.REFERENCE, number)
-                return (yield from ask_one(holder, SendOperator(position=position), OperatorInputs))
+                holder = TesterId(Role.REFERENCE, number)
+                return (yield from ask_one(holder, SendOperator(position=position), OperatorCase))
     return None
 
 
-def _share_blocks(progress: Progress, captured: Mapping[Rank, Captured]) -> Steps[dict[int, Block]]:
+def _share_blocks(progress: Progress[Attribution], captured: Mapping[TesterId, Captured]) -> Steps[dict[int, Block]]:
     blocks = {}
     for rank in progress.found.ranks:
         if any(_computing(block) for each in both_sides(rank) if (block := captured[each].block)):
             holder = _holder(progress, captured, rank)
             inputs = yield from ask_one(holder, SendBlock(), BlockInputs)
-            yield from ask_one(Rank(holder.role.peer, rank), inputs, Loaded)
+            yield from ask_one(TesterId(holder.role.peer, rank), inputs, Loaded)
             blocks[rank] = inputs.block
     if not (blocks := {rank: block for rank, block in blocks.items() if _computing(block)}):
         was_reached = any(each.block for each in captured.values())
@@ -187,7 +184,7 @@ def _num_runs(results: list[Results]) -> int:
     return sum(count for each in results if each.threads == 1 for _, count in each.counts)
 
 
-def _name(progress: Progress, operator: Operator, rank: int) -> None:
+def _name(progress: Progress[Attribution], operator: Operator, rank: int) -> None:
     types = [view.dtype for view in (*operator.inputs, *operator.outputs)]
     isolated = IsolatedOperator(
         name=operator.name,

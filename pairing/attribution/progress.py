@@ -1,17 +1,15 @@
-"""One attribution as the coordinator runs it: its record so far, its budget, and its requests to ranks.
+"""One attribution as it runs: its record so far, its budget, and its requests to the testers.
 
 Each part of the procedure is a generator. It yields requests, and is sent the answers once they are all in.
 """
 
 import time
-from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from pairing.attribution.attributions import OperatorFindings
 from pairing.attribution.requests import Parcel, Problem
-from pairing.config.options import parse_duration
 from pairing.probe.keys import Role
-from pairing.store.attribution import Attribution
-from pairing.store.folder import Journal
 
 CLEAN_TRIES = 5000
 """On each side. After this many with no difference, the fault counts as not reproduced."""
@@ -20,12 +18,14 @@ _T = TypeVar("_T")
 _Answer = TypeVar("_Answer", bound=Parcel)
 
 
-class Rank(NamedTuple):
+class TesterId(NamedTuple):
+    """Of a device with an `OperatorTester` beside it. In a pair, the number is a rank."""
+
     role: Role
     number: int
 
 
-Steps = Generator[Mapping[Rank, Parcel], Mapping[Rank, Parcel], _T]
+Steps = Generator[Mapping[TesterId, Parcel], Mapping[TesterId, Parcel], _T]
 
 
 class Obstacle(Exception):
@@ -43,20 +43,20 @@ class RanksGone(Exception):
     """A script's launch has ended, so nothing more can be asked."""
 
 
-def both_sides(number: int) -> list[Rank]:
-    return [Rank(role, number) for role in Role]
+def both_sides(number: int) -> list[TesterId]:
+    return [TesterId(role, number) for role in Role]
 
 
-def ask(requests: Mapping[Rank, Parcel], kind: type[_Answer]) -> Steps[dict[Rank, _Answer]]:
+def ask(requests: Mapping[TesterId, Parcel], kind: type[_Answer]) -> Steps[dict[TesterId, _Answer]]:
     answers = yield requests
     return {rank: expect(rank, answers[rank], kind) for rank in requests}
 
 
-def ask_one(rank: Rank, request: Parcel, kind: type[_Answer]) -> Steps[_Answer]:
+def ask_one(rank: TesterId, request: Parcel, kind: type[_Answer]) -> Steps[_Answer]:
     return (yield from ask({rank: request}, kind))[rank]
 
 
-def expect(rank: Rank, answer: Parcel, kind: type[_Answer]) -> _Answer:
+def expect(rank: TesterId, answer: Parcel, kind: type[_Answer]) -> _Answer:
     if isinstance(answer, kind):
         return answer
     if isinstance(answer, Problem) and answer.refused_by:
@@ -65,14 +65,17 @@ def expect(rank: Rank, answer: Parcel, kind: type[_Answer]) -> _Answer:
     raise Obstacle(f"the {rank.role}'s rank {rank.number} could not run it again ({detail})")
 
 
-class Progress:
-    def __init__(self, journal: Journal, start: Attribution) -> None:
-        self.journal, self.state, self.found = journal, journal.state, start
+_Found = TypeVar("_Found", bound=OperatorFindings)
+
+
+class Progress(Generic[_Found]):
+    def __init__(self, start: _Found, record: Callable[[_Found], object], budget_seconds: float) -> None:
+        self.found, self._record, self._budget = start, record, budget_seconds
         self._stored = self._deadline = 0.0
         self.store()
 
     def start_the_clock(self) -> None:
-        self._deadline = time.monotonic() + parse_duration(self.state.job.attribution_budget)
+        self._deadline = time.monotonic() + self._budget
 
     @property
     def seconds_left(self) -> float:
@@ -84,7 +87,7 @@ class Progress:
 
     def store(self, **found: Any) -> None:
         self.found, self._stored = self.found.model_copy(update=found), time.monotonic()
-        self.journal.record(self.found)
+        self._record(self.found)
 
     def count(self, **found: Any) -> None:
         """For tallies, which are stored once a second."""

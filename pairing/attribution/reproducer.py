@@ -5,12 +5,16 @@ import math
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from pairing.attribution.progress import Obstacle, Progress, Rank, Steps, ask, ask_one
+import pairing
+from pairing.attribution.attributions import Reproducer
+from pairing.attribution.operator_tests import ResultCounts, devices_of, erring_devices, own_counts
+from pairing.attribution.progress import Obstacle, Progress, Steps, TesterId, ask, ask_one
 from pairing.attribution.requests import (
     Exited,
     Loaded,
-    OperatorInputs,
+    OperatorCase,
     Outputs,
     Repeat,
     Repeated,
@@ -19,10 +23,9 @@ from pairing.attribution.requests import (
     SendOutputs,
     VaryInputs,
 )
-from pairing.store.attribution import Reproducer
-from pairing.verdict.arbitration import Counts, devices_of, erring_devices, own_counts
+from pairing.files import atomic_write
 
-SCRIPT = Path(__file__).with_name("repro.py")
+SCRIPT = Path(pairing.__file__).parent / "operators" / "repro.py"
 TENSOR_FILES = "inputs.safetensors", "expected.safetensors"
 _AS_CALLED = VaryInputs(is_random=False, longest=None)
 _VARIANTS = [VaryInputs(is_random=each, longest=size) for each in (True, False) for size in (16, 128, None)][:-1]
@@ -40,11 +43,12 @@ def files_of(description: str, inputs: bytes, expected: bytes) -> dict[str, byte
     return {SCRIPT.name: SCRIPT.read_bytes(), "operator.json": description.encode()} | tensors
 
 
-def write_reproducer(progress: Progress, culprit: Rank) -> Steps[None]:
-    found, peer = progress.found, Rank(culprit.role.peer, culprit.number)
+def write_reproducer(progress: Progress[Any], culprit: TesterId, peer: TesterId, folder: Path) -> Steps[None]:
+    """Both must still hold the case that they arbitrated."""
+    found = progress.found
     right = own_counts(found, peer.role).usual
     rates = {
-        each.core: Counts.of([each]).other_than(right) / each.runs
+        each.core: ResultCounts.of([each]).other_than(right) / each.runs
         for each in erring_devices(found, culprit.role)
         if each.is_own
     }
@@ -53,7 +57,7 @@ def write_reproducer(progress: Progress, culprit: Rank) -> Steps[None]:
         peer: next(each.core for each in devices_of(found, peer.role) if each.is_own),
     }
     variant, rate = yield from _choose_inputs(progress, cores, rates[cores[culprit]])
-    inputs = yield from ask_one(peer, SendOperator(), OperatorInputs)
+    inputs = yield from ask_one(peer, SendOperator(), OperatorCase)
     expected = yield from ask_one(peer, SendOutputs(), Outputs)
     facts = {"has_real_inputs": not variant.is_random, "runs": _runs_for(rate)}
     description = json.dumps(facts | {"call": inputs.call.model_dump()}, indent=2)
@@ -65,25 +69,24 @@ def write_reproducer(progress: Progress, culprit: Rank) -> Steps[None]:
         seen = (f"{_OUTCOMES.get(exits[each].code, 'could not tell')} on the {each.role}" for each in cores)
         where = "in a new process, " if all(each.in_a_new_process for each in exits.values()) else ""
         raise Obstacle(f"{where}the reproducer {' and '.join(seen)}")
-    folder = (
-        f"reproducer-{found.number}"
-        if any(each.reproducer for each in progress.state.findings.attributions)
-        else "reproducer"
-    )
     try:
+        folder.mkdir(exist_ok=True)
         for name, content in files_of(description, inputs.tensors, expected.tensors).items():
-            progress.journal.folder.write(f"{folder}/{name}", content)
+            with atomic_write(folder / name) as unfinished:
+                unfinished.write_bytes(content)
     except OSError as error:
         raise Obstacle(f"the reproducer could not be written ({error.strerror})") from error
     shapes = [each.shape for each in inputs.call.inputs[:_SHAPES_SHOWN]]
-    progress.store(reproducer=Reproducer(folder=folder, shapes=shapes, **facts))
+    progress.store(reproducer=Reproducer(folder=folder.name, shapes=shapes, **facts))
 
 
 def _runs_for(rate: float) -> int:
     return max(math.ceil(_ERRORS_EXPECTED / rate), _FEWEST_RUNS)
 
 
-def _choose_inputs(progress: Progress, cores: dict[Rank, int | None], rate: float) -> Steps[tuple[VaryInputs, float]]:
+def _choose_inputs(
+    progress: Progress[Any], cores: dict[TesterId, int | None], rate: float
+) -> Steps[tuple[VaryInputs, float]]:
     """Random before real, and small before large. Leaves them loaded, and gives the culprit's error rate on them."""
     for variant in _VARIANTS:
         with suppress(Obstacle):  # The operator may not take them.
@@ -94,7 +97,7 @@ def _choose_inputs(progress: Progress, cores: dict[Rank, int | None], rate: floa
     return _AS_CALLED, rate
 
 
-def _error_rate_on(variant: VaryInputs, cores: dict[Rank, int | None], runs: int, seconds: float) -> Steps[float]:
+def _error_rate_on(variant: VaryInputs, cores: dict[TesterId, int | None], runs: int, seconds: float) -> Steps[float]:
     """0 unless the peer is steady, and the culprit errs often enough to measure."""
     yield from ask(dict.fromkeys(cores, variant), Loaded)
     answers = yield from ask({each: Repeat(runs=runs, seconds=seconds, core=cores[each]) for each in cores}, Repeated)

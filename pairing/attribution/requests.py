@@ -1,11 +1,13 @@
-"""What the coordinator asks a rank during attribution, and what the rank answers. All of it is data."""
+"""What attribution asks a tester, and what the tester answers. All of it is data."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field
 
-from pairing.compare.blocks import Block
-from pairing.compare.mismatch import Difference, Mismatch, Record
+from pairing.compare.mismatch import Difference, Mismatch
+from pairing.operators.blocks import Block
+from pairing.operators.description import OperatorCall, Shuffled
+from pairing.record import Record
 
 _SECONDS_OF_SLACK = 30
 
@@ -66,42 +68,13 @@ class BlockInputs(Parcel):
     block: Block
 
 
-class Layout(Record):
-    dtype: str
-    shape: list[int]
-    stride: list[int]
-    offset: int
-    device: str
-
-
-class Output(Record):
-    position: int
-    unpadded: list[int] | None = None
-
-
-class OperatorCall(Record):
-    """As in a reproducer's operator.json."""
-
-    name: str
-    arguments: dict[str, Any]
-    flags: dict[str, Any]
-    generator: str
-    inputs: list[Layout]
-    writes: list[int]
-    outputs: list[Output]
-    device: str
-    environment: dict[str, str]
-    variables: dict[str, str]
-    """The environment variables that choose kernels. Those that were not set are empty."""
-
-
 class SendOperator(Parcel):
     position: int | None = None
     """In the block. With none, the operator that is loaded."""
 
 
-class OperatorInputs(Parcel):
-    """An answer, and then a request to load it."""
+class OperatorCase(Parcel):
+    """One call with its inputs: all that arbitration needs. An answer, and then a request to load it."""
 
     call: OperatorCall
 
@@ -160,18 +133,6 @@ class CompareOutputs(Parcel):
     core: int | None
     shuffle_seconds: float | None
     """With none, nothing is shuffled."""
-
-
-class Shuffled(Record):
-    """One output, after the inputs were rotated and the output rotated back."""
-
-    output: int
-    is_close: bool
-    """The operator treats those rows or columns alike, apart from rounding."""
-    changed: str
-    """A bit for each element, compressed."""
-    unlike_theirs: str
-    """The same, against the other side's output for inputs that were not rotated."""
 
 
 class Compared(Parcel):

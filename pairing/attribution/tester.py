@@ -1,6 +1,5 @@
 """A rank's part in attribution: it answers the coordinator's requests, and holds one block or one operator."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,18 +12,17 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from pairing.attach.operator_log import OperatorLog
-from pairing.attach.options import OPTIONS_VARIABLE
-from pairing.attribution import repro
 from pairing.attribution import requests as ask
-from pairing.attribution.block_runner import BlockRunner
-from pairing.attribution.calls import Call, from_safetensors, to_safetensors
+from pairing.attribution.repetition import Repeatable, places_for, repeat
 from pairing.attribution.reproducer import files_of
-from pairing.attribution.shuffle import differing, shuffle
-from pairing.attribution.tries import Subject, places_for, repeat
-from pairing.compare.blocks import MAX_KEPT_BYTES, block_of
-from pairing.compare.operators import View
 from pairing.hardware.gpus import kernels_launched_by
+from pairing.operators import repro
+from pairing.operators.block_runner import BlockRunner
+from pairing.operators.blocks import MAX_KEPT_BYTES, block_of
+from pairing.operators.bound import BoundOperator, from_safetensors, to_safetensors
+from pairing.operators.logged import View
+from pairing.operators.operator_log import OperatorLog
+from pairing.operators.shuffle import differing, shuffle
 from pairing.probe.difference import TensorDiff
 
 
@@ -51,8 +49,8 @@ class OperatorTester:
 
     def forget(self) -> None:
         self._block: BlockRunner | None = None
-        self._real: Call | None = None
-        self._call: Call | None = None
+        self._real: BoundOperator | None = None
+        self._call: BoundOperator | None = None
         self._samples: dict[int, list[Tensor]] = {}
 
     def answer(self, request: ask.Parcel) -> ask.Parcel:
@@ -100,32 +98,32 @@ class OperatorTester:
 
     def _on_operator(self, request: ask.Parcel) -> ask.Parcel:
         match request, self._call:
-            case ask.OperatorInputs(), _:
+            case ask.OperatorCase(), _:
                 self.forget()
-                self._real = self._call = Call(request.call, from_safetensors("input", request.tensors))
+                self._real = self._call = BoundOperator(request.call, from_safetensors("input", request.tensors))
                 return ask.Loaded(kernels=_kernels_of(self._call, self._device))
-            case ask.VaryInputs(), Call() if self._real:
+            case ask.VaryInputs(), BoundOperator() if self._real:
                 smaller = self._real.shrunk(request.longest) if request.longest else self._real
                 self._call, self._samples = smaller.randomized() if request.is_random else smaller, {}
                 return ask.Loaded()
-            case ask.SendOperator(), Call() as call:
+            case ask.SendOperator(), BoundOperator() as call:
                 return _inputs_of(call)
-            case ask.Repeat(), Call() as call:
+            case ask.Repeat(), BoundOperator() as call:
                 return self._repeat(call, request, self._samples)
-            case ask.SendOutputs(), Call():
+            case ask.SendOutputs(), BoundOperator():
                 digest = min(self._samples.keys() - {request.other_than})
                 return ask.Outputs(digest=digest, tensors=to_safetensors("output", self._samples[digest]))
-            case ask.CompareOutputs(), Call() as call:
+            case ask.CompareOutputs(), BoundOperator() as call:
                 return self._compare(call, request)
-            case ask.RunReproducer(), Call() as call:
+            case ask.RunReproducer(), BoundOperator() as call:
                 return self._run_reproducer(call, request)
         raise ValueError(f"{type(request).__name__} came out of turn")
 
-    def _repeat(self, subject: Subject, request: ask.Repeat, samples: dict[int, list[Tensor]] | None) -> ask.Repeated:
-        return ask.Repeated(results=list(repeat(subject, places_for(subject, self._device, request), request, samples)))
+    def _repeat(self, work: Repeatable, request: ask.Repeat, samples: dict[int, list[Tensor]] | None) -> ask.Repeated:
+        return ask.Repeated(results=list(repeat(work, places_for(work, self._device, request), request, samples)))
 
-    def _compare(self, call: Call, request: ask.CompareOutputs) -> ask.Compared:
-        from pairing.attribution.float64 import check_in_float64  # Its decompositions take a second to import.
+    def _compare(self, call: BoundOperator, request: ask.CompareOutputs) -> ask.Compared:
+        from pairing.operators.float64 import check_in_float64  # Its decompositions take a second to import.
 
         ours, theirs = self._samples[request.digest], from_safetensors("output", request.tensors)
         with repro.conditions(call.flags, request.core):
@@ -140,17 +138,16 @@ class OperatorTester:
             shuffles=shuffles,
         )
 
-    def _run_reproducer(self, call: Call, request: ask.RunReproducer) -> ask.Exited:
+    def _run_reproducer(self, call: BoundOperator, request: ask.RunReproducer) -> ask.Exited:
         """The script is this node's own copy. Only data has crossed the wire."""
         files = files_of(request.description, to_safetensors("input", call.values), request.tensors)
         core = "" if request.core is None else f":{request.core}"
         device = f"cpu{core}" if call.device_kind == "cpu" else str(self._device)
-        environment = {name: value for name, value in os.environ.items() if name != OPTIONS_VARIABLE}
         with tempfile.TemporaryDirectory(prefix="pairing-") as folder, suppress(subprocess.TimeoutExpired):
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
             command = [*self._python, str(Path(folder, "repro.py")), "--device", device]
-            done = subprocess.run(command, env=environment, timeout=request.seconds, stdout=subprocess.PIPE, text=True)
+            done = subprocess.run(command, timeout=request.seconds, stdout=subprocess.PIPE, text=True)
             code = done.returncode if done.stdout else repro.CANNOT_TELL  # Python itself exits 1 if it cannot start.
             if code == repro.CANNOT_TELL and call.device_kind != "cpu":
                 # No second process can open a GPU that is in exclusive mode, or too full for another context.
@@ -159,11 +156,11 @@ class OperatorTester:
         return ask.Exited(code=None)
 
 
-def _inputs_of(call: Call) -> ask.OperatorInputs:
-    return ask.OperatorInputs(call=call.description, tensors=to_safetensors("input", call.values))
+def _inputs_of(call: BoundOperator) -> ask.OperatorCase:
+    return ask.OperatorCase(call=call.description, tensors=to_safetensors("input", call.values))
 
 
-def _kernels_of(call: Call, device: torch.device) -> list[str]:
+def _kernels_of(call: BoundOperator, device: torch.device) -> list[str]:
     """On a CPU, the environment says which kernels run."""
     if call.device_kind == "cpu":
         return []

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from pairing.config.job import updated
+from pairing.config.comparison import updated
 
 
 def campaign(
@@ -29,10 +29,10 @@ def campaign(
         as_json: Print the tables as one JSON object.
     """
     from pairing.cli import terminal
-    from pairing.experiments.campaign import prepare, run_campaign
+    from pairing.experiments.campaign_run import prepare, run_campaign
     from pairing.experiments.plan import read_campaign
     from pairing.experiments.report import answer_of, as_cells, detector_table, write_report
-    from pairing.report.summary import as_table
+    from pairing.report.facts import as_table
     from pairing.store.folder import fresh_path
     from pairing.verdict.judgement import EXIT_CODES, Verdict
 

@@ -9,6 +9,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from pairing.check.check_options import CheckOptions, parse_vary
 from pairing.cli.flags import (
     GROUPS,
     JOB,
@@ -20,10 +21,10 @@ from pairing.cli.flags import (
     TraceJobFlags,
     UserCommand,
 )
-from pairing.config.job import earliest, updated
+from pairing.config.comparison import earliest, updated
 from pairing.config.presets import for_trace, with_config
-from pairing.determinism.options import CheckOptions, parse_vary
 from pairing.errors import UsageError
+from pairing.store.kinds import RunKind
 
 _DEFAULTS = CheckOptions()
 
@@ -38,11 +39,11 @@ def check(
 
     In the command, {run_dir} becomes a fresh folder for each launch, and {port} a free port.
     """
+    from pairing.check.agreement import MAX_SETTLING
+    from pairing.check.comparing import check_determinism
+    from pairing.check.reruns import MAX_RERUNS
+    from pairing.check.subjects import Command
     from pairing.cli import terminal
-    from pairing.determinism.agreement import MAX_SETTLING
-    from pairing.determinism.check import check_determinism
-    from pairing.determinism.reruns import MAX_RERUNS
-    from pairing.determinism.subjects import Command
 
     terminal.configure_logs()
     varied = parse_vary(options.vary)
@@ -70,13 +71,13 @@ def record(
         deterministic: Turn on torch's deterministic algorithms in the command, now and at each verify.
         compare: A file that the command writes, and that must be the same at each verify. Repeatable.
     """
+    from pairing.check import traces
     from pairing.cli import terminal
     from pairing.compare.trace import Manifest, check_traceable, check_writable
-    from pairing.determinism import traces
 
-    job = for_trace(with_config(flags.given(), config, scripted=bool(command)))
+    job = for_trace(with_config(flags.given(), config))
     check_traceable(job)
-    terminal.preflight(job, command, paired=False, most_launches=1)
+    job = terminal.preflight(job, command, RunKind.RECORD, most_launches=1)
     check_writable(trace)
     if compare and not command:
         raise UsageError("--compare is for a command's files; the built-in job writes none")
@@ -111,11 +112,11 @@ def verify(
         strict: A warning about the script gives `diverged`.
         vary: A difference in environment that must not matter, such as OMP_NUM_THREADS or torch. Repeatable.
     """
+    from pairing.check.agreement import MAX_SETTLING
+    from pairing.check.traces import verify_command, verify_job
     from pairing.cli import terminal
     from pairing.compare.trace import check_traceable, open_trace
-    from pairing.determinism.agreement import MAX_SETTLING
-    from pairing.determinism.traces import verify_command, verify_job
-    from pairing.store.events import RunKind, Started
+    from pairing.store.events import Started
 
     if not re.fullmatch(r"\+?\d+|auto", step_offset := step_offset.strip().lower()):
         raise UsageError(f"--step-offset {step_offset}: give a step from 0, or auto")
@@ -127,13 +128,13 @@ def verify(
         )
     if not recorded.command and (command or offset != 0 or compare):
         raise UsageError(f"{trace} is of the built-in job, so it takes no command, --step-offset or --compare")
-    job = flags.given()
+    job = with_config(flags.given(), None)
     if not command:
         not_repeated = {"inject": (), "save_models": None, "checkpoint_every": None, "checkpoint_dir": None}
         limit = {"max_steps": earliest(recorded.job.max_steps, job.max_steps)}
         job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True) | limit)
     check_traceable(job)
-    terminal.preflight(job, command, paired=False, most_launches=1 + MAX_SETTLING)
+    job = terminal.preflight(job, command, RunKind.VERIFY, most_launches=1 + MAX_SETTLING)
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(
         kind=RunKind.VERIFY,

@@ -2,26 +2,17 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from pairing.config.job import (
-    ComparisonOptions,
-    InputOptions,
-    Job,
-    NodeOptions,
-    PresetOptions,
-    RoundOptions,
-    RunOptions,
-    StepOptions,
-    TrainingOptions,
-)
+from pairing.config.comparison import ComparisonOptions, PresetOptions, RoundCount, RunOptions, StepOptions
+from pairing.config.job import InputOptions, NodeOptions, RoundOptions, TrainingOptions
 from pairing.config.network import Security, ServerOptions
 from pairing.config.options import Options
 
 
-class Output(Options):
+class OutputOptions(Options):
     out: Path | None = None
     """A new folder for the run's events, result and logs. By default one under runs/."""
     as_json: Annotated[bool, Parameter(name="--json")] = False
@@ -55,16 +46,15 @@ class TraceJobFlags:
 
     run: Annotated[RunOptions, _flags("Run")] = field(default_factory=RunOptions)
     step: Annotated[StepOptions, _flags("Run")] = field(default_factory=StepOptions)
+    count: Annotated[RoundCount, _flags("Run")] = field(default_factory=RoundCount)
     rounds: Annotated[RoundOptions, _flags("Run")] = field(default_factory=RoundOptions)
     inputs: Annotated[InputOptions, _flags("Model and data")] = field(default_factory=InputOptions)
     training: Annotated[TrainingOptions, _flags("Training")] = field(default_factory=TrainingOptions)
     comparison: Annotated[ComparisonOptions, _flags("Comparison")] = field(default_factory=ComparisonOptions)
     node: Annotated[NodeOptions, _flags("On each node")] = field(default_factory=NodeOptions)
 
-    def given(self) -> Job:
-        """Only the flags that were given count as set."""
-        groups = vars(self).values()
-        return Job(**{name: getattr(group, name) for group in groups for name in group.model_fields_set})
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(group, name) for group in vars(self).values() for name in group.model_fields_set}
 
 
 @Parameter(name="*")
@@ -75,10 +65,10 @@ class JobFlags(TraceJobFlags):
 
 ServerFlags = Annotated[ServerOptions, _flags("Coordinator")]
 SecurityFlags = Annotated[Security, _flags("Security")]
-OutputFlags = Annotated[Output, _flags("Output")]
+OutputFlags = Annotated[OutputOptions, _flags("Output")]
 ConfigFlag = Annotated[
     Path | None, Parameter(group=GROUPS["Run"], help="A TOML file of job options. Flags override it.")
 ]
 UserCommand = Annotated[tuple[str, ...], Parameter(parse=False)]
 
-JOB, TRACE_JOB, SERVER, OUTPUT, SECURITY = JobFlags(), TraceJobFlags(), ServerOptions(), Output(), Security()
+JOB, TRACE_JOB, SERVER, OUTPUT, SECURITY = JobFlags(), TraceJobFlags(), ServerOptions(), OutputOptions(), Security()

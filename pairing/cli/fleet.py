@@ -13,11 +13,11 @@ from pairing.cli.flags import JOB, OUTPUT, SERVER, ConfigFlag, JobFlags, OutputF
 from pairing.config.job import Job
 from pairing.config.network import parse_nodes
 from pairing.config.options import as_flags
-from pairing.config.preflight import check_sweep, check_without_files
 from pairing.config.presets import with_config
 from pairing.errors import USAGE_EXIT_CODE, UsageError
 from pairing.hardware.inventory import capacity
 from pairing.probe.keys import Role
+from pairing.store.kinds import RunKind
 
 
 def slurm(
@@ -46,12 +46,15 @@ def slurm(
         port: The coordinator's port.
         dry_run: Print the sbatch command and its script, and submit nothing.
     """
+    from pairing.builtin.job_workload import BuiltIn
     from pairing.cli import terminal
     from pairing.compare.trace import check_writable
-    from pairing.coordinator.resuming import job_to_run
     from pairing.fleet.slurm import NodeUnavailable, SlurmJob, expand_host_list, follow
+    from pairing.pair.coordinator.resuming import job_to_run
     from pairing.report.status import read_run
+    from pairing.script.script_workload import Script
     from pairing.store.folder import RunFolder, check_unused, fresh_path
+    from pairing.sweep.jobs import check_sweep
     from pairing.verdict.judgement import EXIT_CODES, Verdict
 
     terminal.configure_logs()
@@ -63,17 +66,19 @@ def slurm(
     if suspect and suspect == reference:
         raise UsageError("--suspect and --reference must be different nodes")
     preset = None if server.resume or (is_sweep and server.trace) else "soak"
-    job, server_flags = with_config(flags.given(), config, preset, bool(command), is_sweep), as_flags(server)
+    job, server_flags = with_config(flags.given(), config, preset, is_sweep), as_flags(server)
     roles: dict[str, Role | None] = {reference or "": Role.REFERENCE, suspect or "": Role.SUSPECT}
-    if nodes is None:
-        check_without_files(job := job_to_run(job, server.resume), scripted=bool(command))
-    else:
-        check_sweep(job, server, saves_trace=bool(save_trace), scripted=bool(command))
+    if nodes is not None:
+        check_sweep(job, server, saves_trace=bool(save_trace), has_command=bool(command))
         roles = dict.fromkeys(parse_nodes(",".join(expand_host_list(nodes)) + ",", fewest=1 if server.trace else 2))
+    job = (Script if command else BuiltIn).accept(
+        job_to_run(job, server.resume), RunKind.SWEEP if is_sweep else RunKind.PAIR
+    )
+    if is_sweep and isinstance(job, Job):
         # A sweep takes these differently when they are given, even at their usual values.
-        given = [name for name in ("dp", "model") if name in job.model_fields_set - set(job.built_in_options())]
-        server_flags += [f"--{name}={getattr(job, name)}" for name in given]
-        if job.preset == "soak" and not command:  # The preset's type is not one that was asked for.
+        given = job.model_fields_set - job.model_dump(exclude_defaults=True).keys()
+        server_flags += [f"--{name}={getattr(job, name)}" for name in ("dp", "model") if name in given]
+        if job.preset == "soak":  # The preset's type is not one that was asked for.
             job = job.model_copy(update={"dtype": Job().dtype})
     if save_trace:
         check_writable(save_trace, "--save-trace")
@@ -122,7 +127,7 @@ def selftest(
         dp: Data-parallel ranks on each side.
     """
     from pairing.cli import terminal
-    from pairing.config.job import updated
+    from pairing.config.comparison import updated
     from pairing.fleet.selftest import run_selftest
     from pairing.report.ci import Case, write_junit
 

@@ -20,7 +20,7 @@ def history(*folders: Path, as_json: Annotated[bool, Parameter(name="--json")] =
         csv: Print a row for each device in each run.
     """
     from pairing.fleet import history_views
-    from pairing.fleet.history import read_history
+    from pairing.fleet.device_records import read_history
 
     if not folders or (as_json and csv):
         raise UsageError("give --json or --csv, not both" if folders else "name a folder that holds run folders")
@@ -35,5 +35,6 @@ def history(*folders: Path, as_json: Annotated[bool, Parameter(name="--json")] =
         history_views.write_csv(records, sys.stdout)
     else:
         print("\n".join(history_views.as_lines(records)) if records else "No run there has tested a device.")
-        print(f"\nDrills with injected faults do not count: {num_drills:,} left out.\n" * bool(num_drills), end="")
+        if num_drills:
+            print(f"\nDrills with injected faults do not count: {num_drills:,} left out.")
     return 0

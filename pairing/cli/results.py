@@ -21,8 +21,8 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
         runs: Run folders, or the addresses of live pages.
         as_json: Print the result object, or a list of them.
     """
+    from pairing.report.facts import as_table
     from pairing.report.status import ROW_HEADER
-    from pairing.report.summary import as_table
     from pairing.verdict.judgement import GRAVEST_FIRST
 
     if not runs:
@@ -77,23 +77,23 @@ def report(
     from pairing.report.exports import write_csv
     from pairing.report.ocp import ocp_output
     from pairing.report.page import report_page
+    from pairing.report.page_data import view_of
+    from pairing.report.run_view import view_for
     from pairing.report.sharing import FOR_OTHERS, without_commands
     from pairing.report.status import read_run
-    from pairing.report.view import view_of
     from pairing.store.folder import RunFolder
 
     folder, (state, liveness) = RunFolder(run_dir), read_run(run_dir, without_commands)
     with file_errors(str(run_dir)):
         folder.write("report.html", report_page(view_of(state, liveness, run_dir.resolve())).encode())
         print(run_dir / "report.html")
-        if (bundle or with_inputs) and not state.sweep:
+        if (bundle or with_inputs) and view_for(state).has_steps:
             print(write_bundle(folder, with_inputs=with_inputs))
         if csv:
             print(write_csv(folder, state))
         if ocp:
             folder.write("ocp.jsonl", ocp_output(read_run(run_dir, *FOR_OTHERS)[0]).encode())
             print(run_dir / "ocp.jsonl")
-    for pairing in state.sweep.pairings if state.sweep else ():
-        if (run_dir / pairing.folder).is_dir():
-            report(run_dir / pairing.folder, bundle=bundle, with_inputs=with_inputs)
+    for inner in filter(Path.is_dir, map(run_dir.joinpath, view_for(state).inner_runs())):
+        report(inner, bundle=bundle, with_inputs=with_inputs)
     return 0

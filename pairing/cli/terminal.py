@@ -11,22 +11,25 @@ import structlog
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pairing.attach.launcher import check_command, trackers_turned_off
-from pairing.cli.flags import Output
+from pairing.attribution.attributions import Attribution
+from pairing.attribution.in_words import describe_progress
+from pairing.builtin.job_workload import BuiltIn
+from pairing.builtin.preflight import check_job
+from pairing.cli.flags import OutputOptions
 from pairing.compare.mismatch import Mismatch
-from pairing.config.job import Job
-from pairing.config.preflight import check_job, check_options, check_script_options
+from pairing.config.comparison import Comparison
 from pairing.errors import UsageError
+from pairing.record import Event
 from pairing.report.ci import Case, report_to_github, write_junit
 from pairing.report.result import result_json
+from pairing.report.run_view import view_for
 from pairing.report.summary import summary
-from pairing.report.sweep import progress_of_sweep
-from pairing.store.attribution import Attribution
-from pairing.store.events import Dissent, Event, Step
+from pairing.script.launch.runner import check_command, trackers_turned_off
+from pairing.script.script_workload import Script
 from pairing.store.folder import Journal
+from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
-from pairing.verdict.explanation import describe_progress
-from pairing.verdict.rules import judge
+from pairing.verdict.rules import judge, rules_of
 
 _MISMATCHES_LOGGED = 5
 log = structlog.get_logger()
@@ -75,49 +78,39 @@ class Bar(Progress):
 
 @contextmanager
 def progress(journal: Journal, _address: object = None) -> Iterator[None]:
-    state, num_logged = journal.state, 0
+    state, view, num_logged = journal.state, view_for(journal.state), 0
     stages_logged: set[tuple[int, str]] = set()
+
+    def log_news(event: Event) -> None:
+        nonlocal num_logged
+        if isinstance(event, Mismatch) and (num_logged := num_logged + 1) <= _MISMATCHES_LOGGED:
+            details = event.model_dump(mode="json", include={"step", "rank", "phase", "site"})
+            log.warning("mismatch", **details, injected=bool(state.injected))
+        elif isinstance(event, Attribution) and (event.number, event.stage) not in stages_logged:
+            stages_logged.add((event.number, event.stage))
+            log.info(
+                "attribution", stage=event.stage.value, doing=describe_progress(event) if event.is_under_way else "done"
+            )
+        elif news := view.news_in(event):
+            log.warning(news[0], **news[1], injected=bool(state.injected))
+
+    def show_progress() -> None:
+        done, planned, description = view.progress()
+        shown.update(task, completed=done, total=planned, description=description)
+
     with Bar() as shown:
-        task = shown.add_task("starting", total=None)
-
-        def show(event: Event) -> None:
-            nonlocal num_logged
-            if isinstance(event, Mismatch) and (num_logged := num_logged + 1) <= _MISMATCHES_LOGGED:
-                details = event.model_dump(mode="json", include={"step", "rank", "phase", "site"})
-                log.warning("mismatch", **details, injected=bool(state.injected))
-            elif isinstance(event, Attribution):
-                doing = describe_progress(event) if event.is_under_way else "done"
-                shown.update(task, description=f"attribution: {doing}")
-                if (event.number, event.stage) not in stages_logged:
-                    stages_logged.add((event.number, event.stage))
-                    log.info("attribution", stage=event.stage.value, doing=doing)
-            elif (
-                isinstance(event, Dissent) and state.sweep and len((node := state.sweep.nodes[event.node]).dissent) == 1
-            ):
-                log.warning("a node differs", node=node.title, round=event.round, injected=bool(state.injected))
-            elif isinstance(event, Step):
-                status = [f"loss {loss:.3f}" for loss in event.losses.values()][:1]
-                if state.compares:
-                    status.append(f"{state.findings.mismatched.overall().tensors:,} mismatches")
-                description = ", ".join(status) or "training"
-                shown.update(task, completed=state.training.steps, total=state.planned_steps, description=description)
-
-        def show_sweep() -> None:
-            done, planned, description = progress_of_sweep(state)
-            shown.update(task, completed=done, total=planned, description=description)
-
-        shown.before_drawing = show_sweep if state.sweep else None
-        journal.watchers.append(show)
+        task, shown.before_drawing = shown.add_task("starting", total=None), show_progress
+        journal.watchers.append(log_news)
         yield
 
 
-def conclude(journal: Journal, output: Output) -> int:
+def conclude(journal: Journal, output: OutputOptions) -> int:
     return conclude_stored(journal.state, journal.folder.path, output)
 
 
-def conclude_stored(state: RunState, folder: Path, output: Output) -> int:
-    if state.usage_problem:
-        raise UsageError(state.usage_problem)
+def conclude_stored(state: RunState, folder: Path, output: OutputOptions) -> int:
+    if rules_of(state).usage_problem:
+        raise UsageError(rules_of(state).usage_problem)
     if output.as_json:
         print(result_json(state), end="")
     else:
@@ -129,12 +122,12 @@ def conclude_stored(state: RunState, folder: Path, output: Output) -> int:
     return judge(state).exit_code
 
 
-def preflight(job: Job, command: tuple[str, ...], *, paired: bool, most_launches: int) -> None:
-    """Refuses what can be known to be wrong before anything starts."""
+def preflight(asked: Comparison, command: tuple[str, ...], kind: RunKind, most_launches: int) -> Comparison:
+    """Resolves the workload, and refuses what can be known to be wrong before anything starts."""
     configure_logs()
-    check_options(job, paired=paired)
-    if command:
-        check_script_options(job, paired=paired)
-        announce_launches(command, most_launches)
-    else:
-        check_job(job)
+    if not command:
+        check_job(job := BuiltIn.accept(asked, kind))
+        return job
+    options = Script.accept(asked, kind)
+    announce_launches(command, most_launches)
+    return options

@@ -50,10 +50,11 @@ def worker(
         threads: CPU threads for each of this node's ranks, if not the job's.
         host: The name to report this node by, such as the scheduler's. By default its host name.
     """
-    from pairing.attach.launcher import check_command
     from pairing.cli.terminal import configure_logs
-    from pairing.worker.link import Endpoint
-    from pairing.worker.node import WorkerOptions, run_worker
+    from pairing.pair.worker.link import Endpoint
+    from pairing.pair.worker.node import Worker, WorkerOptions, run_worker
+    from pairing.script.launch.runner import check_command
+    from pairing.sweep.round_worker import SweepWorker
 
     configure_logs()
     if not (role or coordinator):
@@ -74,7 +75,8 @@ def worker(
         check_command(command)
     else:
         rendezvous.endpoint()
-    end = run_worker(WorkerOptions(role, endpoint, parse_duration(wait), overrides, command, record, rendezvous, part))
+    options = WorkerOptions(role, endpoint, parse_duration(wait), overrides, command, record, rendezvous, part)
+    end = run_worker(options, Worker if role else SweepWorker)
     if end.exit_code == USAGE_EXIT_CODE:
         raise UsageError(end.headline)
     print(*map(printable, end.headline.split("\n")), sep="\n")

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from pairing.compare.mismatch import Mismatch
-from pairing.probe.keys import Call, Phase, Probe, Role
+from pairing.probe.keys import CallKind, Phase, Probe, Role
 
 _OF_TRAINING = (Phase.BACKWARD, Phase.GRADIENT, Phase.REDUCED, Phase.UPDATE)
-_Name = tuple[int, Phase, str, Call]
+_Name = tuple[int, Phase, str, CallKind]
 
 
 class Pair(NamedTuple):
@@ -77,18 +77,18 @@ class Alignment:
     def add(self, role: Role, probe: Probe) -> Pair | None:
         key, call = probe.key, probe.context.call
         # A model's weights are probed once, at whichever kind of call comes first.
-        name = key.micro_batch, key.phase, key.site, Call.TRAINING if key.phase is Phase.INIT else call
+        name = key.micro_batch, key.phase, key.site, CallKind.TRAINING if key.phase is Phase.INIT else call
         number = self._counts[role][name] = self._counts[role].get(name, -1) + 1
         self._trains = self._trains or key.phase in _OF_TRAINING
         if role is Role.SUSPECT:
             self._end = probe.ordinal + 1
         if (partner := self._waiting[role.peer].pop((name, number), None)) is None:
             self._waiting[role][name, number] = probe
-            self.num_required[role] += call is Call.TRAINING
+            self.num_required[role] += call is CallKind.TRAINING
             if role is Role.REFERENCE:
                 self._unplaced.append(probe.ordinal)
             return None
-        self.num_required[role.peer] -= partner.context.call is Call.TRAINING
+        self.num_required[role.peer] -= partner.context.call is CallKind.TRAINING
         reference, suspect = (probe, partner) if role is Role.REFERENCE else (partner, probe)
         while self._unplaced and self._unplaced[0] <= reference.ordinal:
             self._places[self._unplaced.popleft()] = suspect.ordinal
@@ -99,7 +99,7 @@ class Alignment:
         """The probes that found no partner. Only a script that trains may evaluate or recompute on one side alone."""
 
         def is_excused(probe: Probe) -> bool:
-            return self._trains and probe.context.call is not Call.TRAINING
+            return self._trains and probe.context.call is not CallKind.TRAINING
 
         references, suspects = (self._waiting[role].values() for role in Role)
         pairs = [Pair(each, None, self._places.get(each.ordinal, self._end), is_excused(each)) for each in references]

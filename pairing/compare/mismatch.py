@@ -4,14 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from pairing.probe.keys import Phase, ProbeKey, Role
-
-
-class Record(BaseModel):
-    # JSON has no NaN, and a NaN loss is a finding.
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", validate_by_name=True, serialize_by_alias=True)
+from pairing.record import Event, Record
 
 
 class Difference(Record):
@@ -31,7 +27,7 @@ class Difference(Record):
     period: int | None = None
 
 
-class Mismatch(Record):
+class Mismatch(Event):
     """One probe that differs. Only a bounded few are stored; `Step` counts them all."""
 
     event: Literal["mismatch"] = "mismatch"

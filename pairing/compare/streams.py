@@ -14,12 +14,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pairing.compare.state import Item, Moment, State
-from pairing.probe.keys import Call, Context, Phase, Probe, ProbeKey
+from pairing.compare.recorded_state import Item, Moment, State
+from pairing.probe.keys import CallKind, Context, Phase, Probe, ProbeKey
 
 _OF_WEIGHTS = frozenset({Phase.INIT, Phase.UPDATE})
 _LONGEST_RUN = 4096
@@ -43,6 +44,17 @@ COMPILED = "code under torch.compile was compared from outside only: its inputs,
 INNER_INPUTS = "the tensors passed between modules"
 
 Folder = Path | zipfile.Path
+
+
+class Extra(StrEnum):
+    """Probes that a stored stream may lack. A run that is compared with it leaves them out too."""
+
+    COMPILED_FUNCTIONS = "compiled functions"
+    COPIES = "copies"
+    FUSED_GRADIENTS = "fused gradients"
+    INPUT_GRADIENTS = "input gradients"
+    PASSES = "passes"
+    """A script with no optimizer was not stopped after a number of backward passes."""
 
 
 class StreamId(NamedTuple):
@@ -178,6 +190,7 @@ class Stream:
         lines = whole_lines(path)
         self.header: dict[str, Any] = json.loads(next(lines, b"{}"))
         self.knows_calls = self.header.get("format", 1) > 1
+        self.lacks = [] if self.knows_calls else list(Extra)
         last = b"{}"
         for last in lines:
             if last.startswith(b'{"header"'):
@@ -191,11 +204,11 @@ class Stream:
             if "digests" in line:
                 keys = line.get("keys", keys)
                 for offset, (fields, digests) in enumerate(zip(keys, line["digests"], strict=True)):
-                    fields = fields if self.knows_calls else [*fields[:5], 0, Call.TRAINING, False]
+                    fields = fields if self.knows_calls else [*fields[:5], 0, CallKind.TRAINING, False]
                     micro_batch, phase, site, occurrence, elements, signature, call, is_received = fields
                     key = ProbeKey(line["step"], micro_batch, Phase(phase), site, occurrence, self._rank)
                     digest, *inputs = (int(each, 16) for each in digests.split())
-                    context = Context(Call(call), is_received, *inputs)
+                    context = Context(CallKind(call), is_received, *inputs)
                     yield Probe(key, line["ordinal"] + offset, elements, signature, digest, context)
 
     def step_ends(self) -> Iterator[StepEnd]:

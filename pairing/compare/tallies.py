@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from pairing.compare.alignment import Pair
+from pairing.compare.criterion import EXACT, Criterion
 from pairing.compare.mismatch import Mismatch
 from pairing.probe.keys import Phase, Role, kind_of, layer_of
 
@@ -56,10 +57,10 @@ def total_of(tallies: Iterable[Tally]) -> Total:
 class Tallies:
     """One rank's counts, for some steps or a stage of one."""
 
-    def __init__(self, rank: int, *, by_layer: bool = False) -> None:
+    def __init__(self, rank: int, criterion: Criterion = EXACT, *, by_layer: bool = False) -> None:
         self.first: Mismatch | None = None
         self.unmatched: dict[Role, Unmatched] = {}
-        self._rank, self._by_layer = rank, by_layer
+        self._rank, self._criterion, self._by_layer = rank, criterion, by_layer
         self._compared: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
         self._mismatched: dict[tuple[Phase, str, int | None], Total] = defaultdict(Total)
 
@@ -78,7 +79,7 @@ class Tallies:
             self.unmatched[role] = so_far._replace(tensors=so_far.tensors + 1)
             return
         self._compared[key.phase, kind_of(key.site), None].add(1, pair.probe.elements)
-        if not pair.differs:
+        if not self._criterion.counts(pair, severity):
             return
         layer = layer_of(key.site) if self._by_layer else None
         self._mismatched[key.phase, kind_of(key.site), layer].add(1, wrong_elements, severity)
@@ -119,7 +120,8 @@ class Totals:
         return replace(self._overall)
 
     def _fold(self) -> None:
-        for rank, phase, kind, _, tensors, elements, severity in self._latest if self._repeats else ():
-            total = self._sums.setdefault(Tally(rank, phase, kind, None, 0, 0), Total())
-            total.add(tensors * self._repeats, elements * self._repeats, severity)
+        if self._repeats:
+            for rank, phase, kind, _, tensors, elements, severity in self._latest:
+                total = self._sums.setdefault(Tally(rank, phase, kind, None, 0, 0), Total())
+                total.add(tensors * self._repeats, elements * self._repeats, severity)
         self._repeats = 0

@@ -13,13 +13,14 @@ from typing import IO
 
 from pydantic import Field
 
-from pairing.compare.mismatch import Record
 from pairing.compare.streams import TRACE_FORMAT, Stream, StreamId, read_streams, whole_lines
 from pairing.compare.unfinished import unpack_finished_steps
-from pairing.config.job import Job
+from pairing.config.comparison import Comparison
+from pairing.config.job import AnyJob, Job
 from pairing.config.secrets import without_arguments
 from pairing.errors import UsageError, file_errors
 from pairing.files import atomic_write
+from pairing.record import Record
 
 MAX_TRACE_BYTES = 8 << 30
 _MANIFEST = "trace.json"
@@ -33,7 +34,7 @@ class _Version(Record):
 
 class Manifest(_Version):
     format: int = TRACE_FORMAT
-    job: Job
+    job: AnyJob
     command: tuple[str, ...] = ()
     """Stored without its arguments, and for the record only: a command that comes from a file is never run."""
     deterministic: bool = False
@@ -57,9 +58,13 @@ class Trace:
     streams: dict[StreamId, Stream]
     path: Path | None = None
 
+    @property
+    def lacks(self) -> list[str]:
+        return sorted({extra for stream in self.streams.values() for extra in stream.lacks})
 
-def check_traceable(job: Job) -> None:
-    if job.guard:
+
+def check_traceable(job: Comparison) -> None:
+    if isinstance(job, Job) and job.guard:
         raise UsageError("a trace is of a run with no replays; drop --guard")
     if job.duration:
         raise UsageError("a trace needs a fixed length; use --steps in place of --duration")

@@ -1,16 +1,12 @@
-"""The job's options, in groups. Flags, TOML keys, help, validation and the handshake all derive from these."""
+"""The built-in job's options, in groups. Flags, TOML keys, help, validation and the handshake all derive from these."""
 
-from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from pairing.config.options import Count, Duration, Options, explain, flag_of, parse_duration
-from pairing.errors import UsageError
-from pairing.probe.faults import parse_fault
-from pairing.probe.keys import Role
+from pairing.config.comparison import Comparison, OptionGroup
+from pairing.config.options import Count, flag_of
 
 DEFAULT_STEPS = DEFAULT_ROUNDS = 20
 STEPS_PER_ROUND = 2
@@ -19,58 +15,8 @@ GuardName = Literal[
     "qk-recompute", "residual-gain", "gradient-scaling", "update-monitor", "loss-spike", "shadow-replica", "abft"
 ]
 GUARD_NAMES: tuple[GuardName, ...] = get_args(GuardName)
-Allowable = Literal["replicas-differ", "unsorted-listing", "reads-earlier-run", "files-differ"]
 RoundType = Literal["float32", "bfloat16", "float16", "operators"]
 ROUND_TYPES: tuple[RoundType, ...] = get_args(RoundType)
-
-
-class Mode(StrEnum):
-    LOCKSTEP = "lockstep"
-    PARAM_SYNC = "param-sync"
-    DRIFT = "drift"
-
-
-class OptionGroup(Options):
-    is_identity: ClassVar[bool] = True
-    """Its values decide what is computed, so the handshake compares them. A group must opt out."""
-    applies_to_scripts: ClassVar[bool] = False
-    """Otherwise it is for the built-in job, and a user's command sets its own."""
-
-
-class PresetOptions(OptionGroup):
-    is_identity, applies_to_scripts = False, True
-
-    preset: Literal["soak", "none"] | None = None
-    """soak loads every device for an hour: param-sync, bfloat16, --model auto and --dp 0. Flags override it."""
-
-
-class RunOptions(OptionGroup):
-    """What kind of test to run, and where."""
-
-    is_identity, applies_to_scripts = False, True
-
-    mode: Mode = Mode.LOCKSTEP
-    """lockstep overwrites every wrong tensor; param-sync only gradients and state; drift nothing."""
-    duration: Duration | None = None
-    """Run until this time is up, such as 90s or 8h. A script that ends sooner is inconclusive."""
-    max_steps: Count | None = None
-    """Stop after this many steps at most. A script may end sooner."""
-    device: Literal["auto", "cpu", "cuda", "xla"] = "auto"
-    """auto takes the GPUs of a host that has any, and never falls back to its CPU. A paired script must use it."""
-    fail_fast: bool = False
-    """Stop at the first mismatch, once it has been attributed."""
-
-
-class StepOptions(OptionGroup):
-    """The part of the training that Pairing also sets for a script."""
-
-    applies_to_scripts = True
-
-    steps: Count | None = None
-    """Optimizer steps, which a script must reach. The built-in job takes 20 unless --duration is given. In rounds:
-    those of each, by default 2."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Seeds the random weights, the order of the data and the injected faults."""
 
 
 class RoundOptions(OptionGroup):
@@ -78,8 +24,6 @@ class RoundOptions(OptionGroup):
 
     is_identity = False
 
-    rounds: Count | None = None
-    """Run so many short, independent rounds, which go through the data types and the scales of values."""
     round: tuple[Count, ...] = ()
     """Run only the round with this number, such as one that a sweep found wrong. Repeatable."""
     round_type: tuple[RoundType, ...] = ()
@@ -142,27 +86,6 @@ class TrainingOptions(OptionGroup):
     """Steps over which sequences grow to --seq-len."""
 
 
-class ComparisonOptions(OptionGroup):
-    """How mismatches are planted, measured and attributed."""
-
-    is_identity, applies_to_scripts = False, True
-
-    inject: tuple[str, ...] = ()
-    """Plant a fault, such as site=layers.1.mlp,phase=forward,step=3,bit=30. Repeatable."""
-    max_replays: Annotated[int, Field(ge=0)] = 4
-    """The most steps that are replayed to find out which side is at fault. 0 skips attribution too."""
-    attribution_budget: Duration = "2m"
-    """How long the search for the faulty operator and its reproducer may take, apart from a script's reruns."""
-    reruns: Count = 5
-    """How often each side reruns a user's command up to its first mismatch, to see whether it repeats."""
-    drift_every: Count | None = None
-    """Steps between distance measurements in drift mode. By default they take at most 4% of the time."""
-    allow: tuple[Allowable, ...] = ()
-    """A finding about the script that is intended, and so only a warning. Repeatable."""
-    window_mib: Count = 512
-    """How many MiB of tensors each reference rank may keep for a suspect that lags behind."""
-
-
 class NodeOptions(OptionGroup):
     """What each node does besides: threads, guards and saved files."""
 
@@ -180,9 +103,7 @@ class NodeOptions(OptionGroup):
     """Where each node keeps its checkpoints. No two runs may share one. By default checkpoints/ in the run folder."""
 
 
-class Job(
-    NodeOptions, ComparisonOptions, RoundOptions, StepOptions, TrainingOptions, InputOptions, RunOptions, PresetOptions
-):
+class Job(NodeOptions, Comparison, RoundOptions, TrainingOptions, InputOptions):
     @property
     def num_ranks(self) -> int:
         return self.tp * (self.dp + ("shadow-replica" in self.guard))
@@ -193,11 +114,6 @@ class Job(
         if self.has_rounds:
             return self.planned_rounds and self.planned_rounds * self.steps_per_round
         return self.steps or (None if self.duration else DEFAULT_STEPS)
-
-    @property
-    def step_limit(self) -> int | None:
-        """The step after which a script is stopped."""
-        return earliest(self.steps, self.max_steps)
 
     @property
     def has_rounds(self) -> bool:
@@ -217,42 +133,21 @@ class Job(
         in_rounds = [each for each in self.round_type or ROUND_TYPES if each != "operators"]
         return list(in_rounds) if self.has_rounds else [self.dtype]
 
-    @property
-    def duration_seconds(self) -> float | None:
-        return parse_duration(self.duration) if self.duration else None
-
-    def faults_for(self, role: Role, *, paired: bool) -> list[str]:
-        """The specifications that strike this side."""
-        default = Role.SUSPECT if paired else Role.REFERENCE
-        return [spec for spec in self.inject if (parse_fault(spec).role or default) is role]
-
     def identity(self) -> dict[str, str]:
         """By flag: the values that two sides must share to be comparable."""
-        values = self.model_dump(exclude=_options_of(lambda group: not group.is_identity))
+        groups = (group for group in OptionGroup.__subclasses__() if not group.is_identity)
+        values = self.model_dump(exclude={name for group in groups for name in group.model_fields})
         values["steps"] = self.steps_per_round if self.has_rounds else self.planned_steps
         if self.has_rounds:
             values |= {"round": self.round, "round_type": self.round_type or ROUND_TYPES}
         return {flag_of(name): str(value) for name, value in values.items()}
 
-    def built_in_options(self) -> list[str]:
-        """Those that were changed, and that a script would ignore."""
-        return sorted(
-            self.model_dump(exclude_defaults=True, exclude=_options_of(lambda group: group.applies_to_scripts))
-        )
+
+def as_job(options: Comparison) -> Job:
+    """For code that runs only once the workload is known to be the built-in job."""
+    assert isinstance(options, Job)
+    return options
 
 
-def earliest(*steps: int | None) -> int | None:
-    """Of some limits, of which None is no limit."""
-    return min(filter(None, steps), default=None)
-
-
-def _options_of(is_wanted: Callable[[type[OptionGroup]], bool]) -> set[str]:
-    return {name for group in OptionGroup.__subclasses__() if is_wanted(group) for name in group.model_fields}
-
-
-def updated(job: Job, **changes: object) -> Job:
-    """A copy of a job with other values, which are checked as flags are."""
-    try:
-        return Job.model_validate(job.model_dump() | changes)
-    except ValidationError as error:
-        raise UsageError(explain(error)) from error
+AnyJob = Annotated[Comparison | Job, Field(union_mode="left_to_right")]
+"""A run's options as they are stored and sent: flat, and with none of the built-in job's for a script."""

@@ -14,19 +14,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from pairing.builtin.inputs import JobInputs
+from pairing.builtin.launcher import Launcher
+from pairing.builtin.mesh import Mesh
+from pairing.builtin.shadow import trainer_class
 from pairing.compare.alignment import align
-from pairing.config.job import updated
+from pairing.config.comparison import updated
 from pairing.errors import USAGE_EXIT_CODE, Failure
-from pairing.experiments.findings import CAMPAIGN_FILE, ROWS_FILE, read_rows
 from pairing.experiments.plan import LOCKSTEP, SAM, SAM_RHO, UNGUARDED, Campaign, Trial
+from pairing.experiments.tables import CAMPAIGN_FILE, ROWS_FILE, read_rows
 from pairing.experiments.trial_runner import GroundTruth, TrialRunner
 from pairing.probe.injector import Injector
 from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap
-from pairing.workload.inputs import JobInputs
-from pairing.workload.launcher import Launcher
-from pairing.workload.mesh import Mesh
-from pairing.workload.trainer import Trainer
 
 _SHADOW = "shadow-replica"
 _TIMED_STEPS = 40
@@ -39,11 +39,13 @@ def _run_rank(campaign: Campaign, folder: Path, inputs: JobInputs, with_spare: M
 
     def runner_for(guards: list[str], sam_rho: float = job.sam_rho) -> TrialRunner | None:
         """None for the spare, in an arm that has no use for it."""
-        if with_spare.is_spare and _SHADOW not in guards:
+        if rank >= job.num_ranks and _SHADOW not in guards:
             return None
         mesh = with_spare if _SHADOW in guards else with_spare.without_spare()
         steps = max(campaign.clean_steps, max(campaign.fault_steps) + campaign.horizon)
-        return TrialRunner(Trainer(updated(job, steps=steps, sam_rho=sam_rho), inputs, mesh, device, Tap()), guards)
+        return TrialRunner(
+            trainer_class(job, mesh)(updated(job, steps=steps, sam_rho=sam_rho), inputs, mesh, device, Tap()), guards
+        )
 
     def write(name: str, row: dict[str, Any]) -> None:
         if rank == 0:

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pairing.experiments.findings import CAMPAIGN_FILE, OUTCOMES, CampaignTables, Row
 from pairing.experiments.plan import LOCKSTEP
+from pairing.experiments.tables import CAMPAIGN_FILE, OUTCOMES, CampaignTables, Row
 from pairing.report.exports import inert
 from pairing.report.page import report_page
 from pairing.report.panels import Table

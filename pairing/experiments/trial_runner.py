@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pairing.builtin.shadow import guarded_stepper
+from pairing.builtin.trainer import Trainer
 from pairing.compare.alignment import align
 from pairing.compare.mismatch import Mismatch
-from pairing.guards.steps import GuardedStepper, first_among
+from pairing.guards.alarms import Alarm
+from pairing.guards.stepper import first_among
 from pairing.probe.keys import Phase, Probe, ProbeKey
+from pairing.probe.loop import train
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap
 from pairing.probe.tensors import as_integers
-from pairing.store.events import Alarm
-from pairing.workload.loop import train
-from pairing.workload.trainer import Trainer
 
 
 class GroundTruth(Tap):
@@ -52,7 +53,7 @@ class TrialSteps:
 
 class TrialRunner:
     def __init__(self, trainer: Trainer, guards: list[str]) -> None:
-        self.trainer, self._guarded = trainer, GuardedStepper(guards) if guards else None
+        self.trainer, self._guarded = trainer, guarded_stepper(guards, trainer) if guards else None
 
     def run(
         self, steps: range, hardware: Tap, *, lockstep: bool = False, truth: GroundTruth | None = None

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from pairing.fleet.history import DeviceRecord, Entry
+from pairing.fleet.device_records import DeviceRecord, Entry
 from pairing.report.exports import inert
-from pairing.report.summary import as_table
+from pairing.report.facts import as_table
 from pairing.text import printable
 from pairing.verdict.judgement import Verdict
 
@@ -34,7 +34,7 @@ def _date(entry: Entry) -> str:
 
 
 def _standing(record: DeviceRecord) -> str:
-    return record.verdict + ", seen once" * record.seen_once
+    return record.verdict + (", seen once" if record.seen_once else "")
 
 
 def _of_device(record: DeviceRecord) -> tuple[object, ...]:
@@ -99,7 +99,7 @@ def as_lines(records: Sequence[DeviceRecord]) -> Iterator[str]:
             left_out = len(record.entries) - len(shown)
             yield (
                 f"\n{printable(record.name)}: {_standing(record)}"
-                + f" ({left_out:,} older runs with no error are left out)" * bool(left_out)
+                + (f" ({left_out:,} older runs with no error are left out)" if left_out else "")
             )
             yield from (f"  {line}" for line in as_table(map(_run_row, reversed(shown))))
     if sightings := [
@@ -127,6 +127,6 @@ def _row(record: DeviceRecord) -> tuple[str, ...]:
 
 def _run_row(entry: Entry) -> tuple[str, ...]:
     rate = f" ({entry.wrong / entry.compared:.2%})" if entry.wrong else ""
-    where = entry.host + f" core {entry.core}" * (entry.core is not None)
+    where = entry.host + (f" core {entry.core}" if entry.core is not None else "")
     wrong = f"{entry.wrong:,} of {entry.compared:,} {entry.unit} differed{rate}"
-    return _date(entry), where, entry.verdict + ", seen once" * entry.seen_once, wrong, str(entry.folder)
+    return _date(entry), where, entry.verdict + (", seen once" if entry.seen_once else ""), wrong, str(entry.folder)

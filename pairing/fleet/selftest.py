@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pairing.config.job import Job, Mode, updated
+from pairing.builtin.preflight import check_job
+from pairing.builtin.sizing import sized
+from pairing.config.comparison import Mode, updated
+from pairing.config.job import Job
 from pairing.config.network import ServerOptions
-from pairing.config.preflight import check_job
-from pairing.config.presets import sized
 from pairing.errors import UsageError
-from pairing.fleet.local import run_locally
 from pairing.hardware.inventory import capacity
+from pairing.pair.local import run_locally
 from pairing.probe.faults import parse_fault
 from pairing.probe.keys import Role
-from pairing.report.attribution import leading_attribution
+from pairing.report.attribution_rows import leading_attribution
 from pairing.store.events import Started
 from pairing.store.folder import check_unused
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Verdict
-from pairing.verdict.rules import judge
+from pairing.verdict.rules import judge, rules_of
 
 # The name, the mode, the fault at step 2 on the last rank, and the verdict that it must get.
 _CASES = (
@@ -60,8 +61,8 @@ def run_selftest(base: Job, out: Path | None) -> Iterator[SelftestCase]:
         for name, job, verdict in _jobs(sized(base, [capacity()])):
             check_job(job)
             state = run_locally(Started(job=job), ServerOptions(), (out or Path(scratch)) / name).state
-            if state.usage_problem:
-                raise UsageError(state.usage_problem)
+            if rules_of(state).usage_problem:
+                raise UsageError(rules_of(state).usage_problem)
             if state.ended and (state.ended.cut_short or "").startswith("stopped by"):
                 raise KeyboardInterrupt
             expected, found = _expected(job, verdict), _found(state)
@@ -74,8 +75,9 @@ def _jobs(base: Job) -> Iterator[tuple[str, Job, Verdict]]:
         specs = [f"{fault},step=2,{rank}"] if fault else []
         # These never show again, so a longer search would find nothing.
         yield name, updated(base, mode=mode, inject=specs, attribution_budget="0.5s"), verdict
-    for name, mode, faults, verdict in _KERNEL_CASES if base.device != "xla" else ():
-        yield name, updated(base, mode=mode, inject=[f"{each},{rank}" for each in faults], fail_fast=True), verdict
+    if base.device != "xla":
+        for name, mode, faults, verdict in _KERNEL_CASES:
+            yield name, updated(base, mode=mode, inject=[f"{each},{rank}" for each in faults], fail_fast=True), verdict
 
 
 def _expected(job: Job, verdict: Verdict) -> str:
@@ -83,16 +85,16 @@ def _expected(job: Job, verdict: Verdict) -> str:
         return verdict
     fault, convicts = parse_fault(job.inject[0]), verdict is Verdict.FAULTY
     place = f"in {fault.op}" if fault.op else f"at step 2, rank {fault.rank}, {fault.phase} {fault.site}"
-    blame = f", blames the {fault.role or Role.SUSPECT}'s rank {fault.rank}" * convicts
-    return f"{verdict} {place}{blame}{', with a reproducer' * (convicts and bool(fault.op))}"
+    blame = f"blames the {fault.role or Role.SUSPECT}'s rank {fault.rank}" + (", with a reproducer" if fault.op else "")
+    return f"{verdict} {place}, {blame}" if convicts else f"{verdict} {place}"
 
 
 def _found(state: RunState) -> str:
     judgement = judge(state)
     found, place = (
         leading_attribution(state, judgement.culprit),
-        f" at {state.findings.first}" * bool(state.findings.first),
+        f" at {state.findings.first}" if state.findings.first else "",
     )
     place = f" in {found.operator.name}" if found and found.operator else place
     blame = f", blames the {culprit.role}'s rank {culprit.rank}" if (culprit := judgement.culprit) else ""
-    return f"{judgement.verdict}{place}{blame}{', with a reproducer' * bool(found and found.reproducer)}"
+    return f"{judgement.verdict}{place}{blame}{', with a reproducer' if found and found.reproducer else ''}"

@@ -16,6 +16,7 @@ from functools import reduce
 from operator import and_, or_
 from pathlib import Path
 
+from pairing.config.comparison import Comparison
 from pairing.config.job import Job
 from pairing.config.network import MAX_NODES, NODE_NAME, Address, Security
 from pairing.config.options import as_flags
@@ -74,7 +75,7 @@ def expand_host_list(host_list: str) -> tuple[str, ...]:
 class SlurmJob:
     nodes: dict[str, Role | None]
     """The first also runs the coordinator. In a sweep none has a role."""
-    job: Job
+    job: Comparison
     out: Path
     command: Sequence[str] = ()
     coordinator_flags: Sequence[str] = ()
@@ -107,7 +108,7 @@ class SlurmJob:
     @property
     def minutes(self) -> int:
         """The duration, or else a minute a step, or else a day; then time to load, replay and stop."""
-        steps = self.job.planned_steps if self.job.has_rounds and not self.command else self.job.step_limit
+        steps = self.job.planned_steps if isinstance(self.job, Job) and self.job.has_rounds else self.job.step_limit
         launches = (self.job.rounds or 1) if self.command else 1
         margin = _MARGIN_MINUTES * (2 if self.is_sweep else 1)  # Its pairings come after its rounds.
         return math.ceil((self.job.duration_seconds or 60 * (steps or 1440) * launches) / 60) + margin
@@ -116,7 +117,7 @@ class SlurmJob:
         ours = [f"--job-name=pairing-{self.name}", f"--nodelist={','.join(self.nodes)}", f"--nodes={len(self.nodes)}"]
         ours += ["--exclusive", "--mem=0", f"--time={self.minutes}", "--no-requeue", "--export=ALL"]
         ours += [f"--gres={self.gres}"] if self.gres else []
-        ours += ["--no-kill"] * self.is_sweep  # One node's failure must not end the others' rounds.
+        ours += ["--no-kill"] if self.is_sweep else []  # One node's failure must not end the others' rounds.
         output = str(self.log_file).replace("%", "%%")
         return ["sbatch", "--parsable", *ours, f"--output={output}", *self.sbatch_options]
 
@@ -133,7 +134,12 @@ class SlurmJob:
         script = ("--", *self.command) if self.command else ()
         workers = [
             srun(
-                node, "worker", *[f"--role={role}"] * bool(role), f"--host={node}", f"--coordinator={address}", *script
+                node,
+                "worker",
+                *([f"--role={role}"] if role else []),
+                f"--host={node}",
+                f"--coordinator={address}",
+                *script,
             )
             + " &"
             for node, role in self.nodes.items()
@@ -197,7 +203,7 @@ class SlurmJob:
             raise UsageError(f"--gpus={asked.gpus}: give one count that {len(self.nodes)} nodes can share equally")
         return replace(self, gres=f"gpu:{found[1] or ''}{int(found[2]) // len(self.nodes)}", sbatch_options=others)
 
-    def _job_on(self, accelerators: Counter[str]) -> Job:
+    def _job_on(self, accelerators: Counter[str]) -> Comparison:
         """A worker that cannot see its GPUs must fail, and not test its CPU instead."""
         if self.job.device != "auto" or not accelerators:
             return self.job

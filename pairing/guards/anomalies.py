@@ -6,11 +6,10 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard
+from pairing.guards.guard import Guard, Guardable
 from pairing.probe.keys import Phase, ProbeKey, kind_of
+from pairing.probe.loop import Gradients
 from pairing.store.training import HISTORY, is_spike
-from pairing.workload.loop import Trainable
-from pairing.workload.trainer import Gradients
 
 
 class LossSpike(Guard):
@@ -22,8 +21,8 @@ class LossSpike(Guard):
     def __init__(self) -> None:
         self._losses: list[float] = []
 
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
-        self._loss = trainer.mesh.world.sum(gradients.loss).item()
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
+        self._loss = trainer.total(gradients.loss).item()
         return is_spike(self._loss, self._losses)
 
     def accept(self) -> None:
@@ -46,14 +45,14 @@ class UpdateMonitor(Guard):
         self._before: tuple[float, float] | None = None
         self._warm_up: list[float] = []
 
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
-        self._norm = trainer.mesh.world.sum(gradients.square).sqrt().item()
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
+        self._norm = trainer.total(gradients.square).sqrt().item()
         return not math.isfinite(self._norm)
 
-    def after_apply(self, trainer: Trainable, step: int) -> bool:
+    def after_apply(self, trainer: Guardable, step: int) -> bool:
         updates = [first / (second.sqrt() + 1e-8) for first, second in trainer.moments()]
         mine = [torch.stack([each.float().square().sum(), each.new_full((), each.numel()).float()]) for each in updates]
-        squares, sizes = trainer.mesh.world.sum(torch.stack(mine)).unbind(1)
+        squares, sizes = trainer.total(torch.stack(mine)).unbind(1)
         self._size = trainer.learning_rate(step) * (squares / sizes).max().sqrt().item()
         if not math.isfinite(self._size):
             return True
@@ -82,7 +81,7 @@ class ResidualGain(Guard):
         self._history: deque[Tensor] = deque(maxlen=_HISTORY)
         self._clean_scores: deque[float] = deque(maxlen=_HISTORY)
 
-    def begin(self, trainer: Trainable, step: int) -> None:
+    def begin(self, trainer: Guardable, step: int) -> None:
         self._gains: list[Tensor] = []
         self._score: float | None = None
 
@@ -94,13 +93,12 @@ class ResidualGain(Guard):
             self._previous: Tensor = size
         return tensor
 
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
-        dp, gains = trainer.mesh.dp, torch.stack(self._gains)
-        gathered = dp.all_gather(gains[None]).cpu()
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
+        gathered = trainer.of_replicas(torch.stack(self._gains)).cpu()
         self._excess = gathered.clone()
-        if dp.size >= 3:  # Two replicas are each as far from the other.
-            for rank in range(dp.size):
-                self._excess[rank] -= gathered[torch.arange(dp.size) != rank].quantile(0.5, dim=0)
+        if (size := len(gathered)) >= 3:  # Two replicas are each as far from the other.
+            for rank in range(size):
+                self._excess[rank] -= gathered[torch.arange(size) != rank].quantile(0.5, dim=0)
         if not self._excess.isfinite().all():
             return True
         if len(self._history) < _SHORTEST_HISTORY // 2:
@@ -153,14 +151,14 @@ class GradientScaling(Guard):
         """By the step after which each holds, so that a replay scales as the first attempt did."""
         self._proposal: dict[int, int] = {}
 
-    def begin(self, trainer: Trainable, step: int) -> None:
-        trainer.loss_scale = 2.0 ** self._powers[max(since for since in self._powers if since < step)]
+    def begin(self, trainer: Guardable, step: int) -> None:
+        trainer.scale_loss(2.0 ** self._powers[max(since for since in self._powers if since < step)])
 
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
         self._proposal = {}
         if step % _STEPS_BETWEEN_CHOICES == 1:
-            mine = torch.tensor([best_power(list(gradients.shards.values()))], device=gradients.square.device)
-            self._proposal = {step: int(trainer.mesh.all_ranks.all_gather(mine)[: trainer.mesh.num_training].min())}
+            power = best_power(list(gradients.shards.values())) if gradients.shards else _LARGEST_POWER
+            self._proposal = {step: int(trainer.group.gather_integers([power], gradients.square.device).min())}
         return not gradients.square.isfinite()
 
     def accept(self) -> None:

@@ -1,10 +1,38 @@
-"""What a guard is."""
+"""What a guard is, and what it needs of the training that it guards."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
+from torch import Tensor
+
+from pairing.probe.collectives import Group
+from pairing.probe.loop import Gradients, Trainable
 from pairing.probe.tap import Tap
-from pairing.workload.loop import Trainable
-from pairing.workload.trainer import Gradients
+
+
+class Guardable(Trainable, Protocol):
+    """Its `compute` changes nothing, and its `apply` commits."""
+
+    @property
+    def group(self) -> Group:
+        """The ranks that agree on an alarm, and replay together."""
+
+    def total(self, share: Tensor) -> Tensor:
+        """The sum over the ranks that train the model."""
+
+    def of_replicas(self, value: Tensor) -> Tensor:
+        """Each data-parallel replica's, stacked."""
+
+    def scale_loss(self, factor: float) -> None:
+        """From now on. It is divided out of the gradients again."""
+
+    def learning_rate(self, step: int) -> float: ...
+
+    def moments(self) -> list[tuple[Tensor, Tensor]]:
+        """This rank's share of Adam's first and second moment, for each parameter."""
+
+    def snapshot(self) -> Any: ...
+
+    def restore(self, snapshot: Any) -> None: ...
 
 
 class Guard(Tap):
@@ -19,14 +47,14 @@ class Guard(Tap):
     is_proof: ClassVar[bool] = False
     """No data can cause its alarm, so one that repeats is a repeatable fault."""
 
-    def begin(self, trainer: Trainable, step: int) -> None:
+    def begin(self, trainer: Guardable, step: int) -> None:
         """Before each attempt."""
 
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
         """Whether to raise the alarm."""
         return False
 
-    def after_apply(self, trainer: Trainable, step: int) -> bool:
+    def after_apply(self, trainer: Guardable, step: int) -> bool:
         """The same, for a guard that looks back."""
         return False
 

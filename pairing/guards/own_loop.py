@@ -8,15 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pairing.guards.steps import GuardedStepper
+from pairing.guards.alarms import Alarm
+from pairing.guards.stepper import GUARDS, GuardedStepper
 from pairing.hardware.gpus import gpu_module
-from pairing.probe.keys import Phase
+from pairing.probe.collectives import Group
+from pairing.probe.keys import Phase, ProbeKey
+from pairing.probe.loop import Gradients, sum_of_squares, train
 from pairing.probe.tap import Tap
-from pairing.store.events import Alarm
-from pairing.workload.flow import Flow
-from pairing.workload.loop import train
-from pairing.workload.mesh import Mesh
-from pairing.workload.trainer import Gradients, sum_of_squares
 
 _ANY_MODEL = ("loss-spike", "update-monitor", "gradient-scaling")
 
@@ -41,7 +39,8 @@ class Guarded:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             raise ValueError("Guarded is for one process: several ranks would not replay together")
         self.alarms: list[Alarm] = []
-        self._loop, self._stepper, self._step = _Loop(model, optimizer, clip), GuardedStepper(guards), 0
+        made = [GUARDS[name]() for name in dict.fromkeys(guards)]
+        self._loop, self._stepper, self._step = _Loop(model, optimizer, clip), GuardedStepper(made, made), 0
 
     def step(self, loss_of: Callable[..., Tensor], *batch: Any) -> float:
         """Computes `loss_of(*batch)`, its gradients and the update, and returns the loss.
@@ -67,7 +66,7 @@ def _has_float16(loss: Tensor) -> bool:
 
 class _Loop:
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
-        self.mesh, self.loss_scale = Mesh(), 1.0
+        self.group, self._loss_scale = Group(), 1.0
         self._model, self._optimizer, self._clip = model, optimizer, clip
         self._buffers: dict[str, Tensor] | None = None
         self._steps: dict[int, tuple[Callable[[], Tensor], list[dict[str, Any]], tuple[Tensor, list[Tensor]]]] = {}
@@ -91,14 +90,14 @@ class _Loop:
             for name, saved in self._buffers.items():
                 self._model.get_buffer(name).data = saved.clone()
         self._model.zero_grad()
-        flow, loss = Flow(self.mesh, tap, step), loss_of()
-        if self.loss_scale != 1 and _has_float16(loss):
+        loss = loss_of()
+        if self._loss_scale != 1 and _has_float16(loss):
             raise ValueError("gradient-scaling would overflow float16; use bfloat16, or leave that guard out")
-        (loss * self.loss_scale).backward()
+        (loss * self._loss_scale).backward()
         parameters = self._model.named_parameters()
-        gradients = {name: each.grad.div_(self.loss_scale) for name, each in parameters if each.grad is not None}
-        flow.watch(Phase.FORWARD, "loss", loss.detach())
-        flow.watch_all(Phase.REDUCED, gradients)
+        gradients = {name: each.grad.div_(self._loss_scale) for name, each in parameters if each.grad is not None}
+        self._probe(tap, step, Phase.FORWARD, {"loss": loss.detach()})
+        self._probe(tap, step, Phase.REDUCED, gradients)
         return Gradients(gradients, loss.detach(), sum_of_squares(list(gradients.values())))
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
@@ -108,9 +107,19 @@ class _Loop:
             nn.utils.clip_grad_norm_(self._model.parameters(), self._clip)
         self._optimizer.step()
         self._buffers = None
-        Flow(self.mesh, tap, step).watch_all(
-            Phase.UPDATE, {name: each.detach() for name, each in self._model.named_parameters()}
-        )
+        self._probe(tap, step, Phase.UPDATE, {name: each.detach() for name, each in self._model.named_parameters()})
+
+    def _probe(self, tap: Tap, step: int, phase: Phase, tensors: dict[str, Tensor]) -> None:
+        tap.together({ProbeKey(step, 0, phase, site, 0, self.group.rank): each for site, each in tensors.items()})
+
+    def total(self, share: Tensor) -> Tensor:
+        return self.group.sum(share)
+
+    def of_replicas(self, value: Tensor) -> Tensor:
+        return self.group.all_gather(value[None])
+
+    def scale_loss(self, factor: float) -> None:
+        self._loss_scale = factor
 
     def learning_rate(self, step: int) -> float:
         return max(float(settings["lr"]) for settings in self._steps[step][1])

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from pairing.guards.guard import Guard
+from pairing.guards.guard import Guard, Guardable
 from pairing.probe.digest import Digest, Digests
-from pairing.probe.keys import Phase, ProbeKey
-from pairing.probe.tap import Compute, Tensors
-from pairing.workload.loop import Trainable
-from pairing.workload.trainer import Gradients, Trainer
+from pairing.probe.keys import ProbeKey
+from pairing.probe.loop import Gradients
+from pairing.probe.tap import Compute
 
 
 class QkRecompute(Guard):
@@ -17,7 +16,7 @@ class QkRecompute(Guard):
     name = "qk-recompute"
     is_proof = True
 
-    def begin(self, trainer: Trainable, step: int) -> None:
+    def begin(self, trainer: Guardable, step: int) -> None:
         self._digests, self._pairs = Digests(), list[tuple[Digest, Digest]]()
 
     def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
@@ -29,37 +28,8 @@ class QkRecompute(Guard):
 
         return twice
 
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
         return any(int(first) != int(second) for first, second in self._pairs)
-
-
-class ShadowReplica(Guard):
-    """A spare replica repeats each of the others' work in turn, and their gradients' digests are compared."""
-
-    name = "shadow-replica"
-    is_proof = True
-
-    def begin(self, trainer: Trainable, step: int) -> None:
-        assert isinstance(trainer, Trainer)
-        replicas = trainer.mesh.dp_with_spare
-        self._taken: list[Digest] = []
-        self._target = step % (replicas.size - 1)
-        if trainer.mesh.is_spare:
-            trainer.replica = self._target
-        # The spare owns no part of the optimizer, so the others train exactly as they would without it.
-        for weight in trainer.model.weights.values():
-            replicas.send_to_last(weight.detach(), source=self._target)
-
-    def together(self, tensors: Tensors) -> Tensors:
-        if next(iter(tensors)).phase is Phase.GRADIENT:
-            self._taken += map((digests := Digests()).add, tensors.values())
-            digests.launch()
-        return tensors
-
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
-        mine = torch.tensor([[int(each) >> 1 for each in self._taken]], device=gradients.loss.device)
-        gathered = trainer.mesh.dp_with_spare.all_gather(mine)
-        return not gathered[self._target].equal(gathered[-1])
 
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -89,7 +59,7 @@ class Abft(Guard):
     name = "abft"
     is_proof = True
 
-    def begin(self, trainer: Trainable, step: int) -> None:
+    def begin(self, trainer: Guardable, step: int) -> None:
         self._failures: list[Tensor] = []
 
     def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
@@ -100,5 +70,5 @@ class Abft(Guard):
 
         return checked
 
-    def after_compute(self, trainer: Trainable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
         return bool(torch.stack(self._failures).any())

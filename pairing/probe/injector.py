@@ -83,10 +83,8 @@ class FaultyKernels(OperatorMode):
 
     def python_command(self) -> list[str]:
         """Runs a script on a device with the same defects."""
-        return [
-            sys.executable,
-            *["-m", __name__, json.dumps([list(self._faults), self._seed, self._rank])] * bool(self._faults),
-        ]
+        planted = json.dumps([list(self._faults), self._seed, self._rank])
+        return [sys.executable, "-m", __name__, planted] if self._faults else [sys.executable]
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator(*args, **kwargs)

@@ -15,7 +15,7 @@ class Role(StrEnum):
         return Role.SUSPECT if self is Role.REFERENCE else Role.REFERENCE
 
 
-class Workload(StrEnum):
+class WorkloadKind(StrEnum):
     BUILT_IN = "built-in"
     SCRIPT = "script"
 
@@ -72,7 +72,7 @@ def layer_of(site: str) -> int | None:
     return next((int(part) for part in site.split(".") if part.isdecimal()), None)
 
 
-class Call(StrEnum):
+class CallKind(StrEnum):
     """The kind of module call that a probe belongs to. Two sides number each kind apart."""
 
     TRAINING = "training"
@@ -83,14 +83,14 @@ class Call(StrEnum):
 class Context(NamedTuple):
     """What is known of how a script came by a tensor."""
 
-    call: Call = Call.TRAINING
+    call: CallKind = CallKind.TRAINING
     is_received: bool = False
     """It may hold another rank's error: it is a pipeline's activation or gradient, or follows a sum over ranks."""
     inputs: int = 0
     """A digest of what it was computed from, or 0."""
 
 
-NO_CONTEXT = Context()
+NO_CONTEXT, RECEIVED = Context(), Context(is_received=True)
 
 
 class Probe(NamedTuple):

@@ -1,5 +1,6 @@
 """The same lanes as one Triton kernel, which reads each word once."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
@@ -9,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pairing.patching import with_item
 from pairing.probe.lanes import KEYS, MULTIPLIERS
-from pairing.variables import with_variable
 
 BLOCK = 4096
 CONSTANTS = {"BLOCK": BLOCK, "KEY_0": KEYS[0], "KEY_1": KEYS[1], "TIMES_0": MULTIPLIERS[0], "TIMES_1": MULTIPLIERS[1]}
@@ -69,6 +70,6 @@ def _own_cache(variant: tuple[object, ...]) -> Iterator[None]:
     if variant in _compiled:
         yield
         return
-    with TemporaryDirectory(prefix="pairing-triton-") as folder, with_variable("TRITON_CACHE_DIR", folder):
+    with TemporaryDirectory(prefix="pairing-triton-") as folder, with_item(os.environ, "TRITON_CACHE_DIR", folder):
         yield
     _compiled.add(variant)

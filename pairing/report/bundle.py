@@ -1,29 +1,28 @@
 """The bundle for a hardware vendor: a summary, the reproducer, the report, and the commands that repeat the run."""
 
 import json
-import shlex
 import textwrap
 import time
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from pairing.attribution.attributions import Reproducer, attributions_of
 from pairing.attribution.reproducer import TENSOR_FILES
-from pairing.config.options import as_flags
-from pairing.config.secrets import public_line
-from pairing.probe.keys import Role
-from pairing.report.attribution import attribution_rows, describe_shapes, leading_attribution
+from pairing.report.attribution_rows import attribution_rows, describe_shapes, leading_attribution
+from pairing.report.facts import as_table, culprit_row
 from pairing.report.page import report_page
+from pairing.report.page_data import view_of
 from pairing.report.result import result_json
+from pairing.report.run_view import view_for
 from pairing.report.sharing import FOR_OTHERS, without_commands, without_inputs
 from pairing.report.status import read_run
-from pairing.report.summary import as_table, culprit_row, headline, warning_lines
-from pairing.report.view import view_of
-from pairing.store.attribution import Reproducer
-from pairing.store.events import Health, Joined
+from pairing.report.summary import headline, warning_lines
+from pairing.store.events import Health
 from pairing.store.folder import RunFolder
+from pairing.store.handshake import Joined
 from pairing.store.state import RunState
-from pairing.verdict.evidence import Culprit
+from pairing.verdict.judgement import Culprit
 from pairing.verdict.rules import judge
 
 _WIDTH = 110
@@ -42,7 +41,7 @@ def write_bundle(folder: RunFolder, *, with_inputs: bool = False) -> Path:
         bundle.writestr("result.json", result_json(state))
         for name, kind in (("environments", "joined"), ("health", "health")):
             bundle.writestr(f"{name}.json", json.dumps([each for each in facts if each["event"] == kind], indent=2))
-        bundle.writestr("reproduce.txt", reproduction(state, folder.trace_file))
+        bundle.writestr("reproduce.txt", view_for(state).commands(folder.trace_file))
         for path in _files(folder, state, with_inputs):
             bundle.write(path, path.relative_to(folder.path))
     return target
@@ -53,9 +52,9 @@ def _files(folder: RunFolder, state: RunState, with_inputs: bool) -> Iterator[Pa
     if with_inputs:
         yield from sorted(folder.path.glob("samples/*.safetensors"))
     # A script's trace names its files, and has digests of ones that may hold little more than its arguments.
-    if folder.trace_file.exists() and not state.is_script:
+    if folder.trace_file.exists() and not state.workload.is_private:
         yield folder.trace_file
-    for reproducer in filter(None, (each.reproducer for each in state.findings.attributions)):
+    for reproducer in filter(None, (each.reproducer for each in attributions_of(state).all)):
         names = ("repro.py", "operator.json", *(TENSOR_FILES if with_inputs or not reproducer.has_real_inputs else ()))
         yield from filter(Path.exists, (folder.path / reproducer.folder / name for name in names))
 
@@ -101,23 +100,3 @@ def _how_to_run(reproducer: Reproducer, culprit: Culprit, with_inputs: bool) -> 
     elif reproducer.has_real_inputs:
         lines.append("It needs real tensors of the job, which are LEFT OUT. `pairing report --with-inputs` adds them.")
     return "\n".join(lines)
-
-
-def reproduction(state: RunState, trace: Path) -> str:
-    """The commands that run the same again. A defect that both sides share cannot show, so they use the same nodes."""
-    line = list(state.started.command_line)
-    if not state.is_pair:
-        return f"{public_line(line)}\n"
-    # The workers know a script's command, and the handshake has its label.
-    scripts = [joined.environment.get("command") for joined in state.handshake.ranks[Role.SUSPECT].values()]
-    command = f" -- {scripts[0]}" if scripts and scripts[0] else ""
-    flags = shlex.join([*as_flags(state.job), *["--trace", trace.name] * trace.exists()])
-    workers = (
-        f"pairing worker --role {role} --coordinator HOST:7411{command}  # on {state.hosts(role)!r}\n" for role in Role
-    )
-    on_two = (
-        f"# On two nodes, with the same PAIRING_TOKEN in each environment:\n"
-        f"pairing coordinator --listen HOST:7411 {flags}\n{''.join(workers)}"
-    )
-    on_one = f"\n# Or with both sides on one node:\npairing run {flags}{command}\n"
-    return on_two + on_one * (line[:1] != ["coordinator"] or bool(state.injected))

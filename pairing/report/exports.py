@@ -1,7 +1,7 @@
 """Every series of a run, as CSV."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -9,13 +9,15 @@ from pathlib import Path
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Tally, total_of
 from pairing.probe.keys import Role
-from pairing.store.events import Alarm, Detected, Event, Step
+from pairing.record import Event
+from pairing.report.run_view import view_for
+from pairing.store.events import Detected, Step
 from pairing.store.folder import RunFolder
+from pairing.store.kinds import RunKind
 from pairing.store.series import frequency_of
 from pairing.store.state import RunState
-from pairing.verdict.sweep import judge_nodes
 
-_HEADERS = {
+_HEADERS: dict[str, Sequence[str]] = {
     "steps": (
         *("step", "time", "seconds", "waiting_seconds", "reference_loss", "suspect_loss", "tensors_compared"),
         *("elements_compared", "tensors_mismatched", "elements_mismatched", "frequency", "severity"),
@@ -24,12 +26,7 @@ _HEADERS = {
     "mismatch_totals": ("step", *Tally._fields),
     "mismatches": ("step", "rank", "phase", "site", "micro_batch", "occurrence", "elements", "severity"),
     "flipped_bits": ("step", "rank", "phase", "site", "dtype", "bit", "set", "cleared"),
-    "alarms": ("step", "guard", "outcome", "fault_step", "rank", "phase", "site"),
     "drift_by_layer": ("step", "layer", "distance"),
-}
-_SWEEP_HEADERS = {
-    "nodes": ("node", "host", "verdict", "rounds_compared", "rounds_differing", "reason"),
-    "differing_rounds": ("node", "round", "digest"),
 }
 
 
@@ -42,8 +39,6 @@ def _rows(event: Event) -> Iterator[tuple[str, Iterable[object]]]:
         yield "steps", (event.step, *timing, *losses, *counts, *figures)
         yield from (("mismatch_totals", (event.step, *tally)) for tally in event.mismatched)
         yield from (("drift_by_layer", (event.step, *item)) for item in event.drift_by_layer.items())
-    elif isinstance(event, Alarm):
-        yield "alarms", event.model_dump(exclude={"event"}).values()
     elif isinstance(event, Mismatch):
         place, found = (event.step, event.rank, event.phase, event.site), event.difference
         yield (
@@ -72,21 +67,13 @@ def inert(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
-def _rows_of_sweep(state: RunState) -> Iterator[tuple[str, Iterable[object]]]:
-    for node, judgement in judge_nodes(state).items():
-        yield (
-            "nodes",
-            (node.name, node.host, judgement.verdict, node.rounds_compared, len(node.dissent), judgement.reason),
-        )
-        yield from (
-            ("differing_rounds", (node.name, place, f"0x{digest:016x}")) for place, digest in node.dissent.items()
-        )
-
-
 def write_csv(folder: RunFolder, state: RunState) -> Path:
     (target := folder.path / "csv").mkdir(exist_ok=True)
-    of_events = (row for event in _with_unmeasured_mismatches(folder.events()) for row in _rows(event))
-    headers, rows = (_SWEEP_HEADERS, _rows_of_sweep(state)) if state.sweep else (_HEADERS, of_events)
+    view = view_for(state)
+    headers, rows = dict(view.csv_headers), view.csv_rows()
+    if view.has_steps:  # Every such run gets the same files, so that one script reads them all.
+        headers = _HEADERS | {k: v for kind in RunKind if kind.view.has_steps for k, v in kind.view.csv_headers.items()}
+        rows = chain(rows, chain.from_iterable(map(_rows, _with_unmeasured_mismatches(folder.events()))))
     with ExitStack() as stack:
         writers = {
             name: csv.writer(stack.enter_context((target / f"{name}.csv").open("w", newline="", encoding="utf-8")))

@@ -6,6 +6,7 @@ A coordinator keeps this in the run folder, so that a reader there sees what the
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -52,3 +53,22 @@ def read_liveness(folder: RunFolder) -> Liveness:
         return kept if is_locked or kept.is_restarting else Liveness(False)
     silent = f"The coordinator has given no sign of life for {age:.0f} s."
     return replace(kept, stalled=silent, nodes=dict.fromkeys(kept.nodes, "unknown")) if is_locked else Liveness(False)
+
+
+Life = Literal["ended", "killed", "stalled", "restarting", "attributing", "running"]
+
+
+@dataclass(frozen=True)
+class Present:
+    life: Life
+    status: str
+    """One word: the verdict, or else what is going on. Silence never reads as health."""
+    host: str
+    reason: str
+    action: str = ""
+    warning: str = ""
+    """Trouble that `status` does not show, since a finding stands."""
+
+    @property
+    def is_over(self) -> bool:
+        return self.life in ("ended", "killed")

@@ -2,29 +2,27 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from itertools import product
-from typing import Any, get_args
+from itertools import chain, product, starmap
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from pairing.attribution.attributions import attributions_of
 from pairing.compare.tallies import Tally, Total
 from pairing.probe.keys import Phase
 from pairing.report.liveness import Liveness
 from pairing.report.present import present_of
-from pairing.store.events import Alarm
+from pairing.report.run_view import RunView, view_for
 from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Verdict
-from pairing.verdict.rules import judge
-from pairing.verdict.sweep import judge_nodes
 
 _KINDS = ("attention", "mlp", "other")
-_OUTCOMES = get_args(Alarm.model_fields["outcome"].annotation)
 _DIRECTIONS = {"0→1": "set", "1→0": "cleared"}
 # As in DCGM's metrics, so that the two join. Its exporter has both spellings in the field, by its version.
-_HOST = ("hostname", "Hostname")
-_DEVICE = ("role", "rank", *_HOST, "UUID")
+HOST_LABELS = ("hostname", "Hostname")
+_DEVICE = ("role", "rank", *HOST_LABELS, "UUID")
 
 
 def _group(tally: Tally) -> tuple[int, Phase, str]:
@@ -36,13 +34,13 @@ class RunCollector(Collector):
         self._state, self._liveness, self._pair = state, liveness, pair
 
     def collect(self) -> Iterator[Metric]:
-        of_its_kind = [self._nodes] if self._state.sweep else [self._training, self._comparisons, self._origins]
-        for group in (self._life, self._findings, *of_its_kind):
-            yield from group(self._state)
+        view = view_for(state := self._state)
+        yield from chain(self._life(state, view.mode), self._findings(view), starmap(self._many, view.measures()))
+        if view.has_steps:
+            yield from chain(self._training(state), self._comparisons(state), self._origins(state))
 
-    def _life(self, state: RunState) -> Iterator[Metric]:
+    def _life(self, state: RunState, mode: str) -> Iterator[Metric]:
         training, step = state.training, state.training.last_step
-        mode = state.job.mode if state.compares else "sweep" if state.sweep else "train"
         run = {(mode, str(bool(state.injected)).lower()): 1}
         yield self._many("run_info", "The run. With injected faults it is a drill.", ("mode", "injected"), run)
         now = present_of(state, self._liveness())
@@ -62,31 +60,20 @@ class RunCollector(Collector):
         }
         yield self._many("device_info", "The device of each rank.", _DEVICE, devices)
 
-    def _findings(self, state: RunState) -> Iterator[Metric]:
-        judgement = judge(state)
+    def _findings(self, view: RunView) -> Iterator[Metric]:
+        state, judgement = view.state, view.judgement
         verdicts = {(each,): each is judgement.verdict for each in Verdict}
         yield self._many(
             "verdict", "1 for the verdict so far; a clean run is inconclusive until it ends.", ("verdict",), verdicts
         )
-        is_running = bool(state.findings.attributing)
+        is_running = bool(attributions_of(state).under_way)
         yield self._one("attribution_running", "1 while the faulty operator and side are looked for.", is_running)
-        if (culprit := judgement.culprit) and not state.sweep:
+        if (culprit := judgement.culprit) and view.has_steps:
             who = culprit.role, culprit.rank, culprit.host, culprit.host, culprit.device and culprit.device.id
             yield self._many("culprit_info", "The node, and if known the device, that is at fault.", _DEVICE, {who: 1})
         if first := state.findings.first:
             place = {(first.rank, first.mismatch.phase, first.mismatch.site): first.mismatch.step}
             yield self._many("first_divergence_step", "Where the sides first differ.", ("rank", "phase", "site"), place)
-
-    def _nodes(self, state: RunState) -> Iterator[Metric]:
-        judged, labels = judge_nodes(state), ("node", *_HOST)
-        verdicts = {
-            (node.name, node.host, node.host, each): each is judged[node].verdict for node in judged for each in Verdict
-        }
-        yield self._many("node_verdict", "1 for each node's verdict so far.", (*labels, "verdict"), verdicts)
-        compared = {(node.name, node.host, node.host): node.rounds_compared for node in judged}
-        yield self._many("node_rounds_total", "A node's rounds that were compared.", labels, compared)
-        differing = {(node.name, node.host, node.host): len(node.dissent) for node in judged}
-        yield self._many("node_rounds_differing_total", "Those that were not the majority's.", labels, differing)
 
     def _training(self, state: RunState) -> Iterator[Metric]:
         training = state.training
@@ -94,12 +81,6 @@ class RunCollector(Collector):
         yield self._many("loss", "The latest step's loss.", ("role",), losses)
         spikes = {(role,): len(steps) for role, steps in training.spikes.items()}
         yield self._many("loss_spikes_total", "Losses far above their recent median, or not finite.", ("role",), spikes)
-        if state.job.guard:
-            alarms = Counter(dict.fromkeys(product(state.job.guard, _OUTCOMES), 0))
-            alarms.update((alarm.guard, alarm.outcome) for alarm in training.alarms)
-            yield self._many(
-                "alarms_total", "Guards' alarms, by what their replay showed.", ("guard", "outcome"), alarms
-            )
         if training.wcnts is not None and training.last_step:
             latest = training.last_step.noise_to_signal or 0
             yield self._one("noise_to_signal_ratio", "The latest step's gradient noise-to-signal.", latest)

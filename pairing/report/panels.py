@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Link:
+class Hyperlink:
     text: str
     href: str
     """Relative, and never a user's text."""
@@ -23,7 +23,7 @@ class Card:
 class Table:
     id: str
     title: str
-    rows: Sequence[Sequence[str | Link]]
+    rows: Sequence[Sequence[str | Hyperlink]]
     header: Sequence[str] = ()
     caption: str = ""
 

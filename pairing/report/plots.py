@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from pairing.probe.keys import Phase
-from pairing.report.summary import culprits_bit_errors
+from pairing.report.facts import culprits_bit_errors
 from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
-from pairing.verdict.evidence import Culprit
+from pairing.verdict.judgement import Culprit
 
 
-def plots_of(state: RunState, culprit: Culprit | None) -> dict[str, Any]:
+def plots_of(state: RunState, culprit: Culprit | None, heat: str | None) -> dict[str, Any]:
     series, (errors, whose) = state.series, culprits_bit_errors(state, culprit)
     flips: Counter[tuple[int, str, str]] = Counter()
     for (_, bit, part, direction), count in errors.flips.items():
@@ -26,11 +26,11 @@ def plots_of(state: RunState, culprit: Culprit | None) -> dict[str, Any]:
         "last_step": state.training.last_step.step if state.training.last_step else 0,
         "sides": {role: state.kind.name_of(role) if state.compares else "loss" for role in state.kind.roles},
         "lines": {name: list(map(_plain, line[: series.num_buckets])) for name, line in series.lines.items()},
-        "counts": "alarms" if state.job.guard else "mismatches" if state.findings.isolates_errors else "firsts",
+        "counts": heat or "firsts",
         "apart_since": state.findings.apart_since,
         "ranks": state.num_ranks,
         "phases": list(Phase),
-        "heat": _heat(state) if state.is_pair or state.job.guard else None,
+        "heat": _heat(state) if heat else None,
         "flips": [[*key, count] for key, count in sorted(flips.items())],
         "flips_are": whose,
     }

@@ -6,19 +6,22 @@ After a change: python -m pairing.report.schema > pairing/report/result.schema.j
 import json
 import math
 import sys
+from functools import cache
 from typing import Annotated
 
 from pydantic import Field, PlainSerializer
 
-from pairing.compare.mismatch import Record
-from pairing.config.job import Mode
+from pairing.attribution.attributions import Stage
+from pairing.config.comparison import Mode
 from pairing.errors import Failure
 from pairing.probe.keys import Phase, Role
-from pairing.store.attribution import Stage
-from pairing.store.events import Alarm, Cause, Covered, Device, Scores
+from pairing.record import Record
+from pairing.store.diagnoses import Cause, Covered
+from pairing.store.events import Scores
 from pairing.store.findings import BitErrors
-from pairing.verdict.evidence import EvidenceKind
-from pairing.verdict.judgement import Verdict
+from pairing.store.handshake import Device
+from pairing.store.kinds import RunKind
+from pairing.verdict.judgement import EvidenceKind, Verdict
 from pairing.verdict.warnings import RunWarning
 
 # JSON has no NaN or infinity. The largest float keeps a reader's `value > limit` true.
@@ -171,21 +174,7 @@ class Interruption(Record):
     detail: str = ""
 
 
-class NodeResult(Record):
-    """One node of a sweep. `host` is null if a node that was not named never joined."""
-
-    host: str | None
-    name: str
-    verdict: Verdict
-    reason: str
-    culprit: CulpritNode | None
-    devices: list[str]
-    rounds: OperatorRate
-    pairings: list[str]
-    reproducer: str | None
-
-
-class Result(Record):
+class SharedFields(Record):
     format: int
     verdict: Verdict | None
     reason: str
@@ -213,12 +202,17 @@ class Result(Record):
     causes: list[LocatedCause] = []
     covered: Coverage | None = None
     output: str = ""
-    alarms: list[Alarm] = []
     interruptions: list[Interruption] = []
     scores: Scores | None = None
-    nodes: list[NodeResult] = []
     rounds_covered: str = ""
 
 
+@cache
+def result_model() -> type[Record]:
+    """With the fields that each kind of run adds."""
+    added = dict.fromkeys(filter(None, (kind.view.result_fields for kind in RunKind)))
+    return type("Result", (*reversed(added), SharedFields), {"__module__": __name__})
+
+
 if __name__ == "__main__":
-    print(json.dumps(Result.model_json_schema(mode="serialization"), indent=2))
+    print(json.dumps(result_model().model_json_schema(mode="serialization"), indent=2))

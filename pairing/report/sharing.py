@@ -3,28 +3,21 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 from pairing.compare.mismatch import Mismatch
 from pairing.config.secrets import CommandLabels, without_arguments
-from pairing.probe.keys import Phase, Workload
-from pairing.store.attribution import Attribution
-from pairing.store.events import (
-    Diagnosed,
-    Ended,
-    Event,
-    Failed,
-    Joined,
-    NodeEnded,
-    NodeJoined,
-    PairingEnded,
-    Replayed,
-    Step,
-    Warned,
-    parse_event,
-)
+from pairing.probe.keys import Phase
+from pairing.record import Event, Record
+from pairing.store.diagnoses import Diagnosed
+from pairing.store.events import Started, Step
 from pairing.store.findings import MANTISSA_BITS
+from pairing.store.handshake import Joined
+from pairing.store.kinds import workload_class
 
+_Record = TypeVar("_Record", bound=Record)
 # Within a JSON string, up to the end of its line.
 _ERROR_MESSAGE = re.compile(r'(raised [\w.]+): (?:[^"\\]|\\[^n])*')
 _FILE_NAME = re.compile(
@@ -37,6 +30,16 @@ _FILE_NAME = re.compile(
 def without_error_messages(json_text: str) -> str:
     """An exception's type stays. Its message may quote an argument, a password or the data."""
     return _ERROR_MESSAGE.sub(r"\1", json_text)
+
+
+def _ranks_in(event: Event) -> list[Joined]:
+    return [each for each in (event, *getattr(event, "ranks", ())) if isinstance(each, Joined)]
+
+
+def _with_texts(record: _Record, change: Callable[[str], str], *fields: str) -> _Record:
+    """Fields are found by their names, so that any feature's events are covered."""
+    changed = {name: change(text) for name in fields if (text := getattr(record, name, None))}
+    return record.model_copy(update=changed) if changed else record
 
 
 def without_commands(events: Iterable[Event]) -> Iterator[Event]:
@@ -52,47 +55,40 @@ def without_commands(events: Iterable[Event]) -> Iterator[Event]:
     for event in events:
         if isinstance(event, Joined):
             event = relabelled(event)
-        elif isinstance(event, NodeJoined):
-            event = event.model_copy(update={"ranks": tuple(map(relabelled, event.ranks))})
-        elif isinstance(event, PairingEnded) and replacements:
-            quoted = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
-            event = event.model_copy(update={"reason": re.sub(quoted, lambda m: replacements[m[0]], event.reason)})
+        elif ranks := _ranks_in(event):
+            event = event.model_copy(update={"ranks": tuple(map(relabelled, ranks))})
+        elif replacements:
+            quoted = re.compile("|".join(map(re.escape, sorted(replacements, key=len, reverse=True))))
+            event = _with_texts(event, partial(quoted.sub, lambda match: replacements[match[0]]), "reason")
         yield event
 
 
 def without_output(events: Iterable[Event]) -> Iterator[Event]:
     """The built-in job's errors come from torch or the driver, and a vendor needs those."""
-    is_built_in = False
+    is_private = True
     for event in events:
-        if isinstance(event, Joined | NodeJoined):
-            is_built_in = (event if isinstance(event, Joined) else event.ranks[0]).workload is Workload.BUILT_IN
-        if isinstance(event, Failed | NodeEnded):
-            event = event.model_copy(update={"output": ""})
-        if not is_built_in and isinstance(event, Failed | NodeEnded | Replayed | Attribution | PairingEnded | Ended):
-            event = parse_event(without_error_messages(json.dumps(event.model_dump(mode="json"))))
-        yield event
+        if ranks := _ranks_in(event):
+            is_private = workload_class(ranks[0].workload).is_private
+        elif is_private and not isinstance(event, Started | Step | Mismatch):
+            event = event.model_validate_json(without_error_messages(json.dumps(event.model_dump(mode="json"))))
+        yield _with_texts(event, lambda _: "", "output")
 
 
 def without_file_names(events: Iterable[Event]) -> Iterator[Event]:
     """A script often names its files after its arguments."""
 
+    scrub = partial(_FILE_NAME.sub, "a file")
+
     def unnamed(mismatch: Mismatch) -> Mismatch:
         return mismatch.model_copy(update={"site": "output"}) if mismatch.is_saved else mismatch
 
     for event in events:
-        match event:
-            case Mismatch():
-                event = unnamed(event)
-            case Diagnosed():
-                cause = event.cause.model_copy(update={"detail": _FILE_NAME.sub("a file", event.cause.detail)})
-                event = event.model_copy(update={"mismatch": unnamed(event.mismatch), "cause": cause})
-            case Warned():
-                event = event.model_copy(update={"detail": _FILE_NAME.sub("a file", event.detail)})
-            case Ended(cut_short=str(why)):
-                event = event.model_copy(update={"cut_short": _FILE_NAME.sub("a file", why)})
-            case PairingEnded():
-                event = event.model_copy(update={"reason": _FILE_NAME.sub("a file", event.reason)})
-        yield event
+        if isinstance(event, Mismatch):
+            event = unnamed(event)
+        elif isinstance(event, Diagnosed):
+            cause = _with_texts(event.cause, scrub, "detail")
+            event = event.model_copy(update={"mismatch": unnamed(event.mismatch), "cause": cause})
+        yield _with_texts(event, scrub, "detail", "cut_short", "reason")
 
 
 def without_inputs(events: Iterable[Event]) -> Iterator[Event]:

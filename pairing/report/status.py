@@ -1,18 +1,15 @@
 """The verdict so far, in the form that `pairing status` reads from a folder and from a coordinator alike."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pairing.compare.mismatch import Record
-from pairing.errors import UsageError
+from pairing.record import Event, Record
 from pairing.report.liveness import Liveness, read_liveness
-from pairing.report.pairings import outcome_of
 from pairing.report.present import present_of
 from pairing.report.result import result_of
+from pairing.report.run_view import view_for
 from pairing.report.summary import headline_of, summary
-from pairing.store.events import Event
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
@@ -31,12 +28,8 @@ def read_run(path: Path, *filters: EventFilter) -> tuple[RunState, Liveness]:
         events = each(events)
     state = RunState.of(events)
     if not liveness.is_alive:
-        state.findings.cut_off_attribution()
-        for pairing in state.sweep.pairings if state.sweep else ():
-            with suppress(UsageError):  # It may have been killed before that folder had an event.
-                if not pairing.ended:
-                    inner = RunFolder(path / pairing.folder)
-                    state.apply(outcome_of(pairing, read_run(inner.path, *filters)[0], inner))
+        state.stop()
+        view_for(state).finish_reading(lambda name: (read_run(path / name, *filters)[0], RunFolder(path / name)))
     return state, liveness
 
 
@@ -52,9 +45,9 @@ class Status(Record):
         counts = f"{state.training.steps:,}", f"{state.findings.mismatched_overall().tensors:,}"
         row = (
             now.host,
-            f"{judgement.verdict or 'finished'}{' (injected)' * bool(state.injected)}",
+            f"{judgement.verdict or 'finished'}{' (injected)' if state.injected else ''}",
             now.life,
-            *(("–", "–") if state.sweep else counts),
+            *(counts if view_for(state).has_steps else ("–", "–")),
             str(state.findings.first) if state.findings.first else "–",
         )
         text = summary(state, with_output=with_output)

@@ -5,23 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from pairing.compare.mismatch import Difference, Divergence, Mismatch, first_divergence
 from pairing.compare.tallies import Total, Totals, Unmatched
-from pairing.config.job import Mode
-from pairing.probe.keys import Phase, Role
-from pairing.store.attribution import Attribution, Stage
-from pairing.store.events import (
-    Detected,
-    Diagnosed,
-    Ended,
-    Event,
-    Flawed,
-    Provenance,
-    Replayed,
-    Resumed,
-    StateChecked,
-    Step,
-    Voted,
-    Warned,
-)
+from pairing.config.comparison import Mode
+from pairing.probe.keys import Phase, Role, layer_of
+from pairing.record import Event
+from pairing.store.diagnoses import Diagnosed, Flawed
+from pairing.store.events import Detected, Replayed, Step
+from pairing.store.series import Cell
 
 MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
 
@@ -101,11 +90,6 @@ class Findings:
         self.bit_errors = BitErrors()
         self.replays: list[Replayed] = []
         self.replayed_divergences: dict[int, Divergence] = {}
-        self.state_checks: list[StateChecked] = []
-        self.provenance: dict[tuple[Role, int], Provenance] = {}
-        self.vote: Voted | None = None
-        self.attributions: list[Attribution] = []
-        self.warnings: list[Warned] = []
         self.flaws: list[Flawed] = []
         self.diagnoses: list[Diagnosed] = []
         self._mode, self._last_step = mode, -1
@@ -123,15 +107,9 @@ class Findings:
         return self._first or first_divergence(self._open)
 
     @property
-    def attributing(self) -> Attribution | None:
-        """The one that is under way."""
-        return next((each for each in self.attributions if each.is_under_way), None)
-
-    @property
-    def first_attribution(self) -> Attribution | None:
-        """One that was cut off is done again when the run resumes, and then the new one counts."""
-        whole = (each for each in self.attributions if each.stage is not Stage.CUT_OFF)
-        return next(whole, self.attributions[-1] if self.attributions else None)
+    def sides_that_varied(self) -> set[Role]:
+        """Those that failed to repeat themselves in some replay."""
+        return {replay.role for replay in self.replays if replay.unrepeated or replay.flaky}
 
     def in_step(self, step: int | None) -> list[Mismatch]:
         """Of a step that is still under way."""
@@ -140,10 +118,12 @@ class Findings:
     def first_in(self, step: int) -> Divergence | None:
         return first_divergence(self.in_step(step))
 
-    def cut_off_attribution(self) -> None:
-        """The run has stopped, so the evidence so far is all that there will be."""
-        if self.attributing:
-            self.apply(self.attributing.model_copy(update={"stage": Stage.CUT_OFF}))
+    def origins_in(self, step: Step) -> list[Cell]:
+        """Where its errors began."""
+        if self.isolates_errors:
+            return [(each.rank, each.phase, each.layer, each.tensors) for each in step.mismatched]
+        first = None if self.drifted_apart else self.first_in(step.step)
+        return [(each.rank, each.phase, layer_of(each.site), 1) for each in first.mismatches] if first else []
 
     def mismatched_overall(self) -> Total:
         """Includes the stored mismatches of a step that was cut off before its totals."""
@@ -170,24 +150,12 @@ class Findings:
                 self.replays.append(event)
                 if divergence := self.first_in(event.step) or self.first:
                     self.replayed_divergences[event.step] = divergence
-            case StateChecked():
-                self.state_checks.append(event)
-            case Provenance():
-                self.provenance[event.role, event.rank] = event
-            case Voted():
-                self.vote = event
-            case Attribution():
-                self.attributions[event.number - 1 : event.number] = [event]
-            case Ended() | Resumed():
-                self.cut_off_attribution()
             case Flawed():
                 self.flaws.append(event)
             case Diagnosed():
                 if event.is_from_eager_rerun and not self.diagnoses:
                     self._first = first_divergence([event.mismatch])
                 self.diagnoses.append(event)
-            case Warned():
-                self.warnings.append(event)
 
     def _add_mismatch(self, mismatch: Mismatch) -> None:
         detected = self._unmeasured.pop((mismatch.order, mismatch.rank), None)

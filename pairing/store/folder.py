@@ -14,7 +14,8 @@ from safetensors.numpy import load, save
 from pairing.compare.mismatch import Mismatch
 from pairing.errors import UsageError, file_errors
 from pairing.files import atomic_write
-from pairing.store.events import FORMAT, Ended, Event, Resumed, Started, Step, parse_event
+from pairing.record import Event
+from pairing.store.events import FORMAT, Ended, Resumed, Started, Step, parse_event
 from pairing.store.state import RunState
 
 MAX_SAMPLES = 32
@@ -127,8 +128,9 @@ class RunFolder:
                         "two are joined; restore the original"
                     )
                 if isinstance(event, Step):
-                    for name in _CARRIED - event.model_fields_set if previous else ():
-                        vars(event)[name] = getattr(previous, name)  # Nothing else has seen this event yet.
+                    if previous:
+                        for name in _CARRIED - event.model_fields_set:
+                            vars(event)[name] = getattr(previous, name)  # Nothing else has seen this event yet.
                     previous = event
                 yield event
 

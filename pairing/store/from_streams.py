@@ -10,11 +10,14 @@ from typing import Any
 
 from pairing.compare.alignment import align
 from pairing.compare.mismatch import WHOLE_STAGE, Mismatch, first_divergence
-from pairing.compare.saves import unequal_saves
+from pairing.compare.saved import unequal_saves
 from pairing.compare.streams import COPY, StepEnd, Stream, StreamId
 from pairing.compare.tallies import Tallies
-from pairing.probe.keys import Call, Phase, Probe, Role
-from pairing.store.events import BackwardPasses, Covered, Event, Finished, Joined, Step
+from pairing.probe.keys import CallKind, Phase, Probe, Role
+from pairing.record import Event
+from pairing.store.diagnoses import BackwardPasses, Covered
+from pairing.store.events import Finished, Step
+from pairing.store.handshake import Joined
 
 Streams = Mapping[StreamId, Stream]
 _AFTER_ALL_PROBES = WHOLE_STAGE - 1
@@ -56,10 +59,11 @@ class StreamPair:
             mismatch = saved_mismatch(after_the_end if step is None else step, identity.rank, site)
             found.append(StreamMismatch(identity.process, mismatch, source=source))
 
-        for identity in sorted(self.reference.keys() & self.suspect.keys()) if self.compares_saves else ():
-            ours, theirs = self.reference[identity].saves(), self.suspect[identity].saves()
-            for save, name in unequal_saves(ours, theirs, self.step_offset):
-                add(identity, f"{name} in {save.file}", save.step, save.source)
+        if self.compares_saves:
+            for identity in sorted(self.reference.keys() & self.suspect.keys()):
+                ours, theirs = self.reference[identity].saves(), self.suspect[identity].saves()
+                for save, name in unequal_saves(ours, theirs, self.step_offset):
+                    add(identity, f"{name} in {save.file}", save.step, save.source)
         for name, (our_digest, their_digest) in self.files.items():
             if our_digest != their_digest and not self.is_cut_short:
                 add(min(self.suspect, default=StreamId(0, 0)), name, None)
@@ -72,7 +76,8 @@ class StreamPair:
             if block := next((each.unrepeated_block for each in endings if each and each.unrepeated_block), None):
                 step, ordinal, site = block
                 mismatch = Mismatch(step=step, ordinal=ordinal, rank=identity.rank, phase=Phase.BACKWARD, site=site)
-                found += [StreamMismatch(identity.process, mismatch, recomputed=True)] * self._is_wanted(step)
+                if self._is_wanted(step):
+                    found.append(StreamMismatch(identity.process, mismatch, recomputed=True))
             if first := next((tallies.first for _, tallies in self._tallies(identity) if tallies.first), None):
                 found.append(StreamMismatch(identity.process, first))
         return found
@@ -134,7 +139,7 @@ def saved_mismatch(step: int, rank: int, site: str) -> Mismatch:
 
 
 def _without_calls(probe: Probe) -> Probe:
-    return probe._replace(context=probe.context._replace(call=Call.TRAINING))
+    return probe._replace(context=probe.context._replace(call=CallKind.TRAINING))
 
 
 def _resumed(reference: Iterator[Probe], suspect: Iterable[Probe], offset: int) -> tuple[Iterator[Probe], ...]:

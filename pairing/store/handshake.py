@@ -1,23 +1,74 @@
 """Who ran a job, and what two ranks have in common: the job, the environment, the machine and the device."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
 
-from pairing.probe.keys import Role, Workload
-from pairing.store.events import Device, Joined
+from pydantic import model_validator
+
+from pairing.compare.streams import SCRIPT
+from pairing.probe.keys import Role, WorkloadKind
+from pairing.record import Event, Record
 
 Differences = dict[str, tuple[str, str]]
+
+
+class Device(Record):
+    kind: str
+    id: str
+    name: str = ""
+    serial: str = ""
+    pci_address: str = ""
+
+
+class System(Record):
+    """A machine as its operating system names it, whatever `--host` calls it."""
+
+    name: str
+    boot_id: str = ""
+
+
+class Joined(Event):
+    """One rank's side of the handshake."""
+
+    event: Literal["joined"] = "joined"
+    role: Role
+    rank: int
+    num_ranks: int
+    host: str
+    device: Device
+    other_devices: tuple[Device, ...] = ()
+    """The further accelerators that a script's rank computes on."""
+    host_devices: tuple[Device, ...] = ()
+    identity: dict[str, str] = {}
+    environment: dict[str, str] = {}
+    num_layers: int = 0
+    system: System | None = None
+    software: dict[str, str] = {}
+    """The versions of what it has loaded. A name that is missing here is unknown, and so no difference."""
+    notes: tuple[str, ...] = ()
+    workload: WorkloadKind
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.device, *self.other_devices
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Older files do not name the workload, but only a script's have a digest of its main file."""
+        return {
+            "workload": WorkloadKind.SCRIPT if SCRIPT in fields.get("environment", ()) else WorkloadKind.BUILT_IN
+        } | fields
 
 
 class Handshake:
     def __init__(self, roles: Iterable[Role]) -> None:
         self.ranks: dict[Role, dict[int, Joined]] = {role: {} for role in roles}
-        self.workload: Workload | None = None
-        """Known once a rank has joined."""
         self.num_layers = 0
 
     def add(self, joined: Joined) -> None:
         self.ranks[joined.role][joined.rank] = joined
-        self.workload, self.num_layers = joined.workload, max(self.num_layers, joined.num_layers)
+        self.num_layers = max(self.num_layers, joined.num_layers)
 
     def rank_pairs(self) -> list[tuple[Joined, Joined]]:
         """The reference's and the suspect's, for each rank that has both."""

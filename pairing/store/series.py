@@ -43,6 +43,11 @@ class Series:
         for name, value in figures.items():
             if value is not None:
                 self.lines[name][bucket] = _worst(self.lines[name][bucket], value)
+        self.mark(step.step, origins)
+
+    def mark(self, step: int, origins: Iterable[Cell]) -> None:
+        """For a step that has been added."""
+        bucket = step // self.width
         for rank, phase, layer, count in origins:
             self.heat[rank, phase][0 if layer is None else min(layer + 1, MAX_LAYERS), bucket] += count
 

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from statistics import median
 
 from pairing.probe.keys import Role
-from pairing.store.events import Alarm, BackwardPasses, Event, Finished, Resumed, Scores, Step
+from pairing.record import Event
+from pairing.store.diagnoses import BackwardPasses
+from pairing.store.events import Finished, Resumed, Step
 
 HISTORY = 20
 _SHORTEST_HISTORY = 4
@@ -43,8 +45,6 @@ class Training:
         """With the time before the first step, which counts towards `--duration`."""
         self.wcnts: float | None = None
         self.last_drift: Step | None = None
-        self.alarms: list[Alarm] = []
-        self.scores: Scores | None = None
         self.final_digests: dict[Role, str] = {}
 
     @property
@@ -57,18 +57,10 @@ class Training:
                 self._add_step(event)
             case BackwardPasses() if not self.steps:
                 self.num_passes, self.losses[event.role] = event.count, array("d", event.losses)
-            case Alarm():
-                self.alarms.append(event)
-            case Scores():
-                self.scores = event
             case Finished():
                 self.final_digests[event.role] = event.final_digest
             case Resumed():
                 self.final_digests = {}
-
-    def was_skipped(self, step: int) -> bool:
-        """Whether a guard dropped that batch, so that its loss did no harm."""
-        return any((alarm.step, alarm.outcome) == (step, "skipped") for alarm in self.alarms)
 
     def _add_step(self, step: Step) -> None:
         self.last_step = step

@@ -1,1 +1,1 @@
-"""The verdict, as a pure function of a run's state. `rules.judge` is the place to start."""
+"""The verdict, as a pure function of a run's state: its forms, and the rules that every kind of run shares."""

@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal
 
-from pairing.verdict.evidence import Culprit
+from pairing.attribution.attributions import Attribution
+from pairing.attribution.operator_tests import OperatorTest
+from pairing.probe.keys import Role
+from pairing.store.handshake import Device
+from pairing.store.state import RunState
 
 
 class Verdict(StrEnum):
@@ -27,6 +32,38 @@ EXIT_CODES = {
 GRAVEST_FIRST = (11, 10, 14, 12, 13, 0)
 
 
+EvidenceKind = Literal["memory", "replay", "trace", OperatorTest]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One test that singles out a side."""
+
+    kind: EvidenceKind
+    role: Role
+    sources: set[int]
+    """The ranks of which one, at least, erred."""
+    statement: str
+
+
+@dataclass(frozen=True)
+class Culprit:
+    role: Role
+    hosts: tuple[str, ...]
+    """Empty where the error may have come from any of several."""
+    rank: int | None
+    device: Device | None
+    core: int | None
+    evidence: tuple[Evidence, ...]
+    seen_once: bool
+    attribution: Attribution | None
+    """The one in which its operator erred again."""
+
+    @property
+    def host(self) -> str | None:
+        return ", ".join(self.hosts) or None
+
+
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict | None
@@ -39,3 +76,13 @@ class Judgement:
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+
+def is_out_of_service(state: RunState, culprit: Culprit) -> bool:
+    """Not after one odd result of a script, since code outside torch can write to a tensor too."""
+    return state.workload.is_deterministic or not culprit.seen_once
+
+
+def action_against(state: RunState, culprit: Culprit, it: str = "it") -> str:
+    steps = [f"take {it} out of service"] if is_out_of_service(state, culprit) else []
+    return "; ".join([*steps, f"seen once: soak again before returning {it}"] if culprit.seen_once else steps)

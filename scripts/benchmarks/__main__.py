@@ -6,19 +6,7 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import (
-    checks,
-    convictions,
-    digests,
-    first_release,
-    history,
-    page,
-    pair,
-    ranks,
-    shares,
-    sweep,
-    unpaired,
-)
+from scripts.benchmarks import checks, convictions, digests, history, page, pair, ranks, shares, sweep, unpaired
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
@@ -27,8 +15,7 @@ BENCHMARKS = {
     "cores": pair.equal_cores,
     "faults": pair.with_faults,
     "param-sync": pair.wrong_forward,
-    "fetch": first_release.fetch,
-    "probe": first_release.host_time,
+    "fetch": pair.fetch,
     "link": pair.long_link,
     "profile": shares.of_a_step,
     "digests": digests.throughput,

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
+from pairing.builtin.devices import open_device
+from pairing.builtin.inputs import load_inputs
+from pairing.builtin.mesh import Mesh
+from pairing.builtin.trainer import Trainer
 from pairing.config.job import Job
+from pairing.probe.loop import train
 from pairing.probe.tap import Tap
 from pairing.probe.transfers import to_host
-from pairing.workload.devices import open_device
-from pairing.workload.inputs import load_inputs
-from pairing.workload.loop import train
-from pairing.workload.mesh import Mesh
-from pairing.workload.trainer import Trainer
 
 torch.set_num_threads(1)
 job, tap, out = Job(model="small", seq_len=256, duration="1h"), Tap(), Path(sys.argv[1])

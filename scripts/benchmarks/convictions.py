@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from pairing.config.job import Mode
+from pairing.config.comparison import Mode
 from tests.support import defective_pairs as pairs
 from tests.support.commands import Cluster
 from tests.support.kernels import Defect

@@ -11,7 +11,7 @@ import torch
 from torch.utils._debug_mode import DebugMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from pairing.config.architecture import PRESETS
+from pairing.builtin.architecture import PRESETS
 
 how, device, out = sys.argv[1:]
 torch.set_num_threads(1)

@@ -11,7 +11,7 @@ from pairing.compare.tallies import Tally
 from pairing.config.job import Job
 from pairing.probe.keys import Phase, Role
 from pairing.report.liveness import Liveness
-from pairing.report.view import view_of
+from pairing.report.page_data import view_of
 from pairing.store.events import Started, Step
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState

@@ -9,7 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from pairing.config.job import Job, Mode
+from pairing.config.comparison import Mode
+from pairing.config.job import Job
 from pairing.process import rank_environment
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, Contender, in_turns
@@ -127,3 +128,12 @@ def start_up(settings: Settings) -> Iterator[Ratio]:
 
     ratios = [ratio() for _ in range(settings.rounds)]
     yield 'time to the first step of 8 ranks ÷ `python -c "import torch"`', "≤ 4", ratios
+
+
+def fetch(_settings: Settings) -> Iterator[Ratio]:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "--mode", "param-sync", "--max-replays", "0", "--reruns", "1", "--timeout", "10m"
+        script = sys.executable, Path(__file__).with_name("wrong_gradients.py"), "growth"
+        subprocess.run([*PAIRING, "run", *flags, "--", *script], cwd=folder, capture_output=True)
+        share = int(Path(folder, "growth").read_text()) / (Job().window_mib << 20)
+    yield "growth of the suspect's peak memory while 1 GiB is overwritten ÷ `--window-mib`", "≤ 1", [share]

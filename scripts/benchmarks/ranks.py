@@ -11,11 +11,11 @@ from queue import SimpleQueue
 
 import psutil
 
+from pairing.pair.protocol import pairing_pb2 as pb
+from pairing.pair.protocol.wire import PROTOCOL, announce
+from pairing.pair.worker.link import Endpoint, Link, Timeouts
 from pairing.probe.keys import Phase, Role
-from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import PROTOCOL, announce
-from pairing.store.events import Device, Joined
-from pairing.worker.link import Endpoint, Link, Timeouts
+from pairing.store.handshake import Device, Joined
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING
 from tests.support.commands import free_address

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from pairing.builtin.inputs import load_inputs
+from pairing.builtin.mesh import Mesh
+from pairing.builtin.trainer import Trainer
 from pairing.config.job import Job
 from pairing.probe.keys import Phase
+from pairing.probe.loop import train
 from pairing.probe.prober import Prober
-from pairing.workload.inputs import load_inputs
-from pairing.workload.loop import train
-from pairing.workload.mesh import Mesh
-from pairing.workload.trainer import Trainer
 from scripts.benchmarks.runs import Ratio, Settings
 
 _KERNELS = {"matmuls": "aten::mm", "attention": "flash_attention_for_cpu", "AdamW": "fused_adamw"}

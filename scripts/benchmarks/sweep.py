@@ -13,10 +13,10 @@ import grpc
 import numpy as np
 import psutil
 
+from pairing.pair.protocol import pairing_pb2 as pb
+from pairing.pair.protocol.wire import METHOD, PROTOCOL, SERVICE, Mailbox, announce
 from pairing.probe.keys import Role
-from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import METHOD, PROTOCOL, SERVICE, Mailbox, announce
-from pairing.store.events import Device, Joined
+from pairing.store.handshake import Device, Joined
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, Contender, in_turns
 from tests.support.commands import free_address

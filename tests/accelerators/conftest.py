@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pairing.config.architecture import PRESETS
+from pairing.builtin.architecture import PRESETS
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pairing.workload.trainer import Trainer
+from pairing.builtin.trainer import Trainer
 from tests.support.devices import needs_gpu, synchronizations
 from tests.support.memory import run_job
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from pairing.attribution import repro
 from pairing.hardware.gpus import kernels_launched_by
+from pairing.operators import repro
 from pairing.probe.injector import FaultyKernels
 from tests.support.commands import pairing
 from tests.support.devices import GPU, needs_gpu

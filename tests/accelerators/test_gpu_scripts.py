@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pairing.api import check
-from pairing.attach.graphs import REPLAYED
 from pairing.hardware.gpus import gpu_module
 from pairing.probe.digest import digest
+from pairing.script.hooks.graphs import REPLAYED
 from tests.support.devices import GPU, needs_gpu, synchronizations
 from tests.support.memory import run_script
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from pairing.builtin import operator_round
 from pairing.hardware import inventory
-from pairing.workload import operators
 from tests.support.commands import pairing
 from tests.support.devices import needs_standin, synchronizations
 
@@ -62,13 +62,13 @@ def test_the_memory_pass_leaves_room_though_the_other_side_takes_memory_at_the_s
     ask = torch.standin.mem_get_info
 
     def ask_as_the_other_side_goes_on(device):
-        if operators._SHARE_LEFT_FREE * ask()[1] < ask()[0] - pattern.nbytes:
+        if operator_round._SHARE_LEFT_FREE * ask()[1] < ask()[0] - pattern.nbytes:
             theirs.append(torch.empty_like(pattern))
         least_free.append(ask()[0])
         return ask(device)
 
     monkeypatch.setattr(torch.standin, "mem_get_info", ask_as_the_other_side_goes_on)
-    assert not operators._wrong_bits_in_memory(pattern).any()
+    assert not operator_round._wrong_bits_in_memory(pattern).any()
     assert 32 << 20 < min(least_free) < 48 << 20 and len(theirs) > 50
 
 

@@ -4,15 +4,16 @@ from collections import Counter
 import pytest
 import torch
 
-from pairing.config.job import Job, Mode
+from pairing.builtin.devices import open_device
+from pairing.config.comparison import Mode
+from pairing.config.job import Job
+from pairing.pair.worker.policies import policy_for
+from pairing.pair.worker.session import Session
 from pairing.probe.digest import digest, digest_on_host
-from pairing.probe.keys import Phase, Workload
+from pairing.probe.keys import Phase
 from pairing.probe.prober import Prober
 from pairing.probe.tensors import in_place_of
-from pairing.store.events import RunKind
-from pairing.worker.policies import policy_for
-from pairing.worker.session import Session
-from pairing.workload.devices import open_device
+from pairing.store.kinds import RunKind
 from tests.support.commands import pairing
 from tests.support.devices import needs_xla
 from tests.support.memory import run_job
@@ -49,7 +50,7 @@ def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode, tmp
         return end_compute(session, report)
 
     job, figures, compilations = Job(model=model, init="random", seq_len=8, batch_size=2, steps=12, mode=mode), [], []
-    monkeypatch.setattr(Prober, "_keeps", lambda _, key: key.phase in policy_for(job, Workload.BUILT_IN).overwritten)
+    monkeypatch.setattr(Prober, "_keeps", lambda _, key: key.phase in policy_for(job).overwritten)
     monkeypatch.setattr(Prober, "_compare", overwrite)
     monkeypatch.setattr(Session, "end_compute", end_compute)
     assert run_job(tmp_path, kind=RunKind.TRAIN, **job.model_dump() | {"device": "xla"}).result["steps"] == 12

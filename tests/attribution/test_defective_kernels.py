@@ -15,13 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pairing.attribution import repro
+from pairing.builtin.weights import initial_weights
 from pairing.cli.main import dispatch
-from pairing.report.schema import Result
+from pairing.operators import repro
+from pairing.report.schema import result_model
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
-from pairing.workload.weights import initial_weights
 from tests.support.commands import AMPLE
 from tests.support.defective_pairs import ATTENTION, BACKWARD, MM, OPTIMIZER, ROLES, SILU, SOFTMAX
 from tests.support.kernels import Defect, planted
@@ -54,7 +54,7 @@ def broken(defect, *roles, rank=None):
 def assert_convicted(run, defect, role, evidence):
     result, other = run.result, ROLES[role == "reference"]
     assert (run.code, result["culprit"]["role"], result["first_divergence"]["op"]) == (11, role, defect.op), run.stdout
-    jsonschema.validate(result, Result.model_json_schema(mode="serialization"))
+    jsonschema.validate(result, result_model().model_json_schema(mode="serialization"))
     found, runs = result["attribution"], result["attribution"][role]["runs"]
     assert set(found["evidence"]) - {"replay"} == evidence and "seen once" not in run.stdout, run.stdout
     assert found[other]["wrong"] == 0 and found[other]["runs"] > 0
@@ -172,7 +172,7 @@ def test_real_inputs_are_used_only_where_random_ones_show_nothing(tmp_path):
 def test_a_lowest_bit_that_is_tied_to_the_value_takes_a_third_device(tmp_path, command_here):
     job, defect = ("--steps", "1", "--seq-len", "8", "--device", "cpu"), Defect(SILU, error="lowest", tie="values")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pairing.attribution.trace_vote._was_recorded_on", lambda *_: False)
+        patch.setattr("pairing.pair.coordinator.trace_vote._was_recorded_on", lambda *_: False)
         command_here("record", *job, "--trace", "third.trace", out="recorded")
         with broken(defect, "reference"):
             alone = command_here("run", *job, "--attribution-budget", AMPLE, out="alone")
@@ -210,7 +210,7 @@ def test_no_replays_means_no_attribution(tmp_path):
 
 
 def test_a_block_over_the_cap_is_not_kept_and_the_result_says_so(tmp_path, monkeypatch):
-    for module in ("compare.blocks", "attach.operator_log", "attribution.isolation"):
+    for module in ("operators.blocks", "operators.operator_log", "attribution.isolation"):
         monkeypatch.setattr(f"pairing.{module}.MAX_KEPT_BYTES", 1000)
     with broken(Defect(SILU), "suspect"):
         run = run_job(tmp_path, **JOB)
@@ -231,8 +231,8 @@ def test_an_update_is_repeated_in_chunks(tmp_path, monkeypatch):
             weight[-1:] = 7 if name == "embed.weight" else weight[-1:]
             yield name, weight
 
-    monkeypatch.setattr("pairing.workload.trainer.initial_weights", marked)
-    monkeypatch.setattr("pairing.attribution.capture._CHUNK_ELEMENTS", 12_000)
+    monkeypatch.setattr("pairing.builtin.trainer.initial_weights", marked)
+    monkeypatch.setattr("pairing.builtin.capture._CHUNK_ELEMENTS", 12_000)
     monkeypatch.setattr("pairing.attribution.isolation.CLEAN_TRIES", 200)
     with broken(InLateElements(OPTIMIZER), "suspect"):
         run = run_job(tmp_path, **JOB)

@@ -3,9 +3,9 @@ from collections import defaultdict
 import pytest
 import torch
 
+from pairing.builtin.trainer import Trainer
+from pairing.probe.collectives import Group
 from pairing.probe.keys import Probe
-from pairing.workload.mesh import Group
-from pairing.workload.trainer import Trainer
 from tests.support.memory import run_job, this_rank
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from pairing.api import check
 from pairing.compare.alignment import align
 from pairing.compare.mismatch import first_divergence
-from pairing.probe.keys import Call, Context, Phase, Probe, ProbeKey
+from pairing.probe.keys import CallKind, Context, Phase, Probe, ProbeKey
 from tests.support.events import mismatch
 from tests.support.scripts import HARMLESS, train_net
 
-NAMES = st.tuples(st.sampled_from("abc"), st.sampled_from(list(Call)))
+NAMES = st.tuples(st.sampled_from("abc"), st.sampled_from(list(CallKind)))
 BACKWARD = Probe(ProbeKey(1, 0, Phase.BACKWARD, "z", 0, 0), 99, 1, 1, 0)
 
 
@@ -30,7 +30,7 @@ def probes(names, trains=True):
 def test_probes_pair_by_key_and_only_evaluations_and_recomputations_of_training_are_excused(ours, theirs, trains):
     pairs = list(align(probes(ours, trains), probes(theirs, trains)))
     alone = (Counter(ours) - Counter(theirs)) + (Counter(theirs) - Counter(ours))
-    excused = Counter({name: number for name, number in alone.items() if trains and name[1] is not Call.TRAINING})
+    excused = Counter({name: number for name, number in alone.items() if trains and name[1] is not CallKind.TRAINING})
 
     def names_of(is_wanted):
         return Counter((pair.probe.key.site, pair.probe.context.call) for pair in pairs if is_wanted(pair))

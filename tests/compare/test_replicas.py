@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.compare.generators import describe_difference
-from pairing.compare.replicas import unequal_replicas
-from pairing.compare.saves import unequal_saves
-from pairing.compare.state import Item, Moment
+from pairing.compare.generator_states import describe_difference
+from pairing.compare.recorded_state import Item, Moment
+from pairing.compare.saved import unequal_saves
 from pairing.compare.streams import Ending, Save, StreamWriter, read_streams
 from pairing.probe.keys import Phase, Probe, ProbeKey
+from pairing.script.launch.replica_check import unequal_replicas
 from pairing.store.from_streams import first_processes
 
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.config import data_files
-from pairing.config.data_files import Question, read_corpus, read_questions
+from pairing.builtin import data_files
+from pairing.builtin.data_files import Question, read_corpus, read_questions
 from pairing.errors import UsageError
 
 HEADER = ["id", "context", "question", "answer0", "answer1", "answer2", "label"]

@@ -3,11 +3,11 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from pairing.config.architecture import PRESETS
+from pairing.builtin.architecture import PRESETS
+from pairing.builtin.inputs import load_inputs
+from pairing.builtin.model_files import load_architecture, weight_files
 from pairing.config.job import Job
-from pairing.config.model_files import load_architecture, weight_files
 from pairing.errors import UsageError
-from pairing.workload.inputs import load_inputs
 
 CONFIG, COMMIT = PRESETS["tiny"].to_config(), "a" * 40
 

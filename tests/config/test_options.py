@@ -2,13 +2,16 @@ from typing import get_type_hints
 
 import pytest
 
+from pairing.builtin.architecture import PRESETS, from_config
 from pairing.cli.flags import JobFlags
 from pairing.compare.trace import open_trace
-from pairing.config.architecture import PRESETS, from_config
-from pairing.config.job import Job, OptionGroup
+from pairing.config.comparison import Comparison, OptionGroup
+from pairing.config.job import Job
 from pairing.config.options import parse_duration
-from pairing.config.presets import for_script, for_trace, with_config
+from pairing.config.presets import for_trace, with_config
 from pairing.errors import UsageError
+from pairing.script.script_workload import Script
+from pairing.store.kinds import RunKind
 from tests.support.programs import ROOT
 
 
@@ -26,19 +29,20 @@ def test_what_is_no_duration_is_refused(text):
 def test_flags_override_the_config_file_even_at_their_default(tmp_path):
     config = tmp_path / "job.toml"
     config.write_text('\ufeff[job]\r\nSeq-Len = 32\r\ntp = 2\r\ninject = "site=head"\r\n')
-    assert with_config(Job(tp=1), config) == Job(tp=1, seq_len=32, inject=["site=head"])
+    assert with_config({"tp": 1}, config) == Job(tp=1, seq_len=32, inject=["site=head"])
 
 
 def test_a_soak_can_be_recorded_and_can_pair_a_script():
-    assert for_trace(with_config(Job(preset="soak", steps=9), None)).duration is None
-    assert for_script(with_config(Job(preset="soak"), None)) == with_config(Job(preset="soak"), None, scripted=True)
+    assert for_trace(with_config({"preset": "soak", "steps": 9}, None)).duration is None
+    soak = Script.accept(with_config({"preset": "soak"}, None), RunKind.PAIR)
+    assert soak == Comparison(preset="soak", mode="param-sync", duration="1h")
 
 
 @pytest.mark.parametrize(("text", "said"), [("tpp = 2", "tpp is not an option"), ("tp = ", "TOML"), ("tp = 0", "tp 0")])
 def test_a_bad_config_file_is_explained(tmp_path, text, said):
     (tmp_path / "job.toml").write_text(text)
     with pytest.raises(UsageError, match=said):
-        with_config(Job(), tmp_path / "job.toml")
+        with_config({}, tmp_path / "job.toml")
 
 
 @pytest.mark.parametrize(

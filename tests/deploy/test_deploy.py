@@ -11,18 +11,21 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from pairing.builtin.architecture import PRESETS
+from pairing.builtin.job_workload import BuiltIn
+from pairing.builtin.sizing import sized
 from pairing.cli.main import build_app
-from pairing.config.architecture import PRESETS
 from pairing.config.job import Job
-from pairing.config.presets import sized, with_config
-from pairing.coordinator.router import Connection, PeerId, Router
-from pairing.coordinator.runs import shut_down_workers
+from pairing.config.presets import with_config
 from pairing.fleet.slurm import SlurmJob
 from pairing.hardware.inventory import Capacity
-from pairing.probe.keys import Role, Workload
-from pairing.protocol import pairing_pb2 as pb
+from pairing.pair.coordinator.router import Connection, PeerId, Router
+from pairing.pair.coordinator.runs import shut_down_workers
+from pairing.pair.protocol import pairing_pb2 as pb
+from pairing.pair.worker.node import mark_faulty
+from pairing.probe.keys import Role, WorkloadKind
+from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
-from pairing.worker.node import mark_faulty
 from tests.support.events import changed, handshake, mismatch, replay
 from tests.support.programs import ROOT, program
 
@@ -69,9 +72,12 @@ def test_the_dockerfile_and_the_compose_file_lint():
 
 
 def test_the_soak_loads_every_device_and_flags_override_it():
-    soak = sized(with_config(Job(), None, default_preset="soak"), [Capacity(96, 8, 80 << 30)])
+    def soak_on(host, **flags):
+        return sized(BuiltIn.accept(with_config(flags, None, default_preset="soak"), RunKind.PAIR), [host])
+
+    soak = soak_on(Capacity(96, 8, 80 << 30))
     assert (soak.mode, soak.dtype, soak.dp, soak.duration_seconds) == ("param-sync", "bfloat16", 8, 3600)
-    smaller = sized(with_config(Job(preset="soak", tp=2, duration="5m"), None), [Capacity(96, 8, 16 << 30)])
+    smaller = soak_on(Capacity(96, 8, 16 << 30), preset="soak", tp=2, duration="5m")
     assert (smaller.dp, smaller.duration) == (4, "5m") and PRESETS[smaller.model].num_layers < PRESETS[
         soak.model
     ].num_layers
@@ -93,7 +99,7 @@ def test_a_users_words_stay_words_in_the_batch_script(tmp_path):
         (handshake(Job()), ([1], []), ["good"]),
         (handshake(Job()), ([], []), []),
         (handshake(Job(inject=["site=x"])), ([], [1]), []),
-        (changed(handshake(Job()), workload=Workload.SCRIPT), ([], [1]), []),
+        (changed(handshake(Job()), workload=WorkloadKind.SCRIPT), ([], [1]), []),
         (changed(handshake(), Role.SUSPECT, 0, host="other"), ([], [0, 1]), []),
     ],
 )

@@ -4,7 +4,7 @@ import urllib.request
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from pairing.store.events import RunKind
+from pairing.store.kinds import RunKind
 from tests.support.commands import QUICK, free_address, inject, pairing
 from tests.support.memory import run_job
 

@@ -5,8 +5,8 @@ from urllib.error import HTTPError
 import grpc
 import pytest
 
-from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import PROTOCOL
+from pairing.pair.protocol import pairing_pb2 as pb
+from pairing.pair.protocol.wire import PROTOCOL
 from tests.support.commands import QUICK, free_address, pairing, steps_stored, wait_until
 from tests.support.programs import program
 from tests.support.scripts import written_script

@@ -9,8 +9,9 @@ from pairing.cli.main import dispatch
 from pairing.config.job import Job
 from pairing.probe.keys import Role
 from pairing.report.result import result_json
-from pairing.store.events import Device, Ended, Started
+from pairing.store.events import Ended, Started
 from pairing.store.folder import RunFolder
+from pairing.store.handshake import Device
 from pairing.store.state import RunState
 from tests.support.commands import pairing
 from tests.support.events import attempts, changed, handshake, mismatch, step

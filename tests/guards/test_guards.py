@@ -6,15 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from pairing.builtin.shadow import guarded_stepper
 from pairing.config.job import Job
 from pairing.guarded import Guarded
 from pairing.guards.anomalies import best_power
 from pairing.guards.redundancy import fails_checksum
-from pairing.guards.steps import MAX_ATTEMPTS, GuardedStepper
+from pairing.guards.stepper import MAX_ATTEMPTS
 from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector
-from pairing.store.events import RunKind
-from pairing.workload.loop import train
+from pairing.probe.loop import train
+from pairing.store.kinds import RunKind
 from tests.support.memory import run_job
 from tests.support.programs import ROOT
 from tests.support.training import NO_TAP, train_job, trainer_for
@@ -29,7 +30,7 @@ def guarded(guards, *specs):
 
 
 def alarms_of(guards, tap, trainer, num_steps=1):
-    stepper = GuardedStepper(guards)
+    stepper = guarded_stepper(guards, trainer)
     return [alarm for _ in train(trainer, range(1, num_steps + 1), tap, stepper) for alarm in stepper.alarms]
 
 

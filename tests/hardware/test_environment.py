@@ -7,13 +7,13 @@ import pynvml
 import pytest
 import torch
 
+from pairing.builtin.devices import choose_device_kind
+from pairing.builtin.sizing import sized
 from pairing.config.job import Job
-from pairing.config.presets import sized
 from pairing.errors import UsageError
 from pairing.hardware.environment import describe_machine
 from pairing.hardware.inventory import Capacity, DeviceIdentity, signs_of_accelerators
 from pairing.hardware.topology import order_of_sums
-from pairing.workload.devices import choose_device_kind
 from tests.support.programs import program
 
 

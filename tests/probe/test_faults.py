@@ -1,8 +1,8 @@
 import pytest
 
-from pairing.config.architecture import PRESETS
+from pairing.builtin.architecture import PRESETS
+from pairing.builtin.preflight import check_model, sites
 from pairing.config.job import Job
-from pairing.config.preflight import check_model, sites
 from pairing.errors import UsageError
 from pairing.probe.faults import parse_fault
 from pairing.probe.keys import Phase, ProbeKey

@@ -7,15 +7,17 @@ import pytest
 
 from pairing.compare.mismatch import Difference
 from pairing.config.job import Job
-from pairing.probe.keys import Workload
+from pairing.guards.alarms import Alarm
+from pairing.probe.keys import WorkloadKind
 from pairing.report.liveness import Liveness, keep_liveness
 from pairing.report.metrics import RunCollector
+from pairing.report.page_data import view_of
 from pairing.report.present import present_of
 from pairing.report.result import result_of
 from pairing.report.status import Status, read_run
-from pairing.report.view import view_of
-from pairing.store.events import Alarm, Ended, Failed, RunKind, Started
+from pairing.store.events import Ended, Failed, Started
 from pairing.store.folder import RunFolder
+from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
 from tests.support.events import REFERENCE, attempts, changed, handshake, mismatch, step
 from tests.support.sweeps import Swept
@@ -44,7 +46,7 @@ GUARDED = [
         ([*CLEAN, mismatch(2), *attempts(2, "aa", "ba")], FROZEN, "faulty", "flagged"),
         ([*handshake(Job(tp=2, max_replays=0)), mismatch(1)], ALIVE, "diverged", "flagged and good"),
         (
-            [*changed(CLEAN, workload=Workload.SCRIPT), mismatch(2), step(2), step(3)],
+            [*changed(CLEAN, workload=WorkloadKind.SCRIPT), mismatch(2), step(2), step(3)],
             ALIVE,
             "investigating",
             "flagged and good",

@@ -12,19 +12,20 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
+from pairing.attribution.attributions import Attribution, IsolatedOperator, Reproducer, Tries
 from pairing.attribution.reproducer import files_of
 from pairing.cli.main import dispatch
 from pairing.compare.tallies import Tally
 from pairing.config.job import Job
+from pairing.pair.verdict.evidence import Voted
 from pairing.probe.keys import Phase
+from pairing.report.facts import as_table
 from pairing.report.liveness import Liveness
 from pairing.report.metrics import RunCollector
+from pairing.report.page_data import view_of
 from pairing.report.result import result_of
-from pairing.report.schema import Result
-from pairing.report.summary import as_table
-from pairing.report.view import view_of
-from pairing.store.attribution import Attribution, IsolatedOperator, Reproducer, Tries
-from pairing.store.events import Ended, Failed, Health, Voted
+from pairing.report.schema import result_model
+from pairing.store.events import Ended, Failed, Health
 from pairing.store.state import RunState
 from tests.support.events import SUSPECT, handshake, mismatch, replay, step, store
 from tests.support.programs import ROOT, program
@@ -115,7 +116,9 @@ def test_status_gives_a_row_for_each_node_and_the_gravest_exit_code(tmp_path, ca
 
 def test_the_shipped_schema_is_that_of_the_result():
     shipped = json.loads((ROOT / "pairing/report/result.schema.json").read_text())
-    assert shipped == Result.model_json_schema(mode="serialization"), "run the command in pairing/report/schema.py"
+    assert shipped == result_model().model_json_schema(mode="serialization"), (
+        "run the command in pairing/report/schema.py"
+    )
     result = result_of(
         RunState.of([*handshake(), mismatch(1), *replay(1, suspect=[1]), step(1, mismatched=EVERYWHERE)])
     )

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from pairing.builtin.launcher import Launcher
 from pairing.config.job import Job
-from pairing.workload.launcher import Launcher
 
 
 def main(inputs, mesh, device):

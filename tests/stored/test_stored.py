@@ -10,13 +10,14 @@ import jsonschema
 import pytest
 from safetensors.torch import load_file
 
+from pairing.builtin.checkpoint import Checkpoints
 from pairing.compare.alignment import align
 from pairing.compare.streams import read_streams
 from pairing.compare.trace import open_trace
 from pairing.report.result import result_json
+from pairing.store.events import Checkpointed
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
-from pairing.workload.checkpoint import Checkpoints
 from tests.support.commands import pairing
 from tests.support.programs import ROOT
 from tests.support.training import trainer_for
@@ -45,7 +46,7 @@ def test_a_run_folder_gives_its_result_again():
 
 def test_a_checkpoint_is_restored():
     state = RunState.of(RunFolder(Path("run")).events())
-    trainer, saved = trainer_for(state.job), state.checkpoint
+    trainer, saved = trainer_for(state.job), state.last(Checkpointed)
     Checkpoints(Path("run/checkpoints"), "suspect-rank0", trainer).restore(saved.step, saved.digests["suspect"][0])
     on_disk = load_file("run/checkpoints/suspect-rank0-step2.safetensors")
     assert all(tensor.equal(on_disk[name]) for name, tensor in trainer.state().items())

@@ -4,8 +4,10 @@ from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Tally
 from pairing.config.job import Job
 from pairing.probe.keys import Phase, Role
-from pairing.store.events import Device, Joined, Provenance, Replayed, Started, Step
+from pairing.script.script_workload import Provenance
+from pairing.store.events import Replayed, Started, Step
 from pairing.store.folder import RunFolder
+from pairing.store.handshake import Device, Joined
 
 REFERENCE, SUSPECT = Role
 COMPARED = (Tally(0, Phase.FORWARD, "mlp", None, 10, 1000),)

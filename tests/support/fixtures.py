@@ -1,7 +1,7 @@
 import pytest
 
-from pairing.attach.launcher import CommandRunner
 from pairing.cli.main import dispatch
+from pairing.script.launch.runner import CommandRunner
 from tests.support.commands import Cluster, Run
 from tests.support.memory import run_in_memory
 from tests.support.preloaded import Preloaded
@@ -55,7 +55,7 @@ def command_here(preloaded, tmp_path, monkeypatch, capsys):
     A script's launches are preloaded, and a job runs in memory.
     """
     monkeypatch.setattr(CommandRunner, "run", lambda *arguments: preloaded.run(*arguments))
-    for module in ("fleet.local", "fleet.selftest", "determinism.traces"):
+    for module in ("pair.local", "fleet.selftest", "check.traces"):
         monkeypatch.setattr(f"pairing.{module}.run_locally", run_in_memory)
     monkeypatch.chdir(tmp_path)
 

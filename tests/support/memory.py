@@ -14,35 +14,38 @@ from queue import SimpleQueue
 from unittest.mock import patch
 
 import torch
+from pydantic import TypeAdapter
 
-from pairing.attach.hooks import hooked
-from pairing.attach.launcher import CommandRunner, Outcome
-from pairing.attach.operator_trace import OperatorTrace
-from pairing.attach.options import AttachOptions
-from pairing.attach.sink import Sink
-from pairing.attach.source import Source
 from pairing.attribution.requests import Capture
 from pairing.attribution.tester import OperatorTester
-from pairing.attribution.trace_vote import open_voting_trace
-from pairing.config.job import Job
+from pairing.builtin.devices import open_device
+from pairing.builtin.inputs import load_inputs
+from pairing.builtin.mesh import Mesh
+from pairing.config.comparison import Comparison
+from pairing.config.job import AnyJob, Job
 from pairing.config.network import ServerOptions
-from pairing.coordinator.router import Router
-from pairing.coordinator.supervisor import WorkerSupervisor
-from pairing.probe.keys import Workload
-from pairing.protocol import pairing_pb2 as pb
-from pairing.protocol.wire import MAX_FRAME_BYTES, PROTOCOL, Mailbox
+from pairing.pair.coordinator.router import Router
+from pairing.pair.coordinator.supervisor import WorkerSupervisor
+from pairing.pair.coordinator.trace_vote import open_voting_trace
+from pairing.pair.protocol import pairing_pb2 as pb
+from pairing.pair.protocol.wire import MAX_FRAME_BYTES, PROTOCOL, Mailbox
+from pairing.pair.worker.link import Endpoint, Plan, Timeouts
+from pairing.pair.worker.rank import run_rank
+from pairing.pair.worker.script_rank import join_the_pair
+from pairing.pair.worker.work import paired_launch, report_on, rerun
+from pairing.probe.collectives import Group
+from pairing.probe.keys import WorkloadKind
 from pairing.report.result import result_json
 from pairing.report.summary import summary
-from pairing.store.events import RunKind, Started
+from pairing.script.hooks.torch_hooks import hooked
+from pairing.script.launch.runner import CommandRunner, Outcome
+from pairing.script.probes.operator_trace import OperatorTrace
+from pairing.script.probes.sink import Sink
+from pairing.script.probes.source import Source
+from pairing.store.events import Started
 from pairing.store.folder import Journal, RunFolder
+from pairing.store.kinds import RunKind
 from pairing.verdict.rules import judge
-from pairing.worker.link import Endpoint, Plan, Timeouts
-from pairing.worker.rank import run_rank
-from pairing.worker.script_rank import join_the_pair
-from pairing.worker.work import report_on, rerun
-from pairing.workload.devices import open_device
-from pairing.workload.inputs import load_inputs
-from pairing.workload.mesh import Group, Mesh
 from tests.support.commands import Run
 from tests.support.devices import GPU, NUM_GPUS
 
@@ -179,7 +182,7 @@ class Network:
                     self._supervisor.barrier.fail(failed)
         with self.lock:
             state = self.journal.state
-            for connection in self.router.connections.values() if state.is_script else ():
+            for connection in self.router.connections.values() if workload is WorkloadKind.SCRIPT else ():
                 if not connection.is_worker:  # Those of a logged rerun still wait.
                     connection.post(pb.Message(decision=pb.Decision()))
             return Run(judge(state).exit_code, summary(state), "", self.journal.folder.path)
@@ -192,7 +195,7 @@ class Network:
         link.start()
         order = inbox.get().assignment
         plan = MemoryPlan(
-            job=Job.model_validate_json(order.job),
+            job=TypeAdapter(AnyJob).validate_json(order.job),
             role=role,
             paired=order.paired,
             workload=workload,
@@ -242,7 +245,7 @@ def _train(network, record=None):
             thread.join()
         yield [pb.Message(exit=outcome)]
 
-    return network.run(Workload.BUILT_IN, work)
+    return network.run(WorkloadKind.BUILT_IN, work)
 
 
 class _Stop(BaseException):
@@ -256,33 +259,30 @@ def _stop():
 def run_script(folder, script, *faults, **options):
     """`script(role)` runs on each side. The two share this process's random generators, so it must not draw."""
     network, threads = (
-        Network(folder / "run", Started(job=Job(**{"inject": faults, "reruns": 1} | BRIEF | options))),
+        Network(folder / "run", Started(job=Comparison(**{"inject": faults, "reruns": 1} | BRIEF | options))),
         threading.local(),
     )
 
     def work(plan):
         def join(sink):
             peer = join_the_pair(sink, plan)
-            if not sink.options.paired:  # It answers on a thread of its own.
+            if not sink.options.joins_a_pair:  # It answers on a thread of its own.
                 network.roles_of_testers[peer._session.tester] = plan.role
             return peer
 
         def launch(options):
             options = CommandRunner((), folder).prepare(options)
-            trace = OperatorTrace(options, 0) if options.trace_to else None
+            trace = OperatorTrace(options, 0) if options.tracing.targets else None
             threads.source = Source(options, _stop, partial(Sink, join=join if options.connects else None, trace=trace))
             with suppress(_Stop), trace or nullcontext():
                 script(plan.role)
                 threads.source.close()
             return Outcome.of(options)
 
-        options = AttachOptions(
-            paired=True, max_passes=plan.job.step_limit, inject=plan.job.faults_for(plan.role, paired=True)
-        )
-        first = launch(options)
+        first = launch(paired_launch(plan))
         order = yield [*report_on(first, plan.role, None), pb.Message(exit=pb.Exit())]
         while True:
-            order = yield pb.Message(replayed=rerun(first, options, order, plan.role, launch))
+            order = yield pb.Message(replayed=rerun(first, order, plan.role, launch))
 
     with hooked(lambda: threads.source):
-        return network.run(Workload.SCRIPT, work)
+        return network.run(WorkloadKind.SCRIPT, work)

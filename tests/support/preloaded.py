@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from pairing.attach.launcher import Outcome
+from pairing.script.launch.runner import Outcome
 
 
 class Preloaded:
@@ -34,7 +34,9 @@ class Preloaded:
             self._servers[key] = subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | variables, **pipes)
         server = self._servers[key]
         print(
-            json.dumps([runner.command[1:], late, os.getcwd(), os.path.abspath(log.name), str(options.stop_file)]),
+            json.dumps(
+                [runner.command[1:], late, os.getcwd(), os.path.abspath(log.name), str(options.scratch.stop_file)]
+            ),
             file=server.stdin,
             flush=True,
         )

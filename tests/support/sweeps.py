@@ -1,26 +1,25 @@
 """A sweep's real coordinator, with nodes that only say what a test tells them to."""
 
 from pairing.config.job import Job
-from pairing.fleet.sweep.jobs import rounds_to_pair
-from pairing.fleet.sweep.pairings import next_pairings
-from pairing.fleet.sweep.voting import Vote
 from pairing.probe.keys import Role
-from pairing.store.events import (
+from pairing.store.events import Ended, Started
+from pairing.store.handshake import Device, Joined
+from pairing.store.kinds import RunKind
+from pairing.store.state import RunState
+from pairing.sweep.jobs import rounds_to_pair
+from pairing.sweep.matching import next_pairings
+from pairing.sweep.node_verdicts import judge_nodes
+from pairing.sweep.nodes import sweep_of
+from pairing.sweep.sweep_events import (
     Conviction,
-    Device,
-    Ended,
-    Joined,
     NodeConnected,
     NodeEnded,
     NodeJoined,
     PairingBegan,
     PairingEnded,
     RoundsDone,
-    RunKind,
-    Started,
 )
-from pairing.store.state import RunState
-from pairing.verdict.sweep import judge_nodes
+from pairing.sweep.voting import Vote
 
 
 def rank_of(host, **more):
@@ -55,7 +54,7 @@ class Swept:
 
     def pair(self, outcome_of):
         """`outcome_of(suspect, reference)` gives the fields of each pairing's end. Returns who was paired."""
-        sweep = self.state.sweep
+        sweep = sweep_of(self.state)
         while found := next(next_pairings(sweep), None):
             (suspect, reference), number = found, len(sweep.pairings) + 1
             nodes = {Role.SUSPECT: suspect.number, Role.REFERENCE: reference.number}

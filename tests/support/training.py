@@ -6,14 +6,14 @@ import tempfile
 import torch
 import torch.distributed as dist
 
+from pairing.builtin.flow import Flow
+from pairing.builtin.inputs import load_inputs
+from pairing.builtin.mesh import Mesh
+from pairing.builtin.trainer import Trainer
+from pairing.builtin.weights import gather_whole
 from pairing.hardware.gpus import gpu_kind
+from pairing.probe.loop import train
 from pairing.probe.tap import Tap
-from pairing.workload.flow import Flow
-from pairing.workload.inputs import load_inputs
-from pairing.workload.loop import train
-from pairing.workload.mesh import Mesh
-from pairing.workload.trainer import Trainer
-from pairing.workload.weights import gather_whole
 
 NO_TAP = Tap()
 

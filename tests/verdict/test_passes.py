@@ -7,12 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pairing.config.job import Job
-from pairing.probe.keys import Workload
+from pairing.guards.alarms import Alarm
+from pairing.probe.keys import WorkloadKind
 from pairing.report.liveness import Liveness
+from pairing.report.page_data import view_of
 from pairing.report.result import result_of
 from pairing.report.summary import headline, summary
-from pairing.report.view import view_of
-from pairing.store.events import Alarm, Detected, Device, Ended, Failed, Resumed, RunKind, Started, System
+from pairing.store.events import Detected, Ended, Failed, Resumed, Started
+from pairing.store.handshake import Device, System
+from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 from tests.support.events import COMPARED, REFERENCE, SUSPECT, attempts, changed, handshake, mismatch, step
@@ -65,7 +68,7 @@ def test_sides_that_share_hardware_pass_with_a_warning(both, suspect, is_warned,
     ],
 )
 def test_a_script_that_ends_before_what_was_asked_for_does_not_pass(job, said):
-    judgement = judge(finished(changed(handshake(job), workload=Workload.SCRIPT)))
+    judgement = judge(finished(changed(handshake(job), workload=WorkloadKind.SCRIPT)))
     assert (judgement.exit_code, (said or "No fault seen") in judgement.reason) == (13 if said else 0, True)
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.probe.keys import Workload
+from pairing.probe.keys import WorkloadKind
 from pairing.report.result import result_of
 from pairing.report.summary import summary
 from pairing.store.events import Ended, Failed, Finished
@@ -33,7 +33,12 @@ TABLE = {
     "neither repeats": ([*SAME, mismatch(1), *replay(1, [0], [1]), END], 10, "not deterministic"),
     "each fails once": ([*SAME, mismatch(1), *replay(1, [], [1]), *replay(2, [0]), END], 10, "nobody is accused"),
     "a script in another environment fails to repeat": (
-        [*handshake(workload=Workload.SCRIPT, environment={"threads": "8"}), mismatch(2), *replay(2, suspect=[1]), END],
+        [
+            *handshake(workload=WorkloadKind.SCRIPT, environment={"threads": "8"}),
+            mismatch(2),
+            *replay(2, suspect=[1]),
+            END,
+        ],
         10,
         "threads",
     ),

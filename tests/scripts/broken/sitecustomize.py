@@ -5,9 +5,9 @@ import signal
 import sys
 import threading
 
-if "pairing.worker.rank" in sys.orig_argv:
-    from pairing.worker.exchange import Exchange, Publisher
-    from pairing.workload.trainer import Trainer
+if "pairing.pair.worker.rank" in sys.orig_argv:
+    from pairing.builtin.trainer import Trainer
+    from pairing.pair.worker.exchange import Exchange, Publisher
 
     BROKEN, attempts, stages_ahead = os.environ["BROKEN"], [], threading.Semaphore(0)
 

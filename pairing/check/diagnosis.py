@@ -1,0 +1,296 @@
+"""Finds the operator, the line and the cause of each divergence, by rerunning up to it.
+
+A cause is confirmed if a rerun with that one source pinned no longer shows the divergence, and that was no luck: the
+runs recorded the source to differ where the divergence began, or enough reruns agree. The pin then stays, and the
+search goes on to the next divergence. A cause whose divergence comes back meanwhile is withdrawn.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from pairing.check import causes, placing
+from pairing.check.agreement import cache_read_by
+from pairing.check.candidates import PIN_OF, LoggedRuns
+from pairing.check.causes import cause
+from pairing.check.confirmation import Trials
+from pairing.check.reruns import Reruns, is_gone, up_to
+from pairing.check.state_causes import Explanation
+from pairing.check.subjects import Runs, last_step_of
+from pairing.compare import generator_states
+from pairing.compare.recorded_state import Item, entries
+from pairing.compare.streams import StreamId
+from pairing.probe.keys import Phase, Role
+from pairing.script.launch.instruments import Compiled, LaunchOptions, Pin, Tracing
+from pairing.script.launch.observations import Seen, read_observations
+from pairing.script.launch.runner import Outcome
+from pairing.store.diagnoses import Cause, Diagnosed
+from pairing.store.from_streams import StreamMismatch
+from pairing.store.kinds import RunKind
+
+_LOGGED_TRIES, _PLAIN_TRIES = 3, 4
+"""For a divergence to come again."""
+_CHANCE_TO_SUGGEST = 0.05
+# These say more than that a variable named in --vary matters.
+_SEEN_IN_STATE = (causes.GENERATOR_STATE, causes.ARRIVAL_ORDER, causes.DATA_POSITION, causes.RECOMPUTATION)
+
+
+def first_guess(divergence: StreamMismatch, runs: Runs) -> Diagnosed:
+    """What can be said with no rerun. A difference in state may have an earlier cause, so it is not yet confirmed."""
+    if divergence.recomputed:
+        stream = runs.first.streams.get(StreamId(divergence.process, divergence.mismatch.rank))
+        buffer = next(iter(entries(stream.state_at(), Item.REWRITTEN)), None) if stream else None
+        guess = cause(causes.RECOMPUTATION, True, f"it writes the buffer {buffer} twice" if buffer else "")
+    elif runs.other and (leftover := cache_read_by(runs.other)):
+        guess = cause(Pin.LEFTOVER, False, leftover)
+    elif in_state := Explanation(runs.pair(), divergence, RunKind.CHECK).causes():
+        guess = in_state[0].model_copy(update={"confirmed": False})
+    else:
+        guess = cause(Pin.DATA if divergence.mismatch.phase is Phase.INPUT else causes.UNKNOWN, False)
+    return Diagnosed(mismatch=divergence.mismatch, cause=guess, source=divergence.source)
+
+
+def diagnose(runs: Runs, attach: LaunchOptions, reruns: Reruns) -> Iterator[Diagnosed]:
+    """If it is cut short, what it has learned so far comes last."""
+    searches: list[_Search] = []
+    try:
+        with suppress(TimeoutError):
+            _search_in_turn(searches, runs, attach, reruns)
+    except KeyboardInterrupt:
+        yield from (found for each in searches for found in each.findings("the search was interrupted"))
+        raise
+    yield from (found for each in searches for found in each.findings("the budget for reruns ran out"))
+
+
+def _search_in_turn(searches: "list[_Search]", runs: Runs, attach: LaunchOptions, reruns: Reruns) -> None:
+    while divergences := runs.pair(attach.limit.step).first_divergence():
+        if any(each.has_come_back() for each in searches):
+            return
+        # Reruns stop before the end of the script, where it saves and uploads, unless what it saves is in question.
+        last_step = attach.limit.step or (None if runs.pair().output_mismatches() else last_step_of(runs.first))
+        attach = attach.up_to(last_step, divergences[0].process)
+        searches.append(search := _Search(divergences[0], runs, attach, reruns))
+        search.run()
+        if not search.pins or search.has_cleared_the_rest:
+            return
+        attach = search.with_its_pins(attach)
+        runs = reruns.both(attach, "looking for a further cause")
+
+
+class _Search:
+    """For the cause of one divergence."""
+
+    def __init__(self, divergence: StreamMismatch, runs: Runs, attach: LaunchOptions, reruns: Reruns) -> None:
+        self.pins: list[Pin] = []
+        self.has_cleared_the_rest = self._is_done = False
+        self._divergence, self._runs, self._reruns = divergence, runs, reruns
+        self._onwards, self._attach = attach, up_to(divergence, attach)
+        self._found, self._remarks = first_guess(divergence, runs), list[str]()
+        self._trials, self._on_trial = Trials(divergence, runs, self._attach, reruns), list[Pin]()
+
+    def run(self) -> None:
+        if not (self._divergence.recomputed or self._try_hiding_leftovers() or self._try_generators()):
+            if self._runs.first.is_compiled and not self._divergence.mismatch.is_saved:
+                self._look_inside_compiled_code()
+            self._try_pins()
+        self._is_done = True
+
+    def with_its_pins(self, attach: LaunchOptions) -> LaunchOptions:
+        return _pinned(attach, self.pins, self._runs.first)
+
+    def has_come_back(self) -> bool:
+        return bool(self.pins) and self._trials.has_come_back(self.with_its_pins(self._attach))
+
+    def findings(self, if_cut_short: str) -> Iterator[Diagnosed]:
+        found, remarks, score = [self._found.cause], list(self._remarks), self._trials.score
+        if self.has_come_back():
+            found = [cause(causes.UNKNOWN, False)]
+            remarks.append(f"it came back with {', '.join(self.pins)} pinned, so that is not its cause")
+        elif self.pins:
+            found = list(map(self._cause_of, self.pins))
+        elif score and score.chance < _CHANCE_TO_SUGGEST:
+            found = [cause(pin, False, f"{score}: too few to rule out luck") for pin in self._on_trial]
+        elif score:
+            remarks.append(f"it came in only {score.differing} of {score.unpinned} reruns, too few to test a pin")
+        for each in found:
+            detail = "; ".join([each.detail, *remarks, *([] if self._is_done else [if_cut_short])])
+            yield self._found.model_copy(update={"cause": each.model_copy(update={"detail": detail})})
+
+    def _cause_of(self, pin: Pin) -> Cause:
+        if pin is Pin.ENVIRONMENT and self._found.cause.kind in _SEEN_IN_STATE:
+            return self._found.cause.model_copy(update={"confirmed": True})
+        read = cache_read_by(self._runs.other) if pin is Pin.LEFTOVER and self._runs.other else None
+        found = cause(pin, True, read or "")
+        if pin is Pin.DATA and read_observations(self._runs.first.folder, Seen.LISTED):
+            return found.model_copy(update={"fix": f"sort directory listings, and {found.fix}"})
+        return found
+
+    def _learn(self, **fields: object) -> None:
+        self._found = self._found.model_copy(update=fields)
+
+    def _with(self, pins: list[Pin]) -> LaunchOptions:
+        return _pinned(self._attach, pins, self._runs.first)
+
+    def _confirm(self, pins: list[Pin]) -> bool:
+        self._on_trial = pins
+        return self._trials.confirm(self._with(pins), f"pinning {', '.join(pins)}")
+
+    def _try_hiding_leftovers(self) -> bool:
+        """Later launches may all resume alike, so only the first run shows what a fresh start gives."""
+        if self._found.cause.kind != Pin.LEFTOVER:
+            return False
+        hidden = self._with([Pin.LEFTOVER])
+        fresh = self._reruns.against(self._runs.first, hidden, "hiding what earlier launches wrote")
+        is_loaded = self._divergence.mismatch.phase is Phase.INIT
+        if is_gone(self._divergence, fresh) and (is_loaded or self._confirm([Pin.LEFTOVER])):
+            self.pins = [Pin.LEFTOVER]
+        else:
+            self._attach, self._trials = hidden, replace(self._trials, unpinned=hidden, score=None)
+            if not fresh.has_failed:
+                self._learn(cause=first_guess(self._divergence, fresh).cause)
+        return bool(self.pins)
+
+    def _generators_that_differ(self) -> dict[Pin, str]:
+        """By the recorded states. One with the same seed on both sides has only been drawn from more often."""
+        differing = Explanation(self._runs.pair(), self._divergence, RunKind.CHECK).generators_that_differ()
+        unseeded = [
+            name for name, states in differing.items() if generator_states.have_other_seeds(*states) is not False
+        ]
+        return {PIN_OF.get(name, Pin.TORCH): name for name in reversed(unseeded)}  # The others are of torch's devices.
+
+    def _untried_pins(self) -> list[Pin]:
+        done = {*self._attach.pins.names, Pin.LEFTOVER, *([Pin.OPERATOR] if self._attach.pins.deterministic else [])}
+        return [pin for pin in self._reruns.subject.pins if pin not in done]
+
+    def _try_generators(self) -> bool:
+        differing = self._generators_that_differ()
+        pins = (pin for pin in self._untried_pins() if differing.get(pin) in PIN_OF)
+        return any(self._try_generator(differing[pin], pin) for pin in pins)
+
+    def _try_generator(self, name: str, pin: Pin) -> bool:
+        """The commonest cause takes two launches: one that starts a generator as run 1 did, and one that does not."""
+        divergence, first, other = self._divergence, self._runs.first, self._runs.other
+        assert other
+        # Under a log of operators, torch would run compiled code eagerly, and so round otherwise than run 1.
+        trace_to = [] if first.is_compiled else placing.targets(divergence, Role.SUSPECT)
+        attach = replace(_pinned(self._onwards, [pin], first), tracing=Tracing(trace_to, goes_on=True))
+        pinned = self._reruns.against(first, attach, f"starting {name} as in run 1")
+        if not (pinned.other and is_gone(divergence, pinned)):
+            return False
+        logged = replace(
+            self._attach, tracing=Tracing(trace_to, measure_against=str(pinned.other.folder)), logs_draws=True
+        )
+        plain = self._reruns.launch(logged.with_pins(compiled=Compiled.EAGER), "finding the line that draws")
+        draws = [each for each in placing.draws_of(divergence, plain) if each.generator == name]
+        # Another seed gives a third value. A difference that comes now and then often gives the same one again.
+        if place := placing.place_of(divergence, pinned.other, plain):
+            self._learn(**place.fields())
+            if place.is_arithmetic or place.digest == divergence.mismatch.suspect_digest:
+                return False
+        elif trace_to or any(is_gone(divergence, Runs(each, plain, 0)) for each in (first, other)):
+            return False
+        if place and not (LoggedRuns(None, place).shows(pin) or placing.follows_a_draw(divergence, place, draws)):
+            again = self._reruns.against(
+                other, _pinned(self._attach, [pin], other), f"starting {name} as in the later run"
+            )
+            if not is_gone(divergence, again):
+                return False
+        if not self._found.op:
+            self._learn(source=draws[0].line if draws else None)
+        self.pins, self.has_cleared_the_rest = [pin], not pinned.pair(self._onwards.limit.step).first_divergence()
+        return True
+
+    def _look_inside_compiled_code(self) -> None:
+        """If an eager rerun differs too, the search goes on with that."""
+        step, eagerly = self._attach.limit.step, self._attach.with_pins(compiled=Compiled.EAGER)
+        eager = self._reruns.both(eagerly, "running compiled code eagerly")
+        if not eager.has_failed and (placed := eager.pair(step).first_divergence()):
+            self._divergence, self._runs, self._attach = placed[0], eager, up_to(placed[0], eagerly)
+            self._trials = Trials(placed[0], eager, self._attach, self._reruns)
+            self._found = first_guess(placed[0], eager).model_copy(update={"is_from_eager_rerun": True})
+            return
+        by_graph = self._reruns.both(self._attach.with_pins(compiled=Compiled.BY_GRAPH), "probing each compiled graph")
+        if not by_graph.has_failed and (placed := by_graph.pair(step).first_divergence()):
+            how = "the eager rerun failed" if eager.has_failed else "it shows only when compiled"
+            graph = placing.graph_at(placed[0], by_graph.first)
+            self._remarks.append(f"{how}, and it begins in {graph}" if graph else how)
+
+    def _try_pins(self) -> None:
+        """Finds the fewest that remove the divergence, trying the likeliest first."""
+        logged = self._log_operators()
+        if not logged.place and self._trials.agree_so_far(self._attach, "running it again", _PLAIN_TRIES):
+            self._remarks.append(f"it did not recur in {_PLAIN_TRIES} reruns")
+            return
+        if logged.place and logged.place.is_arithmetic:  # Whatever else differs has not fed it.
+            self._learn(cause=causes.varying(self._found.op))
+        is_seen_in_state = self._found.cause.kind in _SEEN_IN_STATE
+        first = [Pin.ENVIRONMENT] if is_seen_in_state else []
+        candidates = logged.candidates(self._untried_pins(), self._generators_that_differ(), first)
+
+        def suffice(pins: list[Pin]) -> bool:
+            return self._trials.agree_so_far(self._with(pins), f"pinning {', '.join(pins)}")
+
+        tried: list[list[Pin]] = [[]]
+        # A pin that agreed by luck fails its trial, and the search goes on.
+        while not (self.pins or self._trials.score):
+            if (pins := fewest_that_suffice(candidates, suffice)) in tried:
+                break
+            tried.append(pins)
+            if suffice(pins) and (all(map(logged.shows, pins)) or pins == first or self._confirm(pins)):
+                self.pins = pins
+        if Pin.CLOCK in self.pins:
+            self._learn(source=logged.clock_line or self._found.source, op=None)
+        elif is_seen_in_state and self.pins in ([], first):
+            self._confirm_state(logged.runs)
+        elif candidates and not (self.pins or self._trials.score):
+            self._remarks.append("no pin removes it")
+
+    def _log_operators(self) -> LoggedRuns:
+        divergence, attach = self._divergence, self._attach
+        if self._runs.first.is_compiled and attach.pins.compiled == Compiled.AS_IS:  # A log would make it run eagerly.
+            return LoggedRuns(None)
+        attach = replace(attach, logs_draws=True, tracing=Tracing(placing.targets(divergence, Role.REFERENCE)))
+        ours = self._reruns.launch(attach, "logging operators", as_first=True)
+        attach = replace(
+            attach, tracing=Tracing(placing.targets(divergence, Role.SUSPECT), measure_against=str(ours.folder))
+        )
+        for _ in range(_LOGGED_TRIES if attach.tracing.targets else 1):
+            logged = self._reruns.against(ours, attach, "logging operators")
+            if place := placing.place_of(divergence, ours, logged.other or ours):
+                self._learn(**place.fields())
+                break
+        return LoggedRuns(logged, place)
+
+    def _confirm_state(self, logged: Runs | None) -> None:
+        """It has recurred, and has no earlier cause. A generator's state must also be traced to a draw."""
+        is_generator, extra_draw = self._found.cause.kind == causes.GENERATOR_STATE, None
+        if is_generator and logged and logged.other:
+            extra_draw = placing.line_of_the_extra_draw(self._divergence, logged.first, logged.other)
+        if extra_draw:
+            self._learn(source=extra_draw, op=None)
+        if is_confirmed := bool(extra_draw) or not is_generator:
+            self._trials.score = None
+        elif self.pins and not self._confirm(self.pins):
+            self.pins = []
+        self._learn(cause=self._found.cause.model_copy(update={"confirmed": is_confirmed}))
+
+
+def _pinned(attach: LaunchOptions, pins: list[Pin], like: Outcome) -> LaunchOptions:
+    starts = {pin.value: like.options.scratch.folder for pin in pins if pin in PIN_OF.values()}
+    return attach.with_pins(names=[*attach.pins.names, *pins], starts_as=attach.pins.starts_as | starts)
+
+
+def fewest_that_suffice(candidates: list[Pin], suffice: Callable[[list[Pin]], bool]) -> list[Pin]:
+    """Usually one pin; several where their causes meet in one probe. Earlier candidates are preferred."""
+    if candidates and suffice(candidates[:1]):
+        return candidates[:1]
+    if len(candidates) < 2 or not suffice(candidates):
+        return []
+    needed: list[Pin] = []
+    while candidates:
+        # The shortest prefix that suffices ends in a pin that is needed.
+        last = bisect_left(range(len(candidates) - 1), True, key=lambda n: suffice([*needed, *candidates[: n + 1]]))
+        needed.append(candidates[last])
+        candidates = candidates[:last] if last and not suffice(needed) else []
+    return needed

@@ -1,0 +1,106 @@
+"""Reads logged reruns for where a divergence begins: its operator, the line that drew, or its compiled graph."""
+
+import json
+from itertools import islice
+from typing import NamedTuple
+
+from pairing.compare.mismatch import Difference
+from pairing.compare.streams import GRAPH, StreamId
+from pairing.operators.logged import Origin, origins, read_operators, target_file
+from pairing.probe.keys import Phase, Role
+from pairing.script.launch.observations import Seen, read_observations
+from pairing.script.launch.runner import Outcome
+from pairing.store.from_streams import StreamMismatch
+
+_MOST_ORIGINS = 20
+
+
+class Beginning(NamedTuple):
+    origins: list[Origin]
+    difference: Difference | None
+    digest: int
+    """Of the probe, in the later of the two launches."""
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.origins[0] if self.origins else None
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Then all that fed those operators was equal."""
+        return bool(self.origins) and all(each.is_arithmetic for each in self.origins)
+
+    def fields(self) -> dict[str, object]:
+        """Of a `Diagnosed`."""
+        if not (origin := self.origin):
+            return {"difference": self.difference}
+        operator = origin.operator if origin.is_same_call else origin.other
+        return {
+            "difference": self.difference,
+            "op": None if origin.is_unseen else operator.name,
+            "source": operator.source,
+        }
+
+
+class Draw(NamedTuple):
+    generator: str
+    line: str
+    rank: int
+    step: int
+    number: int
+
+
+def targets(divergence: StreamMismatch, role: Role) -> list[list[int]]:
+    """The probe to log operators up to, if both runs have one."""
+    mismatch = divergence.mismatch
+    target = [divergence.process, mismatch.rank, mismatch.step, mismatch.ordinal_on(role)]
+    return [] if mismatch.only_on or mismatch.is_saved else [target]
+
+
+def place_of(divergence: StreamMismatch, ours: Outcome, theirs: Outcome) -> Beginning | None:
+    """None unless two logged launches differ at that probe."""
+    rank = divergence.mismatch.rank
+    if not all(target_file(each.folder, rank).exists() for each in (ours, theirs)):
+        return None
+    (our_log, right), (their_log, wrong) = (read_operators(each.folder, rank) for each in (ours, theirs))
+    if right.digest == wrong.digest:
+        return None
+    target = json.loads(target_file(theirs.folder, rank).read_text())
+    difference = Difference.model_validate(target["difference"]) if "difference" in target else None
+    return Beginning(list(islice(origins(our_log, their_log, right), _MOST_ORIGINS)), difference, target["digest"])
+
+
+def draws_of(divergence: StreamMismatch, outcome: Outcome) -> list[Draw]:
+    draws = map(Draw._make, read_observations(outcome.folder, Seen.DREW))
+    return [each for each in draws if each.rank == divergence.mismatch.rank]
+
+
+def follows_a_draw(divergence: StreamMismatch, place: Beginning, draws: list[Draw]) -> bool:
+    """Whether the difference begins on a line that draws, or in the first data since the generator was first used."""
+    mismatch, lines = divergence.mismatch, {each.line for each in draws}
+    is_first_data = mismatch.phase in (Phase.INIT, Phase.INPUT) and draws and mismatch.step <= max(draws[0].step, 1)
+    return bool(is_first_data) or any(origin.other.source in lines for origin in place.origins)
+
+
+def line_of_the_extra_draw(divergence: StreamMismatch, ours: Outcome, theirs: Outcome) -> str | None:
+    """The first that one run made and the other did not."""
+    one, other = draws_of(divergence, ours), draws_of(divergence, theirs)
+    one_sided = set(one).symmetric_difference(other)
+    first = min((each for each in (*one, *other) if each in one_sided), key=lambda each: each.step, default=None)
+    return first.line if first else None
+
+
+def line_that_seeds_by_clock(outcome: Outcome) -> str | None:
+    return next((line for (line,) in read_observations(outcome.folder, Seen.SEEDED_BY_CLOCK)), None)
+
+
+def graph_at(divergence: StreamMismatch, outcome: Outcome) -> str | None:
+    """The graph whose output differs, or else the one whose backward pass ran last before a gradient did."""
+    mismatch, graph = divergence.mismatch, None
+    for key, ordinal, *_ in outcome.streams[StreamId(divergence.process, mismatch.rank)]:
+        is_past = (key.step, ordinal) >= mismatch.position
+        if key.site.startswith(GRAPH) and (not is_past or key.phase is Phase.FORWARD):
+            graph = key.site if key.phase is Phase.FORWARD else f"the backward pass of {key.site}"
+        if is_past:
+            break
+    return graph

@@ -1,0 +1,1 @@
+"""Single torch operators as data: logged, described, run again, shuffled, and computed in float64."""

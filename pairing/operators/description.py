@@ -1,0 +1,46 @@
+"""One call of an operator, and what a shuffle made of it, as data that can be stored and sent."""
+
+from typing import Any
+
+from pairing.record import Record
+
+
+class TensorLayout(Record):
+    dtype: str
+    shape: list[int]
+    stride: list[int]
+    offset: int
+    device: str
+
+
+class ComparedOutput(Record):
+    position: int
+    unpadded: list[int] | None = None
+
+
+class OperatorCall(Record):
+    """As in a reproducer's operator.json."""
+
+    name: str
+    arguments: dict[str, Any]
+    flags: dict[str, Any]
+    generator: str
+    inputs: list[TensorLayout]
+    writes: list[int]
+    outputs: list[ComparedOutput]
+    device: str
+    environment: dict[str, str]
+    variables: dict[str, str]
+    """The environment variables that choose kernels. Those that were not set are empty."""
+
+
+class Shuffled(Record):
+    """One output, after the inputs were rotated and the output rotated back."""
+
+    output: int
+    is_close: bool
+    """The operator treats those rows or columns alike, apart from rounding."""
+    changed: str
+    """A bit for each element, compressed."""
+    unlike_theirs: str
+    """The same, against the other side's output for inputs that were not rotated."""

@@ -1,0 +1,1 @@
+"""One job on two nodes, compared as it runs."""

@@ -1,0 +1,1 @@
+"""Which side of a pair is at fault, if anything shows that."""

@@ -1,0 +1,61 @@
+"""What the page shows of a run, as JSON: its present state, then the answer, and only then the figures."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pairing.config.secrets import without_arguments
+from pairing.report.facts import describe_place, diagnosis_rows
+from pairing.report.liveness import Liveness, Present
+from pairing.report.panels import Card, Table
+from pairing.report.plots import plots_of
+from pairing.report.present import present_of
+from pairing.report.run_view import RunView, view_for
+from pairing.report.summary import warning_lines
+from pairing.store.state import RunState
+from pairing.verdict.warnings import causes_of
+
+
+def view_of(state: RunState, liveness: Liveness, folder: Path) -> dict[str, Any]:
+    now, view = present_of(state, liveness), view_for(state)
+    return {
+        "time": time.time(),
+        "status": now.status,
+        "host": now.host,
+        # The banner's title has said "no fault seen".
+        "action": now.action.removeprefix("no fault seen").lstrip(",; "),
+        "reason": now.reason.removeprefix("No fault seen: "),
+        "is_over": now.is_over,
+        "run": {"name": _name_of(view), "folder": str(folder), "started": state.started.time},
+        "warning": now.warning,
+        "warnings": warning_lines(state),
+        "injected": bool(state.injected),
+        "answer": [asdict(each) for each in _answer(view, now) if each.rows],
+        "output": view.rules.output,
+        "tiles": list(map(asdict, view.tiles(liveness, now))),
+        "tables": [asdict(each) for each in (*view.tables(), Table("facts", "Details", view.details())) if each.rows],
+        "plots": plots_of(state, view.judgement.culprit, view.heat) if view.has_steps else None,
+        "rounds": None,
+    } | view.figures(liveness)
+
+
+def _name_of(view: RunView) -> str:
+    line = view.state.started.command_line
+    subject = shlex.join(without_arguments(line[line.index("--") + 1 :])) if "--" in line else view.subject
+    return f"{view.title.capitalize()} of {subject}"
+
+
+def _answer(view: RunView, now: Present) -> Iterator[Card | Table]:
+    yield from view.answer_panels(now)
+    culprit, diagnoses = view.judgement.culprit, causes_of(view.state)
+    title = f"The evidence against {culprit.host or f'the {culprit.role}'}" if culprit else "What attribution found"
+    if culprit or now.status != "investigating":
+        yield Card(title, list(view.blame_rows()))
+    for place, found in enumerate(diagnoses, start=1):
+        title = f"Cause {place} of {len(diagnoses)}" if diagnoses[1:] else "Cause"
+        rows = [*diagnosis_rows(found), ("first seen", describe_place(found.mismatch))]
+        rows.sort(key=lambda row: row[0] in ("difference", "placed", "first seen"))
+        yield Card(f"{title}: {found.cause.kind}", rows)

@@ -1,0 +1,1 @@
+"""A user's own script as a workload. Inside its processes, this needs only torch and xxhash."""

@@ -1,0 +1,138 @@
+"""What is known of a sweep: its nodes, the rounds in which they dissent, and the pairings that followed."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pairing.probe.keys import Role
+from pairing.record import Event
+from pairing.store.handshake import Device, Joined
+from pairing.store.state import Part, RunState
+from pairing.sweep.sweep_events import (
+    Dissent,
+    NodeConnected,
+    NodeEnded,
+    NodeJoined,
+    PairingBegan,
+    PairingEnded,
+    RoundsDone,
+)
+
+
+@dataclass(eq=False)
+class Node:
+    number: int
+    name: str
+    """Its host, or its part of this host. No two nodes have the same."""
+    host: str | None = None
+    part: str = ""
+    is_connected: bool = False
+    group: int | None = None
+    ranks: tuple[Joined, ...] = ()
+    rounds_done: int = 0
+    rounds_compared: int = 0
+    dissent: dict[int, int] = field(default_factory=dict)
+    """Its digest of each round in which that is not the majority's."""
+    ended: NodeEnded | None = None
+    is_gone: bool = False
+    pairings: list["Pairing"] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return f"{self.host} {self.part}" if self.part else self.name
+
+    @property
+    def core(self) -> int | None:
+        kind, _, number = self.part.partition(" ")
+        return int(number) if kind == "core" else None
+
+    @property
+    def devices(self) -> list[Device]:
+        return list({device.id: device for each in self.ranks for device in each.devices}.values())
+
+    @property
+    def is_free(self) -> bool:
+        return bool(self.ended) and not self.is_gone and all(each.ended for each in self.pairings)
+
+    def rounds_unlike(self, other: "Node") -> Iterator[int]:
+        """Those in which the two gave different digests."""
+        last = min(self.rounds_compared, other.rounds_compared)
+        yield from (each for each, digest in self.dissent.items() if each <= last and other.dissent.get(each) != digest)
+        yield from (each for each in other.dissent if each <= last and each not in self.dissent)
+
+
+@dataclass(eq=False)
+class Pairing:
+    number: int
+    nodes: dict[Role, Node]
+    rounds: tuple[int, ...]
+    ended: PairingEnded | None = None
+
+    @property
+    def folder(self) -> str:
+        return f"pairings/{self.number}"
+
+    def role_of(self, node: Node) -> Role:
+        return Role.SUSPECT if self.nodes[Role.SUSPECT] is node else Role.REFERENCE
+
+    def peer_of(self, node: Node) -> Node:
+        return self.nodes[self.role_of(node).peer]
+
+
+class Sweep(Part):
+    events = (NodeConnected, NodeJoined, NodeEnded)
+
+    def __init__(self, state: RunState) -> None:
+        names, self._state = state.started.nodes or (), state
+        self.nodes = [Node(number, name or f"node {number + 1}", name or None) for number, name in enumerate(names)]
+        self.trace: Node | None = None
+        """It gives the majority's digest in every round."""
+        self.groups: dict[int, list[Node]] = {}
+        self.majorities: dict[tuple[int | None, int], int | None] = {}
+        """By group and round, where some node dissents."""
+        self.pairings: list[Pairing] = []
+        self.latest: RoundsDone | None = None
+        self._workers: Counter[str] = Counter()
+
+    def digest_of(self, node: Node, disputed_round: int) -> int | None:
+        return node.dissent.get(disputed_round, self.majorities.get((node.group, disputed_round)))
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case NodeConnected():
+                node, name = self.nodes[event.node], event.part or event.host
+                self._workers[name] += 1
+                node.name = name if self._workers[name] == 1 else f"{name} #{self._workers[name]}"
+                node.host, node.part, node.is_connected = event.host, event.part, True
+            case NodeJoined():
+                if event.node is None:
+                    self.trace = node = Node(-1, "the trace", rounds_compared=sys.maxsize, is_gone=True)
+                else:
+                    node = self.nodes[event.node]
+                node.group, node.ranks = event.group, event.ranks
+                self._state.resolve_workload(event.ranks[0].workload)
+                self.groups.setdefault(event.group, []).append(node)
+            case RoundsDone():
+                self.latest = event
+                for number, counts in event.nodes.items():
+                    self.nodes[number].rounds_done, self.nodes[number].rounds_compared = counts
+            case Dissent():
+                node = self.nodes[event.node]
+                node.dissent[event.round], self.majorities[node.group, event.round] = event.digest, event.majority
+                node.rounds_compared = max(node.rounds_compared, event.round)
+                node.rounds_done = max(node.rounds_done, event.round)
+            case NodeEnded():
+                node = self.nodes[event.node]
+                node.ended, node.is_gone = node.ended or event, event.is_gone
+            case PairingBegan():
+                nodes = {role: self.nodes[number] for role, number in event.nodes.items()}
+                self.pairings.append(pairing := Pairing(event.number, nodes, event.rounds))
+                for node in nodes.values():
+                    node.pairings.append(pairing)
+            case PairingEnded():
+                self.pairings[event.number - 1].ended = event
+
+
+def sweep_of(state: RunState) -> Sweep:
+    return state.part(Sweep)
