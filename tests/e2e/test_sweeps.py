@@ -91,7 +91,7 @@ def test_one_bad_core_is_named_and_a_trace_of_a_healthy_host_tests_a_lone_one(tm
 @needs_two_cores
 def test_a_fault_that_never_comes_back_is_convicted_by_its_replay(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"""import os, sys
-is_first = "pairing.pair.worker.rank" in sys.orig_argv and not os.path.exists("{tmp_path}/struck")
+is_first = "pairing.sweep.round_rank" in sys.orig_argv and not os.path.exists("{tmp_path}/struck")
 if is_first and os.sched_getaffinity(0) == {{{max(os.sched_getaffinity(0))}}}:
     import itertools, torch.nn.functional as F
     open("{tmp_path}/struck", "w").close()
