@@ -6,7 +6,7 @@ from pairing.builtin.job_workload import BuiltIn
 from pairing.builtin.round_plan import OPERATORS, describe_coverage, place_of, round_at
 from pairing.builtin.sizing import sized
 from pairing.config.comparison import Comparison
-from pairing.config.job import DEFAULT_STEPS, ROUND_TYPES, Job
+from pairing.config.job import DEFAULT_ROUNDS, DEFAULT_STEPS, ROUND_TYPES, Job
 from pairing.config.network import ServerOptions
 from pairing.errors import UsageError
 from pairing.hardware.inventory import Capacity
@@ -72,7 +72,8 @@ class Rounds:
 
     @property
     def planned(self) -> int | None:
-        return self._job.rounds
+        """Until a worker joins, the count is the built-in job's. A script's is then set by `job_for`."""
+        return self._job.rounds or (None if self._job.duration else DEFAULT_ROUNDS)
 
     def describe(self, place: int) -> str:
         return f"round {place:,}"

@@ -3,12 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pairing.config.comparison import Comparison
 from pairing.config.job import Job
 from pairing.hardware.inventory import Capacity
 from pairing.probe.keys import Role
 from pairing.report.result import result_of
+from pairing.report.run_view import view_for
 from pairing.report.schema import result_model
 from pairing.report.summary import summary
+from pairing.store.events import Started
+from pairing.store.kinds import RunKind
+from pairing.store.state import RunState
 from pairing.sweep.jobs import JobRounds
 from pairing.sweep.nodes import sweep_of
 from pairing.sweep.sweep_events import Conviction
@@ -131,3 +136,8 @@ def test_a_node_with_gpus_loads_them_all_unless_told_otherwise():
     gpus = Capacity(96, 8, 80 << 30)
     assert (job := JobRounds.job_for(Job(), gpus)).dp == 8 and job.model.startswith("wide-")
     assert (job := JobRounds.job_for(Job(dp=1, model="tiny"), gpus)).dp == 1 and job.model == "tiny"
+
+
+def test_a_sweep_shows_its_planned_rounds_before_any_worker_has_joined():
+    state = RunState(Started(job=Comparison(), kind=RunKind.SWEEP, nodes=["a", "b"]))
+    assert view_for(state).progress() == (0, 40, "nodes: 2 not joined")

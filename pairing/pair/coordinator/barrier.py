@@ -112,7 +112,7 @@ class StepBarrier:
             case Alarm() | Health() | Provenance() | Scores():
                 self._journal.record(event)
             case _:
-                raise ValueError(f"this rank sends no such {type(event).__name__} event")
+                raise ValueError(f"this rank sends no such {vars(event)['event']} event")
 
     def fail(self, failed: Failed) -> None:
         if not self._state.ended:
