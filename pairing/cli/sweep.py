@@ -95,7 +95,7 @@ def sweep(
         coordinator = Coordinator(started, server, address, token, output.out, security)
     else:
         coordinator = local_coordinator(started, server, output.out)
-        contexts.insert(0, partial(running_workers, coordinator.token, lambda _: workers))
+        contexts.insert(0, partial(running_workers, coordinator.token, workers))
     begin = partial(
         SweepRun, options=server, workload=WorkloadKind.SCRIPT if command else None, trace=trace, save_to=save_trace
     )

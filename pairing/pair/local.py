@@ -4,7 +4,7 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit
 from pairing.store.events import Failed, Started
 from pairing.store.folder import Journal
-from pairing.store.state import RunState
+from pairing.store.kinds import RunKind
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,12 @@ class LocalWorker:
 def run_locally(
     started: Started, server: ServerOptions, out: Path | None, *contexts: RunContext, worker_flags: Sequence[str] = ()
 ) -> Journal:
-    def workers_of(state: RunState) -> Iterator[LocalWorker]:
-        for role in state.kind.roles:
-            devices = devices_of(role, state.job) if state.compares else ({}, [])
-            yield LocalWorker(role, ["--role", role, *worker_flags], *devices, role)
-
+    workers = []
+    for role in started.roles:
+        variables, cores = devices_of(role, started.job) if started.kind is RunKind.PAIR else ({}, [])
+        workers.append(LocalWorker(role, ["--role", role, *worker_flags], variables, cores, role))
     coordinator = local_coordinator(started, server, out)
-    return coordinator.run(partial(running_workers, coordinator.token, workers_of), *contexts)
+    return coordinator.run(partial(running_workers, coordinator.token, workers), *contexts)
 
 
 def local_coordinator(started: Started, server: ServerOptions, out: Path | None) -> Coordinator:
@@ -55,12 +54,10 @@ def local_coordinator(started: Started, server: ServerOptions, out: Path | None)
 
 
 @contextmanager
-def running_workers(
-    token: str, workers_of: Callable[[RunState], Iterable[LocalWorker]], journal: Journal, address: Address
-) -> Iterator[Check]:
+def running_workers(token: str, workers: Iterable[LocalWorker], journal: Journal, address: Address) -> Iterator[Check]:
     with ExitStack() as stack:
         children = {}
-        for worker in workers_of(journal.state):
+        for worker in workers:
             command = [sys.executable, "-P", "-m", "pairing", "worker", "--coordinator", str(address), "--wait", "20s"]
             log = stack.enter_context((journal.folder.logs / f"{worker.name.replace(' ', '-')}.log").open("ab"))
             environment = {**os.environ, **worker.variables, TOKEN_VARIABLE: token}

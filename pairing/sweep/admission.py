@@ -47,9 +47,8 @@ class NodeRouter(Router):
             why = f"names no node {name[:80]}; see --host" if self._named else f"already has its {len(nodes):,} nodes"
             raise Refusal(Code.FAILED_PRECONDITION, f"this sweep {why}")
         if node.is_connected or node.ended:
-            raise Refusal(
-                Code.ALREADY_EXISTS, f"this sweep has {'a worker of' if node.is_connected else 'given up on'} it"
-            )
+            why = "a worker of" if node.is_connected else "given up on"
+            raise Refusal(Code.ALREADY_EXISTS, f"this sweep has {why} it")
         return node
 
 

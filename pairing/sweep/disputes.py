@@ -1,10 +1,15 @@
-"""Which nodes of a sweep are convicted, and which are still in dispute. A vote finds a suspect, and convicts nobody."""
+"""Which nodes of a sweep are convicted, which are still in dispute, and which are paired next.
+
+A vote finds a suspect, and convicts nobody.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pairing.sweep.nodes import Node, Pairing, Sweep
-from pairing.sweep.sweep_events import Conviction
+from pairing.probe.keys import Role
+from pairing.sweep.nodes import Conviction, Node, Pairing, Sweep
+
+_MOST_FAILED_REFERENCES = 3
 
 
 class Convicted(NamedTuple):
@@ -71,8 +76,8 @@ class Disputes:
 
 def _failures_to_repeat(sweep: Sweep, pairing: Pairing) -> Iterator[tuple[Node, int]]:
     """The rule for a replay: a node's first attempt at a round differs from its later ones, which give its peer's."""
-    for node in pairing.nodes.values():
-        if pairing.ended:
+    if pairing.ended:
+        for node in pairing.nodes.values():
             for place, again in pairing.ended.digests.items():
                 if sweep.digest_of(node, place) != again == sweep.digest_of(pairing.peer_of(node), place):
                     yield node, place
@@ -84,12 +89,26 @@ def _convictions(sweep: Sweep, pairing: Pairing) -> Iterator[tuple[Node, Convict
     for node, place in _failures_to_repeat(sweep, pairing):
         if place in node.dissent:
             device = node.devices[0] if len(node.devices) == 1 else None
-            rank, seen_once = 0 if len(node.ranks) == 1 else None, len(node.dissent) == 1
-            yield (
-                node,
-                Convicted(
-                    pairing,
-                    Conviction(role=pairing.role_of(node), rank=rank, device=device, seen_once=seen_once),
-                    place,
-                ),
-            )
+            rank = 0 if len(node.ranks) == 1 else None
+            found = Conviction(role=pairing.role_of(node), rank=rank, device=device, seen_once=len(node.dissent) == 1)
+            yield node, Convicted(pairing, found, place)
+
+
+def next_pairings(sweep: Sweep) -> Iterator[tuple[Node, Node]]:
+    """Each suspect that is free, with a reference that is free. The caller begins one before it asks for the next."""
+    disputes = Disputes(sweep)
+    for suspect in sorted(sweep.nodes, key=lambda node: -len(node.dissent)):
+        if suspect.is_free and disputes.is_suspect(suspect) and not _has_been_examined(suspect, disputes):
+            tried = {pairing.peer_of(suspect) for pairing in suspect.pairings}
+            others = [each for each in disputes.opponents_of(suspect) if not each.is_gone and each not in tried]
+            # A node of the majority is worth waiting for.
+            fewest = min((len(each.dissent) for each in others), default=0)
+            if reference := next((each for each in others if each.is_free and len(each.dissent) == fewest), None):
+                yield suspect, reference
+
+
+def _has_been_examined(node: Node, disputes: Disputes) -> bool:
+    """A pairing whose reference was convicted, or failed, has not settled anything about its suspect."""
+    own = [each for each in node.pairings if each.role_of(node) is Role.SUSPECT]
+    ends = [each.ended for each in own if each.ended and each.peer_of(node) not in disputes.convicted]
+    return any(each.failed is not Role.REFERENCE for each in ends) or len(ends) >= _MOST_FAILED_REFERENCES

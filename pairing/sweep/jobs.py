@@ -65,11 +65,6 @@ class Rounds:
             return job if has_limit else job.model_copy(update={"max_steps": DEFAULT_STEPS})
         return job.model_copy(update={"rounds": job.rounds or 1})
 
-    @classmethod
-    def repeating(cls, num_rounds: int) -> dict[str, object]:
-        """The options with which a longer run begins that many rounds again."""
-        return {}
-
     @property
     def planned(self) -> int | None:
         """Until a worker joins, the count is the built-in job's. A script's is then set by `job_for`."""
@@ -112,10 +107,6 @@ class JobRounds(Rounds):
         defaults = _FILLS_THE_GPUS if capacity.gpus and job.device != "cpu" else {}
         changes = {name: value for name, value in defaults.items() if name not in job.model_fields_set}
         return sized(job.model_copy(update=changes | {"round_type": job.round_type or ROUND_TYPES}), [capacity])
-
-    @classmethod
-    def repeating(cls, num_rounds: int) -> dict[str, object]:
-        return {"round": range(1, num_rounds + 1)}
 
     @property
     def planned(self) -> int | None:

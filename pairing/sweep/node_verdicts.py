@@ -9,7 +9,7 @@ from pairing.store.handshake import Differences, Joined, in_environment, in_job,
 from pairing.store.state import RunState
 from pairing.sweep.disputes import Convicted, Disputes
 from pairing.sweep.jobs import rounds_of
-from pairing.sweep.nodes import Node, Sweep, sweep_of
+from pairing.sweep.nodes import Node, sweep_of
 from pairing.text import count
 from pairing.verdict.judgement import GRAVEST_FIRST, Culprit, Judgement, Verdict, action_against
 from pairing.verdict.rules import Rules
@@ -20,7 +20,7 @@ _MOST_NAMED = 4
 
 def judge_nodes(state: RunState) -> dict[Node, Judgement]:
     """The gravest first."""
-    rules = _NodeRules(state, sweep_of(state))
+    rules = _NodeRules(state)
     judged = {node: rules.judge(node) for node in sweep_of(state).nodes}
     return dict(sorted(judged.items(), key=lambda item: GRAVEST_FIRST.index(item[1].exit_code)))
 
@@ -92,10 +92,11 @@ def _command_of(node: Node) -> str:
 
 
 class _NodeRules:
-    def __init__(self, state: RunState, sweep: Sweep) -> None:
-        self._state, self._sweep, self._disputes = state, sweep, Disputes(sweep)
+    def __init__(self, state: RunState) -> None:
+        sweep = sweep_of(state)
+        self._state, self._sweep, self._disputes, self._rounds = state, sweep, Disputes(sweep), rounds_of(state)
         self._largest = max(sweep.groups.values(), key=len, default=[])
-        self._finished = Counter(node.group for node in sweep.nodes if node.ended and not node.ended.failure)
+        self._finished = Counter(node.group for node in sweep.nodes if node.ended and not node.failure)
 
     def judge(self, node: Node) -> Judgement:
         """The first rule that applies."""
@@ -116,24 +117,22 @@ class _NodeRules:
         peer = pairing.peer_of(node).title
         if replayed_round:
             evidence = (
-                f"When the two were paired, it failed to repeat its own "
-                f"{rounds_of(self._state).describe(replayed_round)}: "
+                f"When the two were paired, it failed to repeat its own {self._rounds.describe(replayed_round)}: "
                 f"it gave the value of {peer}, which repeated its own.{' It was seen once.' if found.seen_once else ''}"
             )
         else:
             evidence = f"It was the {found.role} in a pair with {peer}. {pairing.ended.reason}"
         core = node.core if found.core is None else found.core
         culprit = Culprit(found.role, (node.host or "",), found.rank, found.device, core, (), found.seen_once, None)
-        return Judgement(
-            Verdict.FAULTY, f"{self._vote_on(node)} {evidence}", action_against(self._state, culprit), culprit
-        )
+        reason = f"{self._vote_on(node)} {evidence}"
+        return Judgement(Verdict.FAULTY, reason, action_against(self._state, culprit), culprit)
 
     def _vote_on(self, node: Node) -> str:
         if not node.dissent:
             return "It gave the majority's digests."
         first = next(iter(node.dissent))
         where = f"in {len(node.dissent):,} of its {node.rounds_compared:,} rounds"
-        where += f", first in {rounds_of(self._state).describe(first)}"
+        where += f", first in {self._rounds.describe(first)}"
         if self._sweep.majorities[node.group, first] is None:
             return f"It differs from another node, with no majority, {where}."
         return f"It differs from {'the trace' if self._sweep.trace else 'the majority'} {where}."
@@ -141,29 +140,27 @@ class _NodeRules:
     def _dispute(self, node: Node) -> Judgement | None:
         if not self._disputes.is_suspect(node):
             return None
-        reason, action = self._vote_on(node), "pair it with a healthy node"
+        reason = self._vote_on(node)
+        action = "pair it with a healthy node" if self._state.ended else "wait for its pairing"
         ours, theirs = _command_of(node), list(map(_command_of, self._disputes.opponents_of(node)))
         if theirs and all(each not in (ours, "") for each in theirs):
             reason += f" It also differs in {listed({'command': (ours, theirs[0])})}."
             return Judgement(Verdict.NOT_COMPARABLE, reason, "give it the same command")
-        if unrepeated := self._disputes.unrepeated.get(node):
-            where = rounds_of(self._state).describe(unrepeated[1])
-            reason += (
-                f" But {unrepeated[0].title} gave that digest of {where} too, and the outlier's when it was paired."
-            )
-        if alike := self._disputes.like_a_convicted.get(node):
-            shared = rounds_of(self._state).describe(alike[1])
-            reason += f" In {shared} it gave the same as {alike[0].title}, which is faulty."
+        if node in self._disputes.unrepeated:
+            other, place = self._disputes.unrepeated[node]
+            where = self._rounds.describe(place)
+            reason += f" But {other.title} gave that digest of {where} too, and the outlier's when it was paired."
+        if node in self._disputes.like_a_convicted:
+            other, place = self._disputes.like_a_convicted[node]
+            reason += f" In {self._rounds.describe(place)} it gave the same as {other.title}, which is faulty."
         pairings = [each for each in node.pairings if each.peer_of(node) not in self._disputes.convicted]
         if not pairings:
             reason += " It was not paired with a node that is clear." if self._state.ended else " It is not yet paired."
-            action = action if self._state.ended else "wait for its pairing"
         elif not (ended := pairings[-1].ended):
             reason += f" Its pairing with {pairings[-1].peer_of(node).title} has not ended."
-            action = action if self._state.ended else "wait for its pairing"
         elif ended.verdict == Verdict.MATCH:
             reason += f" Paired with {pairings[-1].peer_of(node).title} it matched, so nobody is accused."
-            action = rounds_of(self._state).after_a_match
+            action = self._rounds.after_a_match
         else:
             reason += f" It was paired with {pairings[-1].peer_of(node).title}. {ended.reason}"
             action = ended.action
@@ -176,10 +173,9 @@ class _NodeRules:
         after = f", after {count(node.rounds_done, 'round')}" if node.rounds_done else ""
         if failure is Failure.USAGE:
             return Judgement(Verdict.INCONCLUSIVE, f"It could not run the job: {detail}.", "mend that, and sweep again")
-        is_alone = failure in (Failure.WORKLOAD, Failure.KILLED) and self._finished.total() and not node.is_gone
-        action = (
-            f"others got through the same work; read {HARDWARE_LOGS}" if is_alone else "read its log, and sweep again"
-        )
+        action = "read its log, and sweep again"
+        if failure in (Failure.WORKLOAD, Failure.KILLED) and self._finished.total() and not node.is_gone:
+            action = f"others got through the same work; read {HARDWARE_LOGS}"
         if failure is Failure.WORKLOAD:
             return Judgement(Verdict.WORKLOAD_FAILED, f"Its job {detail}{after}.", action)
         return Judgement(Verdict.INCONCLUSIVE, f"It {detail}{after}.", f"this clears nothing; {action}")

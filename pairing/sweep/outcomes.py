@@ -11,8 +11,7 @@ from pairing.store.events import Step
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.sweep.jobs import rounds_of
-from pairing.sweep.nodes import Pairing
-from pairing.sweep.sweep_events import Conviction, PairingEnded
+from pairing.sweep.nodes import Conviction, Pairing, PairingEnded
 from pairing.verdict.judgement import Culprit, Verdict
 from pairing.verdict.rules import MAKE_ROOM, judge
 
@@ -43,17 +42,16 @@ def unwritable_pairing(pairing: Pairing, why: str) -> PairingEnded:
     return PairingEnded(number=pairing.number, verdict=Verdict.INCONCLUSIVE, reason=reason, action=MAKE_ROOM)
 
 
-def _round_of(pairing: Pairing, state: RunState, step: int) -> int:
-    place = rounds_of(state).place_of(step)
+def _round_at(pairing: Pairing, place: int) -> int:
+    """A pairing goes through its rounds again and again."""
     return pairing.rounds[(place - 1) % len(pairing.rounds)]
 
 
 def _conviction(pairing: Pairing, state: RunState, culprit: Culprit) -> Conviction:
-    found = culprit.attribution
-    is_steady = found and not own_counts(found, culprit.role).varies
-    return Conviction(
-        **vars(culprit), steady_in=_round_of(pairing, state, found.mismatch.step) if found and is_steady else None
-    )
+    steady_in = None
+    if (found := culprit.attribution) and not own_counts(found, culprit.role).varies:
+        steady_in = _round_at(pairing, rounds_of(state).place_of(found.mismatch.step))
+    return Conviction(**vars(culprit), steady_in=steady_in)
 
 
 def _digests(pairing: Pairing, state: RunState, folder: RunFolder) -> dict[int, int]:
@@ -64,5 +62,5 @@ def _digests(pairing: Pairing, state: RunState, folder: RunFolder) -> dict[int, 
             sums[rounds_of(state).place_of(event.step)] += event.checksums[Role.REFERENCE]
     values = defaultdict(set)
     for place, total in sums.items():
-        values[pairing.rounds[(place - 1) % len(pairing.rounds)]].add(total % 2**64)
+        values[_round_at(pairing, place)].add(total % 2**64)
     return {place: min(each) for place, each in values.items() if len(each) == 1}

@@ -12,41 +12,33 @@ import torch
 from pairing.builtin.inputs import JobInputs
 from pairing.builtin.mesh import Mesh
 from pairing.builtin.rounds import RoundTrainer
-from pairing.builtin.trainer import Trainer
 from pairing.compare.alignment import checksum_of
 from pairing.config.job import as_job
-from pairing.hardware.environment import Machine
 from pairing.pair.worker.link import Plan
 from pairing.pair.worker.rank import describe_rank, launch_ranks, planted_faults, planted_kernels
-from pairing.probe.keys import Probe, Role, WorkloadKind
+from pairing.probe.keys import Probe, Role
 from pairing.probe.loop import train
 from pairing.probe.prober import Prober
 from pairing.probe.tap import Chain, Tap
 from pairing.store.handshake import Joined
 
 
-def run_node(path: Path, plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) -> None:
-    """The ranks connect to nobody, and add their lines to the file that their worker reads."""
-    with planted_kernels(plan, mesh):
-        trainer = RoundTrainer(job := as_job(plan.job), inputs, mesh, device, Tap())
-        run_rounds(path, trainer, Chain(*planted_faults(plan)), *describe_rank(job, inputs, device))
-
-
-def run_rounds(path: Path, trainer: Trainer, hardware: Tap, machine: Machine, identity: dict[str, str]) -> None:
-    """The device is waited for once a round."""
-    job, probes = trainer.job, list[Probe]()
-    prober = Prober(probes.append, immediate=())
-    # A trace's rounds are the first ones, whether they are listed or counted.
-    identity = {name: value for name, value in identity.items() if name != "--round"}
-    place = {"role": Role.SUSPECT, "rank": trainer.mesh.all_ranks.rank, "num_ranks": job.num_ranks}
-    joined = Joined.model_validate(asdict(machine) | place | {"identity": identity, "workload": WorkloadKind.BUILT_IN})
-    with path.open("ab", buffering=0) as file:
+def run_rounds(path: Path, plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) -> None:
+    """It connects to nobody, and writes to a file that its worker reads. The device is waited for once a round."""
+    job, probes = as_job(plan.job), list[Probe]()
+    with planted_kernels(plan, mesh), path.open("ab", buffering=0) as file:
+        trainer, prober = RoundTrainer(job, inputs, mesh, device, Tap()), Prober(probes.append, immediate=())
+        tap = Chain(*planted_faults(plan), prober)
+        machine, identity = describe_rank(job, inputs, device)
+        identity.pop("--round", None)  # A trace's rounds are the first ones, whether they are listed or counted.
+        place = {"role": Role.SUSPECT, "rank": mesh.all_ranks.rank, "num_ranks": job.num_ranks}
+        joined = Joined.model_validate(asdict(machine) | place | {"identity": identity, "workload": plan.workload})
         file.write(f"{joined.model_dump_json(exclude_none=True)}\n".encode())
-        trainer.mesh.world.check_a_known_sum(trainer.device)  # So every rank's first line comes before any round.
+        mesh.world.check_a_known_sum(device)  # So every rank's first line comes before any round.
         for number in range(1, job.planned_rounds + 1) if job.planned_rounds else count(1):
             steps = range((number - 1) * job.steps_per_round + 1, number * job.steps_per_round + 1)
             losses = []
-            for _, loss in train(trainer, steps, Chain(hardware, prober)):
+            for _, loss in train(trainer, steps, tap):
                 losses.append(loss)
                 file.write(b"\n")  # It shows progress.
             is_finite = all(map(math.isfinite, prober.wait(*losses)))
@@ -57,4 +49,4 @@ def run_rounds(path: Path, trainer: Trainer, hardware: Tap, machine: Machine, id
 
 
 if __name__ == "__main__":
-    launch_ranks(scratch := Path(sys.argv[1]), partial(run_node, scratch / "rounds"))
+    launch_ranks(scratch := Path(sys.argv[1]), partial(run_rounds, scratch / "rounds"))

@@ -14,12 +14,11 @@ from pathlib import Path
 
 from pairing.compare.alignment import checksum_of
 from pairing.compare.streams import StreamId
-from pairing.config.job import as_job
 from pairing.errors import Failure, UsageError
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import announce
 from pairing.pair.worker.link import Link, Plan
-from pairing.pair.worker.node import Work, Worker
+from pairing.pair.worker.node import Worker
 from pairing.pair.worker.work import BuiltInWork, bytes_written, exit_of
 from pairing.probe.keys import Role
 from pairing.script.launch.flaws import lack_of_training
@@ -36,12 +35,13 @@ def _finished(not_finite_in: int) -> pb.Exit:
     return pb.Exit(failure=Failure.WORKLOAD, detail=detail) if not_finite_in else pb.Exit()
 
 
-class BuiltInRounds:
+class BuiltInRounds(BuiltInWork):
+    module = "pairing.sweep.round_rank"
+
     def __init__(self, plan: Plan, scratch: Path, running: ExitStack, link: Link) -> None:
-        self._job, self._link, self._file = as_job(plan.job), link, scratch / "rounds"
+        self._file, self._ranks = scratch / "rounds", running.enter_context(ExitStack())
         self._file.touch()
-        self._ranks = running.enter_context(ExitStack())
-        self._work = BuiltInWork(plan, scratch, self._ranks, "pairing.sweep.round_rank")
+        super().__init__(plan, scratch, self._ranks, link)
 
     def wait(self) -> pb.Exit:
         """A rank first says who it is. Then it gives an empty line for each step, and its share of each round."""
@@ -60,14 +60,14 @@ class BuiltInRounds:
                         self._link.send(pb.Message(round=sum(checksums.pop(place)) % 2**64))
                         if time.monotonic() >= deadline:
                             return _finished(not_finite_in)
-            return outcome if (outcome := self._work.wait()).failure else _finished(not_finite_in)
+            return outcome if (outcome := super().wait()).failure else _finished(not_finite_in)
 
     def _lines(self) -> Iterator[str]:
         with self._file.open(encoding="utf-8") as file:
             unfinished, is_running = "", True
             while is_running:
                 time.sleep(_POLL_SECONDS)
-                is_running = self._work.is_running
+                is_running = self._child.poll() is None
                 *lines, unfinished = (unfinished + file.read()).split("\n")
                 yield from lines
 
@@ -77,8 +77,8 @@ class ScriptRounds:
 
     def __init__(self, plan: Plan, runner: CommandRunner, running: ExitStack, link: Link) -> None:
         self._plan, self._runner, self._link = plan, runner, link
-        running.callback((is_over := threading.Event()).set)
-        self._is_over = is_over
+        self._is_over = threading.Event()
+        running.callback(self._is_over.set)
 
     def wait(self) -> pb.Exit:
         job = self._plan.job
@@ -141,18 +141,13 @@ class ScriptRounds:
 
 
 class SweepWorker(Worker):
-    def _built_in_work(self, plan: Plan, scratch: Path, running: ExitStack) -> Work:
-        return BuiltInRounds(plan, scratch, running, self._link)
-
-    def _script_work(self, plan: Plan, runner: CommandRunner, running: ExitStack) -> Work:
-        return ScriptRounds(plan, runner, running, self._link)
+    built_in_work, script_work = BuiltInRounds, ScriptRounds
 
     def _be_paired(self, pairing: pb.Pairing) -> None:
         """It is then the worker of an ordinary pair. The verdict and the mark are left to the sweep, while it lives."""
         endpoint, wait = replace(self._local.endpoint, pairing=pairing.number), self._link.timeouts.broken
-        paired = Worker(
-            replace(self._local, role=Role(pairing.role), endpoint=endpoint, wait_seconds=wait), self._runner
-        )
+        local = replace(self._local, role=Role(pairing.role), endpoint=endpoint, wait_seconds=wait)
+        paired = Worker(local, self._runner)
         if (end := paired.run()).is_culprit:
             self._end_if_lost = end
         self._handle_signals()

@@ -26,12 +26,11 @@ from pairing.store.events import Ended, Failed, Sized, Started, parse_event
 from pairing.store.folder import Journal, RunFolder
 from pairing.store.handshake import Joined
 from pairing.sweep.admission import NodeRouter, NodeWatchdog
+from pairing.sweep.disputes import next_pairings
 from pairing.sweep.jobs import ROUNDS_OF, rounds_to_pair, with_faults_of
-from pairing.sweep.matching import next_pairings
 from pairing.sweep.node_verdicts import differences_between, judge_nodes
-from pairing.sweep.nodes import Node, Pairing, sweep_of
+from pairing.sweep.nodes import Node, NodeConnected, NodeEnded, NodeJoined, Pairing, PairingBegan, RoundsDone, sweep_of
 from pairing.sweep.outcomes import outcome_of, unwritable_pairing
-from pairing.sweep.sweep_events import NodeConnected, NodeEnded, NodeJoined, PairingBegan, RoundsDone
 from pairing.sweep.sweep_traces import node_to_save, ranks_in, save_trace
 from pairing.sweep.voting import Vote
 from pairing.verdict.judgement import Judgement, Verdict
@@ -90,9 +89,8 @@ class SweepRun:
         while not (signals or self._state.ended or self._is_done()):
             await asyncio.sleep(TICK_SECONDS)
             for failed in filter(None, (check() for check in checks)):
-                self._end_node(
-                    self._sweep.nodes[failed.rank or 0], failed.failure, f"was lost: its {failed.detail}", is_gone=True
-                )
+                node = self._sweep.nodes[failed.rank or 0]
+                self._end_node(node, failed.failure, f"was lost: its {failed.detail}", is_gone=True)
             for node, failure, detail in self._watchdog.inspect():
                 self._end_node(node, failure, detail, is_gone=True)
             shortest, longest = _TALLY_SECONDS

@@ -14,7 +14,6 @@ from pairing.store.handshake import Joined
 from pairing.store.kinds import RunKind, workload_class
 from pairing.store.state import RunState
 from pairing.sweep.disputes import Disputes
-from pairing.sweep.jobs import ROUNDS_OF
 from pairing.sweep.node_verdicts import judge_nodes
 from pairing.sweep.nodes import Node, sweep_of
 from pairing.verdict.judgement import Verdict
@@ -55,5 +54,6 @@ def job_against(trace: Trace, asked: Comparison, has_command: bool) -> Compariso
     if (workload := ranks_in(trace)[0].workload) is WorkloadKind.BUILT_IN and has_command:
         raise UsageError(f"--trace {trace.path} is of the built-in job, so it takes no command")
     given = workload_class(workload).accept(asked, RunKind.SWEEP).model_dump(include=asked.model_fields_set)
-    cycle = ROUNDS_OF[workload].repeating(len(trace.manifest.rounds))
+    # A longer run begins the trace's rounds again. A script's are all the same launch.
+    cycle = {"round": range(1, len(trace.manifest.rounds) + 1)} if workload is WorkloadKind.BUILT_IN else {}
     return updated(trace.manifest.job, **cycle | ({"rounds": None} if asked.duration else {}) | given)

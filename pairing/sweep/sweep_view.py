@@ -1,16 +1,19 @@
 """What the outputs show of a sweep."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
+from pairing.attribution.operator_tests import ErrorRate
 from pairing.errors import UsageError
 from pairing.record import Event, Record
 from pairing.report.facts import as_table
 from pairing.report.liveness import Liveness, Present
 from pairing.report.metrics import HOST_LABELS
-from pairing.report.panels import Table, Tile
+from pairing.report.panels import Hyperlink, Table, Tile
 from pairing.report.result import culprit_result
 from pairing.report.run_view import Measure, Rows, RunView, Tested
 from pairing.report.schema import CulpritNode, OperatorRate
@@ -19,14 +22,15 @@ from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.sweep.disputes import Disputes
 from pairing.sweep.jobs import rounds_of
-from pairing.sweep.node_panels import bad_nodes, rounds_by_node
-from pairing.sweep.node_table import deciding_pairing, error_rate_of, node_table, progress_of_sweep, sweep_facts
 from pairing.sweep.node_verdicts import coverage_of_sweep, judge_nodes
-from pairing.sweep.nodes import sweep_of
+from pairing.sweep.nodes import Dissent, Node, Pairing, PairingEnded, sweep_of
 from pairing.sweep.outcomes import outcome_of
-from pairing.sweep.sweep_events import Dissent
 from pairing.text import count
-from pairing.verdict.judgement import Verdict
+from pairing.verdict.judgement import Judgement, Verdict
+
+_MATCHES_LISTED = 16
+_MOST_LISTED = 50
+_MOST_COLUMNS = 100
 
 
 class NodeResult(Record):
@@ -58,19 +62,80 @@ class SweepView(RunView):
         super().__init__(state)
         self._sweep = sweep_of(state)
 
+    @cached_property
+    def _judged(self) -> dict[Node, Judgement]:
+        return judge_nodes(self.state)
+
+    @cached_property
+    def _deciding(self) -> dict[Node, Pairing]:
+        """The pairing behind each verdict that has one."""
+        diverged = (node for node, judged in self._judged.items() if judged.verdict is Verdict.DIVERGED)
+        convicted = {node: each.pairing for node, each in Disputes(self._sweep).convicted.items()}
+        return {node: node.pairings[-1] for node in diverged if node.pairings} | convicted
+
+    def _outcome(self, node: Node) -> PairingEnded | None:
+        return self._deciding[node].ended if node in self._deciding else None
+
+    def _in_brief(self, node: Node) -> str:
+        judged, outcome = self._judged[node], self._outcome(node)
+        if judged.verdict is Verdict.MATCH and not node.dissent:
+            return ""
+        if not ((culprit := judged.culprit) and outcome):
+            return judged.reason
+        operator = (outcome.result.get("attribution") or {}).get("op")
+        parts = [operator or "it failed to repeat itself", culprit.device.id if culprit.device else ""]
+        parts += [f"core {culprit.core}"] if culprit.core is not None and not node.part else []
+        return ", ".join(filter(None, [*parts, "seen once" if culprit.seen_once else ""]))
+
+    def _needs_attention(self, node: Node) -> bool:
+        """Until a sweep ends, every other node is inconclusive too."""
+        verdict = self._judged[node].verdict
+        return verdict is not Verdict.MATCH and (verdict is not Verdict.INCONCLUSIVE or bool(node.failure))
+
     def blame_rows(self) -> Rows:
         yield from super().blame_rows()
-        pairing = deciding_pairing(*next(iter(judge_nodes(self.state).items())), Disputes(self._sweep))
-        yield from pairing.ended.facts if pairing and pairing.ended else ()
+        if gravest := self._outcome(next(iter(self._judged))):
+            yield from gravest.facts
 
     def answer_panels(self, now: Present) -> Iterable[Table]:
-        return [bad_nodes(self.state, now.is_over)]
+        rows, is_whole = list[tuple[str | Hyperlink, ...]](), self.state.ended and not self.state.ended.cut_short
+        for node, judged in self._judged.items():
+            if self._needs_attention(node) or (is_whole and judged.exit_code):
+                verdict = "suspect" if judged.verdict is Verdict.DIVERGED and not now.is_over else str(judged.verdict)
+                differing = f"{len(node.dissent):,} of {node.rounds_compared:,}"
+                evidence = _link(self._deciding[node]) if node in self._deciding else ""
+                rows.append((node.title, verdict, differing, self._in_brief(node), evidence))
+        title = f"Nodes that need attention: {len(rows):,} of {len(self._judged):,}"
+        header = "Node", "Verdict", "Rounds that differ", "Why", "Evidence"
+        caption = f"These are the first {_MOST_LISTED}." if len(rows) > _MOST_LISTED else ""
+        return [Table("bad-nodes", title, rows[:_MOST_LISTED], header, caption)]
 
     def details(self) -> list[tuple[str, str]]:
-        return list(sweep_facts(self.state))
+        rows = [("covered", coverage_of_sweep(self.state))]
+        if len(sizes := [f"{len(group):,}" for group in self._sweep.groups.values() if len(group) > 1]) > 1:
+            apart = f"groups of {', '.join(sizes)} nodes differ in their job or environment, and voted apart"
+            rows.append(("environments", apart))
+        ranks = [joined for node in self._sweep.nodes for joined in node.ranks]
+        tested = {(joined.host, device.id) for joined in ranks for device in joined.devices}
+        present = {(joined.host, device.id): device for joined in ranks for device in joined.host_devices}
+        for title, keys in (("tested", tested & present.keys()), ("not tested", present.keys() - tested)):
+            if names := Counter(sorted(present[key].name or key[1] for key in keys)):
+                rows.append((title, "; ".join(f"{times:,} × {name}" for name, times in names.items())))
+        rows += [("note", note) for note in dict.fromkeys(note for joined in ranks for note in joined.notes)]
+        return rows + [("injected", spec) for spec in self.state.injected]
 
     def lines_before_the_facts(self) -> list[str]:
-        return as_table(node_table(self.state))
+        rows: list[tuple[str, ...]] = [("node", "verdict", "rounds", "differing", "why")]
+        num_matches = 0
+        for node, judged in self._judged.items():
+            num_matches += judged.verdict is Verdict.MATCH
+            if num_matches <= _MATCHES_LISTED:
+                why = self._in_brief(node) + (f" (see {self._deciding[node].folder})" if node in self._deciding else "")
+                counts = f"{node.rounds_compared:,}", f"{len(node.dissent):,}"
+                rows.append((node.title, str(judged.verdict), *counts, why))
+        if num_matches > _MATCHES_LISTED:
+            rows.append((f"{num_matches - _MATCHES_LISTED:,} more", "match", "", "", ""))
+        return as_table(rows)
 
     def finding(self, final: Present) -> Present | None:
         if self.judgement.verdict is not Verdict.DIVERGED or self.state.ended:
@@ -87,7 +152,18 @@ class SweepView(RunView):
         return name
 
     def progress(self) -> tuple[int, int | None, str]:
-        return progress_of_sweep(self.state)
+        """In rounds, over all nodes."""
+        nodes, planned = self._sweep.nodes, rounds_of(self.state).planned
+        counts = {
+            "finished": sum(bool(node.ended and not node.failure) for node in nodes),
+            "running": sum(node.is_connected and not node.ended for node in nodes),
+            "not joined": sum(not (node.is_connected or node.ended) for node in nodes),
+            "failed": sum(bool(node.failure) for node in nodes),
+            "differing": sum(bool(node.dissent) for node in nodes),
+            "being paired": 2 * sum(not each.ended for each in self._sweep.pairings),
+        }
+        doing = ", ".join(f"{number:,} {what}" for what, number in counts.items() if number)
+        return sum(node.rounds_done for node in nodes), planned and planned * len(nodes), f"nodes: {doing}"
 
     def news_in(self, event: Event) -> tuple[str, dict[str, object]] | None:
         if isinstance(event, Dissent) and len((node := self._sweep.nodes[event.node]).dissent) == 1:
@@ -98,36 +174,56 @@ class SweepView(RunView):
         (done, planned, doing), state, latest = self.progress(), self.state, self._sweep.latest
         goal = f"{count(rounds_of(state).planned or 0, 'round')} each" if planned else f"a run of {state.job.duration}"
         share = share_done(state, done / planned if planned else 0, latest)
-        return [
-            Tile("Progress", f"{count(len(self._sweep.nodes), 'node')}, {goal}", [doing.removeprefix("nodes: ")], share)
-        ]
+        yield Tile("Progress", f"{count(len(self._judged), 'node')}, {goal}", [doing.removeprefix("nodes: ")], share)
 
     def figures(self, liveness: Liveness) -> dict[str, Any]:
-        return {"rounds": rounds_by_node(self.state, liveness)}
+        """All nodes by rounds."""
+        rounds = rounds_of(self.state)
+        last = max(rounds.planned or 1, *(node.rounds_done for node in self._judged))
+        width = -(-last // _MOST_COLUMNS)
+
+        def mark(first: int, times: int) -> tuple[int, str]:
+            where = rounds.describe(first) if width == 1 else f"{times:,} of rounds {first:,} to {first + width - 1:,}"
+            return first, f"differs in {where}"
+
+        def row(node: Node) -> dict[str, Any]:
+            doing = "finished" if node.ended else "running" if node.is_connected else "not joined"
+            is_judged = self.state.ended or not liveness.is_alive or self._needs_attention(node)
+            columns = Counter((place - 1) // width for place in node.dissent)
+            return {
+                "name": node.title,
+                "state": liveness.nodes.get(node.name) or (self._judged[node].verdict if is_judged else doing),
+                "done": node.rounds_done,
+                "compared": node.rounds_compared,
+                "marks": [mark(column * width + 1, times) for column, times in columns.items()],
+                "links": [asdict(_link(each)) for each in node.pairings],
+            }
+
+        return {"rounds": {"last": last, "width": width, "nodes": list(map(row, self._judged))}}
 
     def fields(self) -> dict[str, Any]:
         """Those that tell of a mismatch are the gravest node's pairing's."""
-        disputes, nodes, gravest = Disputes(self._sweep), list[NodeResult](), dict[str, Any]()
-        for node, judgement in judge_nodes(self.state).items():
-            pairing, rate = deciding_pairing(node, judgement, disputes), error_rate_of(node, judgement)
-            found = pairing.ended.result if pairing and pairing.ended else {}
-            gravest = gravest if nodes else found
-            result = NodeResult(
-                host=node.host,
-                name=node.name,
-                verdict=judgement.verdict,
-                reason=judgement.reason,
-                culprit=judgement.culprit and culprit_result(judgement.culprit),
-                devices=[device.id for device in node.devices],
-                rounds=vars(rate) | {"interval": rate.interval},
-                pairings=[each.folder for each in node.pairings],
-                reproducer=found.get("reproducer"),
-            )
-            nodes.append(result)
-        return gravest | {"nodes": nodes, "rounds_covered": coverage_of_sweep(self.state)}
+        gravest, nodes = self._outcome(next(iter(self._judged))), list(map(self._result_of, self._judged))
+        return (gravest.result if gravest else {}) | {"nodes": nodes, "rounds_covered": coverage_of_sweep(self.state)}
+
+    def _result_of(self, node: Node) -> NodeResult:
+        judged, outcome = self._judged[node], self._outcome(node)
+        # A node that differs only from wrong ones has made no error.
+        rate = ErrorRate(node.rounds_compared, 0 if judged.verdict is Verdict.MATCH else len(node.dissent))
+        return NodeResult(
+            host=node.host,
+            name=node.name,
+            verdict=judged.verdict,
+            reason=judged.reason,
+            culprit=judged.culprit and culprit_result(judged.culprit),
+            devices=[device.id for device in node.devices],
+            rounds=vars(rate) | {"interval": rate.interval},
+            pairings=[each.folder for each in node.pairings],
+            reproducer=outcome.result.get("reproducer") if outcome else None,
+        )
 
     def measures(self) -> Iterable[Measure]:
-        judged, labels = judge_nodes(self.state), ("node", *HOST_LABELS)
+        judged, labels = self._judged, ("node", *HOST_LABELS)
         nodes = {(node.name, node.host, node.host): node for node in judged}
         verdicts = {(*who, each): each is judged[node].verdict for who, node in nodes.items() for each in Verdict}
         yield Measure("node_verdict", "1 for each node's verdict so far.", (*labels, "verdict"), verdicts)
@@ -137,16 +233,14 @@ class SweepView(RunView):
         yield Measure("node_rounds_differing_total", "Those that were not the majority's.", labels, differing)
 
     def csv_rows(self) -> Iterable[tuple[str, Iterable[object]]]:
-        for node, judged in judge_nodes(self.state).items():
-            yield (
-                "nodes",
-                (node.name, node.host, judged.verdict, node.rounds_compared, len(node.dissent), judged.reason),
-            )
+        for node, judged in self._judged.items():
+            counts = node.rounds_compared, len(node.dissent)
+            yield "nodes", (node.name, node.host, judged.verdict, *counts, judged.reason)
             for place, digest in node.dissent.items():
                 yield "differing_rounds", (node.name, place, f"0x{digest:016x}")
 
     def tested(self) -> Iterable[Tested]:
-        for node, judged in judge_nodes(self.state).items():
+        for node, judged in self._judged.items():
             counts = {"rounds compared": node.rounds_compared, "rounds differing": len(node.dissent)}
             is_odd = any(each.ended and each.ended.odd_side is each.role_of(node) for each in node.pairings)
             sighted = [(each.host, each.device) for each in node.ranks] if is_odd and not judged.culprit else []
@@ -161,3 +255,7 @@ class SweepView(RunView):
             with suppress(UsageError):  # It may have been killed before that folder had an event.
                 if not pairing.ended:
                     self.state.apply(outcome_of(pairing, *read(pairing.folder)))
+
+
+def _link(pairing: Pairing) -> Hyperlink:
+    return Hyperlink(f"pairing {pairing.number}", f"{pairing.folder}/report.html")

@@ -7,7 +7,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pairing.sweep.sweep_events import Dissent
+from pairing.sweep.nodes import Dissent
 
 
 class Vote:

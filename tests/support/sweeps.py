@@ -6,11 +6,10 @@ from pairing.store.events import Ended, Started
 from pairing.store.handshake import Device, Joined
 from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
+from pairing.sweep.disputes import next_pairings
 from pairing.sweep.jobs import rounds_to_pair
-from pairing.sweep.matching import next_pairings
 from pairing.sweep.node_verdicts import judge_nodes
-from pairing.sweep.nodes import sweep_of
-from pairing.sweep.sweep_events import (
+from pairing.sweep.nodes import (
     Conviction,
     NodeConnected,
     NodeEnded,
@@ -18,6 +17,7 @@ from pairing.sweep.sweep_events import (
     PairingBegan,
     PairingEnded,
     RoundsDone,
+    sweep_of,
 )
 from pairing.sweep.voting import Vote
 

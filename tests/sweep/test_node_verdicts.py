@@ -15,8 +15,7 @@ from pairing.store.events import Started
 from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
 from pairing.sweep.jobs import JobRounds
-from pairing.sweep.nodes import sweep_of
-from pairing.sweep.sweep_events import Conviction
+from pairing.sweep.nodes import Conviction, sweep_of
 from pairing.sweep.sweep_traces import node_to_save
 from pairing.verdict.rules import judge
 from tests.support.sweeps import Swept, convicting

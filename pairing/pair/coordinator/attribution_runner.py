@@ -1,20 +1,29 @@
-"""Carries an attribution's requests to the ranks, and their answers back to it."""
+"""Runs attribution in a pair when it is due: carries its requests to the ranks, and their answers back to it."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from pairing.attribution.attributions import Attribution
-from pairing.attribution.progress import Progress, RanksGone, Steps, TesterId
+from pairing.attribution.arbitration import arbitrate
+from pairing.attribution.attributions import Attribution, Stage, attributions_of
+from pairing.attribution.isolation import isolate
+from pairing.attribution.progress import Nondeterministic, Obstacle, Progress, RanksGone, Steps, TesterId, both_sides
+from pairing.attribution.reproducer import write_reproducer
 from pairing.attribution.requests import Capture, Parcel
+from pairing.compare.mismatch import STAGE_CHECKSUM, Divergence, first_divergence
+from pairing.compare.streams import COMPILED
 from pairing.compare.trace import Trace
 from pairing.config.options import parse_duration
-from pairing.pair.coordinator.procedure import attribute, attribution_due
 from pairing.pair.coordinator.router import Connection, PeerId, Router
+from pairing.pair.coordinator.trace_vote import let_it_vote
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import Assembler, in_parts
+from pairing.pair.verdict.evidence import erred_again, have_equal_environments, side_at_fault
+from pairing.probe.keys import Phase, Role
+from pairing.store.diagnoses import Covered
 from pairing.store.folder import Journal
+from pairing.store.state import RunState
 
 
 class AttributionRunner:
@@ -52,18 +61,14 @@ class AttributionRunner:
 
     def announce(self, step: int | None) -> None:
         """It goes on record before any replay, so that the verdict waits for it."""
-        if start := attribution_due(self._journal.state, step):
-            self._progress = Progress(
-                start, self._journal.record, parse_duration(self._journal.state.job.attribution_budget)
-            )
+        if start := _attribution_due(self._journal.state, step):
+            budget = parse_duration(self._journal.state.job.attribution_budget)
+            self._progress = Progress(start, self._journal.record, budget)
 
     def run(self, then: Callable[[], None]) -> None:
         assert self._progress
-        self._then, self._began, self._steps = (
-            then,
-            time.monotonic(),
-            attribute(self._progress, self._journal, self._trace),
-        )
+        self._then, self._began = then, time.monotonic()
+        self._steps = _attribute(self._progress, self._journal, self._trace)
         self._advance(partial(next, self._steps))
 
     def give_up(self, why: str) -> None:
@@ -102,3 +107,70 @@ class AttributionRunner:
 
 def _rank_of(peer_id: PeerId) -> TesterId:
     return TesterId(peer_id.role, -1 if peer_id.rank is None else peer_id.rank)
+
+
+def _attribution_due(state: RunState, step: int | None) -> Attribution | None:
+    """Once for each device. `step` is one that has just differed, and whose weights the ranks still have."""
+    findings, kinds = state.findings, {joined.device.kind for pair in state.handshake.rank_pairs() for joined in pair}
+    # On XLA an operator only adds a node to a graph, so there is no kernel to isolate.
+    if not (findings.first and state.job.max_replays and have_equal_environments(state)) or "xla" in kinds:
+        return None
+    examined = {rank for each in attributions_of(state).all if each.stage is not Stage.CUT_OFF for rank in each.ranks}
+    candidates: list[Divergence | None] = [findings.first]
+    if state.workload.replays_in_place and not findings.drifted_apart:
+        later = [*(each for each in findings.recent if each.phase is Phase.UPDATE), *findings.in_step(step)]
+        # Outside lock-step, only the first of a step is an error of its own.
+        later = [each for each in later if each.rank not in examined or not findings.isolates_errors]
+        candidates += [first_divergence(later), first_divergence(findings.in_step(step))]
+    for divergence in filter(None, candidates):
+        mismatch, ranks = divergence.mismatch, divergence.ranks
+        is_computed = mismatch.site != STAGE_CHECKSUM and mismatch.phase is not Phase.INPUT
+        if is_computed and not examined.issuperset(ranks) and state.workload.can_compute_again(mismatch, step):
+            sources = {rank for role in Role for rank in state.workload.sources_of(role, mismatch, ranks)}
+            ordered = (*ranks, *sorted(sources.difference(ranks)))
+            return Attribution(number=len(attributions_of(state).all) + 1, mismatch=mismatch, ranks=ordered)
+    return None
+
+
+def _attribute(progress: Progress[Attribution], journal: Journal, trace: Trace | None) -> Steps[None]:
+    """Isolate, arbitrate, write the reproducer."""
+    state, relaunches = journal.state, not journal.state.workload.replays_in_place
+    progress.start_the_clock()
+    try:
+        case = yield from isolate(progress, state.num_ranks, relaunches=relaunches)
+        if case and (operator := progress.found.operator):
+            progress.store(stage=Stage.ARBITRATING)
+            held = {joined.device.id for pair in state.handshake.rank_pairs() for joined in pair}
+            yield from arbitrate(progress, case, _devices_for(state, operator.rank), held)
+            if trace and relaunches:
+                let_it_vote(trace, journal)
+            if (role := side_at_fault(state)) and erred_again(state, progress.found, role):
+                progress.store(stage=Stage.REPRODUCING)
+                is_first = not any(each.reproducer for each in attributions_of(state).all)
+                folder = journal.folder.path / ("reproducer" if is_first else f"reproducer-{progress.found.number}")
+                faulty, healthy = TesterId(role, operator.rank), TesterId(role.peer, operator.rank)
+                yield from write_reproducer(progress, faulty, healthy, folder)
+        elif (covered := state.last(Covered)) and COMPILED in covered.notes and not progress.found.obstacle:
+            why = "its compiled code was run again eagerly, so no kernel that the compiler made was tried"
+            progress.store(obstacle=why)
+    except Nondeterministic as obstacle:
+        # Until an operator is isolated, one that may race is merely somewhere in the block.
+        progress.store(stage=Stage.DONE, obstacle=obstacle.why, points_to_software=bool(progress.found.operator))
+    except Obstacle as obstacle:
+        progress.store(stage=Stage.DONE, obstacle=obstacle.why, points_to_software=obstacle.points_to_software)
+    except RanksGone as gone:
+        progress.store(stage=Stage.DONE, obstacle=str(gone))
+    else:
+        progress.store(stage=Stage.DONE)
+
+
+def _devices_for(state: RunState, number: int) -> list[TesterId]:
+    """That rank's on both sides, and then one rank for each other GPU of the same model on their hosts."""
+    taken, found = {ranks[number].device.id for ranks in state.handshake.ranks.values()}, both_sides(number)
+    for role, ranks in state.handshake.ranks.items():
+        for joined in ranks.values():
+            is_alike = (joined.host, joined.device.name) == (ranks[number].host, ranks[number].device.name)
+            if is_alike and joined.device.id not in taken:
+                taken.add(joined.device.id)
+                found.append(TesterId(role, joined.rank))
+    return found

@@ -234,10 +234,8 @@ class StepBarrier:
         if computed or updated:
             job, measured = self._state.job, self._decision.measure_drift
             step = step_event(job, computed, updated, hidden, measured, self._router.wire_bytes)
-            # A script's last report may be empty.
-            if (step.complete or step.compared or step.unmatched or step.losses) and (
-                news := self._resumed.news_in(step)
-            ):
+            is_empty = not (step.complete or step.compared or step.unmatched or step.losses)  # A script's last may be.
+            if not is_empty and (news := self._resumed.news_in(step)):
                 self._journal.record(news)
 
     def _on_finished(self, finishes: dict[PeerId, int]) -> None:

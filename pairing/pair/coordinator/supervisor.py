@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter, defaultdict
-from itertools import islice
 
 import structlog
 
@@ -145,19 +144,17 @@ class WorkerSupervisor:
 
     def _compare_saves(self) -> None:
         """No rerun follows. What a script saves may come from code that no probe sees, so it accuses nobody."""
-        found = (
-            (rank, save, f"{name} in {save.file}")
-            for rank, saves in sorted(self._saves.items())
-            for save, name in unequal_saves(saves[Role.REFERENCE], saves[Role.SUSPECT])
-        )
-        if not self._state.findings.first:
-            for rank, save, site in islice(found, 1):
+        if self._state.findings.first:
+            return
+        for rank, saves in sorted(self._saves.items()):
+            for save, name in unequal_saves(saves[Role.REFERENCE], saves[Role.SUSPECT]):
                 if "files-differ" in self._state.job.allow:
-                    detail = f"{site} differs between the sides"
+                    detail = f"{name} in {save.file} differs between the sides"
                     self._journal.record(Warned(kind="files-differ", detail=detail, source=save.source))
                 else:
                     step = self._state.training.steps + 1 if save.step is None else save.step
-                    self._journal.record(saved_mismatch(step, rank, site))
+                    self._journal.record(saved_mismatch(step, rank, f"{name} in {save.file}"))
+                return
 
     def _on_failure(self, failed: Failed) -> None:
         if failed.failure not in (Failure.WORKLOAD, Failure.KILLED) or not self._state.compares:
@@ -179,23 +176,21 @@ class WorkerSupervisor:
             connection.post(pb.Message(decision=order))
 
     def _on_rerun(self, peer_id: PeerId, reply: pb.Replayed) -> None:
-        if self.barrier.attribution.is_running:
+        attribution = self.barrier.attribution
+        if attribution.is_running:
             how = reply.failure or "ended before it was asked anything"
-            self.barrier.attribution.give_up(f"the {peer_id.role}'s logged rerun {how}")
+            attribution.give_up(f"the {peer_id.role}'s logged rerun {how}")
             return
         self._reruns[peer_id] = reply
         if self._state.findings.first and len(self._reruns) == len(self._router.workers()):
             for replayed in replayed_events(self._state.findings.first.mismatch.step, self._reruns):
                 self._journal.record(replayed)
-            self._attribute_or_end()
-
-    def _attribute_or_end(self) -> None:
-        attribution = self.barrier.attribution
-        if not (due := attribution.due):
-            return self.barrier.end()
-        self._router.forget_ranks()
-        attribution.run(then=self.barrier.end)
-        return self._tell_workers(order_logged_reruns(self._state, due.mismatch))
+            if due := attribution.due:
+                self._router.forget_ranks()
+                attribution.run(then=self.barrier.end)
+                self._tell_workers(order_logged_reruns(self._state, due.mismatch))
+            else:
+                self.barrier.end()
 
 
 def capacity_in(hello: pb.Hello) -> Capacity:

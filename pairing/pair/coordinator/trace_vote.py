@@ -10,8 +10,7 @@ from pairing.compare.mismatch import Mismatch
 from pairing.compare.streams import StreamId
 from pairing.compare.trace import Trace, open_trace
 from pairing.errors import UsageError
-from pairing.pair.verdict.equal_causes import have_equal_environments
-from pairing.pair.verdict.evidence import Voted
+from pairing.pair.verdict.evidence import Voted, have_equal_environments
 from pairing.probe.keys import Phase, Role
 from pairing.store.folder import Journal
 from pairing.store.from_streams import joined_events

@@ -98,12 +98,8 @@ class Watchdog:
         if idle <= max(limit, allowance) or not self._needed():
             return None
         for role, rank in barrier.missing_ranks():
-            return Failed(
-                failure=Failure.STALLED,
-                role=role,
-                rank=rank,
-                detail=f"has not come to its first probe, and others have waited for {idle:.0f} s",
-            )
+            detail = f"has not come to its first probe, and others have waited for {idle:.0f} s"
+            return Failed(failure=Failure.STALLED, role=role, rank=rank, detail=detail)
         # The others are waiting for the rank that is furthest behind.
         last = min(self._needed(), key=lambda each: (each.is_worker, barrier.is_waiting(each.peer_id), each.progress))
         return _failed(Failure.STALLED, last, f"has made no progress for {idle:.0f} s")

@@ -104,9 +104,8 @@ class Site:
         raise web.HTTPNotFound
 
     async def _plotly(self, _: web.Request) -> web.Response:
-        return web.Response(
-            text=plotly_script(), content_type="text/javascript", headers={"Cache-Control": "max-age=3600"}
-        )
+        headers = {"Cache-Control": "max-age=3600"}
+        return web.Response(text=plotly_script(), content_type="text/javascript", headers=headers)
 
     async def _view(self, request: web.Request) -> web.Response:
         self.last_viewed = time.monotonic()

@@ -69,11 +69,10 @@ class Mailbox:
 
 def in_parts(parcel: Parcel) -> Iterator[pb.Message]:
     text, tensors = parcel.pack()
-    for start in (starts := range(0, max(len(text), len(tensors)), size := _PART_BYTES)):
-        part = pb.Part(
-            text=text[start : start + size], tensors=tensors[start : start + size], is_last=start == starts[-1]
-        )
-        yield pb.Message(part=part)
+    length = max(len(text), len(tensors))
+    for start in range(0, length, _PART_BYTES):
+        stop = start + _PART_BYTES
+        yield pb.Message(part=pb.Part(text=text[start:stop], tensors=tensors[start:stop], is_last=stop >= length))
 
 
 class Assembler:

@@ -17,15 +17,16 @@ from pairing.attribution.operator_tests import (
 )
 from pairing.builtin.job_workload import BuiltIn, StateChecked
 from pairing.compare.mismatch import Divergence
-from pairing.pair.verdict.equal_causes import have_equal_causes, have_equal_environments, may_be_rounding
-from pairing.probe.keys import Role
+from pairing.probe.keys import Phase, Role
 from pairing.record import Fact
 from pairing.store.events import Replayed
-from pairing.store.handshake import share_a_machine
+from pairing.store.findings import MANTISSA_BITS
+from pairing.store.handshake import in_environment, share_a_machine
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Culprit, Evidence
 
 _VOTES = ("other-devices", "trace")
+_FEWEST_ROUNDED = 16
 
 
 class Voted(Fact):
@@ -97,24 +98,18 @@ def gave_the_peers_value(replay: Replayed, peer: Replayed) -> bool:
 
 def _from_operators(state: RunState) -> Iterator[Evidence]:
     """Both sides ran them on the same inputs, so of the causes only the environment is left to be equal."""
-    if have_equal_environments(state):
-        for found in attributions_of(state).all:
-            if operator := found.operator:
-                for role in Role:
-                    yield from (
-                        Evidence(kind, role, {operator.rank}, said) for kind, said in tests_against(found, role)
-                    )
+    for found in attributions_of(state).all:
+        if (operator := found.operator) and have_equal_environments(state):
+            for role in Role:
+                yield from (Evidence(kind, role, {operator.rank}, said) for kind, said in tests_against(found, role))
 
 
 def _from_memory(state: RunState) -> Iterator[Evidence]:
-    for check in state.all(StateChecked):
-        peer = next(
-            (each for each in state.all(StateChecked) if each.step == check.step and each.role != check.role), None
-        )
-        if peer is None:
-            continue
+    checks = state.all(StateChecked)
+    for check in checks:
+        peer = next((each for each in checks if each.step == check.step and each.role != check.role), None)
         for found in check.corrupted:
-            if found not in peer.corrupted:
+            if peer and found not in peer.corrupted:
                 was = "its master's value" if found.part == "working weight" else "the digest that it took of it"
                 statement = (
                     f"on the {check.role}'s rank {found.rank}, the {found.part} of {found.site} "
@@ -129,9 +124,9 @@ def odd_result_of(state: RunState) -> Evidence | None:
 
 
 def _from_replays(state: RunState) -> Iterator[Evidence]:
-    return (
-        each for each, divergence in _failures_to_repeat(state) if not state.workload.doubt_about_operators(divergence)
-    )
+    for evidence, divergence in _failures_to_repeat(state):
+        if not state.workload.doubt_about_operators(divergence):
+            yield evidence
 
 
 def _failures_to_repeat(state: RunState) -> Iterator[tuple[Evidence, Divergence]]:
@@ -186,3 +181,32 @@ def _was_seen_once(state: RunState, evidence: list[Evidence]) -> bool:
     if state.findings.steps_mismatched > 1 or kinds.count("replay") > 1:
         return False
     return "memory" in kinds or not state.findings.isolates_errors or state.findings.mismatched_overall().tensors == 1
+
+
+def have_equal_environments(state: RunState) -> bool:
+    return not state.handshake.differences(in_environment).keys() - {"command"}
+
+
+def have_equal_causes(state: RunState, divergence: Divergence) -> bool:
+    """Until all that fed a differing tensor is known to be equal, the difference may be software or data."""
+    return not unequal_causes(state, divergence) and have_equal_environments(state)
+
+
+def may_be_rounding(state: RunState, divergence: Divergence) -> bool:
+    """Many elements, each a little off: a script's first launch may have autotuned its way to another kernel."""
+    difference = divergence.mismatch.difference
+    if state.workload.is_deterministic or not difference or difference.dtype not in MANTISSA_BITS:
+        return False
+    is_widespread = difference.elements > max(_FEWEST_ROUNDED, difference.size // 100)
+    is_small = difference.severity is not None and difference.severity < 2 ** (-MANTISSA_BITS[difference.dtype] / 2)
+    return is_widespread and is_small and not (difference.non_finite or difference.zeroed)
+
+
+def unequal_causes(state: RunState, divergence: Divergence) -> list[str]:
+    """In words, and apart from the environment."""
+    mismatch, found = divergence.mismatch, list(dict.fromkeys(state.workload.unequal_causes(divergence)))
+    if mismatch.phase is not Phase.INPUT or mismatch.only_on:
+        return found
+    if mismatch.is_received:
+        return ["that came from another rank, which was not seen to differ", *found]
+    return ["that is an input, so their data differ", *found]

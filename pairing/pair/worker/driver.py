@@ -10,7 +10,6 @@ from pairing.builtin.trainer import Trainer
 from pairing.compare.replay import Attempt, Replay
 from pairing.compare.streams import StepEnd
 from pairing.config.comparison import Mode
-from pairing.config.job import Job
 from pairing.guards.stepper import GuardedStepper
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import announce, ordinals_on, to_message
@@ -29,7 +28,10 @@ class Driver(Stepper[Trainer]):
         self._session, self._checkpoints, job = session, checkpoints, trainer.job
         # With no other side to wait for, guarded ranks decide on replays among themselves.
         self._inner = guarded_stepper(job.guard, trainer) if job.guard else Stepper[Trainer]()
-        self._may_defer_update = may_defer_update(job, trainer.device.type)
+        # An update's digests may be read with the next step's, so that the device is waited for once a step.
+        # The state that they describe lasts until the next decision, so it can still be fetched and overwritten.
+        job_allows_it = job.mode is not Mode.LOCKSTEP and not (job.sam_rho or job.guard)
+        self._may_defer_update = job_allows_it and trainer.device.type != "cpu"
         self._deferred_at: float | None = None
         self._loss: float | None = None
 
@@ -90,11 +92,3 @@ class Driver(Stepper[Trainer]):
 
         replay = Replay({session.rank: session.probes}, order.step, ordinals_on(session.plan.role, order))
         return session.ask(pb.Message(replayed=to_message(replay.run(compute_again, times=1))))
-
-
-def may_defer_update(job: Job, device_kind: str) -> bool:
-    """Whether an update's digests can be read with the next step's, so that the device is waited for once a step.
-
-    The state that they describe lasts until the next decision, so it can still be fetched and overwritten.
-    """
-    return device_kind != "cpu" and job.mode is not Mode.LOCKSTEP and not (job.sam_rho or job.guard)

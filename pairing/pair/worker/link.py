@@ -105,16 +105,13 @@ class Link:
                 except grpc.RpcError as error:
                     self._trouble = str(error.details())
                     if error.code() is grpc.StatusCode.ABORTED:
-                        self._end(
-                            pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=self._trouble, restart=True)
-                        )
+                        self._give_up(self._trouble, restart=True)
                     elif error.code() in _REFUSALS:
                         refusal = f"the coordinator refused this worker: {self._trouble}"
                         self._end(pb.End(exit_code=USAGE_EXIT_CODE, headline=refusal))
                 except Exception as error:  # Without this thread, the process would wait in silence.
                     traceback.print_exc()
-                    headline = f"INCONCLUSIVE: a message from the coordinator could not be handled ({error!r})"
-                    self._end(pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=headline))
+                    self._give_up(f"INCONCLUSIVE: a message from the coordinator could not be handled ({error!r})")
                 self._broken_since = self._broken_since or time.monotonic()
                 time.sleep(0.1)
 
@@ -153,8 +150,10 @@ class Link:
             if now - since > self.timeouts.broken if since else now - self._heard > self.timeouts.silent:
                 self.is_lost = not self._closed
                 why = self._trouble if since else "it has gone silent"
-                headline = f"INCONCLUSIVE: cannot reach the coordinator at {self._endpoint.address} ({why})"
-                self._end(pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=headline))
+                self._give_up(f"INCONCLUSIVE: cannot reach the coordinator at {self._endpoint.address} ({why})")
+
+    def _give_up(self, headline: str, restart: bool = False) -> None:
+        self._end(pb.End(exit_code=EXIT_CODES[Verdict.INCONCLUSIVE], headline=headline, restart=restart))
 
     def _end(self, end: pb.End) -> None:
         if not self._closed:

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -49,12 +49,12 @@ class WorkerOptions:
     """None in a sweep."""
     endpoint: Endpoint
     wait_seconds: float
-    overrides: dict[str, object] = field(default_factory=dict)
+    overrides: dict[str, object]
     """The job's options that may differ by node, such as where its data lies."""
-    command: tuple[str, ...] = ()
-    record: Path | None = None
-    rendezvous: Rendezvous = field(default_factory=Rendezvous)
-    part: str = ""
+    command: tuple[str, ...]
+    record: Path | None
+    rendezvous: Rendezvous
+    part: str
 
     @property
     def workload(self) -> WorkloadKind:
@@ -70,6 +70,9 @@ def run_worker(local: WorkerOptions, kind: "type[Worker]") -> pb.End:
 
 
 class Worker:
+    built_in_work: type[BuiltInWork] = BuiltInWork
+    script_work: Callable[[Plan, CommandRunner, ExitStack, Link], Work] = ScriptWork
+
     def __init__(self, local: WorkerOptions, runner: CommandRunner | None = None) -> None:
         self._local, self._id, self._runner = local, secrets.token_hex(8), runner
         self._inbox: SimpleQueue[pb.Message] = SimpleQueue()
@@ -93,9 +96,8 @@ class Worker:
 
     def run(self) -> pb.End:
         self._handle_signals()
-        log.info(
-            "connecting to the coordinator", role=str(self._local.role or "node"), address=self._local.endpoint.address
-        )
+        role, address = self._local.role or "node", self._local.endpoint.address
+        log.info("connecting to the coordinator", role=str(role), address=address)
         self._link.start()
         with ExitStack() as running:
             work: Work | None = None
@@ -147,22 +149,15 @@ class Worker:
         doing = plan.job.mode.value if local.role else "sweep"
         if not local.command:
             log.info("starting ranks", mode=doing, ranks=as_job(plan.job).num_ranks)
-            return self._built_in_work(plan, scratch, running)
+            return self.built_in_work(plan, scratch, running, self._link)
         log.info("starting the command", mode=doing, trackers=trackers_turned_off())
         self._runner = self._runner or CommandRunner(local.command, scratch)
-        return self._script_work(plan, self._runner, running)
-
-    def _built_in_work(self, plan: Plan, scratch: Path, running: ExitStack) -> Work:
-        return BuiltInWork(plan, scratch, running)
-
-    def _script_work(self, plan: Plan, runner: CommandRunner, running: ExitStack) -> Work:
-        return ScriptWork(plan, runner, running, self._link)
+        return self.script_work(plan, self._runner, running, self._link)
 
     def _send_when_done(self, body: str, work: Callable[[], Any]) -> None:
-        self._threads.append(
-            threading.Thread(target=lambda: self._link.send(pb.Message(**{body: work()})), daemon=True)
-        )
-        self._threads[-1].start()
+        thread = threading.Thread(target=lambda: self._link.send(pb.Message(**{body: work()})), daemon=True)
+        self._threads.append(thread)
+        thread.start()
 
     def _let_threads_finish(self) -> None:
         for thread in self._threads:

@@ -141,20 +141,20 @@ def _hand_over_final_models(trainer: Trainer, session: Session, num_steps: int) 
         session.send(announce(scores))
 
 
-def _launch(plan: Plan, scratch: Path, run: Callable[..., None]) -> RankFailure | None:
+def launch_ranks(scratch: Path, run: Callable[..., None]) -> None:
+    """The worker leaves the plan in a scratch folder, and reads the outcome from there."""
+    plan = Plan.model_validate_json((scratch / PLAN_FILE).read_bytes())
     job = as_job(plan.job)
+    failed: RankFailure | None
     try:
         if plan.role is Role.REFERENCE:
             check_save_models(job)
         local_ranks = plan.rendezvous.local_ranks(plan.node, job.num_ranks)
     except UsageError as error:
-        return RankFailure(failure=Failure.USAGE, detail=str(error))
-    return Launcher(job, scratch, plan.rendezvous, plan.role, plan.timeouts.silent).run(partial(run, plan), local_ranks)
-
-
-def launch_ranks(scratch: Path, run: Callable[..., None]) -> None:
-    """The worker leaves the plan in a scratch folder, and reads the outcome from there."""
-    failed = _launch(Plan.model_validate_json((scratch / PLAN_FILE).read_bytes()), scratch, run)
+        failed = RankFailure(failure=Failure.USAGE, detail=str(error))
+    else:
+        launcher = Launcher(job, scratch, plan.rendezvous, plan.role, plan.timeouts.silent)
+        failed = launcher.run(partial(run, plan), local_ranks)
     (scratch / EXIT_FILE).write_bytes(pb.Exit(**vars(failed) if failed else {}).SerializeToString())
     os._exit(0)  # The worker ends the ranks that are left; multiprocessing would wait for them.
 

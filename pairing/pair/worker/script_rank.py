@@ -50,9 +50,8 @@ class ScriptSession:
         self._device_kinds.add(tensor.device.type)
         self._session.progress(key, tensor)
         if key.phase is Phase.REDUCED and self._measures_gradients and tensor.is_floating_point():
-            self._gradient_norms.append(
-                self._sink.digests.number(torch.linalg.vector_norm(tensor, dtype=torch.float64))
-            )
+            norm = torch.linalg.vector_norm(tensor, dtype=torch.float64)
+            self._gradient_norms.append(self._sink.digests.number(norm))
 
     def on_new_device(self) -> None:
         self._session.introduce(*self._introduction())
@@ -107,10 +106,8 @@ class LoggedRerun:
     """A rank of the rerun that keeps a block's inputs. After its last step it stays, and answers requests."""
 
     def __init__(self, plan: Plan, sink: Sink) -> None:
-        trace = sink.trace
-        assert trace
-        self._trace = trace
-        self._sink, self._is_over = sink, threading.Event()
+        assert sink.trace
+        self._sink, self._trace, self._is_over = sink, sink.trace, threading.Event()
         self._session, self.prober = Session(plan, sink.rank, Policy()), Prober(lambda _: None, (), sink.digests)
         unhooked = ("env", "-u", OPTIONS_VARIABLE, sys.executable)
         self._session.tester = OperatorTester(sink.device, self._capture, unhooked)

@@ -30,17 +30,15 @@ _MOST_PROBES_READ = 200_000
 
 
 class BuiltInWork:
-    def __init__(self, plan: Plan, scratch: Path, running: ExitStack, module: str = "pairing.pair.worker.rank") -> None:
-        self._scratch = scratch
-        (scratch / PLAN_FILE).write_text(plan.model_dump_json())
-        command = launcher_command(module, scratch)
-        self._child = running.enter_context(
-            Child(command, rank_environment(as_job(plan.job).threads, plan.rendezvous.nnodes), sys.stderr.buffer)
-        )
+    module = "pairing.pair.worker.rank"
+    """The program that launches its ranks."""
 
-    @property
-    def is_running(self) -> bool:
-        return self._child.poll() is None
+    def __init__(self, plan: Plan, scratch: Path, running: ExitStack, link: Link) -> None:
+        self._job, self._scratch, self._link = as_job(plan.job), scratch, link
+        (scratch / PLAN_FILE).write_text(plan.model_dump_json())
+        command = launcher_command(self.module, scratch)
+        environment = rank_environment(self._job.threads, plan.rendezvous.nnodes)
+        self._child = running.enter_context(Child(command, environment, sys.stderr.buffer))
 
     def wait(self) -> pb.Exit:
         if (code := self._child.wait()) == 0:
@@ -57,9 +55,8 @@ class ScriptWork:
         self._runner, self._running = runner, running
         self._plan, self._role, self._link = plan, plan.role, link
         self._variables = {"PAIRING_RUN": "1" if plan.role is Role.REFERENCE else "2"}
-        self._options = runner.prepare(
-            paired_launch(plan).with_pins(names=[Pin.LEFTOVER] if runner.has_launched else [])
-        )
+        pins = [Pin.LEFTOVER] if runner.has_launched else []
+        self._options = runner.prepare(paired_launch(plan).with_pins(names=pins))
         self._child = self._start(self._options)
 
     def wait(self) -> pb.Exit:
@@ -76,9 +73,8 @@ class ScriptWork:
 
     def _launch(self, options: LaunchOptions) -> Outcome:
         options = self._runner.prepare(options)
-        return finish(
-            self._start(options), options, tick=lambda: setattr(self._link, "progress", bytes_written(options))
-        )
+        child = self._start(options)
+        return finish(child, options, tick=lambda: setattr(self._link, "progress", bytes_written(options)))
 
     def _start(self, options: LaunchOptions) -> Child:
         if options.connects:
