@@ -3,10 +3,9 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter
-
+from pairing.cli.flags import JsonFlag
 from pairing.config.comparison import updated
 
 
@@ -17,7 +16,7 @@ def campaign(
     data: Path | None = None,
     device: Literal["auto", "cpu", "cuda"] | None = None,
     out: Path | None = None,
-    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    as_json: JsonFlag = False,
 ) -> int:
     """Plant many seeded faults, and measure every detector against the fault-free run.
 
@@ -58,9 +57,8 @@ def campaign(
     else:
         (best, merits, aside), detectors = answer_of(tables), detector_table(tables)
         print(f"Best detector: {best}; {merits}. {aside}".rstrip(), end="\n\n")
-        print(
-            *as_table([detectors.header, *(list(map(str, row)) for row in detectors.rows)]), detectors.caption, sep="\n"
-        )
+        rows = [list(map(str, row)) for row in detectors.rows]
+        print(*as_table([detectors.header, *rows]), detectors.caption, sep="\n")
         for name in ("totals", "stability"):
             print("", *as_table(as_cells(shown[name])), sep="\n")
         print(f"\nEvery fault was injected. Report: {folder / 'report.html'}")

@@ -21,9 +21,11 @@ from pairing.cli.flags import (
     TraceJobFlags,
     UserCommand,
 )
+from pairing.compare.trace import Manifest, check_traceable, check_writable, open_trace
 from pairing.config.comparison import earliest, updated
 from pairing.config.presets import for_trace, with_config
 from pairing.errors import UsageError
+from pairing.store.events import Started
 from pairing.store.kinds import RunKind
 
 _DEFAULTS = CheckOptions()
@@ -73,7 +75,6 @@ def record(
     """
     from pairing.check import traces
     from pairing.cli import terminal
-    from pairing.compare.trace import Manifest, check_traceable, check_writable
 
     job = for_trace(with_config(flags.given(), config))
     check_traceable(job)
@@ -115,17 +116,14 @@ def verify(
     from pairing.check.agreement import MAX_SETTLING
     from pairing.check.traces import verify_command, verify_job
     from pairing.cli import terminal
-    from pairing.compare.trace import check_traceable, open_trace
-    from pairing.store.events import Started
 
     if not re.fullmatch(r"\+?\d+|auto", step_offset := step_offset.strip().lower()):
         raise UsageError(f"--step-offset {step_offset}: give a step from 0, or auto")
     stored, offset = open_trace(trace), None if step_offset == "auto" else int(step_offset)
     recorded = stored.manifest
     if recorded.command and not command:
-        raise UsageError(
-            f"{trace} is of a command, which is never run from a file; add: -- {shlex.join(recorded.command)}"
-        )
+        line = shlex.join(recorded.command)
+        raise UsageError(f"{trace} is of a command, which is never run from a file; add: -- {line}")
     if not recorded.command and (command or offset != 0 or compare):
         raise UsageError(f"{trace} is of the built-in job, so it takes no command, --step-offset or --compare")
     job = with_config(flags.given(), None)
@@ -145,8 +143,7 @@ def verify(
         trace_injected=recorded.job.inject,
     )
     if command:
-        again = recorded.model_copy(
-            update={"job": job, "command": command, "compare": tuple(dict.fromkeys(recorded.compare + compare))}
-        )
+        files = tuple(dict.fromkeys(recorded.compare + compare))
+        again = recorded.model_copy(update={"job": job, "command": command, "compare": files})
         return terminal.conclude(verify_command(stored, started, output.out, again, offset), output)
     return terminal.conclude(verify_job(stored, started, output.out, terminal.progress), output)

@@ -6,16 +6,19 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from pairing.config.comparison import ComparisonOptions, PresetOptions, RoundCount, RunOptions, StepOptions
+from pairing.config.comparison import Comparison, ComparisonOptions, PresetOptions, RoundCount, RunOptions, StepOptions
 from pairing.config.job import InputOptions, NodeOptions, RoundOptions, TrainingOptions
 from pairing.config.network import Security, ServerOptions
 from pairing.config.options import Options
+from pairing.config.presets import with_config
+
+JsonFlag = Annotated[bool, Parameter(name="--json")]
 
 
 class OutputOptions(Options):
     out: Path | None = None
     """A new folder for the run's events, result and logs. By default one under runs/."""
-    as_json: Annotated[bool, Parameter(name="--json")] = False
+    as_json: JsonFlag = False
     """Print the result object alone on standard output."""
     junit: Path | None = None
     """Also write the verdict to this file as JUnit XML."""
@@ -63,7 +66,6 @@ class JobFlags(TraceJobFlags):
     preset: Annotated[PresetOptions, _flags("Run")] = field(default_factory=PresetOptions)
 
 
-ServerFlags = Annotated[ServerOptions, _flags("Coordinator")]
 SecurityFlags = Annotated[Security, _flags("Security")]
 OutputFlags = Annotated[OutputOptions, _flags("Output")]
 ConfigFlag = Annotated[
@@ -71,4 +73,19 @@ ConfigFlag = Annotated[
 ]
 UserCommand = Annotated[tuple[str, ...], Parameter(parse=False)]
 
-JOB, TRACE_JOB, SERVER, OUTPUT, SECURITY = JobFlags(), TraceJobFlags(), ServerOptions(), OutputOptions(), Security()
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class RunFlags:
+    """For the commands that start a coordinator."""
+
+    job: JobFlags = field(default_factory=JobFlags)
+    config: ConfigFlag = None
+    server: Annotated[ServerOptions, _flags("Coordinator")] = field(default_factory=ServerOptions)
+    output: OutputFlags = field(default_factory=OutputOptions)
+
+    def asked(self, default_preset: str | None = None, is_sweep: bool = False) -> Comparison:
+        return with_config(self.job.given(), self.config, default_preset, is_sweep)
+
+
+RUN, JOB, TRACE_JOB, OUTPUT, SECURITY = RunFlags(), JobFlags(), TraceJobFlags(), OutputOptions(), Security()

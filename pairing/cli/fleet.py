@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from pairing.cli.flags import JOB, OUTPUT, SERVER, ConfigFlag, JobFlags, OutputFlags, ServerFlags, UserCommand
+from pairing.cli.flags import OUTPUT, RUN, OutputFlags, RunFlags, UserCommand
+from pairing.config.comparison import updated
 from pairing.config.job import Job
 from pairing.config.network import parse_nodes
 from pairing.config.options import as_flags
-from pairing.config.presets import with_config
 from pairing.errors import USAGE_EXIT_CODE, UsageError
 from pairing.hardware.inventory import capacity
 from pairing.probe.keys import Role
@@ -29,10 +29,7 @@ def slurm(
     sbatch: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True)] = (),
     port: int = 7411,
     dry_run: bool = False,
-    flags: JobFlags = JOB,
-    config: ConfigFlag = None,
-    server: ServerFlags = SERVER,
-    output: OutputFlags = OUTPUT,
+    flags: RunFlags = RUN,
     command: UserCommand = (),
 ) -> int:
     """Submit a pair or a sweep to Slurm, follow it, and exit with its verdict. The default is `--preset soak`.
@@ -58,7 +55,7 @@ def slurm(
     from pairing.verdict.judgement import EXIT_CODES, Verdict
 
     terminal.configure_logs()
-    is_sweep = nodes is not None
+    server, output, is_sweep = flags.server, flags.output, nodes is not None
     if is_sweep == bool(suspect or reference) or bool(suspect) != bool(reference) or (save_trace and not is_sweep):
         raise UsageError(
             "give --suspect and --reference for a pair, or else --nodes for a sweep, which may --save-trace"
@@ -66,14 +63,13 @@ def slurm(
     if suspect and suspect == reference:
         raise UsageError("--suspect and --reference must be different nodes")
     preset = None if server.resume or (is_sweep and server.trace) else "soak"
-    job, server_flags = with_config(flags.given(), config, preset, is_sweep), as_flags(server)
+    job, server_flags = flags.asked(preset, is_sweep), as_flags(server)
     roles: dict[str, Role | None] = {reference or "": Role.REFERENCE, suspect or "": Role.SUSPECT}
     if nodes is not None:
         check_sweep(job, server, saves_trace=bool(save_trace), has_command=bool(command))
         roles = dict.fromkeys(parse_nodes(",".join(expand_host_list(nodes)) + ",", fewest=1 if server.trace else 2))
-    job = (Script if command else BuiltIn).accept(
-        job_to_run(job, server.resume), RunKind.SWEEP if is_sweep else RunKind.PAIR
-    )
+    kind = RunKind.SWEEP if is_sweep else RunKind.PAIR
+    job = (Script if command else BuiltIn).accept(job_to_run(job, server.resume), kind)
     if is_sweep and isinstance(job, Job):
         # A sweep takes these differently when they are given, even at their usual values.
         given = job.model_fields_set - job.model_dump(exclude_defaults=True).keys()
@@ -102,8 +98,7 @@ def slurm(
 
     terminal.log.info("submitted; it goes on if you leave", job=job_id, out=str(out), log=str(batch.log_file))
     follow(job_id, lambda state: terminal.log.info("slurm", job=job_id, state=state))
-    folder = RunFolder(out)
-    if not folder.events_file.exists():
+    if not RunFolder(out).events_file.exists():
         why = f"job {job_id} ended before the run began; read {batch.log_file}"
         print(f"INCONCLUSIVE {suspect or nodes}: {why}", file=sys.stderr)
         return EXIT_CODES[Verdict.INCONCLUSIVE]
@@ -127,7 +122,6 @@ def selftest(
         dp: Data-parallel ranks on each side.
     """
     from pairing.cli import terminal
-    from pairing.config.comparison import updated
     from pairing.fleet.selftest import run_selftest
     from pairing.report.ci import Case, write_junit
 
@@ -141,9 +135,8 @@ def selftest(
             print(f"{trial.name}: {trial.found} ... {outcome}", flush=True)
     passed = all(trial.passed for trial in trials)
     if output.junit:
-        write_junit(
-            output.junit, [Case(each.name, "system-out" if each.passed else "failure", each.found) for each in trials]
-        )
+        cases = [Case(each.name, "system-out" if each.passed else "failure", each.found) for each in trials]
+        write_junit(output.junit, cases)
     if output.as_json:
         print(json.dumps({"passed": passed, "injected": True, "trials": [asdict(each) for each in trials]}, indent=2))
     else:

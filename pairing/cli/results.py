@@ -1,20 +1,23 @@
-"""`pairing status` and `pairing report`"""
+"""`pairing status`, `pairing report` and `pairing history`"""
 
 import json
 import os
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
-
+from pairing.cli.flags import JsonFlag
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
+from pairing.text import printable
 
 if TYPE_CHECKING:
     from pairing.report.status import Status
 
+_SCHEMES = "http://", "https://"
 
-def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = False) -> int:
+
+def status(*runs: str, as_json: JsonFlag = False) -> int:
     """Print the verdict so far, and exit with its code. With several runs, print a row for each node.
 
     Args:
@@ -22,12 +25,12 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
         as_json: Print the result object, or a list of them.
     """
     from pairing.report.facts import as_table
-    from pairing.report.status import ROW_HEADER
+    from pairing.report.status import ROW_HEADER, Status, read_run
     from pairing.verdict.judgement import GRAVEST_FIRST
 
     if not runs:
         raise UsageError("name a run folder, or the address of a live page")
-    found = [_fetch(run) if run.lower().startswith(("http://", "https://")) else _read(Path(run)) for run in runs]
+    found = [_fetch(run) if run.lower().startswith(_SCHEMES) else Status.of(*read_run(Path(run))) for run in runs]
     if as_json:
         print(json.dumps([each.result for each in found] if runs[1:] else found[0].result, indent=2))
     elif runs[1:]:
@@ -36,12 +39,6 @@ def status(*runs: str, as_json: Annotated[bool, Parameter(name="--json")] = Fals
     else:
         print(found[0].text)
     return min((each.exit_code for each in found), key=GRAVEST_FIRST.index)
-
-
-def _read(path: Path) -> "Status":
-    from pairing.report.status import Status, read_run
-
-    return Status.of(*read_run(path))
 
 
 def _fetch(url: str) -> "Status":
@@ -96,4 +93,33 @@ def report(
             print(run_dir / "ocp.jsonl")
     for inner in filter(Path.is_dir, map(run_dir.joinpath, view_for(state).inner_runs())):
         report(inner, bundle=bundle, with_inputs=with_inputs)
+    return 0
+
+
+def history(*folders: Path, as_json: JsonFlag = False, csv: bool = False) -> int:
+    """List each device's record, from the run folders under these paths. A later match never clears a conviction.
+
+    Args:
+        folders: Run folders, or folders that hold them at any depth.
+        as_json: Print one object, with `devices`, `damaged` and `drills`.
+        csv: Print a row for each device in each run.
+    """
+    from pairing.fleet import history_views
+    from pairing.fleet.device_records import read_history
+
+    if not folders or (as_json and csv):
+        raise UsageError("give --json or --csv, not both" if folders else "name a folder that holds run folders")
+    damaged: list[str] = []
+    records, num_drills = read_history(folders, damaged.append)
+    for problem in damaged:
+        print(f"pairing: left out: {printable(problem)}", file=sys.stderr)
+    if as_json:
+        devices = list(map(history_views.as_json, records))
+        print(json.dumps({"devices": devices, "damaged": damaged, "drills": num_drills}, indent=2))
+    elif csv:
+        history_views.write_csv(records, sys.stdout)
+    else:
+        print("\n".join(history_views.as_lines(records)) if records else "No run there has tested a device.")
+        if num_drills:
+            print(f"\nDrills with injected faults do not count: {num_drills:,} left out.")
     return 0

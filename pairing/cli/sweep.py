@@ -1,29 +1,17 @@
 """`pairing sweep`"""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pairing.cli.flags import (
-    JOB,
-    OUTPUT,
-    SECURITY,
-    SERVER,
-    ConfigFlag,
-    JobFlags,
-    OutputFlags,
-    SecurityFlags,
-    ServerFlags,
-    UserCommand,
-)
-from pairing.config.comparison import Comparison
+from pairing.cli.flags import RUN, SECURITY, RunFlags, SecurityFlags, UserCommand
 from pairing.config.network import DEFAULT_ADDRESS, Security, listening_address, parse_nodes
-from pairing.config.presets import with_config
 from pairing.errors import UsageError
 from pairing.hardware.inventory import capacity
 from pairing.probe.keys import WorkloadKind
+from pairing.store.events import Started
+from pairing.store.kinds import RunKind
 
 
 def sweep(
@@ -32,11 +20,8 @@ def sweep(
     listen: str | None = None,
     save_trace: Path | None = None,
     no_token: bool = False,
-    flags: JobFlags = JOB,
-    config: ConfigFlag = None,
-    server: ServerFlags = SERVER,
+    flags: RunFlags = RUN,
     security: SecurityFlags = SECURITY,
-    output: OutputFlags = OUTPUT,
     command: UserCommand = (),
 ) -> int:
     """Find the bad node among many: all run the same rounds and vote, and each outlier is then paired.
@@ -56,22 +41,20 @@ def sweep(
     from pairing.pair.coordinator.server import Coordinator, RunContext
     from pairing.pair.local import local_coordinator, running_workers
     from pairing.script.launch.runner import check_command
-    from pairing.store.events import Started
-    from pairing.store.kinds import RunKind
-    from pairing.sweep.jobs import JobRounds, check_sweep
+    from pairing.sweep.jobs import JobRounds, check_sweep, is_aimed_at
     from pairing.sweep.sweep_run import SweepRun
     from pairing.sweep.sweep_traces import job_against, ranks_in
     from pairing.sweep.this_host import local_nodes
 
     terminal.configure_logs()
+    server, output = flags.server, flags.output
     names = parse_nodes(nodes, fewest=1 if server.trace else 2) if nodes is not None else ()
-    job = with_config(flags.given(), config, is_sweep=True)
+    job = flags.asked(is_sweep=True)
     check_sweep(job, server, saves_trace=bool(save_trace), has_command=bool(command))
     if trace := open_trace(server.trace, of_a_sweep=True) if server.trace else None:
         job = job_against(trace, job, has_command=bool(command))
     if save_trace:
         check_writable(save_trace, "--save-trace")
-    contexts: list[RunContext] = [terminal.progress]
     if not names:
         if listen or security != Security():
             raise UsageError(
@@ -83,35 +66,27 @@ def sweep(
             raise UsageError("that trace is of a command, which is never run from a file; give it after --")
         else:
             accepted = BuiltIn.accept(job, RunKind.SWEEP)
-            check_job(JobRounds.job_for(job := accepted.model_copy(update={"dp": accepted.dp or 1}), capacity()))
-        workers = local_nodes(job, command, has_trace=bool(trace))
-    _check_aims(job, names or [worker.name for worker in workers])
+            job = accepted.model_copy(update={"dp": accepted.dp or 1})
+            check_job(JobRounds.job_for(job, capacity()))
+    workers = [] if names else local_nodes(job, command, has_trace=bool(trace))
+    names = names or tuple(worker.name for worker in workers)
+    for spec in job.inject:
+        if all(names) and not any(is_aimed_at(spec, name) for name in names):  # A count of nodes gives no names.
+            raise UsageError(f"--inject {spec}: no such node; the first is {names[0]}")
 
-    started = Started(
-        job=job, kind=RunKind.SWEEP, nodes=names or [each.name for each in workers], command_line=tuple(sys.argv[1:])
-    )
-    if names:
-        address, token = listening_address(listen or DEFAULT_ADDRESS, security, no_token)
-        coordinator = Coordinator(started, server, address, token, output.out, security)
-    else:
+    started = Started(job=job, kind=RunKind.SWEEP, nodes=names, command_line=tuple(sys.argv[1:]))
+    contexts: list[RunContext] = [terminal.progress]
+    if workers:
         coordinator = local_coordinator(started, server, output.out)
         contexts.insert(0, partial(running_workers, coordinator.token, workers))
-    begin = partial(
-        SweepRun, options=server, workload=WorkloadKind.SCRIPT if command else None, trace=trace, save_to=save_trace
-    )
+    else:
+        address, token = listening_address(listen or DEFAULT_ADDRESS, security, no_token)
+        coordinator = Coordinator(started, server, address, token, output.out, security)
+    workload = WorkloadKind.SCRIPT if command else None
+    begin = partial(SweepRun, options=server, workload=workload, trace=trace, save_to=save_trace)
     journal = replace(coordinator, begin=begin).run(*contexts)
     if save_trace and save_trace.exists():
         terminal.log.info("trace written", trace=str(save_trace))
     elif save_trace:
         terminal.log.warning("no trace was written: no node matched, with every round confirmed by another")
     return terminal.conclude(journal, output)
-
-
-def _check_aims(job: Comparison, names: Sequence[str]) -> None:
-    """Where the nodes are named beforehand."""
-    from pairing.sweep.jobs import is_aimed_at
-
-    if all(names):
-        for spec in job.inject:
-            if not any(is_aimed_at(spec, name) for name in names):
-                raise UsageError(f"--inject {spec}: no such node; the first is {names[0]}")

@@ -88,9 +88,8 @@ def progress(journal: Journal, _address: object = None) -> Iterator[None]:
             log.warning("mismatch", **details, injected=bool(state.injected))
         elif isinstance(event, Attribution) and (event.number, event.stage) not in stages_logged:
             stages_logged.add((event.number, event.stage))
-            log.info(
-                "attribution", stage=event.stage.value, doing=describe_progress(event) if event.is_under_way else "done"
-            )
+            doing = describe_progress(event) if event.is_under_way else "done"
+            log.info("attribution", stage=event.stage.value, doing=doing)
         elif news := view.news_in(event):
             log.warning(news[0], **news[1], injected=bool(state.injected))
 
@@ -109,8 +108,8 @@ def conclude(journal: Journal, output: OutputOptions) -> int:
 
 
 def conclude_stored(state: RunState, folder: Path, output: OutputOptions) -> int:
-    if rules_of(state).usage_problem:
-        raise UsageError(rules_of(state).usage_problem)
+    if problem := rules_of(state).usage_problem:
+        raise UsageError(problem)
     if output.as_json:
         print(result_json(state), end="")
     else:
