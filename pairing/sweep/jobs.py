@@ -6,7 +6,7 @@ from pairing.builtin.job_workload import BuiltIn
 from pairing.builtin.round_plan import OPERATORS, describe_coverage, place_of, round_at
 from pairing.builtin.sizing import sized
 from pairing.config.comparison import Comparison
-from pairing.config.job import DEFAULT_STEPS, ROUND_TYPES, Job
+from pairing.config.job import DEFAULT_ROUNDS, DEFAULT_STEPS, ROUND_TYPES, Job
 from pairing.config.network import ServerOptions
 from pairing.errors import UsageError
 from pairing.hardware.inventory import Capacity
@@ -65,14 +65,10 @@ class Rounds:
             return job if has_limit else job.model_copy(update={"max_steps": DEFAULT_STEPS})
         return job.model_copy(update={"rounds": job.rounds or 1})
 
-    @classmethod
-    def repeating(cls, num_rounds: int) -> dict[str, object]:
-        """The options with which a longer run begins that many rounds again."""
-        return {}
-
     @property
     def planned(self) -> int | None:
-        return self._job.rounds
+        """Until a worker joins, the count is the built-in job's. A script's is then set by `job_for`."""
+        return self._job.rounds or (None if self._job.duration else DEFAULT_ROUNDS)
 
     def describe(self, place: int) -> str:
         return f"round {place:,}"
@@ -111,10 +107,6 @@ class JobRounds(Rounds):
         defaults = _FILLS_THE_GPUS if capacity.gpus and job.device != "cpu" else {}
         changes = {name: value for name, value in defaults.items() if name not in job.model_fields_set}
         return sized(job.model_copy(update=changes | {"round_type": job.round_type or ROUND_TYPES}), [capacity])
-
-    @classmethod
-    def repeating(cls, num_rounds: int) -> dict[str, object]:
-        return {"round": range(1, num_rounds + 1)}
 
     @property
     def planned(self) -> int | None:

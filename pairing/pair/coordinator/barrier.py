@@ -112,7 +112,7 @@ class StepBarrier:
             case Alarm() | Health() | Provenance() | Scores():
                 self._journal.record(event)
             case _:
-                raise ValueError(f"this rank sends no such {type(event).__name__} event")
+                raise ValueError(f"this rank sends no such {vars(event)['event']} event")
 
     def fail(self, failed: Failed) -> None:
         if not self._state.ended:
@@ -234,10 +234,8 @@ class StepBarrier:
         if computed or updated:
             job, measured = self._state.job, self._decision.measure_drift
             step = step_event(job, computed, updated, hidden, measured, self._router.wire_bytes)
-            # A script's last report may be empty.
-            if (step.complete or step.compared or step.unmatched or step.losses) and (
-                news := self._resumed.news_in(step)
-            ):
+            is_empty = not (step.complete or step.compared or step.unmatched or step.losses)  # A script's last may be.
+            if not is_empty and (news := self._resumed.news_in(step)):
                 self._journal.record(news)
 
     def _on_finished(self, finishes: dict[PeerId, int]) -> None:
