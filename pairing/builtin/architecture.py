@@ -53,25 +53,23 @@ class Architecture:
         width, mlp = self.width, self.mlp_width
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         block = {
-            "attention_norm": Weight((width,), None, "input_layernorm"),
-            "attention.query": Weight((queries, width), 0, "self_attn.q_proj"),
-            "attention.key": Weight((keys, width), 0, "self_attn.k_proj"),
-            "attention.value": Weight((keys, width), 0, "self_attn.v_proj"),
-            "attention.output": Weight((width, queries), 1, "self_attn.o_proj"),
-            "mlp_norm": Weight((width,), None, "post_attention_layernorm"),
-            "mlp.gate": Weight((mlp, width), 0, "mlp.gate_proj"),
-            "mlp.up": Weight((mlp, width), 0, "mlp.up_proj"),
-            "mlp.down": Weight((width, mlp), 1, "mlp.down_proj"),
+            "attention_norm.weight": Weight((width,), None, "input_layernorm.weight"),
+            "attention.query.weight": Weight((queries, width), 0, "self_attn.q_proj.weight"),
+            "attention.key.weight": Weight((keys, width), 0, "self_attn.k_proj.weight"),
+            "attention.value.weight": Weight((keys, width), 0, "self_attn.v_proj.weight"),
+            "attention.output.weight": Weight((width, queries), 1, "self_attn.o_proj.weight"),
+            "mlp_norm.weight": Weight((width,), None, "post_attention_layernorm.weight"),
+            "mlp.gate.weight": Weight((mlp, width), 0, "mlp.gate_proj.weight"),
+            "mlp.up.weight": Weight((mlp, width), 0, "mlp.up_proj.weight"),
+            "mlp.down.weight": Weight((width, mlp), 1, "mlp.down_proj.weight"),
         }
-        block = {f"{name}.weight": each._replace(hugging_face_name=f"{each[2]}.weight") for name, each in block.items()}
         if self.qkv_bias:
-            for name, size in (("query", queries), ("key", keys), ("value", keys)):
-                block[f"attention.{name}.bias"] = Weight((size,), 0, f"self_attn.{name[0]}_proj.bias")
+            block["attention.query.bias"] = Weight((queries,), 0, "self_attn.q_proj.bias")
+            block["attention.key.bias"] = Weight((keys,), 0, "self_attn.k_proj.bias")
+            block["attention.value.bias"] = Weight((keys,), 0, "self_attn.v_proj.bias")
         if self.qk_norm:
-            for name in ("query", "key"):
-                block[f"attention.{name}_norm.weight"] = Weight(
-                    (self.head_dim,), None, f"self_attn.{name[0]}_norm.weight"
-                )
+            block["attention.query_norm.weight"] = Weight((self.head_dim,), None, "self_attn.q_norm.weight")
+            block["attention.key_norm.weight"] = Weight((self.head_dim,), None, "self_attn.k_norm.weight")
         weights = {"embed.weight": Weight((self.vocab_size, width), 0, "model.embed_tokens.weight")}
         for layer in range(self.num_layers):
             for name, (shape, split, theirs) in block.items():

@@ -49,10 +49,8 @@ def capture(trainer: Trainer, hardware: Tap, request: Capture) -> Logged:
         compute = partial(_initialize, trainer, key)
     elif key.phase is Phase.UPDATE:
         chunks, gradients = _chunks(trainer, request.mismatch), trainer.compute(key.step, hardware).shards
-        compute, num_chunks = (
-            partial(_update, trainer, key, gradients, chunks[request.chunk % len(chunks)]),
-            len(chunks),
-        )
+        compute = partial(_update, trainer, key, gradients, chunks[request.chunk % len(chunks)])
+        num_chunks = len(chunks)
 
     logged = None
     for _ in range(2):
@@ -83,10 +81,9 @@ def _chunks(trainer: Trainer, mismatch: Mismatch) -> list[_Chunk]:
 
 def _update(trainer: Trainer, key: ProbeKey, gradients: dict[str, Tensor], chunk: _Chunk, tap: Tap) -> None:
     """The state that the update began from is gone, so this one starts from copies of the present state."""
+    state_of = trainer.optimizer.state_of
     with unobserved():
         shards = {name: gradients[name][part].clone() for name, part in chunk.items()}
-        states = {
-            name: [each[part].clone() for each in trainer.optimizer.state_of(name)] for name, part in chunk.items()
-        }
+        states = {name: [each[part].clone() for each in state_of(name)] for name, part in chunk.items()}
     trainer.update(key.step, shards, lambda: sum_of_squares(list(shards.values())), states)
     tap(key, states[key.site][key.occurrence])

@@ -144,9 +144,8 @@ def _csv_records(path: Path, columns: Columns) -> Iterator[tuple[int, Mapping[st
     text = read_text(path)
     # Titles may stand above the header, which is the line that names the most of the wanted columns.
     candidates = []
-    lines = (
-        (number, line) for number, line in enumerate(io.StringIO(text), start=1) if line.strip(_DELIMITERS + " \n")
-    )
+    numbered = enumerate(io.StringIO(text), start=1)
+    lines = ((number, line) for number, line in numbered if line.strip(_DELIMITERS + " \n"))
     for number, words in islice(lines, _HEADER_SEARCH_ROWS):
         delimiter = _delimiter_of(words)
         names = [_plain(cell) for _, row in _csv_rows(path, words, delimiter, strict=False) for cell in row]

@@ -38,9 +38,8 @@ class Flow:
     """1 in the second pass of sharpness-aware minimisation."""
 
     def key(self, phase: Phase, site: str, occurrence: int = 0) -> ProbeKey:
-        return ProbeKey(
-            self.step, self.micro_batch, phase, site, self.occurrence + occurrence, self.mesh.all_ranks.rank
-        )
+        rank = self.mesh.all_ranks.rank
+        return ProbeKey(self.step, self.micro_batch, phase, site, self.occurrence + occurrence, rank)
 
     def watch(self, phase: Phase, site: str, tensor: Tensor) -> Tensor:
         """Probes a tensor that is outside the autograd graph."""

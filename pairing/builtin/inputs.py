@@ -7,11 +7,11 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from pairing.builtin.architecture import Architecture
+from pairing.builtin.architecture import PRESETS, Architecture
 from pairing.builtin.choices import Choices, Encode
 from pairing.builtin.data import Dataset, Text
 from pairing.builtin.data_files import made_up_corpus, read_corpus, read_questions
-from pairing.builtin.model_files import find, is_pretrained, load_architecture, weight_files
+from pairing.builtin.model_files import find, load_architecture, weight_files
 from pairing.builtin.preflight import check_model
 from pairing.builtin.weights import locate
 from pairing.config.job import Job
@@ -32,7 +32,8 @@ class JobInputs:
 def load_inputs(job: Job) -> JobInputs:
     architecture = load_architecture(job.model)
     check_model(job, architecture)
-    files = weight_files(job.model) if is_pretrained(job) else []
+    is_pretrained = job.model not in PRESETS and job.init != "random"
+    files = weight_files(job.model) if is_pretrained else []
     sources = locate(architecture, files) if files else {}
     encode = _encoder(job.model, architecture)
 

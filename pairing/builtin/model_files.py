@@ -6,12 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pairing.builtin.architecture import PRESETS, Architecture, from_config
-from pairing.config.job import Job
 from pairing.errors import UsageError, file_errors
-
-
-def is_pretrained(job: Job) -> bool:
-    return job.model not in PRESETS and job.init != "random"
 
 
 class NotCached(UsageError):

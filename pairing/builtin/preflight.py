@@ -70,7 +70,7 @@ def sites(architecture: Architecture) -> Iterator[tuple[Phase, str]]:
         yield from ((phase, name) for name in architecture.weights())
 
 
-def matmul_sites(architecture: Architecture) -> list[str]:
+def _matmul_sites(architecture: Architecture) -> list[str]:
     """Places between probes, where faults can be planted too."""
     names = (name.removesuffix(".weight") for name in architecture.weights())
     return [name for name in names if name.rpartition(".")[2] in MATMULS]
@@ -93,7 +93,7 @@ def _why_it_never_strikes(spec: str, job: Job, architecture: Architecture) -> st
     probed = [*sites(architecture), *((Phase.FORWARD, site) for site in OPERATOR_SITES if job.has_rounds)]
     in_phase = [(phase, site) for phase, site in probed if fault.phase in (None, phase)]
     aimed = [(phase, site) for phase, site in in_phase if fnmatchcase(site, fault.site)]
-    inner = [(Phase.FORWARD, site) for site in matmul_sites(architecture) if fault.phase in (None, Phase.FORWARD)]
+    inner = [(Phase.FORWARD, site) for site in _matmul_sites(architecture) if fault.phase in (None, Phase.FORWARD)]
     aimed += [(phase, site) for phase, site in inner if fault.names_a_matmul and fnmatchcase(site, fault.site)]
     if not aimed:
         choices = ", ".join(dict.fromkeys(re.sub(r"\b\d+", "N", site) for _, site in in_phase + inner))

@@ -44,9 +44,8 @@ def types_in(job: Job, num_rounds: int) -> Counter[RoundType]:
 
 def describe_coverage(job: Job, num_rounds: int, matmul_types: str) -> str:
     counts = types_in(job, num_rounds)
-    parts = (
-        [f"training in {', '.join(trained)}"] if (trained := [each for each in counts if each != "operators"]) else []
-    )
+    trained = [each for each in counts if each != "operators"]
+    parts = [f"training in {', '.join(trained)}"] if trained else []
     parts += [f"matmuls in {matmul_types}; a pass over device memory"] if "operators" in counts else []
     missing = [each for each in ROUND_TYPES if each not in counts]
     return ("; ".join(parts) or "no whole round") + (f" (not covered: {', '.join(missing)})" if missing else "")

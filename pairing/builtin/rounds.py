@@ -38,7 +38,8 @@ class RoundTrainer(Trainer):
             return self._gradients(self.model, flow)
         with unobserved():  # Attribution takes them as inputs, like the weights of any other step.
             weights = dict(self._first_weights(this_round, getattr(torch, this_round.type)))
-        return self._gradients(replace(self.model, weights=_trainable(weights)), flow)
+        trainable = {name: weight.requires_grad_() for name, weight in weights.items()}
+        return self._gradients(replace(self.model, weights=trainable), flow)
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
         this_round, step_in_round = self._round_of(step)
@@ -81,7 +82,3 @@ class RoundTrainer(Trainer):
             else:
                 takes_any_scale = name.endswith(_INTO_THE_RESIDUAL) and this_round.type != "float16"
                 yield name, normals.draw(like.shape, INIT_STD * (this_round.scale if takes_any_scale else gain), dtype)
-
-
-def _trainable(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: weight.requires_grad_() for name, weight in weights.items()}

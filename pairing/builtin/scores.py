@@ -30,15 +30,10 @@ def save_and_score(trainer: Trainer, suspect_masters: dict[str, Tensor], num_ste
         models["reseeded"] = _reseeded(trainer, num_steps, tap)
     llamas = {name: Llama(inputs.architecture, weights) for name, weights in models.items()}
     choices = {name: questions.answer(llama, trainer.mesh, tap) for name, llama in llamas.items()}
-    return Scores(
-        questions=len(questions.labels),
-        accuracy={name: _agreement(chosen, questions.labels) for name, chosen in choices.items()},
-        disagreement={
-            name: 1 - _agreement(chosen, choices["reference"])
-            for name, chosen in choices.items()
-            if name != "reference"
-        },
-    )
+    accuracy = {name: _agreement(chosen, questions.labels) for name, chosen in choices.items()}
+    reference = choices.pop("reference")
+    disagreement = {name: 1 - _agreement(chosen, reference) for name, chosen in choices.items()}
+    return Scores(questions=len(questions.labels), accuracy=accuracy, disagreement=disagreement)
 
 
 def _assemble(trainer: Trainer, masters: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -14,7 +14,6 @@ from pairing.builtin.model import Llama
 from pairing.builtin.weights import initial_weights
 from pairing.builtin.zero import ShardedAdamW, States
 from pairing.config.job import Job
-from pairing.probe.collectives import Group
 from pairing.probe.keys import Phase
 from pairing.probe.loop import Gradients, sum_of_squares
 from pairing.probe.tap import Tap, Tensors
@@ -28,6 +27,7 @@ FLOAT16_LOSS_SCALE = 1024.0
 class Trainer:
     def __init__(self, job: Job, inputs: JobInputs, mesh: Mesh, device: torch.device, tap: Tap) -> None:
         self.job, self.inputs, self.mesh, self.device = job, inputs, mesh, device
+        self.group, self.world, self.replicas = mesh.all_ranks, mesh.world, mesh.dp
         self.replica = mesh.dp.rank
         """Whose share of each batch this rank takes."""
         self.loss_scale = 1.0
@@ -45,7 +45,7 @@ class Trainer:
         if not self.job.sam_rho:
             return gradients
         gradients = self.resolve(step, gradients, tap)
-        reach = self.job.sam_rho / (self.mesh.world.sum(gradients.square).sqrt() + 1e-12)
+        reach = self.job.sam_rho / (self.world.sum(gradients.square).sqrt() + 1e-12)
         uphill = {name: torch.empty_like(weight).requires_grad_() for name, weight in self.model.weights.items()}
         masters = self.optimizer.masters
         self.optimizer.gather({name: masters[name] + reach * each for name, each in gradients.shards.items()}, uphill)
@@ -88,13 +88,9 @@ class Trainer:
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
         by_name = {name: self.optimizer.state_of(name) for name in gradients.shards}
-        self.update(step, gradients.shards, lambda: self.mesh.world.sum(gradients.square), by_name)
+        self.update(step, gradients.shards, lambda: self.world.sum(gradients.square), by_name)
         flow = Flow(self.mesh, tap, step)
-        states = {
-            flow.key(Phase.UPDATE, name, occurrence): state
-            for name in by_name
-            for occurrence, state in enumerate(by_name[name])
-        }
+        states = {flow.key(Phase.UPDATE, name, part): tensor for (name, part), tensor in self.optimizer.state().items()}
         self.overwrite_state({key: kept for key, kept in tap.together(states).items() if kept is not states[key]})
         self.gather_weights()
 
@@ -123,31 +119,13 @@ class Trainer:
         self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
         start_work(self.device)  # On XLA, each attempt at the next step is then the same graph.
 
-    @property
-    def group(self) -> Group:
-        return self.mesh.all_ranks
-
-    def total(self, share: Tensor) -> Tensor:
-        return self.mesh.world.sum(share)
-
-    def of_replicas(self, value: Tensor) -> Tensor:
-        return self.mesh.dp.all_gather(value[None])
-
-    def scale_loss(self, factor: float) -> None:
-        self.loss_scale = factor
-
     def moments(self) -> list[tuple[Tensor, Tensor]]:
         return [self.optimizer.state_of(name)[1:] for name in self.optimizer.masters]
 
     def state(self) -> dict[str, Tensor]:
         """All that this rank must keep to go on later."""
-        return {
-            f"{name}/{part}": tensor
-            for name in self.optimizer.masters
-            for part, tensor in zip(
-                ("master", "first_moment", "second_moment"), self.optimizer.state_of(name), strict=True
-            )
-        }
+        parts = ("master", "first_moment", "second_moment")
+        return {f"{name}/{parts[part]}": tensor for (name, part), tensor in self.optimizer.state().items()}
 
     def snapshot(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.state().items()}

@@ -100,6 +100,10 @@ class ShardedAdamW:
     def state_of(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         return self.masters[name], self.first_moments[name], self.second_moments[name]
 
+    def state(self) -> dict[tuple[str, int], Tensor]:
+        """By parameter, and by place in `state_of`."""
+        return {(name, part): tensor for name in self.masters for part, tensor in enumerate(self.state_of(name))}
+
     def reduce(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         """This rank's shard of each gradient, summed over ranks."""
         shards = {name: shard for bucket in self._buckets for name, shard in bucket.reduce(gradients).items()}

@@ -1,1 +1,1 @@
-"""What to run: the job's options, presets and input files."""
+"""What to run: the options of a run, of the built-in job and of the processes."""

@@ -22,7 +22,7 @@ class LossSpike(Guard):
         self._losses: list[float] = []
 
     def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
-        self._loss = trainer.total(gradients.loss).item()
+        self._loss = trainer.world.sum(gradients.loss).item()
         return is_spike(self._loss, self._losses)
 
     def accept(self) -> None:
@@ -46,13 +46,13 @@ class UpdateMonitor(Guard):
         self._warm_up: list[float] = []
 
     def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
-        self._norm = trainer.total(gradients.square).sqrt().item()
+        self._norm = trainer.world.sum(gradients.square).sqrt().item()
         return not math.isfinite(self._norm)
 
     def after_apply(self, trainer: Guardable, step: int) -> bool:
         updates = [first / (second.sqrt() + 1e-8) for first, second in trainer.moments()]
         mine = [torch.stack([each.float().square().sum(), each.new_full((), each.numel()).float()]) for each in updates]
-        squares, sizes = trainer.total(torch.stack(mine)).unbind(1)
+        squares, sizes = trainer.world.sum(torch.stack(mine)).unbind(1)
         self._size = trainer.learning_rate(step) * (squares / sizes).max().sqrt().item()
         if not math.isfinite(self._size):
             return True
@@ -94,7 +94,7 @@ class ResidualGain(Guard):
         return tensor
 
     def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
-        gathered = trainer.of_replicas(torch.stack(self._gains)).cpu()
+        gathered = trainer.replicas.all_gather(torch.stack(self._gains)[None]).cpu()
         self._excess = gathered.clone()
         if (size := len(gathered)) >= 3:  # Two replicas are each as far from the other.
             for rank in range(size):
@@ -152,7 +152,7 @@ class GradientScaling(Guard):
         self._proposal: dict[int, int] = {}
 
     def begin(self, trainer: Guardable, step: int) -> None:
-        trainer.scale_loss(2.0 ** self._powers[max(since for since in self._powers if since < step)])
+        trainer.loss_scale = 2.0 ** self._powers[max(since for since in self._powers if since < step)]
 
     def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
         self._proposal = {}

@@ -12,18 +12,14 @@ from pairing.probe.tap import Tap
 class Guardable(Trainable, Protocol):
     """Its `compute` changes nothing, and its `apply` commits."""
 
-    @property
-    def group(self) -> Group:
-        """The ranks that agree on an alarm, and replay together."""
-
-    def total(self, share: Tensor) -> Tensor:
-        """The sum over the ranks that train the model."""
-
-    def of_replicas(self, value: Tensor) -> Tensor:
-        """Each data-parallel replica's, stacked."""
-
-    def scale_loss(self, factor: float) -> None:
-        """From now on. It is divided out of the gradients again."""
+    group: Group
+    """The ranks that agree on an alarm, and replay together."""
+    world: Group
+    """The ranks that train the model, over which its losses and squares add up."""
+    replicas: Group
+    """The data-parallel group."""
+    loss_scale: float
+    """A guard may set it. It is divided out of the gradients again."""
 
     def learning_rate(self, step: int) -> float: ...
 

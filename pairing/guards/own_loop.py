@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pairing.guards.alarms import Alarm
 from pairing.guards.stepper import GUARDS, GuardedStepper
 from pairing.hardware.gpus import gpu_module
-from pairing.probe.collectives import Group
+from pairing.probe.collectives import ALONE
 from pairing.probe.keys import Phase, ProbeKey
 from pairing.probe.loop import Gradients, sum_of_squares, train
 from pairing.probe.tap import Tap
@@ -39,8 +39,8 @@ class Guarded:
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             raise ValueError("Guarded is for one process: several ranks would not replay together")
         self.alarms: list[Alarm] = []
-        made = [GUARDS[name]() for name in dict.fromkeys(guards)]
-        self._loop, self._stepper, self._step = _Loop(model, optimizer, clip), GuardedStepper(made, made), 0
+        self._loop, self._step = _Loop(model, optimizer, clip), 0
+        self._stepper = GuardedStepper([GUARDS[name]() for name in dict.fromkeys(guards)])
 
     def step(self, loss_of: Callable[..., Tensor], *batch: Any) -> float:
         """Computes `loss_of(*batch)`, its gradients and the update, and returns the loss.
@@ -65,8 +65,10 @@ def _has_float16(loss: Tensor) -> bool:
 
 
 class _Loop:
+    group = world = replicas = ALONE
+    loss_scale = 1.0
+
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, clip: float | None) -> None:
-        self.group, self._loss_scale = Group(), 1.0
         self._model, self._optimizer, self._clip = model, optimizer, clip
         self._buffers: dict[str, Tensor] | None = None
         self._steps: dict[int, tuple[Callable[[], Tensor], list[dict[str, Any]], tuple[Tensor, list[Tensor]]]] = {}
@@ -91,11 +93,11 @@ class _Loop:
                 self._model.get_buffer(name).data = saved.clone()
         self._model.zero_grad()
         loss = loss_of()
-        if self._loss_scale != 1 and _has_float16(loss):
+        if self.loss_scale != 1 and _has_float16(loss):
             raise ValueError("gradient-scaling would overflow float16; use bfloat16, or leave that guard out")
-        (loss * self._loss_scale).backward()
+        (loss * self.loss_scale).backward()
         parameters = self._model.named_parameters()
-        gradients = {name: each.grad.div_(self._loss_scale) for name, each in parameters if each.grad is not None}
+        gradients = {name: each.grad.div_(self.loss_scale) for name, each in parameters if each.grad is not None}
         self._probe(tap, step, Phase.FORWARD, {"loss": loss.detach()})
         self._probe(tap, step, Phase.REDUCED, gradients)
         return Gradients(gradients, loss.detach(), sum_of_squares(list(gradients.values())))
@@ -111,15 +113,6 @@ class _Loop:
 
     def _probe(self, tap: Tap, step: int, phase: Phase, tensors: dict[str, Tensor]) -> None:
         tap.together({ProbeKey(step, 0, phase, site, 0, self.group.rank): each for site, each in tensors.items()})
-
-    def total(self, share: Tensor) -> Tensor:
-        return self.group.sum(share)
-
-    def of_replicas(self, value: Tensor) -> Tensor:
-        return self.group.all_gather(value[None])
-
-    def scale_loss(self, factor: float) -> None:
-        self._loss_scale = factor
 
     def learning_rate(self, step: int) -> float:
         return max(float(settings["lr"]) for settings in self._steps[step][1])

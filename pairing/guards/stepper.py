@@ -35,11 +35,11 @@ class _Attempt:
 class GuardedStepper(Stepper[Any]):
     """Every rank of a run takes the same path through this, since each decision is made on gathered values."""
 
-    def __init__(self, guards: Sequence[Guard], running: Sequence[Guard]) -> None:
-        """This rank runs only some of the `guards`, if the others run the rest."""
+    def __init__(self, guards: Sequence[Guard], running: Sequence[Guard] | None = None) -> None:
+        """With `running`, this rank runs only those of the `guards`, and the other ranks run the rest."""
         self.alarms: list[Alarm] = []
         """Those of the latest step."""
-        self._guards, self._running = guards, running
+        self._guards, self._running = guards, guards if running is None else running
         self._looks_back = any(guard.looks_back for guard in self._guards)
         self._before: dict[int, Any] = {}
         """The state before this step and, unless it was skipped, before the last."""

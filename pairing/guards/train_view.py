@@ -49,11 +49,11 @@ class TrainView(RunView):
         return [Card("Alarms", list(self.answer_rows()))] if self._alarms else []
 
     def finding(self, final: Present) -> Present | None:
-        if not (steps := steps_caught(state := self.state)):
+        if not (caught := steps_caught(self.state)):
             return None
-        reason = f"The guards caught a wrong computation in {len(steps):,} of {max(state.training.steps, *steps):,}"
-        reason += f" steps, first in step {min(steps):,}."
-        reason += f" {final.reason}" if state.ended and state.ended.cut_short else ""
+        share = f"{len(caught):,} of {max(self.state.training.steps, *caught):,}"
+        reason = f"The guards caught a wrong computation in {share} steps, first in step {min(caught):,}."
+        reason += f" {final.reason}" if self.state.ended and self.state.ended.cut_short else ""
         return replace(final, status="alarm", reason=reason, action="pair this node with a healthy one")
 
     def fields(self) -> dict[str, Any]:
