@@ -19,20 +19,15 @@ MAX_SETTLING = 25
 
 def files_that_differ(pair: StreamPair, earlier: Mapping[str, str], later: Outcome) -> Iterator[Warned]:
     """Tensors and arrays are a mismatch instead unless that is allowed, and so is a file that `--compare` names."""
-    if not pair.compares_saves:
-        for saved in replace(pair, compares_saves=True).output_mismatches()[:1]:
-            yield Warned(
-                kind="files-differ", detail=f"{saved.mismatch.site} differs between the runs", source=saved.source
-            )
-            return
+    if not pair.compares_saves and (saved := replace(pair, compares_saves=True).output_mismatches()):
+        detail = f"{saved[0].mismatch.site} differs between the runs"
+        yield Warned(kind="files-differ", detail=detail, source=saved[0].source)
+        return
     compared = {*later.options.saving.files, *later.saved_files}
-    differing = {
-        name: each
-        for name, each in later.outputs.items()
-        if name not in compared and earlier.get(name, each.digest) != each.digest
-    }
-    for name, output in list(differing.items())[:1]:
-        detail = f"{name} differs between the runs"
+    changed = (name for name, digest in later.file_digests.items() if earlier.get(name, digest) != digest)
+    if differing := [name for name in changed if name not in compared]:
+        output = later.outputs[differing[0]]
+        detail = f"{differing[0]} differs between the runs"
         detail += f", and so do {len(differing) - 1:,} more files" if len(differing) > 1 else ""
         detail += "" if output.is_array else ". It may only hold times; if it must be the same, pass --compare"
         yield Warned(kind="files-differ", detail=detail, source=output.source)

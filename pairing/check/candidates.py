@@ -1,12 +1,12 @@
-"""Which pins are worth a try, by what two logged reruns showed, and which of them those reruns already prove."""
+"""Which pins are worth a try, by what two logged reruns showed."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from pairing.check.placing import Beginning, line_that_seeds_by_clock
+from pairing.check.placing import Beginning
 from pairing.check.subjects import Runs
 from pairing.compare import generator_states
-from pairing.operators.logged import Origin, allocates
+from pairing.operators.logged import allocates
 from pairing.script.launch.instruments import Pin
 from pairing.script.launch.observations import Seen, read_observations
 
@@ -22,7 +22,8 @@ class LoggedRuns:
 
     @property
     def clock_line(self) -> str | None:
-        return line_that_seeds_by_clock(self.runs.first) if self.runs else None
+        seeded = read_observations(self.runs.first.folder, Seen.SEEDED_BY_CLOCK) if self.runs else []
+        return next((line for (line,) in seeded), None)
 
     def candidates(self, pins: Iterable[Pin], differing: Container[Pin], first: Iterable[Pin] = ()) -> list[Pin]:
         """The likeliest first. `differing` has the generators whose recorded states differ."""
@@ -30,17 +31,9 @@ class LoggedRuns:
         possible = (pin for pin in pins if not self._is_known_equal(pin, differing))
         return sorted(possible, key=lambda pin: likely.index(pin) if pin in likely else len(likely))
 
-    def shows(self, pin: Pin) -> bool:
-        """Whether the difference was seen to begin at that source, so that its removal by the pin is no luck."""
-        return any(_begins_at(pin, origin) for origin in self._origins)
-
-    @property
-    def _origins(self) -> list[Origin]:
-        return self.place.origins if self.place else []
-
     def _is_known_equal(self, pin: Pin, differing: Container[Pin]) -> bool:
         if self.place and self.place.is_arithmetic:
-            has_one_thread = all(each.operator.flags["threads"] == 1 for each in self._origins)
+            has_one_thread = all(each.operator.flags["threads"] == 1 for each in self.place.origins)
             return pin not in _OF_A_KERNEL or (pin is Pin.THREADS and has_one_thread)
         if pin in PIN_OF.values():
             return pin not in differing and pin not in self._drawn_before_seeding()
@@ -50,9 +43,8 @@ class LoggedRuns:
         """The recorded states are equal if the seed came afterwards, or if only a child process drew."""
         if not (self.runs and self.runs.other):
             return set()
-        ours, theirs = (
-            set(read_observations(each.folder, Seen.FIRST_DREW)) for each in (self.runs.first, self.runs.other)
-        )
+        ours = set(read_observations(self.runs.first.folder, Seen.FIRST_DREW))
+        theirs = set(read_observations(self.runs.other.folder, Seen.FIRST_DREW))
         return {PIN_OF[generator] for generator, _ in ours ^ theirs}
 
     def _likely(self) -> tuple[Pin, ...]:
@@ -66,14 +58,3 @@ class LoggedRuns:
         if blamed and blamed.inputs_equal and not blamed.operator.name.startswith("aten.lift_fresh"):
             return (*outside_torch, Pin.OPERATOR, Pin.THREADS)
         return outside_torch
-
-
-def _begins_at(pin: Pin, origin: Origin) -> bool:
-    ours, theirs = origin.operator, origin.other
-    if not origin.is_same_call:
-        return False
-    if pin in (Pin.TORCH, Pin.CLOCK):
-        return ours.generator != theirs.generator
-    if pin is Pin.THREADS:
-        return origin.inputs_equal and ours.arguments == theirs.arguments and ours.flags != theirs.flags
-    return pin is Pin.MEMORY and allocates(ours.name)

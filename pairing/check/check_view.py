@@ -29,9 +29,8 @@ class CheckView(VerifyView):
     def finding(self, final: Present) -> Present | None:
         if final.is_over or self.judgement.verdict is not Verdict.DIVERGED or not (first := self.state.findings.first):
             return None
-        return replace(
-            final, status="diagnosing", reason=f"The runs first differ at {first}.", action="wait for the verdict"
-        )
+        reason = f"The runs first differ at {first}."
+        return replace(final, status="diagnosing", reason=reason, action="wait for the verdict")
 
     def tiles(self, liveness: Liveness, now: Present) -> Iterable[Tile]:
         return step_tiles(self.state)

@@ -20,6 +20,7 @@ from pairing.record import Event
 from pairing.report.result import result_json
 from pairing.script.launch.flaws import lack_of_training, unequal_parameters
 from pairing.script.launch.instruments import Faults, LaunchOptions, Limit, Pin, Pins, Probing, Saving
+from pairing.script.launch.runner import Outcome
 from pairing.script.script_workload import Script
 from pairing.store.events import Ended, Started
 from pairing.store.folder import Journal, RunFolder
@@ -38,6 +39,13 @@ def study(started: Started, out: Path | None) -> Iterator[tuple[Journal, Path]]:
         except KeyboardInterrupt:
             journal.record(Ended(cut_short=INTERRUPTED))
     journal.record(Ended())
+
+
+def end_study(journal: Journal, outcome: Outcome, found: Iterable[Event], cut_short: str | None) -> None:
+    """Records what that one launch shows by itself, then each finding as it is made, and then the end."""
+    for event in chain(lack_of_training(outcome), unequal_parameters(outcome), found):
+        journal.record(event)
+    journal.record(Ended(cut_short=cut_short))
 
 
 def checked_launch(job: Comparison, steps: int | None, compare: Iterable[str], *, deterministic: bool) -> LaunchOptions:
@@ -60,9 +68,8 @@ def check_determinism(
 ) -> Journal:
     """`make_subject` takes a scratch folder and a folder for logs."""
     varied = parse_vary(options.vary)
-    job = Script.accept(
-        Comparison(steps=options.steps, max_steps=options.max_steps, allow=options.allow), RunKind.CHECK
-    )
+    asked = Comparison(steps=options.steps, max_steps=options.max_steps, allow=options.allow)
+    job = Script.accept(asked, RunKind.CHECK)
     started = Started(kind=RunKind.CHECK, job=job, vary=tuple(varied), strict=options.strict, command_line=command_line)
     with study(started, out) as (journal, scratch):
         subject = make_subject(scratch, journal.folder.logs)
@@ -85,9 +92,7 @@ def check_determinism(
                 files_that_differ(runs.pair(), runs.first.file_digests, runs.other),
                 shared_flaws(runs.first, partial(subject.run, 1)),
             )
-        for event in chain(lack_of_training(runs.first), unequal_parameters(runs.first), found):
-            journal.record(event)
-        journal.record(Ended(cut_short=unsettled))
+        end_study(journal, runs.first, found, unsettled)
     return journal
 
 

@@ -18,7 +18,7 @@ from pairing.check.confirmation import Trials
 from pairing.check.reruns import Reruns, is_gone, up_to
 from pairing.check.state_causes import Explanation
 from pairing.check.subjects import Runs, last_step_of
-from pairing.compare import generator_states
+from pairing.compare.generator_states import have_other_seeds
 from pairing.compare.recorded_state import Item, entries
 from pairing.compare.streams import StreamId
 from pairing.probe.keys import Phase, Role
@@ -154,9 +154,7 @@ class _Search:
     def _generators_that_differ(self) -> dict[Pin, str]:
         """By the recorded states. One with the same seed on both sides has only been drawn from more often."""
         differing = Explanation(self._runs.pair(), self._divergence, RunKind.CHECK).generators_that_differ()
-        unseeded = [
-            name for name, states in differing.items() if generator_states.have_other_seeds(*states) is not False
-        ]
+        unseeded = [name for name, states in differing.items() if have_other_seeds(*states) is not False]
         return {PIN_OF.get(name, Pin.TORCH): name for name in reversed(unseeded)}  # The others are of torch's devices.
 
     def _untried_pins(self) -> list[Pin]:
@@ -178,10 +176,9 @@ class _Search:
         pinned = self._reruns.against(first, attach, f"starting {name} as in run 1")
         if not (pinned.other and is_gone(divergence, pinned)):
             return False
-        logged = replace(
-            self._attach, tracing=Tracing(trace_to, measure_against=str(pinned.other.folder)), logs_draws=True
-        )
-        plain = self._reruns.launch(logged.with_pins(compiled=Compiled.EAGER), "finding the line that draws")
+        measured = Tracing(trace_to, measure_against=str(pinned.other.folder))
+        logged = replace(self._attach, tracing=measured, logs_draws=True).with_pins(compiled=Compiled.EAGER)
+        plain = self._reruns.launch(logged, "finding the line that draws")
         draws = [each for each in placing.draws_of(divergence, plain) if each.generator == name]
         # Another seed gives a third value. A difference that comes now and then often gives the same one again.
         if place := placing.place_of(divergence, pinned.other, plain):
@@ -190,10 +187,9 @@ class _Search:
                 return False
         elif trace_to or any(is_gone(divergence, Runs(each, plain, 0)) for each in (first, other)):
             return False
-        if place and not (LoggedRuns(None, place).shows(pin) or placing.follows_a_draw(divergence, place, draws)):
-            again = self._reruns.against(
-                other, _pinned(self._attach, [pin], other), f"starting {name} as in the later run"
-            )
+        if place and not (place.shows(pin) or placing.follows_a_draw(divergence, place, draws)):
+            like_the_later = _pinned(self._attach, [pin], other)
+            again = self._reruns.against(other, like_the_later, f"starting {name} as in the later run")
             if not is_gone(divergence, again):
                 return False
         if not self._found.op:
@@ -237,7 +233,8 @@ class _Search:
             if (pins := fewest_that_suffice(candidates, suffice)) in tried:
                 break
             tried.append(pins)
-            if suffice(pins) and (all(map(logged.shows, pins)) or pins == first or self._confirm(pins)):
+            is_shown = logged.place and all(map(logged.place.shows, pins))
+            if suffice(pins) and (is_shown or pins == first or self._confirm(pins)):
                 self.pins = pins
         if Pin.CLOCK in self.pins:
             self._learn(source=logged.clock_line or self._found.source, op=None)
@@ -252,11 +249,9 @@ class _Search:
             return LoggedRuns(None)
         attach = replace(attach, logs_draws=True, tracing=Tracing(placing.targets(divergence, Role.REFERENCE)))
         ours = self._reruns.launch(attach, "logging operators", as_first=True)
-        attach = replace(
-            attach, tracing=Tracing(placing.targets(divergence, Role.SUSPECT), measure_against=str(ours.folder))
-        )
-        for _ in range(_LOGGED_TRIES if attach.tracing.targets else 1):
-            logged = self._reruns.against(ours, attach, "logging operators")
+        measured = Tracing(placing.targets(divergence, Role.SUSPECT), measure_against=str(ours.folder))
+        for _ in range(_LOGGED_TRIES if measured.targets else 1):
+            logged = self._reruns.against(ours, replace(attach, tracing=measured), "logging operators")
             if place := placing.place_of(divergence, ours, logged.other or ours):
                 self._learn(**place.fields())
                 break

@@ -1,6 +1,6 @@
 """Looks a digest up elsewhere in a run: whose batch, whose weights or whose moments it is."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 
@@ -15,12 +15,8 @@ def batches(stream: Stream, site: str) -> list[tuple[int, int]]:
     return [(each.key.step, each.digest) for each in inputs if each.key.site == site]
 
 
-def updates_with(stream: Stream, digests: set[int]) -> dict[int, list[ProbeKey]]:
-    found = defaultdict(list)
-    for probe in stream:
-        if probe.key.phase is Phase.UPDATE and probe.digest in digests:
-            found[probe.digest].append(probe.key)
-    return found
+def updates_with(stream: Stream, digest: int) -> list[ProbeKey]:
+    return [probe.key for probe in stream if probe.key.phase is Phase.UPDATE and probe.digest == digest]
 
 
 def optimizer_state_after(stream: Stream, step: int) -> dict[str, list[int]]:
@@ -52,13 +48,11 @@ def steps_with_the_loaded_weights(trace: Streams, resumed: Streams) -> tuple[lis
 def find_step_offset(trace: Streams, resumed: Streams) -> int:
     """Several steps have the same weights if the learning rate was 0. The batch that comes next then decides."""
     steps, _ = steps_with_the_loaded_weights(trace, resumed)
-    if steps[1:]:
-        for identity in sorted(trace.keys() & resumed.keys())[:1]:
-            for first in [each for each in _first_step(resumed[identity]) if each.key.phase is Phase.INPUT][:1]:
-                followed = {
-                    step - 1 for step, digest in batches(trace[identity], first.key.site) if digest == first.digest
-                }
-                steps = sorted(followed.intersection(steps)) or steps
+    if len(steps) > 1:
+        identity = min(trace.keys() & resumed.keys())
+        if first := next((each for each in _first_step(resumed[identity]) if each.key.phase is Phase.INPUT), None):
+            followed = {step - 1 for step, digest in batches(trace[identity], first.key.site) if digest == first.digest}
+            steps = sorted(followed.intersection(steps)) or steps
     return steps[0] if steps else 0
 
 

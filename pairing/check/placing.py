@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from pairing.compare.mismatch import Difference
 from pairing.compare.streams import GRAPH, StreamId
-from pairing.operators.logged import Origin, origins, read_operators, target_file
+from pairing.operators.logged import Origin, allocates, origins, read_operators, target_file
 from pairing.probe.keys import Phase, Role
+from pairing.script.launch.instruments import Pin
 from pairing.script.launch.observations import Seen, read_observations
 from pairing.script.launch.runner import Outcome
 from pairing.store.from_streams import StreamMismatch
@@ -30,16 +31,26 @@ class Beginning(NamedTuple):
         """Then all that fed those operators was equal."""
         return bool(self.origins) and all(each.is_arithmetic for each in self.origins)
 
+    def shows(self, pin: Pin) -> bool:
+        """Whether the difference was seen to begin at that source, so that its removal by the pin is no luck."""
+        return any(_begins_at(pin, origin) for origin in self.origins if origin.is_same_call)
+
     def fields(self) -> dict[str, object]:
         """Of a `Diagnosed`."""
         if not (origin := self.origin):
             return {"difference": self.difference}
         operator = origin.operator if origin.is_same_call else origin.other
-        return {
-            "difference": self.difference,
-            "op": None if origin.is_unseen else operator.name,
-            "source": operator.source,
-        }
+        name = None if origin.is_unseen else operator.name
+        return {"difference": self.difference, "op": name, "source": operator.source}
+
+
+def _begins_at(pin: Pin, origin: Origin) -> bool:
+    ours, theirs = origin.operator, origin.other
+    if pin in (Pin.TORCH, Pin.CLOCK):
+        return ours.generator != theirs.generator
+    if pin is Pin.THREADS:
+        return origin.inputs_equal and ours.arguments == theirs.arguments and ours.flags != theirs.flags
+    return pin is Pin.MEMORY and allocates(ours.name)
 
 
 class Draw(NamedTuple):
@@ -88,10 +99,6 @@ def line_of_the_extra_draw(divergence: StreamMismatch, ours: Outcome, theirs: Ou
     one_sided = set(one).symmetric_difference(other)
     first = min((each for each in (*one, *other) if each in one_sided), key=lambda each: each.step, default=None)
     return first.line if first else None
-
-
-def line_that_seeds_by_clock(outcome: Outcome) -> str | None:
-    return next((line for (line,) in read_observations(outcome.folder, Seen.SEEDED_BY_CLOCK)), None)
 
 
 def graph_at(divergence: StreamMismatch, outcome: Outcome) -> str | None:

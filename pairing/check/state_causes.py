@@ -1,7 +1,6 @@
 """Names the cause of a divergence from the state that both runs recorded, with no rerun."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -26,11 +25,12 @@ class Explanation:
         self._pair, self._mismatch, self._offset = pair, divergence.mismatch, pair.step_offset
         self._identity, self._is_check = StreamId(divergence.process, divergence.mismatch.rank), kind is RunKind.CHECK
         self._our_name, self._their_name = map(kind.name_of, Role)
+        self._is_in_both = self._identity in pair.reference and self._identity in pair.suspect
         self._states = cache(self._read_states)
 
     def causes(self) -> list[Cause]:
         """First those that fed the tensor. For a resumed run, then whatever else it did not restore."""
-        if self._identity not in self._pair.reference.keys() & self._pair.suspect.keys():
+        if not self._is_in_both:
             return []
         if (role := self._mismatch.only_on) and self._has_ended(role.peer):  # Its state is then of an earlier step.
             return []
@@ -43,7 +43,7 @@ class Explanation:
     def generators_that_differ(self) -> dict[str, tuple[str, str]]:
         """Those that both runs had drawn from, as of the first record after the mismatch."""
         mismatch = self._mismatch
-        if self._identity not in self._pair.reference.keys() & self._pair.suspect.keys():
+        if not self._is_in_both:
             return {}
         is_early = mismatch.phase is Phase.INPUT and not mismatch.occurrence
         early = self._differing(Item.GENERATOR, mismatch.step, Moment.START) if is_early else {}
@@ -140,9 +140,8 @@ class Explanation:
 
     def _loss_scale(self, step: int) -> Iterator[Cause]:
         if found := self._differing(Item.LOSS_SCALE, step, Moment.UPDATE):
-            yield observed(
-                causes.HYPERPARAMETER, f"at step {step}, {self._both_values(found)}", "restore GradScaler's state too"
-            )
+            fix = "restore GradScaler's state too"
+            yield observed(causes.HYPERPARAMETER, f"at step {step}, {self._both_values(found)}", fix)
 
     def _buffers(self, step: int, only: str | None = None) -> Iterator[Cause]:
         if names := [name for name in self._differing(Item.BUFFER, step, Moment.START) if only in (None, name)]:
@@ -156,59 +155,38 @@ class Explanation:
             if (name in ours) != (name in theirs) and self._streams[0].knows_calls:
                 whose = self._our_name if name in ours else self._their_name
                 detail = f"the buffer {name} is written a second time when the {whose} recomputes its block"
-                yield observed(
-                    causes.RECOMPUTATION,
-                    detail,
-                    "keep that module out of the checkpointed block, or skip the write when it is recomputed",
-                )
+                fix = "keep that module out of the checkpointed block, or skip the write when it is recomputed"
+                yield observed(causes.RECOMPUTATION, detail, fix)
 
     def _optimizer_state(self) -> Iterator[Cause]:
         """As it was loaded, against the trace's at that step."""
         if not self._offset:
             return
         ours, theirs = self._streams
-        layouts = entries(self._states(self._offset, Moment.END)[0], Item.LAYOUT)
         right, loaded = lookup.optimizer_state_after(ours, self._offset), entries(theirs.state_at(), Item.LOADED)
-        wrong = [
-            site
-            for site in loaded
-            if site in right and sorted(each[-1] for each in loaded[site]) != sorted(right[site])
-        ]
-        if wrong:
-            state = _LoadedState(wrong[0], loaded[wrong[0]], right[wrong[0]], dict(layouts.get(wrong[0], ())))
+        digests = {site: sorted(each[-1] for each in parts) for site, parts in loaded.items()}
+        if wrong := [site for site in loaded if site in right and digests[site] != sorted(right[site])]:
             counts = self._differing(Item.STEP_COUNT, self._offset + 1, Moment.UPDATE)
-            detail = state.describe(ours, self._offset) + (
-                f", and so for {len(wrong) - 1:,} more parameters" if len(wrong) > 1 else ""
-            )
+            detail = self._describe_loaded(wrong[0], loaded[wrong[0]], right[wrong[0]])
+            detail += f", and so for {len(wrong) - 1:,} more parameters" if len(wrong) > 1 else ""
             detail += f"; the step count of {self._both_values(counts)}" if counts else ""
-            yield observed(
-                causes.OPTIMIZER_STATE, detail, "load the optimizer's state, for parameters in the same order and type"
-            )
+            fix = "load the optimizer's state, for parameters in the same order and type"
+            yield observed(causes.OPTIMIZER_STATE, detail, fix)
 
-
-@dataclass(frozen=True)
-class _LoadedState:
-    """Of one parameter."""
-
-    site: str
-    loaded: list[tuple[str, str, int]]
-    right: list[int]
-    right_types: dict[str, str]
-
-    def describe(self, trace: Stream, step: int) -> str:
-        wrong = [each for each in self.loaded if each[-1] not in self.right]
+    def _describe_loaded(self, site: str, loaded: list[tuple[str, str, int]], right: list[int]) -> str:
+        """`loaded` has the name, type and digest of each part of one parameter's state. `right` has the digests."""
+        trace, step = self._streams[0], self._offset
+        right_types = dict(entries(trace.state_at(step, Moment.END), Item.LAYOUT).get(site, ()))
+        wrong = [each for each in loaded if each[-1] not in right]
         if not wrong:
-            missing = [name for name in self.right_types if name not in (each[0] for each in self.loaded)]
-            return f"the optimizer's {', '.join(missing) or 'state'} for {self.site} was not loaded"
+            missing = [name for name in right_types if name not in (each[0] for each in loaded)]
+            return f"the optimizer's {', '.join(missing) or 'state'} for {site} was not loaded"
         name, dtype, digest = max(wrong, key=lambda each: each[0] != "step")
-        what = f"the optimizer's {name} for {self.site}"
-        if dtype != self.right_types.get(name, dtype):
-            return f"{what} was loaded as {dtype}, and the trace has {self.right_types[name]}"
-        owners = lookup.updates_with(trace, {digest})[digest]
-        if key := min(owners, key=lambda key: (key.site != self.site, abs(key.step - step)), default=None):
-            return (
-                f"{what} is that of step {key.step}"
-                if key.site == self.site
-                else f"{what} is another parameter's: {key.site}'s"
-            )
-        return f"{what} does not have its value of step {step}"
+        what = f"the optimizer's {name} for {site}"
+        if dtype != right_types.get(name, dtype):
+            return f"{what} was loaded as {dtype}, and the trace has {right_types[name]}"
+        if not (owners := lookup.updates_with(trace, digest)):
+            return f"{what} does not have its value of step {step}"
+        nearest = min(owners, key=lambda key: (key.site != site, abs(key.step - step)))
+        whose = f"that of step {nearest.step}" if nearest.site == site else f"another parameter's: {nearest.site}'s"
+        return f"{what} is {whose}"

@@ -70,8 +70,7 @@ class Runs:
 
     def events(self) -> list[Event]:
         if self.other is None:
-            failed = self.first.failed(Role.REFERENCE) + unwritten_files(self.first, Role.REFERENCE)
-            return [*joined_events(Role.REFERENCE, self.first.streams), *failed]
+            return [*joined_events(Role.REFERENCE, self.first.streams), *failures_of_first_run(self.first)]
         return [*self.pair().events(), *self.other.failed(Role.SUSPECT)]
 
 
@@ -79,23 +78,22 @@ def last_step_of(outcome: Outcome) -> int:
     return max((end.step for stream in outcome.streams.values() for end in stream.step_ends()), default=1)
 
 
-def unwritten_files(outcome: Outcome, role: Role) -> list[Failed]:
-    """A file that `--compare` names and the command does not write would pass unseen."""
-    missing = [name for name in outcome.options.saving.files if name not in outcome.outputs and not outcome.failure]
-    stopped = ", or --steps stopped it first" if outcome.options.limit.step else ""
-    return [
-        Failed(
-            failure=Failure.USAGE, role=role, detail=f"--compare {name}: the command did not write that file{stopped}"
-        )
-        for name in missing[:1]
-    ]
+def failures_of_first_run(outcome: Outcome) -> list[Failed]:
+    """Its own, or else a file that `--compare` names and the command does not write, which would pass unseen."""
+    missing = [name for name in outcome.options.saving.files if name not in outcome.outputs]
+    if outcome.failure or not missing:
+        return outcome.failed(Role.REFERENCE)
+    detail = f"--compare {missing[0]}: the command did not write that file"
+    detail += ", or --steps stopped it first" if outcome.options.limit.step else ""
+    return [Failed(failure=Failure.USAGE, role=Role.REFERENCE, detail=detail)]
 
 
 def run_until_different(subject: Subject, num_runs: int, attach: LaunchOptions) -> Runs:
     runs = Runs(subject.run(1, attach), None, 1)
-    if not unwritten_files(runs.first, Role.REFERENCE):
-        for number in range(2, num_runs + 1):
-            if runs.first.failure or (runs.other and (runs.other.failure or runs.pair().first_divergence())):
-                break
-            runs = Runs(runs.first, subject.run(number, attach), number)
+    if failures_of_first_run(runs.first):
+        return runs
+    for number in range(2, num_runs + 1):
+        if runs.other and (runs.other.failure or runs.pair().first_divergence()):
+            break
+        runs = Runs(runs.first, subject.run(number, attach), number)
     return runs

@@ -12,10 +12,10 @@ import structlog
 
 from pairing.check.agreement import files_that_differ, shared_flaws
 from pairing.check.causes import NOT_RESUMED, UNKNOWN, cause
-from pairing.check.comparing import checked_launch, study
+from pairing.check.comparing import checked_launch, end_study, study
 from pairing.check.lookup import find_step_offset, steps_with_the_loaded_weights
 from pairing.check.state_causes import Explanation
-from pairing.check.subjects import Command, unwritten_files
+from pairing.check.subjects import Command, failures_of_first_run
 from pairing.compare.mismatch import Divergence, Mismatch, first_divergence
 from pairing.compare.streams import TRACE_LINK, Extra, read_streams
 from pairing.compare.trace import Manifest, Trace, begin_trace, is_unfinished, keep_finished_steps, write_trace
@@ -26,7 +26,6 @@ from pairing.pair.coordinator.server import RunContext
 from pairing.pair.local import run_locally
 from pairing.probe.keys import Role
 from pairing.record import Event
-from pairing.script.launch.flaws import lack_of_training, unequal_parameters
 from pairing.script.launch.instruments import LaunchOptions, Limit
 from pairing.script.launch.relaunch import Launch, replay_launch
 from pairing.script.launch.runner import Outcome
@@ -61,29 +60,24 @@ def record(path: Path, manifest: Manifest, out: Path | None, line: tuple[str, ..
             return journal
     finally:
         if is_unfinished(path):
-            kept = keep_finished_steps(path)
-            log.warning(
-                f"the trace has the {count(kept, 'step')} that finished"
-                if kept
-                else "no step finished, so there is no trace"
-            )
+            if kept := keep_finished_steps(path):
+                log.warning(f"the trace has the {count(kept, 'step')} that finished")
+            else:
+                log.warning("no step finished, so there is no trace")
 
 
 def _record_command(path: Path, manifest: Manifest, started: Started, out: Path | None) -> Journal:
+    job = manifest.job
     with study(started, out) as (journal, scratch):
         command = Command(manifest.command, {}, scratch, journal.folder.logs)
-        attach = checked_launch(
-            manifest.job, manifest.job.step_limit, manifest.compare, deterministic=manifest.deterministic
-        )
+        attach = checked_launch(job, job.step_limit, manifest.compare, deterministic=manifest.deterministic)
         outcome = command.run(1, replace(attach, probing=replace(attach.probing, trace_file=str(path.absolute()))))
-        failures = outcome.failed(Role.REFERENCE) + unwritten_files(outcome, Role.REFERENCE)
+        failures = failures_of_first_run(outcome)
         if outcome.streams and not failures:
             write_trace(path, manifest.model_copy(update={"files": outcome.file_digests}), outcome.folder)
-        for event in chain(
-            recorded_events(outcome.streams), lack_of_training(outcome), unequal_parameters(outcome), failures
-        ):
+        for event in recorded_events(outcome.streams):
             journal.record(event)
-        journal.record(Ended(cut_short=None if outcome.streams else "the command ran no torch code"))
+        end_study(journal, outcome, failures, None if outcome.streams else "the command ran no torch code")
     return journal
 
 
@@ -135,9 +129,7 @@ def verify_command(
         elif not outcome.failure:
             whole = {} if offset else recorded.files  # A resumed run writes only a part of each log.
             found = chain(files_that_differ(pair, whole, outcome), shared_flaws(outcome, partial(command.run, 2)))
-        for event in chain(lack_of_training(outcome), unequal_parameters(outcome), found):
-            journal.record(event)
-        journal.record(Ended(cut_short=shortfall))
+        end_study(journal, outcome, found, shortfall)
     return journal
 
 
