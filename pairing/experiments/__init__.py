@@ -1,1 +1,1 @@
-"""What faults do to training: fault-injection campaigns, and the scores of fine-tuned models."""
+"""What faults do to training: fault-injection campaigns."""

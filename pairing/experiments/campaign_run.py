@@ -46,15 +46,14 @@ def _holds(plan: Path, campaign: Campaign) -> bool:
 def run_campaign(campaign: Campaign, folder: Path, show: Callable[[int, int], object]) -> CampaignTables:
     """`show` is told how many rows are done, and of how many."""
     total = len(campaign.arms) * (campaign.faults + 1) + 1
+    log_file = folder / "ranks.log"
     command = launcher_command("pairing.experiments.ranks", folder)
-    with (folder / "ranks.log").open("ab") as log, Child(command, rank_environment(campaign.job.threads), log) as ranks:
+    with log_file.open("ab") as log, Child(command, rank_environment(campaign.job.threads), log) as ranks:
         while (code := ranks.poll()) is None:
             show((folder / ROWS_FILE).read_bytes().count(b"\n"), total)
             time.sleep(0.5)
     if code == USAGE_EXIT_CODE:
         raise UsageError(ranks.tail.splitlines()[-1])
     if code:
-        raise ChildProcessError(
-            f"the ranks stopped early; read {folder / 'ranks.log'}, and run the same command to resume"
-        )
+        raise ChildProcessError(f"the ranks stopped early; read {log_file}, and run the same command to resume")
     return CampaignTables(campaign, read_rows(folder))

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from pairing.builtin.inputs import JobInputs
 from pairing.builtin.launcher import Launcher
 from pairing.builtin.mesh import Mesh
-from pairing.builtin.shadow import trainer_class
+from pairing.builtin.shadow import ShadowReplica, trainer_class
 from pairing.compare.alignment import align
 from pairing.config.comparison import updated
 from pairing.errors import USAGE_EXIT_CODE, Failure
@@ -28,7 +28,6 @@ from pairing.probe.injector import Injector
 from pairing.probe.keys import Phase
 from pairing.probe.tap import Tap
 
-_SHADOW = "shadow-replica"
 _TIMED_STEPS = 40
 
 
@@ -39,13 +38,12 @@ def _run_rank(campaign: Campaign, folder: Path, inputs: JobInputs, with_spare: M
 
     def runner_for(guards: list[str], sam_rho: float = job.sam_rho) -> TrialRunner | None:
         """None for the spare, in an arm that has no use for it."""
-        if rank >= job.num_ranks and _SHADOW not in guards:
+        if rank >= job.num_ranks and ShadowReplica.name not in guards:
             return None
-        mesh = with_spare if _SHADOW in guards else with_spare.without_spare()
+        mesh = with_spare if ShadowReplica.name in guards else with_spare.without_spare()
         steps = max(campaign.clean_steps, max(campaign.fault_steps) + campaign.horizon)
-        return TrialRunner(
-            trainer_class(job, mesh)(updated(job, steps=steps, sam_rho=sam_rho), inputs, mesh, device, Tap()), guards
-        )
+        of_arm = updated(job, steps=steps, sam_rho=sam_rho)
+        return TrialRunner(trainer_class(job, mesh)(of_arm, inputs, mesh, device, Tap()), guards)
 
     def write(name: str, row: dict[str, Any]) -> None:
         if rank == 0:
@@ -69,7 +67,7 @@ def _run_rank(campaign: Campaign, folder: Path, inputs: JobInputs, with_spare: M
         steps = (range(step, step + 1) for step in range(1, campaign.clean_steps + 1))
         runs = ([each.run(step, Tap(), lockstep=True).probes for each in (one, other)] for step in steps)
         differ = sum(any(pair.differs for pair in align(*probes)) for probes in runs)
-        differ = int(one.trainer.mesh.world.gather_integers([differ], device).sum())
+        differ = int(one.trainer.world.gather_integers([differ], device).sum())
         write(LOCKSTEP, {"number": "clean", "differ": differ})
 
 

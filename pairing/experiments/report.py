@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pairing.experiments.plan import LOCKSTEP
-from pairing.experiments.tables import CAMPAIGN_FILE, OUTCOMES, CampaignTables, Row
+from pairing.experiments.tables import CAMPAIGN_FILE, GROUPINGS, OUTCOMES, CampaignTables, Row
 from pairing.report.exports import inert
 from pairing.report.page import report_page
 from pairing.report.panels import Table
@@ -50,23 +50,20 @@ def answer_of(tables: CampaignTables) -> tuple[str, str, str]:
 
 
 def detector_table(tables: CampaignTables) -> Table:
-    header = ("Detector", "Caught (95% interval)", "Slower", "Needs", "False alarms", "Healthy ranks accused")
-    rest = {
+    as_they_are = {
+        "false_alarms": "False alarms",
+        "healthy_ranks_accused": "Healthy ranks accused",
         "steps_to_detection": "Steps to detect",
         "loss_gap_p90": "Loss gap",
         "spikes_or_failures": "Spikes or failures",
     }
-    rows = [
-        (
-            row["detector"],
-            f"{row['recall']:.0%} ({row['recall_low']:.0%} to {row['recall_high']:.0%})",
-            f"{row['overhead']:+.0%}",
-            _NEEDS.get(row["detector"], "nothing"),
-            *(_cell(row[name]) for name in ("false_alarms", "healthy_ranks_accused", *rest)),
-        )
-        for row in _best_first(tables)
-    ]
-    return Table("detectors", "Detectors, the best first", rows, (*header, *rest.values()), _ON_DETECTORS)
+    header = ("Detector", "Caught (95% interval)", "Slower", "Needs", *as_they_are.values())
+    rows = []
+    for row in _best_first(tables):
+        caught = f"{row['recall']:.0%} ({row['recall_low']:.0%} to {row['recall_high']:.0%})"
+        slower, needs = f"{row['overhead']:+.0%}", _NEEDS.get(row["detector"], "nothing")
+        rows.append((row["detector"], caught, slower, needs, *(_cell(row[name]) for name in as_they_are)))
+    return Table("detectors", "Detectors, the best first", rows, header, _ON_DETECTORS)
 
 
 def _bars(name: str, title: str, caption: str, table: list[Row], label: str) -> dict[str, Any]:
@@ -85,25 +82,18 @@ def _bars(name: str, title: str, caption: str, table: list[Row], label: str) -> 
 
 def _view_of(folder: Path, tables: CampaignTables) -> dict[str, Any]:
     (best, merits, aside), (header, *rows) = answer_of(tables), as_cells(tables.stability())
-    vulnerability, caption = tables.vulnerability(), _ON_OUTCOMES
-    bars = [
-        _bars(by, f"Outcomes by {by}", caption, [row for row in vulnerability if row["by"] == by], "value")
-        for by in ("site", "phase", "bit", "elements")
-    ]
+    bars = [_bars(by, f"Outcomes by {by}", _ON_OUTCOMES, tables.outcomes_by(by), "value") for by in GROUPINGS]
     on_sam = "The same faults, with and without sharpness-aware minimisation (SAM)."
     bars.append(_bars("training", "Outcomes with SAM", on_sam, tables.stability(), "training"))
     totals = Table("facts", "Details", list(zip(*as_cells([tables.totals()]), strict=True)))
-    run = {
-        "name": f"Fault-injection campaign on the model {tables.campaign.job.model}",
-        "folder": str(folder.resolve()),
-    }
+    name = f"Fault-injection campaign on the model {tables.campaign.job.model}"
     return {
         "time": time.time(),
         "status": "campaign",
         "host": best,
         "action": merits,
         "reason": aside,
-        "run": run | {"started": (folder / CAMPAIGN_FILE).stat().st_mtime},
+        "run": {"name": name, "folder": str(folder.resolve()), "started": (folder / CAMPAIGN_FILE).stat().st_mtime},
         "injected": True,
         "warnings": [],
         "answer": [asdict(detector_table(tables))],

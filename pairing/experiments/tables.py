@@ -12,6 +12,7 @@ from pairing.experiments.plan import LOCKSTEP, SAM, UNGUARDED, Campaign
 
 CAMPAIGN_FILE, ROWS_FILE = "campaign.json", "rows.jsonl"
 OUTCOMES = ("masked", "silent drift", "loss spike", "failed training")
+GROUPINGS = ("site", "phase", "bit", "elements")
 Row = dict[str, Any]
 _SPIKE, _FAILURE = 1.1, 1.5
 
@@ -32,6 +33,11 @@ def outcome_of(row: Row) -> str:
     if _excess(row)[-1] > _FAILURE or not math.isfinite(row["drift"]):
         return "failed training"
     return "loss spike" if max(_excess(row)) > _SPIKE else "silent drift" if row["changed"] else "masked"
+
+
+def _count_outcomes(rows: list[Row]) -> dict[str, int]:
+    counts = Counter(map(outcome_of, rows))
+    return {each: counts[each] for each in OUTCOMES}
 
 
 def _gap(row: Row) -> float:
@@ -65,57 +71,49 @@ class CampaignTables:
 
     def detectors(self) -> list[Row]:
         """Recall is over the faults that changed the unguarded run's weights."""
-        table = []
-        for name in (LOCKSTEP, *self.campaign.guards):
-            arm, is_lockstep = UNGUARDED if name == LOCKSTEP else name, name == LOCKSTEP
-            rows = [self._arms[arm][number] for number in self._harmful]
-            delays = [delay for row in rows if (delay := self._delay(row)) is not None]
-            false = [alarm for alarm in self._other["all", "clean"]["alarms"] if alarm["guard"] == name]
-            accused = [(alarm, row["rank"]) for row in self._arms[arm].values() for alarm in row["alarms"]]
-            accused += [(alarm, None) for alarm in false]
-            low, high = map(float, ErrorRate(len(rows), len(delays)).interval)
-            table.append(
-                {
-                    "detector": name,
-                    "recall": len(delays) / max(len(rows), 1),
-                    "recall_low": low,
-                    "recall_high": high,
-                    "false_alarms": self._other[LOCKSTEP, "clean"]["differ"] if is_lockstep else len(false),
-                    "healthy_ranks_accused": None
-                    if is_lockstep
-                    else sum(alarm["rank"] not in (None, rank) for alarm, rank in accused),
-                    "steps_to_detection": fmean(delays) if delays else None,
-                    "overhead": self._other[arm, "overhead"]["ratio"] - 1,
-                    "loss_gap_p90": None if is_lockstep else _high([_gap(row) for row in rows]),
-                    "spikes_or_failures": None if is_lockstep else sum(outcome_of(row) in OUTCOMES[2:] for row in rows),
-                }
-            )
-        return table
+        return [self._detector(name) for name in (LOCKSTEP, *self.campaign.guards)]
+
+    def _detector(self, name: str) -> Row:
+        is_lockstep = name == LOCKSTEP
+        arm = UNGUARDED if is_lockstep else name
+        rows = [self._arms[arm][number] for number in self._harmful]
+        delays = [delay for row in rows if (delay := self._delay(row)) is not None]
+        false = [alarm for alarm in self._other["all", "clean"]["alarms"] if alarm["guard"] == name]
+        accused = [(alarm, row["rank"]) for row in self._arms[arm].values() for alarm in row["alarms"]]
+        accused += [(alarm, None) for alarm in false]
+        wrongly_accused = sum(alarm["rank"] not in (None, rank) for alarm, rank in accused)
+        low, high = map(float, ErrorRate(len(rows), len(delays)).interval)
+        return {
+            "detector": name,
+            "recall": len(delays) / max(len(rows), 1),
+            "recall_low": low,
+            "recall_high": high,
+            "false_alarms": self._other[LOCKSTEP, "clean"]["differ"] if is_lockstep else len(false),
+            "healthy_ranks_accused": None if is_lockstep else wrongly_accused,
+            "steps_to_detection": fmean(delays) if delays else None,
+            "overhead": self._other[arm, "overhead"]["ratio"] - 1,
+            "loss_gap_p90": None if is_lockstep else _high([_gap(row) for row in rows]),
+            "spikes_or_failures": None if is_lockstep else sum(outcome_of(row) in OUTCOMES[2:] for row in rows),
+        }
 
     def vulnerability(self) -> list[Row]:
-        table = []
-        for by in ("site", "phase", "bit", "elements"):
-            groups: dict[str, Counter[str]] = defaultdict(Counter)
-            for row in self._arms[UNGUARDED].values():
-                groups[f"{row['phase']} {row['site']}" if by == "site" else str(row[by])][outcome_of(row)] += 1
-            ordered = sorted(groups.items(), key=lambda item: item[0].zfill(9) if item[0].isdecimal() else item[0])
-            table += [
-                {"by": by, "value": value} | {each: counts[each] for each in OUTCOMES} for value, counts in ordered
-            ]
-        return table
+        return [row for by in GROUPINGS for row in self.outcomes_by(by)]
+
+    def outcomes_by(self, by: str) -> list[Row]:
+        groups = defaultdict(list)
+        for row in self._arms[UNGUARDED].values():
+            groups[f"{row['phase']} {row['site']}" if by == "site" else str(row[by])].append(row)
+        values = sorted(groups, key=lambda value: value.zfill(9) if value.isdecimal() else value)
+        return [{"by": by, "value": value, **_count_outcomes(groups[value])} for value in values]
 
     def stability(self) -> list[Row]:
         table = []
-        for name in (UNGUARDED, SAM):
-            rows = list(self._arms[name].values())
-            counts = Counter(map(outcome_of, rows))
+        for arm, training in ((UNGUARDED, "plain"), (SAM, "with SAM")):
+            rows = list(self._arms[arm].values())
             drifts = [row["drift"] for row in rows if row["changed"] and math.isfinite(row["drift"])]
-            figures = {
-                "median_drift": median(drifts or [0.0]),
-                "loss_gap_p90": _high([_gap(row) for row in rows if row["changed"]]),
-            }
-            outcomes = {each: counts[each] for each in OUTCOMES}
-            table.append({"training": "with SAM" if name == SAM else "plain"} | outcomes | figures)
+            gaps = [_gap(row) for row in rows if row["changed"]]
+            figures = {"median_drift": median(drifts or [0.0]), "loss_gap_p90": _high(gaps)}
+            table.append({"training": training, **_count_outcomes(rows), **figures})
         return table
 
     def totals(self) -> Row:

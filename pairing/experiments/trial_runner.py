@@ -62,7 +62,7 @@ class TrialRunner:
         prober = Prober(taken.probes.append, immediate=frozenset(Phase)) if lockstep and not self._guarded else None
         for _, loss in train(self.trainer, steps, Chain(hardware, *filter(None, (truth, prober))), self._guarded):
             taken.alarms += self._guarded.alarms if self._guarded else []
-            taken.losses.append(self.trainer.mesh.world.sum(loss).item())
+            taken.losses.append(self.trainer.world.sum(loss).item())
         return taken
 
     def masters(self) -> list[Tensor]:
@@ -80,16 +80,14 @@ class TrialRunner:
 
     def distance_from(self, masters: list[Tensor]) -> dict[str, Any]:
         pairs = list(zip(masters, self.masters(), strict=True))
-        mine = [
-            sum((one.double() - other).square().sum().item() for one, other in pairs),
-            any(not one.equal(other) for one, other in pairs),
-        ]
-        square, changed = self.trainer.mesh.world.sum(masters[0].new_tensor(mine, dtype=torch.float64)).tolist()
+        my_square = sum((one.double() - other).square().sum().item() for one, other in pairs)
+        mine = [my_square, any(not one.equal(other) for one, other in pairs)]
+        square, changed = self.trainer.world.sum(masters[0].new_tensor(mine, dtype=torch.float64)).tolist()
         return {"changed": bool(changed), "drift": math.sqrt(square)}
 
     def findings(self, clean: TrialSteps, faulty: TrialSteps) -> dict[str, Any]:
         def first_of_all_ranks(mine: Iterator[Mismatch]) -> list[object] | None:
-            first = first_among(self.trainer.mesh.world, self.trainer.device, list(islice(mine, 1)), clean.probes)
+            first = first_among(self.trainer.world, self.trainer.device, list(islice(mine, 1)), clean.probes)
             return [first.mismatch.step, first.mismatch.phase, first.mismatch.site] if first else None
 
         pairs, changed = list(align(clean.probes, faulty.probes)), faulty.truth and faulty.truth.first_changed

@@ -10,12 +10,10 @@ from typing import Literal, NamedTuple
 from pairing.errors import UsageError
 from pairing.fleet.run_folders import check_whole, run_folders
 from pairing.hardware.inventory import usable_cores
-from pairing.report.run_view import Tested, view_for
+from pairing.report.run_view import RunView, Tested, view_for
 from pairing.report.status import read_run
 from pairing.store.handshake import Device
-from pairing.store.state import RunState
 from pairing.verdict.judgement import Culprit, Judgement, Verdict
-from pairing.verdict.rules import judge
 from pairing.verdict.warnings import deciding_flaws
 
 ON_A_FAULTY_HOST, NOT_ACCUSED = "on-faulty-host", "not-accused"
@@ -94,8 +92,9 @@ def _read(folder: Path) -> _Run:
         state, _ = read_run(folder)
         if state.injected:
             return _Run([], is_a_drill=True)
-        check_whole(folder, state, judge(state).verdict)
-        return _Run(list(_entries(state, folder)))
+        view = view_for(state)
+        check_whole(folder, state, view.judgement.verdict)
+        return _Run(list(_entries(view, folder)))
     except UsageError as error:
         return _Run([], damage=f"{error}" if str(folder) in str(error) else f"{folder}: {error}")
     except Exception:  # Events that each parse can contradict one another in any way, and the other folders count.
@@ -106,13 +105,14 @@ def _weight(entries: list[tuple[Device, Entry]]) -> tuple[bool, int]:
     return any(each.verdict == Verdict.FAULTY for _, each in entries), sum(each.compared for _, each in entries)
 
 
-def _entries(state: RunState, folder: Path) -> Iterable[tuple[Device, Entry]]:
+def _entries(view: RunView, folder: Path) -> Iterable[tuple[Device, Entry]]:
     """A flaw of a script is about its software."""
-    if not (view := view_for(state)).rules.tests_hardware or deciding_flaws(state):
+    if not view.rules.tests_hardware or deciding_flaws(view.state):
         return ()
     found: dict[tuple[int | None, str, str], tuple[Device, Entry]] = {}  # Both sides may have run on one device.
-    for tested in (all_tested := list(view.tested())):
-        for device, entry in _of_ranks(tested, state.started.time, folder):
+    all_tested = list(view.tested())
+    for tested in all_tested:
+        for device, entry in _of_ranks(tested, view.state.started.time, folder):
             if (key := (tested.node, entry.host, device.id)) not in found or found[key][1].verdict == NOT_ACCUSED:
                 found[key] = device, entry
     for tested in all_tested:
@@ -131,11 +131,9 @@ def _of_ranks(tested: Tested, time: float, folder: Path) -> Iterator[tuple[Devic
         verdict = _verdict_on(host, device, tested.judgement, culprit, is_alone=len(devices) == 1)
         wrong = 0 if verdict in (Verdict.MATCH, NOT_ACCUSED) else tested.wrong
         entry = Entry(time, host, verdict, False, tested.core, tested.unit, tested.compared, wrong, folder)
-        is_convicted = verdict == Verdict.FAULTY
-        yield (
-            device,
-            replace(entry, seen_once=culprit.seen_once, core=culprit.core) if culprit and is_convicted else entry,
-        )
+        if culprit and verdict == Verdict.FAULTY:
+            entry = replace(entry, seen_once=culprit.seen_once, core=culprit.core)
+        yield device, entry
 
 
 def _verdict_on(host: str, device: Device, judgement: Judgement, culprit: Culprit | None, *, is_alone: bool) -> str:
@@ -162,6 +160,5 @@ def _by_device(entries: list[tuple[Device, Entry]]) -> list[DeviceRecord]:
         devices[name] = device.model_copy(update={"serial": serials[device.id]}) if device.id in serials else device
         grouped[name].append(entry)
     records = [DeviceRecord(name, devices[name], grouped[name]) for name in sorted(grouped)]
-    return sorted(
-        records, key=lambda record: (*_GRAVEST_FIRST[:-1], Verdict.INCONCLUSIVE, Verdict.MATCH).index(record.verdict)
-    )
+    order = (*_GRAVEST_FIRST[:-1], Verdict.INCONCLUSIVE, Verdict.MATCH)
+    return sorted(records, key=lambda record: order.index(record.verdict))

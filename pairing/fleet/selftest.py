@@ -61,8 +61,8 @@ def run_selftest(base: Job, out: Path | None) -> Iterator[SelftestCase]:
         for name, job, verdict in _jobs(sized(base, [capacity()])):
             check_job(job)
             state = run_locally(Started(job=job), ServerOptions(), (out or Path(scratch)) / name).state
-            if rules_of(state).usage_problem:
-                raise UsageError(rules_of(state).usage_problem)
+            if problem := rules_of(state).usage_problem:
+                raise UsageError(problem)
             if state.ended and (state.ended.cut_short or "").startswith("stopped by"):
                 raise KeyboardInterrupt
             expected, found = _expected(job, verdict), _found(state)
@@ -91,10 +91,11 @@ def _expected(job: Job, verdict: Verdict) -> str:
 
 def _found(state: RunState) -> str:
     judgement = judge(state)
-    found, place = (
-        leading_attribution(state, judgement.culprit),
-        f" at {state.findings.first}" if state.findings.first else "",
-    )
-    place = f" in {found.operator.name}" if found and found.operator else place
-    blame = f", blames the {culprit.role}'s rank {culprit.rank}" if (culprit := judgement.culprit) else ""
-    return f"{judgement.verdict}{place}{blame}{', with a reproducer' if found and found.reproducer else ''}"
+    attribution = leading_attribution(state, judgement.culprit)
+    found = str(judgement.verdict)
+    if attribution and attribution.operator:
+        found += f" in {attribution.operator.name}"
+    elif state.findings.first:
+        found += f" at {state.findings.first}"
+    found += f", blames the {culprit.role}'s rank {culprit.rank}" if (culprit := judgement.culprit) else ""
+    return found + (", with a reproducer" if attribution and attribution.reproducer else "")

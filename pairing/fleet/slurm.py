@@ -62,13 +62,9 @@ def expand_host_list(host_list: str) -> tuple[str, ...]:
     for first, last in re.findall(r"(\d+)-(\d+)(?=[],])", host_list):
         if len(last) > 18 or int(last) - int(first) >= MAX_NODES:
             raise UsageError(f"--nodes {host_list[:80]} is over the limit of {MAX_NODES:,} nodes")
-    has_ranges = "[" in host_list and not host_list.startswith("-")
-    names = (
-        _slurm("scontrol", "show", "hostnames", host_list).split()
-        if has_ranges
-        else host_list.replace(",", " ").split()
-    )
-    return tuple(dict.fromkeys(names))
+    if "[" in host_list and not host_list.startswith("-"):
+        host_list = _slurm("scontrol", "show", "hostnames", host_list)
+    return tuple(dict.fromkeys(host_list.replace(",", " ").split()))
 
 
 @dataclass(frozen=True)
@@ -131,19 +127,12 @@ class SlurmJob:
             place += [f"--gres={self.gres if command == 'worker' else 'none'}"] if self.gres else []
             return shlex.join([*place, sys.executable, "-m", "pairing", command, *arguments])
 
-        script = ("--", *self.command) if self.command else ()
-        workers = [
-            srun(
-                node,
-                "worker",
-                *([f"--role={role}"] if role else []),
-                f"--host={node}",
-                f"--coordinator={address}",
-                *script,
-            )
-            + " &"
-            for node, role in self.nodes.items()
-        ]
+        def worker(node: str, role: Role | None) -> str:
+            side = [f"--role={role}"] if role else []
+            script = ("--", *self.command) if self.command else ()
+            return srun(node, "worker", *side, f"--host={node}", f"--coordinator={address}", *script)
+
+        workers = [f"{worker(node, role)} &" for node, role in self.nodes.items()]
         flags = [f"--listen={listen}", f"--out={self.out}", *as_flags(self.job), *self.coordinator_flags]
         coordinator = ["sweep", f"--nodes={','.join(self.nodes)}"] if self.is_sweep else ["coordinator"]
         # The workers get a moment to hear the verdict, but one that is stuck does not hold the nodes.
@@ -239,13 +228,12 @@ class SlurmJob:
 
 def follow(job_id: str, on_change: Callable[[str], object]) -> None:
     """Returns when the job has left the queue. It outwaits a controller that does not answer."""
-    seen = None
+    query, seen = ["squeue", "--noheader", "--format=%T %R", "--jobs", job_id], None
     while True:
-        done = subprocess.run(
-            ["squeue", "--noheader", "--format=%T %R", "--jobs", job_id], capture_output=True, text=True
-        )
-        if not done.stdout.strip() and (not done.returncode or "Invalid job id" in done.stderr):
+        done = subprocess.run(query, capture_output=True, text=True)
+        state = done.stdout.strip()
+        if not state and (not done.returncode or "Invalid job id" in done.stderr):
             return
-        if done.stdout.strip() not in (seen, ""):
-            on_change(seen := done.stdout.strip())
+        if state and state != seen:
+            on_change(seen := state)
         time.sleep(_POLL_SECONDS)
