@@ -79,8 +79,8 @@ def check(
 
     with tempfile.TemporaryDirectory(prefix="pairing-") as temporary:
         state = check_determinism(make_subject, options, Path(out or temporary)).state
-    if rules_of(state).usage_problem:
-        raise UsageError(rules_of(state).usage_problem)
+    if problem := rules_of(state).usage_problem:
+        raise UsageError(problem)
     if state.ended and state.ended.cut_short == INTERRUPTED:
         raise KeyboardInterrupt
     return CheckResult(judge(state).verdict or Verdict.INCONCLUSIVE, summary(state), json.loads(result_json(state)))

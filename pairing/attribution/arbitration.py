@@ -27,7 +27,7 @@ from pairing.attribution.requests import (
     Repeated,
     SendOutputs,
 )
-from pairing.operators import masks
+from pairing.operators.description import mask_from_text
 from pairing.probe.keys import Role
 
 _ROUND_RUNS = 1000
@@ -154,10 +154,10 @@ def _num_shuffles_failed(compared: Mapping[Role, Compared], role: Role) -> int:
     that is tied to a position must also have struck new elements, once at least.
     """
     ours, theirs = compared[role].shuffles, compared[role.peer].shuffles
-    differing, num_failed, has_spread = list(map(masks.from_text, compared[role].differing)), 0, False
+    differing, num_failed, has_spread = list(map(mask_from_text, compared[role].differing)), 0, False
     for name in (name for name in ours.keys() & theirs.keys() if theirs[name].is_close):
-        odd, unlike_theirs = differing[ours[name].output], masks.from_text(ours[name].unlike_theirs)
-        changed, changed_there = (masks.from_text(each[name].changed) for each in (ours, theirs))
+        odd, unlike_theirs = differing[ours[name].output], mask_from_text(ours[name].unlike_theirs)
+        changed, changed_there = (mask_from_text(each[name].changed) for each in (ours, theirs))
         here_alone, there_alone = changed & ~changed_there, changed_there & ~changed
         are_most_corrected = 2 * (here_alone & odd & ~unlike_theirs).bit_count() > odd.bit_count()
         if are_most_corrected and here_alone.bit_count() > 4 * there_alone.bit_count():

@@ -55,8 +55,7 @@ class BuiltIn(Workload):
 
     @classmethod
     def fit(cls, asked: Comparison, kind: RunKind, hosts: Sequence[Capacity], sharing: int = 1) -> Job:
-        """A `Job` was accepted as the run began. With none of its options, that had to wait for the workers."""
-        return sized(asked if isinstance(asked, Job) else cls.accept(asked, kind), hosts, sharing)
+        return sized(as_job(asked) if _needs_the_built_in_job(asked) else cls.accept(asked, kind), hosts, sharing)
 
     @property
     def _job(self) -> Job:
@@ -155,3 +154,12 @@ def check_options(job: Job, kind: RunKind) -> None:
         raise UsageError("--eval-data and --columns need --task multiple-choice")
     if job.model in (*PRESETS, "auto") and job.init == "pretrained":
         raise UsageError(f"--model {job.model} has no pretrained weights; drop --init, or name another model")
+
+
+def accept_before_workers_join(asked: Comparison, kind: RunKind) -> Comparison:
+    """They may yet bring a command. If they do not, `fit` accepts the built-in job then."""
+    return (BuiltIn if _needs_the_built_in_job(asked) else Workload).accept(asked, kind)
+
+
+def _needs_the_built_in_job(asked: Comparison) -> bool:
+    return bool(asked.model_dump(exclude_defaults=True, exclude=set(Comparison.model_fields)))

@@ -3,7 +3,6 @@
 import sys
 
 from pairing.cli.flags import RUN, SECURITY, RunFlags, SecurityFlags, UserCommand
-from pairing.config.job import Job
 from pairing.config.network import DEFAULT_ADDRESS, listening_address
 from pairing.store.events import Started
 from pairing.store.kinds import RunKind
@@ -40,16 +39,14 @@ def coordinator(
         listen: HOST:PORT for the workers to connect to. Off loopback it needs a token.
         no_token: Listen off loopback without a token. Whoever reaches the port can then read and overwrite weights.
     """
-    from pairing.builtin.job_workload import BuiltIn
+    from pairing.builtin.job_workload import accept_before_workers_join
     from pairing.cli import terminal
     from pairing.pair.coordinator.resuming import job_to_run
     from pairing.pair.coordinator.server import Coordinator
-    from pairing.store.workloads import Workload
 
     terminal.configure_logs()
     job = job_to_run(flags.asked(), flags.server.resume)
-    # With none of the built-in job's options, the workers may yet bring a command.
-    job = (BuiltIn if isinstance(job, Job) else Workload).accept(job, RunKind.PAIR)
+    job = accept_before_workers_join(job, RunKind.PAIR)
     address, token = listening_address(listen, security, no_token)
     started = Started(job=job, command_line=tuple(sys.argv[1:]))
     journal = Coordinator(started, flags.server, address, token, flags.output.out, security).run(terminal.progress)

@@ -9,10 +9,9 @@ from typing import Literal, NamedTuple
 
 from pairing.errors import UsageError
 from pairing.fleet.run_folders import check_whole, run_folders
-from pairing.hardware.inventory import usable_cores
+from pairing.hardware.inventory import Device, usable_cores
 from pairing.report.run_view import RunView, Tested, view_for
 from pairing.report.status import read_run
-from pairing.store.handshake import Device
 from pairing.verdict.judgement import Culprit, Judgement, Verdict
 from pairing.verdict.warnings import deciding_flaws
 
@@ -157,7 +156,7 @@ def _by_device(entries: list[tuple[Device, Entry]]) -> list[DeviceRecord]:
             name = serials.get(device.id, device.id)
         else:
             name = entry.host if device.kind == "cpu" else f"{entry.host} {device.id}"
-        devices[name] = device.model_copy(update={"serial": serials[device.id]}) if device.id in serials else device
+        devices[name] = replace(device, serial=serials[device.id]) if device.id in serials else device
         grouped[name].append(entry)
     records = [DeviceRecord(name, devices[name], grouped[name]) for name in sorted(grouped)]
     order = (*_GRAVEST_FIRST[:-1], Verdict.INCONCLUSIVE, Verdict.MATCH)

@@ -9,7 +9,7 @@ import torch
 
 import pairing
 from pairing.hardware.gpus import gpu_id, gpu_module, is_gpu
-from pairing.hardware.inventory import DeviceIdentity, SystemIdentity, cpu, gpus, host_name, system
+from pairing.hardware.inventory import Device, System, cpu, gpus, host_name, system
 
 KERNEL_VARIABLES = (
     "ATEN_CPU_CAPABILITY",
@@ -30,27 +30,27 @@ _FLAGS = sorted((*GPU_KERNEL_VARIABLES, "NCCL_ALGO", "NCCL_PROTO", "XLA_FLAGS"))
 @dataclass(frozen=True)
 class Machine:
     host: str
-    device: DeviceIdentity
-    host_devices: list[DeviceIdentity]
+    device: Device
+    host_devices: list[Device]
     environment: dict[str, str]
-    system: SystemIdentity
+    system: System
     software: dict[str, str]
     notes: list[str] = field(default_factory=list)
-    other_devices: list[DeviceIdentity] = field(default_factory=list)
+    other_devices: list[Device] = field(default_factory=list)
     """The further accelerators that a script's rank computes on."""
 
 
-def identify(device: torch.device) -> DeviceIdentity:
+def identify(device: torch.device) -> Device:
     if is_gpu(device.type):
-        unlisted = DeviceIdentity(device.type, gpu_id(device), gpu_module().get_device_properties(device).name)
+        unlisted = Device(device.type, gpu_id(device), gpu_module().get_device_properties(device).name)
         return next((gpu for gpu in gpus()[0] if gpu.id == unlisted.id), unlisted)
     if device.type == "xla":
         import torch_xla
 
         if (kind := f"XLA {torch_xla.runtime.device_type()}") == "XLA CPU":
-            return DeviceIdentity("xla", f"{kind} {cpu().id}", f"{kind} {cpu().name}")
-        return DeviceIdentity("xla", f"{kind} {torch_xla.runtime.global_ordinal()}", kind)
-    return cpu() if device.type == "cpu" else DeviceIdentity(device.type, str(device), device.type)
+            return Device("xla", f"{kind} {cpu().id}", f"{kind} {cpu().name}")
+        return Device("xla", f"{kind} {torch_xla.runtime.global_ordinal()}", kind)
+    return cpu() if device.type == "cpu" else Device(device.type, str(device), device.type)
 
 
 def describe_machine(device: torch.device, *other_devices: torch.device) -> Machine:

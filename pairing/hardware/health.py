@@ -6,10 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from pairing.hardware.inventory import DeviceIdentity
+from pairing.hardware.inventory import Device
 
 
-def read_health(device: DeviceIdentity) -> dict[str, float]:
+def read_health(device: Device) -> dict[str, float]:
     return _gpu(device.id) if device.kind == "cuda" else _cpu()
 
 

@@ -24,37 +24,37 @@ def host_name() -> str:
 
 
 @dataclass(frozen=True)
-class SystemIdentity:
+class System:
     name: str
     boot_id: str = ""
 
 
-def system() -> SystemIdentity:
+def system() -> System:
     """This machine as its operating system names it. Containers share their host's boot id."""
     try:
-        return SystemIdentity(platform.node(), Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+        return System(platform.node(), Path("/proc/sys/kernel/random/boot_id").read_text().strip())
     except OSError:
-        return SystemIdentity(platform.node())
+        return System(platform.node())
 
 
 @dataclass(frozen=True)
-class DeviceIdentity:
+class Device:
     kind: str
     id: str
-    name: str
+    name: str = ""
     serial: str = ""
     pci_address: str = ""
 
 
-def cpu() -> DeviceIdentity:
+def cpu() -> Device:
     name = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return DeviceIdentity("cpu", f"{name} ({os.cpu_count()} cores)", name)
+    return Device("cpu", f"{name} ({os.cpu_count()} cores)", name)
 
 
-def gpus() -> tuple[list[DeviceIdentity], str]:
+def gpus() -> tuple[list[Device], str]:
     """Every NVIDIA GPU of this host, whether or not torch can see it, and their driver's version."""
     try:
         import pynvml
@@ -74,7 +74,7 @@ def gpus() -> tuple[list[DeviceIdentity], str]:
             fields["name"] = pynvml.nvmlDeviceGetName(handle)
             fields["pci_address"] = pynvml.nvmlDeviceGetPciInfo(handle).busId
             fields["serial"] = pynvml.nvmlDeviceGetSerial(handle)
-        found.append(DeviceIdentity(kind="cuda", **fields))
+        found.append(Device(kind="cuda", **fields))
     return found, pynvml.nvmlSystemGetDriverVersion()
 
 

@@ -1,6 +1,11 @@
 """One call of an operator, and what a shuffle made of it, as data that can be stored and sent."""
 
+import base64
+import zlib
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pairing.record import Record
 
@@ -44,3 +49,12 @@ class Shuffled(Record):
     """A bit for each element, compressed."""
     unlike_theirs: str
     """The same, against the other side's output for inputs that were not rotated."""
+
+
+def mask_to_text(mask: NDArray[np.bool_]) -> str:
+    return base64.b64encode(zlib.compress(np.packbits(mask).tobytes(), 1)).decode()
+
+
+def mask_from_text(text: str) -> int:
+    """As one integer, for `&` and `bit_count`."""
+    return int.from_bytes(zlib.decompress(base64.b64decode(text)))

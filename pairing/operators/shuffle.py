@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from pairing.operators.bound import BoundOperator, may_be_offsets
-from pairing.operators.description import Shuffled
-from pairing.operators.masks import to_text
+from pairing.operators.description import Shuffled, mask_to_text
 from pairing.probe.tensors import as_integers
 
 # Odd, so that a fault in every 2nd, 4th or 16th position meets other elements.
@@ -26,7 +25,7 @@ _Rotation = dict[int, int]
 
 
 def differing(ours: Tensor, theirs: Tensor) -> str:
-    return to_text(as_integers(ours).numpy() != as_integers(theirs).numpy())
+    return mask_to_text(as_integers(ours).numpy() != as_integers(theirs).numpy())
 
 
 def shuffle(

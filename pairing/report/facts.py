@@ -8,11 +8,12 @@ from rich.table import Table
 from rich.text import Text
 
 from pairing.compare.mismatch import Mismatch
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
 from pairing.store.diagnoses import Covered, Diagnosed
 from pairing.store.events import Scores
 from pairing.store.findings import BitErrors
-from pairing.store.handshake import Device, in_environment
+from pairing.store.handshake import in_environment
 from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
 from pairing.text import count, printable

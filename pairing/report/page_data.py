@@ -1,21 +1,29 @@
 """What the page shows of a run, as JSON: its present state, then the answer, and only then the figures."""
 
+import base64
+import math
 import shlex
 import time
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pairing.config.secrets import without_arguments
-from pairing.report.facts import describe_place, diagnosis_rows
+from pairing.probe.keys import Phase
+from pairing.report.facts import culprits_bit_errors, describe_place, diagnosis_rows
 from pairing.report.liveness import Liveness, Present
 from pairing.report.panels import Card, Table
-from pairing.report.plots import plots_of
 from pairing.report.present import present_of
 from pairing.report.run_view import RunView, view_for
 from pairing.report.summary import warning_lines
+from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
+from pairing.verdict.judgement import Culprit
 from pairing.verdict.warnings import causes_of
 
 
@@ -59,3 +67,42 @@ def _answer(view: RunView, now: Present) -> Iterator[Card | Table]:
         rows = [*diagnosis_rows(found), ("first seen", describe_place(found.mismatch))]
         rows.sort(key=lambda row: row[0] in ("difference", "placed", "first seen"))
         yield Card(f"{title}: {found.cause.kind}", rows)
+
+
+def plots_of(state: RunState, culprit: Culprit | None, heat: str | None) -> dict[str, Any]:
+    series, (errors, whose) = state.series, culprits_bit_errors(state, culprit)
+    flips: Counter[tuple[int, str, str]] = Counter()
+    for (_, bit, part, direction), count in errors.flips.items():
+        flips[bit, part, direction] += count
+    return {
+        "width": series.width,
+        "buckets": series.num_buckets,
+        "last_step": state.training.last_step.step if state.training.last_step else 0,
+        "sides": {role: state.kind.name_of(role) if state.compares else "loss" for role in state.kind.roles},
+        "lines": {name: list(map(_plain, line[: series.num_buckets])) for name, line in series.lines.items()},
+        "counts": heat or "firsts",
+        "apart_since": state.findings.apart_since,
+        "ranks": state.num_ranks,
+        "phases": list(Phase),
+        "heat": _heat(state) if heat else None,
+        "flips": [[*key, count] for key, count in sorted(flips.items())],
+        "flips_are": whose,
+    }
+
+
+def _plain(value: float | None) -> float | str | None:
+    return value if value is None else float(f"{value:.6g}") if math.isfinite(value) else "not finite"
+
+
+def _heat(state: RunState) -> dict[str, Any] | None:
+    """Every rank's and phase's, so that a filter needs no server: [key, row, bucket] as deflated 32-bit counts."""
+    if not (heat := state.series.heat):
+        return None
+    lit = np.flatnonzero(np.any([counts.any(axis=1) for counts in heat.values()], axis=0))
+    num_rows = max(int(lit.max(initial=0)), min(state.handshake.num_layers, MAX_LAYERS)) + 1
+    packed = np.stack([counts[:num_rows, : state.series.num_buckets] for counts in heat.values()]).astype("<u4")
+    return {
+        "keys": list(heat),
+        "rows": num_rows,
+        "counts": base64.b64encode(zlib.compress(packed.tobytes(), 1)).decode(),
+    }

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from pairing.attribution.attributions import attributions_of
 from pairing.attribution.in_words import describe_progress
 from pairing.config.secrets import public_line
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
 from pairing.record import Event, Record
 from pairing.report.attribution_rows import attribution_rows
@@ -18,7 +19,7 @@ from pairing.report.liveness import Liveness, Present
 from pairing.report.panels import Card, Table, Tile
 from pairing.report.tiles import side_tile, step_tiles
 from pairing.store.folder import RunFolder
-from pairing.store.handshake import Device, Joined
+from pairing.store.handshake import Joined
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Culprit, Judgement
 from pairing.verdict.rules import rules_of

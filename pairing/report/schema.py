@@ -14,12 +14,12 @@ from pydantic import Field, PlainSerializer
 from pairing.attribution.attributions import Stage
 from pairing.config.comparison import Mode
 from pairing.errors import Failure
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Phase, Role
 from pairing.record import Record
 from pairing.store.diagnoses import Cause, Covered
 from pairing.store.events import Scores
 from pairing.store.findings import BitErrors
-from pairing.store.handshake import Device
 from pairing.store.kinds import RunKind
 from pairing.verdict.judgement import EvidenceKind, Verdict
 from pairing.verdict.warnings import RunWarning

@@ -11,10 +11,11 @@ from pairing.compare.streams import INNER_INPUTS
 from pairing.config.comparison import Comparison
 from pairing.config.options import flag_of
 from pairing.errors import UsageError
+from pairing.hardware.inventory import Device
 from pairing.probe.faults import parse_fault
 from pairing.probe.keys import Phase, Role
 from pairing.record import Fact
-from pairing.store.handshake import Device, Joined, differing_where_known
+from pairing.store.handshake import Joined, differing_where_known
 from pairing.store.kinds import RunKind
 from pairing.store.workloads import Workload
 from pairing.text import count

@@ -6,25 +6,11 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from pairing.compare.streams import SCRIPT
+from pairing.hardware.inventory import Device, System
 from pairing.probe.keys import Role, WorkloadKind
-from pairing.record import Event, Record
+from pairing.record import Event
 
 Differences = dict[str, tuple[str, str]]
-
-
-class Device(Record):
-    kind: str
-    id: str
-    name: str = ""
-    serial: str = ""
-    pci_address: str = ""
-
-
-class System(Record):
-    """A machine as its operating system names it, whatever `--host` calls it."""
-
-    name: str
-    boot_id: str = ""
 
 
 class Joined(Event):

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, ClassVar
 from pairing.compare.mismatch import Divergence, Mismatch
 from pairing.config.comparison import Comparison
 from pairing.errors import UsageError
-from pairing.hardware.inventory import Capacity
+from pairing.hardware.inventory import Capacity, Device
 from pairing.probe.faults import parse_fault
 from pairing.probe.keys import Role
 from pairing.record import Event
-from pairing.store.handshake import Device, Joined
+from pairing.store.handshake import Joined
 from pairing.store.kinds import RunKind
 
 if TYPE_CHECKING:

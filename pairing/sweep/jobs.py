@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pairing.builtin.job_workload import BuiltIn
+from pairing.builtin.job_workload import BuiltIn, accept_before_workers_join
 from pairing.builtin.round_plan import OPERATORS, describe_coverage, place_of, round_at
 from pairing.builtin.sizing import sized
 from pairing.config.comparison import Comparison
@@ -15,7 +15,6 @@ from pairing.probe.keys import Role, WorkloadKind
 from pairing.script.script_workload import Script
 from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
-from pairing.store.workloads import Workload
 from pairing.sweep.nodes import Node, Pairing
 
 _ROUNDS_IN_A_PAIRING = 8
@@ -24,8 +23,7 @@ _FILLS_THE_GPUS = {"dp": 0, "model": "auto"}
 
 
 def check_sweep(job: Comparison, server: ServerOptions, *, saves_trace: bool, has_command: bool) -> None:
-    """With no command and none of the built-in job's options, the workers may yet bring one."""
-    (Script if has_command else BuiltIn if isinstance(job, Job) else Workload).accept(job, RunKind.SWEEP)
+    (Script.accept if has_command else accept_before_workers_join)(job, RunKind.SWEEP)
     if server.resume or server.restarts:
         raise UsageError("a sweep takes no --resume or --restarts; its rounds are independent, so begin a new one")
     if saves_trace and (server.trace or job.inject):

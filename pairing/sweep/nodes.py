@@ -10,9 +10,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from pairing.errors import Failure
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
 from pairing.record import Event, Record
-from pairing.store.handshake import Device, Joined
+from pairing.store.handshake import Joined
 from pairing.store.state import Part, RunState
 
 

@@ -243,7 +243,8 @@ class SweepView(RunView):
         for node, judged in self._judged.items():
             counts = {"rounds compared": node.rounds_compared, "rounds differing": len(node.dissent)}
             is_odd = any(each.ended and each.ended.odd_side is each.role_of(node) for each in node.pairings)
-            sighted = [(each.host, each.device) for each in node.ranks] if is_odd and not judged.culprit else []
+            devices = [(each.host, device) for each in node.ranks for device in each.devices]
+            sighted = devices if is_odd and not judged.culprit else []
             facts = node.rounds_compared, len(node.dissent), counts, sighted, node.number, node.core
             yield Tested(node.title, node.ranks, judged, judged.culprit, "rounds", *facts)
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pairing.attribution.attributions import Attribution
 from pairing.attribution.operator_tests import OperatorTest
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
-from pairing.store.handshake import Device
 from pairing.store.state import RunState
 
 

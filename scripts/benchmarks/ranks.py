@@ -11,11 +11,12 @@ from queue import SimpleQueue
 
 import psutil
 
+from pairing.hardware.inventory import Device
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import PROTOCOL, announce
 from pairing.pair.worker.link import Endpoint, Link, Timeouts
 from pairing.probe.keys import Phase, Role
-from pairing.store.handshake import Device, Joined
+from pairing.store.handshake import Joined
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING
 from tests.support.commands import free_address

@@ -13,10 +13,11 @@ import grpc
 import numpy as np
 import psutil
 
+from pairing.hardware.inventory import Device
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import METHOD, PROTOCOL, SERVICE, Mailbox, announce
 from pairing.probe.keys import Role
-from pairing.store.handshake import Device, Joined
+from pairing.store.handshake import Joined
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, Contender, in_turns
 from tests.support.commands import free_address

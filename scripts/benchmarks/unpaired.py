@@ -23,7 +23,7 @@ def script(settings: Settings) -> Iterator[Ratio]:
     with in_turns(contenders, settings.rounds) as seconds:
         yield "our tokens a second ÷ `transformers` with fused AdamW", "≥ 1.0", seconds["plain"] / seconds["ours"]
         yield (
-            "a watched step of that `transformers` script ÷ a plain one",
+            "a checked step of that `transformers` script ÷ a plain one",
             "≤ 1.07",
             seconds["watched"] / seconds["plain"],
         )

@@ -47,7 +47,7 @@ def test_a_copy_arrives_only_with_a_wait_and_each_wait_counts():
 
 
 def test_a_job_is_sized_to_the_devices_that_torch_will_give_it_whatever_nvml_lists(monkeypatch):
-    boards = [inventory.DeviceIdentity("cuda", f"GPU-{number}", "A100") for number in range(8)]
+    boards = [inventory.Device("cuda", f"GPU-{number}", "A100") for number in range(8)]
     monkeypatch.setattr(inventory, "gpus", lambda: (boards, "580.1"))
     monkeypatch.setattr(inventory, "_gpu_sizes", inventory._gpu_sizes.__wrapped__)
     monkeypatch.setenv("STANDIN_MIB", "8,40,80,16")

@@ -3,6 +3,7 @@ from typing import get_type_hints
 import pytest
 
 from pairing.builtin.architecture import PRESETS, from_config
+from pairing.builtin.job_workload import BuiltIn, accept_before_workers_join
 from pairing.cli.flags import JobFlags
 from pairing.compare.trace import open_trace
 from pairing.config.comparison import Comparison, OptionGroup
@@ -10,6 +11,7 @@ from pairing.config.job import Job
 from pairing.config.options import parse_duration
 from pairing.config.presets import for_trace, with_config
 from pairing.errors import UsageError
+from pairing.hardware.inventory import Capacity
 from pairing.script.script_workload import Script
 from pairing.store.kinds import RunKind
 from tests.support.programs import ROOT
@@ -78,3 +80,11 @@ def test_an_option_that_is_added_to_no_group_is_part_of_the_handshake():
         dropout: float = 0.5
 
     assert Later().identity().items() - Job().identity().items() == {("--dropout", "0.5")}
+
+
+def test_an_option_of_the_built_in_job_at_its_default_leaves_room_for_a_script():
+    flags = {"preset": "soak", "tp": 1, "allow": ["files-differ"]}
+    asked = accept_before_workers_join(with_config(flags, None), RunKind.PAIR)
+    assert Script.fit(asked, RunKind.PAIR, [Capacity(2)]).allow == ("files-differ",)
+    with pytest.raises(UsageError, match="--allow is for findings about a command"):
+        BuiltIn.fit(asked, RunKind.PAIR, [Capacity(2)])

@@ -7,11 +7,11 @@ import pytest
 
 from pairing.cli.main import dispatch
 from pairing.config.job import Job
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
 from pairing.report.result import result_json
 from pairing.store.events import Ended, Started
 from pairing.store.folder import RunFolder
-from pairing.store.handshake import Device
 from pairing.store.state import RunState
 from tests.support.commands import pairing
 from tests.support.events import attempts, changed, handshake, mismatch, step

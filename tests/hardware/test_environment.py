@@ -12,7 +12,7 @@ from pairing.builtin.sizing import sized
 from pairing.config.job import Job
 from pairing.errors import UsageError
 from pairing.hardware.environment import describe_machine
-from pairing.hardware.inventory import Capacity, DeviceIdentity, signs_of_accelerators
+from pairing.hardware.inventory import Capacity, Device, signs_of_accelerators
 from pairing.hardware.topology import order_of_sums
 from tests.support.programs import program
 
@@ -43,7 +43,7 @@ def two_gpus(monkeypatch):
 def test_a_gpu_is_identified_by_uuid_whatever_its_index(two_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="8f6e", name="H100"))
     machine = describe_machine(torch.device("cuda", 5))
-    assert machine.device == DeviceIdentity("cuda", "GPU-8f6e", "H100", "1654", "0000:17:00.0")
+    assert machine.device == Device("cuda", "GPU-8f6e", "H100", "1654", "0000:17:00.0")
     assert machine.environment["driver"] == "580.1" and machine.host_devices[-1].id == "GPU 1 (unreadable)"
 
 

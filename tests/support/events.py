@@ -3,11 +3,12 @@
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Tally
 from pairing.config.job import Job
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Phase, Role
 from pairing.script.script_workload import Provenance
 from pairing.store.events import Replayed, Started, Step
 from pairing.store.folder import RunFolder
-from pairing.store.handshake import Device, Joined
+from pairing.store.handshake import Joined
 
 REFERENCE, SUSPECT = Role
 COMPARED = (Tally(0, Phase.FORWARD, "mlp", None, 10, 1000),)

@@ -1,9 +1,10 @@
 """A sweep's real coordinator, with nodes that only say what a test tells them to."""
 
 from pairing.config.job import Job
+from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
 from pairing.store.events import Ended, Started
-from pairing.store.handshake import Device, Joined
+from pairing.store.handshake import Joined
 from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
 from pairing.sweep.disputes import next_pairings

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from pairing.config.job import Job
 from pairing.guards.alarms import Alarm
+from pairing.hardware.inventory import Device, System
 from pairing.probe.keys import WorkloadKind
 from pairing.report.liveness import Liveness
 from pairing.report.page_data import view_of
 from pairing.report.result import result_of
 from pairing.report.summary import headline, summary
 from pairing.store.events import Detected, Ended, Failed, Resumed, Started
-from pairing.store.handshake import Device, System
 from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge

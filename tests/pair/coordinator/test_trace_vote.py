@@ -3,9 +3,9 @@ import pytest
 from pairing.compare.streams import Ending, StreamWriter, read_streams
 from pairing.compare.trace import Manifest, Trace
 from pairing.config.job import Job
+from pairing.hardware.inventory import Device, System
 from pairing.pair.coordinator.trace_vote import vote
 from pairing.probe.keys import Phase, Probe, ProbeKey, WorkloadKind
-from pairing.store.handshake import Device, System
 from pairing.store.state import RunState
 from tests.support.events import REFERENCE, SUSPECT, changed, handshake, mismatch
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from pairing.builtin.job_workload import Corrupted, StateChecked
 from pairing.config.job import Job
+from pairing.hardware.inventory import System
 from pairing.pair.coordinator.decisions import order_inspection
 from pairing.pair.verdict.evidence import Voted
 from pairing.probe.keys import Phase, Role, WorkloadKind
@@ -13,7 +14,6 @@ from pairing.report.result import result_of
 from pairing.report.summary import headline, summary
 from pairing.script.script_workload import Provenance
 from pairing.store.events import Ended, Failed, Replayed
-from pairing.store.handshake import System
 from pairing.store.state import RunState
 from pairing.verdict.rules import judge
 from tests.support.events import (
