@@ -1,15 +1,11 @@
 """The start of a watched process: waits for it to import torch, and only then attaches."""
 
-import importlib
-import importlib.util
-import os
 import sys
-from importlib.machinery import PathFinder
 
 from pairing.script.hooks.file_access import watch_files
-from pairing.script.hooks.imports import AfterImport
+from pairing.script.hooks.imports import AfterImport, import_our_xxhash
 from pairing.script.hooks.signals import Signals
-from pairing.script.launch.instruments import XXHASH_VARIABLE, LaunchOptions, Pin
+from pairing.script.launch.instruments import LaunchOptions, Pin
 from pairing.script.launch.observations import Observations
 from pairing.script.pins.clock import watch_the_clock
 from pairing.script.pins.draws import DrawLog
@@ -32,7 +28,7 @@ def start() -> None:
 
 def _attach(options: LaunchOptions, leftovers: Leftovers, signals: Signals, draw_log: DrawLog | None) -> None:
     try:
-        _import_our_xxhash()
+        import_our_xxhash()
         from pairing.script.hooks.attach import attach_to_process
 
         if options.connects:  # That takes the worker's libraries, which checking a script must do without.
@@ -43,12 +39,3 @@ def _attach(options: LaunchOptions, leftovers: Leftovers, signals: Signals, draw
         options.scratch.refuse(
             f"the command's Python lacks {error.name}; with `{sys.executable} -m pip`, install {package}"
         )
-
-
-def _import_our_xxhash() -> None:
-    """Imports Pairing's own copy, if the script's environment has none. That works under the same Python version."""
-    if not importlib.util.find_spec("xxhash"):
-        spec = PathFinder.find_spec("xxhash", [os.environ[XXHASH_VARIABLE]])
-        if spec and spec.loader:
-            sys.modules["xxhash"] = module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)

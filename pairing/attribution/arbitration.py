@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pairing.attribution.attributions import Float64Check, OperatorFindings, Tries
 from pairing.attribution.operator_tests import (
@@ -31,37 +31,48 @@ from pairing.operators.description import mask_from_text
 from pairing.probe.keys import Role
 
 _ROUND_RUNS = 1000
-_FEWEST_RUNS = 2000
-"""For a rate with a narrow interval, even where fewer would convict."""
 _RESULTS_STORED = 2
 _SHARE_LEFT_OVER = 0.3
 """Of the budget: for float64, the shuffles and the reproducer."""
 
 
+class Effort(NamedTuple):
+    clean_runs: int = CLEAN_TRIES
+    """After this many with no difference, it has not been reproduced."""
+    fewest_runs: int = 2000
+    """For a rate with a narrow interval, even where fewer would convict."""
+
+
 def arbitrate(
-    progress: Progress[Any], case: OperatorCase, devices: Sequence[TesterId], held: Iterable[str] = ()
+    progress: Progress[Any],
+    case: OperatorCase,
+    devices: Sequence[TesterId],
+    held: Iterable[str] = (),
+    effort: Effort | None = None,
 ) -> Steps[None]:
-    """The first device of each role is in question, and the rest only vote.
+    """The first device of each role is in question, and the rest only vote. A lone suspect only repeats.
 
     A tester also tries the other devices of its host, but for the GPUs whose ids are `held` by testers of their own.
     """
-    ranks = [next(each for each in devices if each.role is role) for role in Role]
+    firsts = {each.role: each for each in reversed(devices)}
+    ranks = [firsts[role] for role in Role if role in firsts]
     others = [each for each in devices if each not in ranks and case.call.device != "cpu"]
     answers = yield dict.fromkeys([*ranks, *others], case)
     progress.count(kernels={each.role: tuple(expect(each, answers[each], Loaded).kernels) for each in ranks})
-    yield from _repeat(progress, ranks, [each for each in others if isinstance(answers[each], Loaded)], tuple(held))
+    voters = [each for each in others if isinstance(answers[each], Loaded)]
+    yield from _repeat(progress, ranks, voters, tuple(held), effort or Effort())
     progress.store()
-    counts = [own_counts(progress.found, role) for role in Role]
-    if len(varying := sides_that_vary(progress.found)) == 1 or (not varying and counts[0].usual != counts[1].usual):
+    varying, usual = sides_that_vary(progress.found), {own_counts(progress.found, each.role).usual for each in ranks}
+    if ranks[1:] and (len(varying) == 1 or (not varying and len(usual) > 1)):
         yield from _compare(progress, ranks, varying)
 
 
 def _repeat(
-    progress: Progress[Any], ranks: list[TesterId], others: list[TesterId], held: tuple[str, ...]
+    progress: Progress[Any], ranks: list[TesterId], others: list[TesterId], held: tuple[str, ...], effort: Effort
 ) -> Steps[None]:
     reserve, tally = _SHARE_LEFT_OVER * progress.seconds_left, _Tally()
-    while not progress.found.tries or (progress.round_seconds(reserve) and not _is_settled(progress.found)):
-        alone = Repeat(runs=_ROUND_RUNS, seconds=progress.round_seconds(reserve))
+    while not progress.found.tries or (progress.round_seconds(reserve) and not _is_settled(progress.found, effort)):
+        alone = Repeat(runs=min(_ROUND_RUNS, effort.clean_runs), seconds=progress.round_seconds(reserve))
         requests: dict[TesterId, Parcel] = dict.fromkeys(others, alone)
         for rank in ranks:
             core = _core_to_focus_on(progress.found, rank.role)
@@ -72,10 +83,11 @@ def _repeat(
         progress.count(tries=tally.tries())
 
 
-def _is_settled(found: OperatorFindings) -> bool:
-    runs = min(own_counts(found, role).runs for role in Role)
+def _is_settled(found: OperatorFindings, effort: Effort) -> bool:
+    roles = {each.role for each in found.tries}
+    runs = min(own_counts(found, role).runs for role in roles)
     if not has_differed(found):  # If it took many runs of the block to see it, it may take many here.
-        return runs >= max(CLEAN_TRIES, 10 * found.block_tries)
+        return runs >= max(effort.clean_runs, 10 * found.block_tries)
     varying = sides_that_vary(found)
     if (
         not varying
@@ -83,7 +95,7 @@ def _is_settled(found: OperatorFindings) -> bool:
         and any(ResultCounts.of([each]).varies for each in found.tries if each.threads > 1)
     ):
         return False  # A rare fault may not have met a run with one thread yet.
-    return runs >= _FEWEST_RUNS and (len(varying) != 1 or is_beyond_chance(found, varying[0]))
+    return runs >= effort.fewest_runs and (len(varying) != 1 or len(roles) == 1 or is_beyond_chance(found, varying[0]))
 
 
 def _core_to_focus_on(found: OperatorFindings, role: Role) -> int | None:

@@ -9,6 +9,8 @@ from pairing.probe.keys import Role
 from pairing.record import Event, Record
 from pairing.store.state import Part, RunState
 
+SHAPES_SHOWN = 4
+
 
 class Stage(StrEnum):
     ISOLATING = "isolating"
@@ -27,6 +29,11 @@ class IsolatedOperator(Record):
     dtype: str
     shapes: tuple[tuple[int, ...], ...]
     """Of its first few inputs."""
+
+    @classmethod
+    def of(cls, name: str, source: str | None, rank: int, types: list[str], shapes: list[list[int]]) -> Self:
+        dtype = max(types, key=lambda each: "float" in each)
+        return cls(name=name, source=source, rank=rank, dtype=dtype, shapes=shapes[:SHAPES_SHOWN])
 
 
 class Tries(Record):
@@ -56,6 +63,8 @@ class Reproducer(Record):
     has_real_inputs: bool
     runs: int
     shapes: tuple[tuple[int, ...], ...]
+    against: Literal["bits", "itself", "float64"] = "bits"
+    """What it compares each result with: a healthy device's, or else the other results or the rounding bound."""
 
 
 class OperatorFindings(Record):

@@ -41,4 +41,4 @@ def _what_recurred(found: Attribution) -> str:
 
 
 def _runs_on_each_side(found: Attribution) -> int:
-    return min(own_counts(found, role).runs for role in Role)
+    return min((own_counts(found, each.role).runs for each in found.tries), default=0)

@@ -23,7 +23,6 @@ from pairing.operators.logged import Kind, Operator, Origin, allocates, is_colle
 from pairing.probe.keys import Role
 
 _FIRST_ROUND, _LONGEST_ROUND = 8, 500
-_SHAPES_SHOWN = 4
 _UNSEEN = "no operator of torch's wrote the tensor that differs; a kernel outside it did, as Triton's do"
 
 
@@ -186,11 +185,5 @@ def _num_runs(results: list[Results]) -> int:
 
 def _name(progress: Progress[Attribution], operator: Operator, rank: int) -> None:
     types = [view.dtype for view in (*operator.inputs, *operator.outputs)]
-    isolated = IsolatedOperator(
-        name=operator.name,
-        source=operator.source,
-        rank=rank,
-        dtype=max(types, key=lambda dtype: "float" in dtype),
-        shapes=[view.shape for view in operator.inputs[:_SHAPES_SHOWN]],
-    )
-    progress.store(operator=isolated, obstacle="")
+    shapes = [view.shape for view in operator.inputs]
+    progress.store(operator=IsolatedOperator.of(operator.name, operator.source, rank, types, shapes), obstacle="")

@@ -89,8 +89,7 @@ def has_erred_again(found: OperatorFindings, role: Role) -> bool:
 
 
 def erring_devices(found: OperatorFindings, role: Role) -> list[Tries]:
-    """If the other side's result is the right one."""
-    right = own_counts(found, role.peer).usual
+    right = right_result(found, role, role)
     return [each for each in devices_of(found, role) if ResultCounts.of([each]).other_than(right)]
 
 
@@ -103,13 +102,17 @@ def lone_core(found: OperatorFindings, role: Role) -> Tries | None:
     return erring[0] if is_alone else None
 
 
+def right_result(found: OperatorFindings, culprit: Role | None, role: Role) -> int:
+    """That of the culprit's peer, if that showed the culprit to err. Otherwise a side is held to its own usual one."""
+    return own_counts(found, culprit.peer if culprit and has_erred_again(found, culprit) else role).usual
+
+
 def error_rate(found: OperatorFindings, role: Role, culprit: Role | None) -> ErrorRate:
-    """The culprit is held to the other side's result. Any other side is held to its own usual one."""
     if not found.tries:
         return ErrorRate(0 if found.operator else found.block_tries, 0)
     core = lone_core(found, role) if role is culprit else None
     counts = ResultCounts.of([core]) if core else own_counts(found, role)
-    return ErrorRate(counts.runs, counts.other_than(own_counts(found, role.peer if role is culprit else role).usual))
+    return ErrorRate(counts.runs, counts.other_than(right_result(found, culprit if role is culprit else None, role)))
 
 
 def sign_of_software(found: OperatorFindings) -> str | None:
@@ -188,5 +191,5 @@ def _by_other_devices(found: OperatorFindings, role: Role) -> str | None:
 
 
 def _chance_that_it_alone_errs(found: OperatorFindings, erring: Tries, among: list[Tries]) -> float:
-    errors = ResultCounts.of([erring]).other_than(own_counts(found, erring.role.peer).usual)
+    errors = ResultCounts.of([erring]).other_than(right_result(found, erring.role, erring.role))
     return chance_of(errors, erring.runs, ResultCounts.of(among).runs - erring.runs)

@@ -5,6 +5,7 @@ Each part of the procedure is a generator. It yields requests, and is sent the a
 
 import time
 from collections.abc import Callable, Generator, Mapping
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pairing.attribution.attributions import OperatorFindings
@@ -94,3 +95,41 @@ class Progress(Generic[_Found]):
         self.found = self.found.model_copy(update=found)
         if time.monotonic() - self._stored >= _ROUND_SECONDS:
             self.store()
+
+
+class Conversation:
+    """Carries a procedure's requests to the testers, and resumes it once all of them have answered."""
+
+    def __init__(self, steps: Steps[None], send: Callable[[TesterId, Parcel], None], then: Callable[[], None]) -> None:
+        self.requests: Mapping[TesterId, Parcel] = {}
+        self._answers: dict[TesterId, Parcel] = {}
+        self._steps, self._send, self._then = steps, send, then
+
+    @property
+    def seconds_granted(self) -> float:
+        """How long the open requests may rightly take, with no sign of progress."""
+        return max((each.longest_silence for each in self.requests.values()), default=0)
+
+    def awaits(self, tester: TesterId) -> bool:
+        return tester in self.requests and tester not in self._answers
+
+    def begin(self) -> None:
+        self._advance(partial(next, self._steps))
+
+    def answer(self, tester: TesterId, answer: Parcel) -> None:
+        self._answers[tester] = answer
+        if len(self._answers) == len(self.requests):
+            self._advance(partial(self._steps.send, {each: self._answers[each] for each in self.requests}))
+
+    def give_up(self, why: str) -> None:
+        self._advance(partial(self._steps.throw, RanksGone(why)))
+
+    def _advance(self, resume: Callable[[], Mapping[TesterId, Parcel]]) -> None:
+        try:
+            self.requests, self._answers = resume(), {}
+        except StopIteration:
+            self.requests = {}
+            self._then()
+            return
+        for tester, request in self.requests.items():
+            self._send(tester, request)

@@ -74,6 +74,7 @@ def repeat(
         # Another device may be outside this process's cpuset, be held by another, or have no memory to spare.
         unavailable = () if place.is_own else (OSError, RuntimeError)
         with suppress(*unavailable), repro.conditions(work.flags, place.core, place.threads):
+            torch.set_deterministic_debug_mode("error" if request.is_deterministic else "default")
             kept = samples if place.is_own and place.threads == 1 else None
             counts = _count_results(
                 work.on(place.device), place.device, math.ceil(request.runs * share), deadline, kept

@@ -102,6 +102,8 @@ class Repeat(Parcel):
     """The GPUs of other ranks, which are asked for themselves."""
     core: int | None = None
     """One that has erred. It then counts as the rank's own device, and the rest as others."""
+    is_deterministic: bool = True
+    """With torch's deterministic algorithms."""
 
 
 class Results(Record):
@@ -143,6 +145,21 @@ class Compared(Parcel):
     float64: tuple[int, int, float] | None
     """How many of its own elements, and of the other side's, lie beyond the rounding bound; and the result's norm."""
     shuffles: dict[str, Shuffled]
+
+
+class CheckAlone(Parcel):
+    """Judge one of the tester's own results in float64. With no digest, its first."""
+
+    digest: int | None = None
+    wants_bounds: bool = False
+
+
+class Bounds(Parcel):
+    """The answer, perhaps with the float64 result and its bounds as a reproducer takes them."""
+
+    beyond: int | None
+    """How many elements lie beyond their bound. None if float64 cannot tell."""
+    far_beyond: int = 0
 
 
 class RunReproducer(Parcel):

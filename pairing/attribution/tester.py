@@ -115,6 +115,9 @@ class OperatorTester:
                 return ask.Outputs(digest=digest, tensors=to_safetensors("output", self._samples[digest]))
             case ask.CompareOutputs(), BoundOperator() as call:
                 return self._compare(call, request)
+            case ask.CheckAlone(), BoundOperator() as call:
+                outputs = self._samples[next(iter(self._samples)) if request.digest is None else request.digest]
+                return judge_alone(call, outputs, wants_bounds=request.wants_bounds)
             case ask.RunReproducer(), BoundOperator() as call:
                 return self._run_reproducer(call, request)
         raise ValueError(f"{type(request).__name__} came out of turn")
@@ -154,6 +157,20 @@ class OperatorTester:
                 return ask.Exited(code=repro.main(["--device", device], Path(folder)), in_a_new_process=False)
             return ask.Exited(code=code)
         return ask.Exited(code=None)
+
+
+def judge_alone(call: BoundOperator, outputs: Sequence[Tensor], *, wants_bounds: bool = False) -> ask.Bounds:
+    from pairing.operators.float64 import FAR, exact_outputs, num_beyond
+
+    if not (exact := exact_outputs(call, outputs)):
+        return ask.Bounds(beyond=None)
+    named: dict[str, Tensor] = {}
+    if wants_bounds:
+        for number, (value, bound) in exact.items():
+            named |= {f"output{number}": torch.tensor(value), f"bound{number}": torch.tensor(FAR * bound)}
+    return ask.Bounds(
+        beyond=num_beyond(exact, outputs), far_beyond=num_beyond(exact, outputs, FAR), tensors=save(named)
+    )
 
 
 def _inputs_of(call: BoundOperator) -> ask.OperatorCase:

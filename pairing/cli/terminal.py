@@ -107,17 +107,19 @@ def conclude(journal: Journal, output: OutputOptions) -> int:
     return conclude_stored(journal.state, journal.folder.path, output)
 
 
-def conclude_stored(state: RunState, folder: Path, output: OutputOptions) -> int:
+def conclude_stored(state: RunState, folder: Path, output: OutputOptions, *, beside_a_job: bool = False) -> int:
+    """Standard output is left to a job that runs beside Pairing, unless the result is asked for there."""
+    words = sys.stderr if beside_a_job or output.as_json else sys.stdout
     if problem := rules_of(state).usage_problem:
         raise UsageError(problem)
     if output.as_json:
         print(result_json(state), end="")
     else:
-        print(f"{summary(state)}\n\nRun folder: {folder}")
+        print(f"{summary(state)}\n\nRun folder: {folder}", file=words)
     if output.junit:
         write_junit(output.junit, [Case.of(state)])
     if os.environ.get("GITHUB_ACTIONS") == "true":
-        report_to_github(state, sys.stderr if output.as_json else sys.stdout, os.environ.get("GITHUB_STEP_SUMMARY"))
+        report_to_github(state, words, os.environ.get("GITHUB_STEP_SUMMARY"))
     return judge(state).exit_code
 
 

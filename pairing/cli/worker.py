@@ -1,6 +1,5 @@
 """`pairing worker`"""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +9,11 @@ from pairing.cli.flags import GROUPS, SECURITY, SecurityFlags, UserCommand
 from pairing.config.network import DEFAULT_ADDRESS, Address, Rendezvous
 from pairing.config.options import parse_duration
 from pairing.errors import USAGE_EXIT_CODE, UsageError
-from pairing.hardware.inventory import HOST_VARIABLE, host_name
+from pairing.hardware.inventory import name_this_host
 from pairing.probe.keys import Role
 from pairing.text import printable
 
 _ONE_HOST = Rendezvous()
-_LONGEST_HOST = 255
 
 
 def worker(
@@ -65,10 +63,7 @@ def worker(
     # Any error in these should come now, not from the link's thread.
     security.token()
     security.pem_files()
-    if not (name := host or host_name()).isprintable() or len(name) > _LONGEST_HOST:
-        raise UsageError(f"--host {name[:80]!a}: give at most {_LONGEST_HOST} characters, and no control character")
-    if host:
-        os.environ[HOST_VARIABLE] = host
+    name_this_host(host)
     if not role and rendezvous.nnodes > 1:
         raise UsageError("--nnodes is for a side of a pair, and needs --role; in a sweep each host is a node")
     if command:

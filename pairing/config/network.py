@@ -49,7 +49,7 @@ MAX_NODES = 4096
 NODE_NAME = r"\w[\w.-]*"
 
 
-class ServerOptions(Options):
+class PageOptions(Options):
     http: str = "127.0.0.1:0"
     """HOST:PORT for the live page, /metrics and /healthz. Port 0 takes a free one. Off loopback, the page needs
     the token, as a bearer token or as the password."""
@@ -61,6 +61,9 @@ class ServerOptions(Options):
     """Also write the metrics to this .prom file, for node-exporter."""
     name: str | None = None
     """The `pair` label of the metrics. By default the run folder's name."""
+
+
+class ServerOptions(PageOptions):
     trace: Path | None = None
     """A trace of the same job from `pairing record`. Recorded on a third node, it outvotes a repeatable fault.
     For a sweep, one from --save-trace."""
@@ -155,12 +158,12 @@ class Rendezvous(Options):
         return range(node * share, (node + 1) * share)
 
 
-def listening_address(listen: str, security: Security, no_token: bool) -> tuple[Address, str]:
+def listening_address(listen: str, security: Security, no_token: bool, flag: str = "--listen") -> tuple[Address, str]:
     """With the token."""
-    address, token = Address.parse(listen, "--listen"), security.token()
+    address, token = Address.parse(listen, flag), security.token()
     if not (token or no_token or address.is_loopback):
         raise UsageError(
-            f"--listen {address} lets other hosts overwrite a node's weights; "
+            f"{flag} {address} lets other hosts read or overwrite a node's weights; "
             f"set {TOKEN_VARIABLE} or --token-file, or accept that with --no-token"
         )
     return address, token

@@ -137,7 +137,7 @@ def _of_ranks(tested: Tested, time: float, folder: Path) -> Iterator[tuple[Devic
 
 def _verdict_on(host: str, device: Device, judgement: Judgement, culprit: Culprit | None, *, is_alone: bool) -> str:
     if judgement.verdict is not Verdict.FAULTY:
-        return str(judgement.verdict)
+        return str(judgement.word)
     if not culprit:
         return NOT_ACCUSED
     if not culprit.hosts:

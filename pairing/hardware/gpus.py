@@ -46,3 +46,20 @@ def kernels_launched_by(run: Callable[[], object], device: torch.device) -> list
         gpu_module().synchronize(device)
     names = {event.name for event in seen.events() if event.device_type != torch.autograd.DeviceType.CPU}
     return sorted(name for name in names if not name.startswith(("Memcpy ", "Memset ")))
+
+
+def is_capturing(device: torch.device | None) -> bool:
+    """Whatever runs then becomes part of a CUDA graph, and waiting for the device would break it."""
+    return (
+        device is not None
+        and device.type != "cpu"
+        and is_gpu(device.type)
+        and gpu_module().is_current_stream_capturing()
+    )
+
+
+def spare_bytes(device: torch.device) -> int:
+    """How much of a GPU's memory this process has never needed, even at its peak."""
+    gpu = gpu_module()
+    free: int = gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) - gpu.max_memory_allocated(device)
+    return max(free, 0)

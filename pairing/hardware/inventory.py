@@ -10,17 +10,28 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from pairing.errors import UsageError
+
 HOST_VARIABLE = "PAIRING_HOST"
 # By PCI vendor: NVIDIA's display and 3D controllers, and AMD's and Habana's processing accelerators.
 _ACCELERATOR_CLASSES = {"0x10de": ("0x03",), "0x1002": ("0x12",), "0x1da3": ("0x12",)}
 # Google's, by PCI device: its network cards and disks have the same vendor.
 _TPUS = {("0x1ae0", device) for device in ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f")}
+_LONGEST_HOST = 255
 _ASK_TORCH = "from pairing.hardware.gpus import gpu_sizes; print(*gpu_sizes())"
 
 
 def host_name() -> str:
     """A container's own name means nothing to an operator, so the scheduler's name for the node can be given."""
     return os.environ.get(HOST_VARIABLE) or platform.node()
+
+
+def name_this_host(given: str | None) -> None:
+    """For this process, and all that it starts."""
+    if not (name := given or host_name()).isprintable() or len(name) > _LONGEST_HOST:
+        raise UsageError(f"--host {name[:80]!a}: give at most {_LONGEST_HOST} characters, and no control character")
+    if given:
+        os.environ[HOST_VARIABLE] = given
 
 
 @dataclass(frozen=True)

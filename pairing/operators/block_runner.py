@@ -1,7 +1,6 @@
 """Runs a logged block again from its inputs, with no model, autograd or collective around it."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pairing.hardware.environment import GPU_KERNEL_VARIABLES, KERNEL_VARIABLES
 from pairing.operators import repro
 from pairing.operators.blocks import ALIGNMENT, Block
-from pairing.operators.bound import BoundOperator, without_repeats
+from pairing.operators.bound import BoundOperator, conditions_here
 from pairing.operators.description import ComparedOutput, OperatorCall, TensorLayout
 from pairing.operators.logged import Kind, Operator, View
 from pairing.operators.operator_log import digest_in_memory_order
+from pairing.probe.tensors import without_repeats
 
 _ATTEMPTS_AT_INPUTS = 20
 
@@ -56,12 +55,8 @@ class BlockRunner:
                 "inputs": list(map(_layout, operator.inputs)),
                 "outputs": _outputs(operator, memory.run_one(operator, inputs)),
                 "device": kind,
-                "environment": repro.environment_of(repro.device_of(kind, device)),
-                "variables": {
-                    name: os.environ.get(name, "")
-                    for name in (KERNEL_VARIABLES if kind == "cpu" else GPU_KERNEL_VARIABLES)
-                },
-            }
+            },
+            **conditions_here(repro.device_of(kind, device)),
         )
         return BoundOperator(description, values)
 

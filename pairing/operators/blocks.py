@@ -5,13 +5,12 @@ from collections.abc import Callable, Container, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from pairing.operators.logged import Kind, Operator, View
+from pairing.operators.logged import Kind, Operator, View, is_list_wise
 
 MAX_KEPT_BYTES = 2 << 30
 """Of a block's inputs, and of one operator's tensors."""
 ALIGNMENT = 256
 """In bytes. Kernels are chosen by how their operands are aligned, up to this."""
-_LIST_WISE = ("aten._foreach_", "aten._fused_")
 
 
 class BlockInput(NamedTuple):
@@ -53,7 +52,7 @@ def _slice(log: Sequence[Operator], target: View, *, narrow: bool) -> Block:
     for position, operator in reversed(list(enumerate(log))):
         if not any(view.memory in needed for view in operator.outputs):
             continue
-        if narrow and operator.name.startswith(_LIST_WISE):
+        if narrow and is_list_wise(operator.name):
             operator = _narrowed(operator, needed)
         outputs = [view._replace(memory=needed[view.memory]) for view in operator.outputs]
         # What it updates in place lives on from before it. Anything else begins here.

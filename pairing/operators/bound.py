@@ -1,5 +1,6 @@
 """One operator with its inputs: as it was called, or with smaller or random inputs in their place."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from pairing.hardware.environment import GPU_KERNEL_VARIABLES, KERNEL_VARIABLES
 from pairing.operators import repro
 from pairing.operators.description import OperatorCall, TensorLayout
 
@@ -29,6 +31,15 @@ def from_safetensors(prefix: str, data: bytes) -> list[Tensor]:
     return [named[f"{prefix}{number}"] for number in range(len(named))]
 
 
+def conditions_here(device: torch.device) -> dict[str, Any]:
+    """The fields of an `OperatorCall` that say what chose its kernel."""
+    names = KERNEL_VARIABLES if device.type == "cpu" else GPU_KERNEL_VARIABLES
+    return {
+        "environment": repro.environment_of(device),
+        "variables": {name: os.environ.get(name, "") for name in names},
+    }
+
+
 def may_be_offsets(tensor: Tensor) -> bool:
     """Such as where each sequence of a packed batch begins. Kernels trust those to rise from 0."""
     is_integer = not tensor.is_floating_point() and tensor.dtype is not torch.bool
@@ -39,11 +50,6 @@ def may_be_offsets(tensor: Tensor) -> bool:
         and not tensor[0]
         and bool((np.diff(tensor.numpy()) >= 0).all())
     )
-
-
-def without_repeats(tensor: Tensor) -> Tensor:
-    """A dimension that was expanded has size 1 again."""
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 @dataclass(frozen=True)

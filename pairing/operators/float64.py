@@ -22,9 +22,13 @@ from pairing.operators.bound import BoundOperator
 from pairing.operators.formulas import formula_for
 
 Array = NDArray[np.float64]
+Exact = dict[int, tuple[Array, Array]]
+"""By the position of each floating-point output: its elements, and their bounds. An infinite bound judges nothing."""
 MAX_ELEMENTS = 1 << 27
 """Of any one tensor. Each takes 16 bytes, several times over."""
 _SLACK = 2
+FAR = 2
+"""A result is far beyond its bound if it is off by this many times as much."""
 # A library's exp or sin is good to a few units in the last place.
 _UNITS_OF_A_FUNCTION = 4
 _UNIT_ROUNDOFF = {"tf32": 2.0**-10, "bf16": 2.0**-8}
@@ -82,6 +86,10 @@ class _Precision:
     storage: float
     arithmetic: float
     products: float
+    tiny: float
+    """An intermediate value below this may be flushed to zero,"""
+    huge: float
+    """and one above this may overflow."""
 
 
 class _Bounded(Tensor):
@@ -113,6 +121,11 @@ def _apply(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = operator.overloadpacket.__name__
     precision = next(each.precision for each in tree_leaves((args, kwargs)) if isinstance(each, _Bounded))
     may_use_torch = name != precision.in_question
+    if outs := [each.name for each in operator._schema.arguments if each.is_out]:
+        functional = getattr(torch.ops.aten, name)(*args, **{key: kwargs[key] for key in kwargs if key not in outs})
+        for key, result in zip(outs, tree_leaves(functional), strict=True):
+            kwargs[key].value, kwargs[key].error = result.value, result.error
+        return tuple(kwargs[key] for key in outs) if outs[1:] else kwargs[outs[0]]
     if formula := formula_for(name):
         return formula(operator, *args, **kwargs)
     if name.endswith("_"):
@@ -166,19 +179,35 @@ def _through_torch(operator: Any, *args: Any) -> Array:
 
 
 def _pointwise(function: Callable[..., Any], args: Sequence[Any], precision: _Precision) -> _Bounded:
-    """Each operand in turn is moved as far as it may be wrong."""
+    """Each operand in turn is moved as far as it may be wrong. A kernel may round a number to the tensors' type."""
     values = [_numpy("value", each) for each in args]
     result = function(*values)
     error = precision.storage * np.abs(result)
     for position, each in enumerate(args):
         if isinstance(each, _Bounded):
-            reach = _numpy("error", each) + _UNITS_OF_A_FUNCTION * precision.arithmetic * np.abs(values[position])
-            up, down = (
-                function(*values[:position], values[position] + x, *values[position + 1 :]) for x in (reach, -reach)
-            )
-            error = error + np.fmax(np.abs(up - result), np.abs(down - result))
-    # An infinity, as in a mask, is exact. So is what a finite result makes of one.
-    return _Bounded(result, np.where(np.isfinite(result) & ~np.isnan(error), error, 0), precision)
+            size = np.abs(np.nan_to_num(values[position], posinf=0, neginf=0))
+            reach = _numpy("error", each) + _UNITS_OF_A_FUNCTION * precision.arithmetic * size
+        elif isinstance(each, int | float):
+            reach = _rounding_of(each, precision)
+        else:
+            continue
+        up, down = (
+            function(*values[:position], values[position] + x, *values[position + 1 :]) for x in (reach, -reach)
+        )
+        error = error + np.fmax(np.abs(up - result), np.abs(down - result))
+    return _within_range(result, error, precision)
+
+
+def _rounding_of(number: float, precision: _Precision) -> float:
+    """0 for one that every type holds exactly, such as the 2 of a square."""
+    is_exact = math.isinf(number) or (math.frexp(number)[0] * 256).is_integer()
+    return 0 if is_exact else precision.storage * abs(number)
+
+
+def _within_range(result: Array, error: Array, precision: _Precision) -> _Bounded:
+    """An infinity, as in a mask, is exact. Nothing is known of a value that is finite only in float64."""
+    error = np.where(np.isnan(error) | (np.abs(result) > precision.huge), np.inf, error + precision.tiny)
+    return _Bounded(result, np.where(np.isfinite(result), error, 0), precision)
 
 
 def _sum(function: Callable[..., Any], args: Sequence[Any], precision: _Precision) -> _Bounded:
@@ -196,7 +225,8 @@ def _sum(function: Callable[..., Any], args: Sequence[Any], precision: _Precisio
     largest = size if is_exact else of(lambda value, error: np.abs(value) + error)
     num_terms = np.max(of(lambda value, _: np.ones_like(value)), initial=0)
     rounding = (num_terms * precision.arithmetic + precision.products) * largest + precision.storage * np.abs(result)
-    return _Bounded(result, largest - size + rounding, precision)
+    error = largest - size + rounding + num_terms * precision.tiny
+    return _within_range(result, np.where(largest > precision.huge, np.inf, error), precision)
 
 
 def _precision_of(call: BoundOperator, outputs: Sequence[Tensor]) -> _Precision:
@@ -211,34 +241,45 @@ def _precision_of(call: BoundOperator, outputs: Sequence[Tensor]) -> _Precision:
         arithmetic = storage
     # For a GPU's operator, even the CPU's kernel of that name is another route.
     in_question = call.description.name.split(".")[1].rstrip("_") if call.device_kind == "cpu" else ""
-    return _Precision(in_question, storage, arithmetic, products)
+    limits = torch.finfo(torch.float64 if types == {torch.float64} else torch.float32)
+    return _Precision(in_question, storage, arithmetic, products, limits.smallest_normal, limits.max)
 
 
-@np.errstate(all="ignore")
 def check_in_float64(
     call: BoundOperator, ours: Sequence[Tensor], theirs: Sequence[Tensor]
 ) -> tuple[int, int, float] | None:
     """For each of two results, how many elements lie beyond their bound; then the norm of the float64 result."""
+    if (exact := exact_outputs(call, ours)) is None:
+        return None
+    square = sum(float(np.square(value[np.isfinite(bound)]).sum()) for value, bound in exact.values())
+    return num_beyond(exact, ours), num_beyond(exact, theirs), math.sqrt(square)
+
+
+@np.errstate(all="ignore")
+def exact_outputs(call: BoundOperator, like: Sequence[Tensor]) -> Exact | None:
+    """None if float64 cannot judge this call."""
     if call.description.generator or not any(each.is_floating_point() for each in call.values):
         return None
     try:
-        exact = _compute(call, ours)
+        exact = _compute(call, like)
     except (Unsupported, RuntimeError, TypeError, AttributeError, AssertionError):  # No decomposition takes it.
         return None
-    beyond, square = [0, 0], 0.0
     for position, (value, bound) in exact.items():
-        limits = torch.finfo(ours[position].dtype)
-        is_judged = np.abs(value) + bound < limits.max
-        square += float(np.square(value[is_judged]).sum())
-        for side, outputs in enumerate((ours, theirs)):
-            # Denormals may be flushed to zero.
-            is_within = np.abs(outputs[position].double().numpy() - value) <= bound + limits.smallest_normal
-            beyond[side] += int((is_judged & ~is_within).sum())
-    return beyond[0], beyond[1], math.sqrt(square)
+        limits = torch.finfo(like[position].dtype)
+        # Denormals may be flushed to zero.
+        exact[position] = value, np.where(np.abs(value) + bound < limits.max, bound + limits.smallest_normal, np.inf)
+    return exact
 
 
-def _compute(call: BoundOperator, like: Sequence[Tensor]) -> dict[int, tuple[Array, Array]]:
-    """By the position of each floating-point output: its elements, and their bounds."""
+@np.errstate(all="ignore")
+def num_beyond(exact: Exact, outputs: Sequence[Tensor], factor: float = 1) -> int:
+    return sum(
+        int((np.isfinite(bound) & ~(np.abs(outputs[position].double().numpy() - value) <= factor * bound)).sum())
+        for position, (value, bound) in exact.items()
+    )
+
+
+def _compute(call: BoundOperator, like: Sequence[Tensor]) -> Exact:
     precision, description = _precision_of(call, like), call.description.model_dump() | {"generator": ""}
     layouts = call.description.inputs
     inputs = [_exact(each.expand(layout.shape), precision) for each, layout in zip(call.values, layouts, strict=True)]

@@ -108,6 +108,11 @@ def allocates(operator: str) -> bool:
     return operator.startswith(("aten.empty", "aten.new_empty"))
 
 
+def is_list_wise(operator: str) -> bool:
+    """Whether it takes lists with an entry for each parameter, and treats each entry apart."""
+    return operator.startswith(("aten._foreach_", "aten._fused_ada", "aten._fused_sgd"))
+
+
 def is_collective(operator: str) -> bool:
     return "c10d" in operator.partition(".")[0]
 

@@ -85,7 +85,7 @@ class OperatorLog(OperatorMode):
         if kind is not Kind.VIEW:
             for view in outputs:
                 self._written[view.memory] = view
-        facts = call.writes, call.arguments, _flags(), call.is_random, generator
+        facts = call.writes, call.arguments, kernel_flags(), call.is_random, generator
         self.operators.append(Operator(kind, call.name, line, inputs, outputs, *facts))
         return result
 
@@ -134,5 +134,5 @@ def digest_in_memory_order(tensor: Tensor) -> int:
     return digest(tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1))
 
 
-def _flags() -> dict[str, Any]:
+def kernel_flags() -> dict[str, Any]:
     return {"threads": torch.get_num_threads()} | {name: attrgetter(name)(torch.backends) for name in _FLAGS}

@@ -1,5 +1,8 @@
 """Runs one torch operator many times, and compares each result, bit for bit, with that of a healthy device.
 
+Where no healthy device was at hand, operator.json says so under `against`. Results are then compared with one another,
+or with the float64 result and the largest error that rounding can cause.
+
     python repro.py [--device cuda:3] [--runs 10000]
 
 It needs only torch and safetensors. It exits 0 if the device computes rightly, 1 if wrongly, and 2 if it cannot tell.
@@ -33,6 +36,10 @@ _GPU_STATE_BYTES = 16
 _FLAG = re.compile(r"(cuda|cudnn|mkldnn)(\.matmul|\.conv)?\.(enabled|fp32_precision|allow_\w+)")
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_SHOWN = 8
+_RUNS_TO_VOTE = 7
+Run = Callable[[], list[Tensor]]
+Rightly = Callable[[list[Tensor]], list[Tensor]]
+"""What the outputs of a run should have been."""
 
 
 def find_operator(name: str) -> Any:
@@ -169,20 +176,40 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGER_OF_WIDTH[tensor.element_size()])
 
 
-def _count_errors(run: Callable[[], list[Tensor]], expected: list[Tensor], runs: int) -> tuple[int, list[list[Tensor]]]:
+def _same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    return all(torch.equal(_bits(one), _bits(other)) for one, other in zip(ours, theirs, strict=True))
+
+
+def _right_result(against: str, expected: dict[str, Tensor], run: Run, device: torch.device) -> Rightly:
+    def within_bounds(outputs: list[Tensor]) -> list[Tensor]:
+        mended = list(outputs)
+        for number, got in enumerate(outputs):
+            if (bound := expected.get(f"bound{number}")) is not None:
+                exact = expected[f"output{number}"]
+                is_within = bound.isinf() | ((got.cpu().double() - exact).abs() <= bound)
+                mended[number] = got.where(is_within.to(got.device), exact.to(got))
+        return mended
+
+    if against == "float64":
+        return within_bounds
+    if against == "itself":
+        first = [run() for _ in range(_RUNS_TO_VOTE)]
+        right = max(first, key=lambda one: sum(_same(one, other) for other in first))
+    else:
+        right = [expected[f"output{number}"].to(device) for number in range(len(expected))]
+    return lambda _: right
+
+
+def _count_errors(run: Run, rightly: Rightly, runs: int) -> tuple[int, list[list[Tensor]]]:
     """Also gives up to two wrong results that differ. A GPU is waited for once a batch, and so stays busy."""
-
-    def same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-        return all(torch.equal(_bits(one), _bits(other)) for one, other in zip(ours, theirs, strict=True))
-
-    batch = min(max((1 << 28) // (1 + sum(each.nbytes for each in expected)), 1), 100)
+    batch = min(max((1 << 28) // (1 + sum(each.nbytes for each in run())), 1), 100)
     num_wrong = 0
     samples: list[list[Tensor]] = []
     for done in range(0, runs, batch):
         for outputs in [run() for _ in range(min(batch, runs - done))]:
-            if not same(outputs, expected):
+            if not _same(outputs, rightly(outputs)):
                 num_wrong += 1
-                if len(samples) < 2 and not (samples and same(outputs, samples[0])):
+                if len(samples) < 2 and not (samples and _same(outputs, samples[0])):
                     samples.append(outputs)
     return num_wrong, samples
 
@@ -218,7 +245,7 @@ def _devices(name: str) -> list[tuple[torch.device, int | None]]:
 
 def _test(folder: Path, name: str | None, runs: int | None) -> int:
     stored = json.loads((folder / "operator.json").read_text())
-    call, runs = stored["call"], runs or stored["runs"]
+    call, runs, against = stored["call"], runs or stored["runs"], stored.get("against", "bits")
     if workspace := call["variables"].get("CUBLAS_WORKSPACE_CONFIG"):  # It can change a matmul's algorithm.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", workspace)
     if not all((folder / f"{each}.safetensors").exists() for each in ("inputs", "expected")):
@@ -231,13 +258,13 @@ def _test(folder: Path, name: str | None, runs: int | None) -> int:
     for device, core in _devices(name or call["device"]):
         if device.type != call["device"]:
             raise ValueError(f"the stored result is from a {call['device']} device")
-        right = [expected[f"output{number}"].to(device) for number in range(len(expected))]
         with conditions(call["flags"], core):
-            num_wrong, samples = _count_errors(bind(call, values, device), right, runs)
+            rightly = _right_result(against, expected, run := bind(call, values, device), device)
+            num_wrong, samples = _count_errors(run, rightly, runs)
         print(f"{device if core is None else f'cpu:{core}'}: {_rate(num_wrong, runs)}")
         if samples:
-            _show_wrong_bits(samples[0], right)
-        is_steady = num_wrong == runs and len(samples) == 1
+            _show_wrong_bits(samples[0], rightly(samples[0]))
+        is_steady = num_wrong == runs and len(samples) == 1 and against == "bits"
         then = call["environment"] | call["variables"]
         now = environment_of(device) | {name: os.environ.get(name, "") for name in call["variables"]}
         if is_steady and (changes := [f"{k} was {then[k]!r}, and is {now[k]!r}" for k in now if now[k] != then[k]]):

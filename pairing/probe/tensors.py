@@ -63,3 +63,8 @@ def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:
 def is_lazy(tensor: Tensor) -> bool:
     """An XLA tensor is a node of a graph until that is cut. It has no memory to share."""
     return bool(tensor.is_xla)  # type: ignore[attr-defined]
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A dimension that was expanded has size 1 again."""
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 from pairing.attribution.attributions import Attribution, IsolatedOperator, Tries, attributions_of
 from pairing.attribution.in_words import describe_progress
-from pairing.attribution.operator_tests import ErrorRate, ResultCounts, devices_of, error_rate, own_counts
+from pairing.attribution.operator_tests import (
+    ErrorRate,
+    ResultCounts,
+    devices_of,
+    error_rate,
+    has_erred_again,
+    own_counts,
+    right_result,
+)
 from pairing.probe.keys import Role
 from pairing.report.schema import AttributionResult, DeviceRate, OperatorRate, WrongValues
 from pairing.store.findings import BitErrors
@@ -14,9 +22,9 @@ from pairing.verdict.judgement import Culprit
 
 
 def leading_attribution(state: RunState, culprit: Culprit | None) -> Attribution | None:
-    """The one that convicted, or else the first that isolated an operator, or else the latest."""
+    """The one that convicted, or else the first with a reproducer or an operator, or else the latest."""
     attributions = attributions_of(state).all
-    isolated = (each for each in attributions if each.operator)
+    isolated = iter(sorted((each for each in attributions if each.operator), key=lambda each: not each.reproducer))
     return (culprit and culprit.attribution) or next(isolated, attributions[-1] if attributions else None)
 
 
@@ -42,7 +50,7 @@ def _rate(rate: ErrorRate) -> OperatorRate:
 
 def _device_rate(found: Attribution, tries: Tries, culprit: Role | None) -> DeviceRate:
     counts = ResultCounts.of([tries])
-    right = own_counts(found, culprit.peer if culprit else tries.role).usual if tries.threads == 1 else counts.usual
+    right = right_result(found, culprit, tries.role) if tries.threads == 1 else counts.usual
     return DeviceRate(**vars(tries) | vars(_rate(ErrorRate(tries.runs, counts.other_than(right)))))
 
 
@@ -79,7 +87,8 @@ def attribution_rows(state: RunState, culprit: Culprit | None) -> Iterator[tuple
             yield "also", f"rank {found.operator.rank}: {_describe_operator(found.operator)}"
         if reproducer := found.reproducer:
             inputs = "REAL inputs, which may hold weights or data" if reproducer.has_real_inputs else "random inputs"
-            yield "reproducer", f"{reproducer.folder}/repro.py, run on both nodes, with {inputs}"
+            where = "both nodes" if reproducer.against == "bits" else "that device alone"
+            yield "reproducer", f"{reproducer.folder}/repro.py, run on {where}, with {inputs}"
         if found.is_under_way:
             yield "attribution", f"under way: {describe_progress(found)}"
         elif found.obstacle:
@@ -103,9 +112,9 @@ def _operator_rows(
 ) -> Iterator[tuple[str, str]]:
     role = culprit.role if culprit else None
     yield "operator", _describe_operator(operator)
-    if found.tries:
-        for each in sorted(Role, key=lambda each: each is not role):
-            label = "wrong" if role else "unlike its usual result"
+    label = "wrong" if role and has_erred_again(found, role) else "unlike its usual result"
+    for each in sorted(Role, key=lambda each: each is not role):
+        if own_counts(found, each).runs:
             yield f"on the {each}", f"{label} in {_describe_rate(error_rate(found, each, role))}"
     if errors := _bit_errors(found, role):
         size = found.differences[role].size if role else 0

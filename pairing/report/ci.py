@@ -68,7 +68,7 @@ def report_to_github(state: RunState, commands: TextIO, summary_file: str | None
         # An indented block is literal text, whatever a module or a failing script has put in it.
         block = "".join(f"    {line}\n" for line in summary(state).splitlines())
         with file_errors(summary_file), open(summary_file, "a", encoding="utf-8", errors="replace") as file:
-            file.write(f"### Pairing: {judgement.verdict or 'finished'}\n\n{block}\n")
+            file.write(f"### Pairing: {judgement.word}\n\n{block}\n")
 
 
 def _escape(text: str, also: str = "") -> str:

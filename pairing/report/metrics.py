@@ -22,7 +22,7 @@ _KINDS = ("attention", "mlp", "other")
 _DIRECTIONS = {"0→1": "set", "1→0": "cleared"}
 # As in DCGM's metrics, so that the two join. Its exporter has both spellings in the field, by its version.
 HOST_LABELS = ("hostname", "Hostname")
-_DEVICE = ("role", "rank", *HOST_LABELS, "UUID")
+DEVICE_LABELS = ("role", "rank", *HOST_LABELS, "UUID")
 
 
 def _group(tally: Tally) -> tuple[int, Phase, str]:
@@ -58,7 +58,7 @@ class RunCollector(Collector):
         devices = {
             (each.role, each.rank, each.host, each.host, device.id): 1 for each in ranks for device in each.devices
         }
-        yield self._many("device_info", "The device of each rank.", _DEVICE, devices)
+        yield self._many("device_info", "The device of each rank.", DEVICE_LABELS, devices)
 
     def _findings(self, view: RunView) -> Iterator[Metric]:
         state, judgement = view.state, view.judgement
@@ -70,7 +70,9 @@ class RunCollector(Collector):
         yield self._one("attribution_running", "1 while the faulty operator and side are looked for.", is_running)
         if (culprit := judgement.culprit) and view.has_steps:
             who = culprit.role, culprit.rank, culprit.host, culprit.host, culprit.device and culprit.device.id
-            yield self._many("culprit_info", "The node, and if known the device, that is at fault.", _DEVICE, {who: 1})
+            yield self._many(
+                "culprit_info", "The node, and if known the device, that is at fault.", DEVICE_LABELS, {who: 1}
+            )
         if first := state.findings.first:
             place = {(first.rank, first.mismatch.phase, first.mismatch.site): first.mismatch.step}
             yield self._many("first_divergence_step", "Where the sides first differ.", ("rank", "phase", "site"), place)

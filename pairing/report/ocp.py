@@ -70,7 +70,7 @@ def _add_step(
         diagnosis = tv.DiagnosisType.FAIL if culprit else tv.DiagnosisType.PASS  # Other tools act on a failure.
     device = hardware.get((culprit.host or "", culprit.device.id)) if culprit and culprit.device else None
     core = tv.Subcomponent(name=f"core {culprit.core}") if culprit and culprit.core is not None else None
-    verdict = "not-accused" if judgement.culprit and not culprit else judgement.verdict or "finished"
+    verdict = "not-accused" if judgement.culprit and not culprit else judgement.word
     with step.scope():
         for name, value in subject.measurements.items():
             step.add_measurement(name=name, value=value)

@@ -13,7 +13,7 @@ from pairing.verdict.judgement import Verdict
 def present_of(state: RunState, liveness: Liveness) -> Present:
     view, life = view_for(state), _life_of(state, liveness)
     verdict, reason, action = view.judgement.verdict, view.judgement.reason, view.judgement.action
-    final = Present(life, verdict or "finished", view.rules.hosts(view.judgement), reason, action)
+    final = Present(life, view.judgement.word, view.rules.hosts(view.judgement), reason, action)
     trouble, finding = _trouble(view, liveness, final), view.finding(final)
     if finding or life == "ended" or verdict in (Verdict.FAULTY, Verdict.DIVERGED):
         return replace(finding or final, warning=trouble.reason if trouble else "")

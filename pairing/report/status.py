@@ -45,7 +45,7 @@ class Status(Record):
         counts = f"{state.training.steps:,}", f"{state.findings.mismatched_overall().tensors:,}"
         row = (
             now.host,
-            f"{judgement.verdict or 'finished'}{' (injected)' if state.injected else ''}",
+            f"{judgement.word}{' (injected)' if state.injected else ''}",
             now.life,
             *(counts if view_for(state).has_steps else ("–", "–")),
             str(state.findings.first) if state.findings.first else "–",
@@ -53,8 +53,9 @@ class Status(Record):
         text = summary(state, with_output=with_output)
         result = {name: value for name, value in result_of(state).items() if with_output or name != "output"}
         if now.life != "ended":  # The verdict so far still comes first, for whatever reads that word.
-            action = f"{now.status}; {now.action}".removeprefix(f"{judgement.verdict}; ").removesuffix("; ")
-            opening = [headline_of(state, now.host, judgement.verdict, action), now.reason]
+            word = now.status if now.status == "unwatched" else judgement.word
+            action = f"{now.status}; {now.action}".removeprefix(f"{word}; ").removesuffix("; ")
+            opening = [headline_of(state, now.host, word, action), now.reason]
             text = summary(state, opening, with_output=with_output)
             text += f"\n\n{now.life.capitalize()}: {now.warning or 'the run has not ended.'}"
             result["reason"] = now.reason

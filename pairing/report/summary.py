@@ -6,7 +6,6 @@ from pairing.report.facts import as_table, describe_place, diagnosis_rows
 from pairing.report.run_view import view_for
 from pairing.store.state import RunState
 from pairing.text import printable
-from pairing.verdict.judgement import Verdict
 from pairing.verdict.rules import judge, rules_of
 from pairing.verdict.warnings import causes_of
 
@@ -14,11 +13,11 @@ from pairing.verdict.warnings import causes_of
 def headline(state: RunState) -> str:
     """The verdict, the host and the next action."""
     judgement = judge(state)
-    return headline_of(state, rules_of(state).hosts(judgement), judgement.verdict, judgement.action)
+    return headline_of(state, rules_of(state).hosts(judgement), judgement.word, judgement.action)
 
 
-def headline_of(state: RunState, host: str, verdict: Verdict | None, action: str) -> str:
-    line = f"{(verdict or 'finished').upper()} {host}: {action}"
+def headline_of(state: RunState, host: str, word: str, action: str) -> str:
+    line = f"{word.upper()} {host}: {action}"
     if state.injected:
         line += " [injected faults: a drill, not evidence about this hardware]"
     return printable(line)

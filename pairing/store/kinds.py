@@ -22,9 +22,13 @@ class RunKind(StrEnum):
     """The reference is the trace."""
     SWEEP = "sweep"
     """It has nodes in place of sides."""
+    WATCH = "watch"
+    """Every rank of the user's job is a suspect."""
 
     @property
     def roles(self) -> tuple[Role, ...]:
+        if self is RunKind.WATCH:
+            return (Role.SUSPECT,)
         return (Role.REFERENCE,) if self in (RunKind.TRAIN, RunKind.RECORD, RunKind.SWEEP) else tuple(Role)
 
     def name_of(self, role: Role) -> str:
@@ -49,6 +53,7 @@ _RULES_AND_VIEW = {
     RunKind.CHECK: ("check.check_rules:CheckRules", "check.check_view:CheckView"),
     RunKind.VERIFY: ("check.check_rules:VerifyRules", "check.check_view:VerifyView"),
     RunKind.SWEEP: ("sweep.node_verdicts:SweepRules", "sweep.sweep_view:SweepView"),
+    RunKind.WATCH: ("watch.watch_rules:WatchRules", "watch.watch_view:WatchView"),
 }
 _WORKLOADS = {
     WorkloadKind.BUILT_IN: "builtin.job_workload:BuiltIn",

@@ -72,6 +72,12 @@ class Judgement:
     action: str
     """What to do next."""
     culprit: Culprit | None = None
+    status: str = "finished"
+    """What stands in place of a verdict, if there is none."""
+
+    @property
+    def word(self) -> str:
+        return self.verdict or self.status
 
     @property
     def exit_code(self) -> int:

@@ -26,7 +26,7 @@ class Preloaded:
     def run(self, runner, options, variables, log, deadline=None):
         """In place of `CommandRunner.run`, for `python SCRIPT ARGUMENTS`."""
         options, variables = runner.prepare(options), dict(variables)
-        late = {"PAIRING_RUN": variables.pop("PAIRING_RUN"), "PAIRING_WATCH": options.save(), "RANK": "0"}
+        late = {"PAIRING_RUN": variables.pop("PAIRING_RUN"), "PAIRING_LAUNCH": options.save(), "RANK": "0"}
         # Runs differ in their hash seeds, unless those are pinned.
         key = str(variables), "PYTHONHASHSEED" in variables or late["PAIRING_RUN"]
         if key not in self._servers:

@@ -2,14 +2,22 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 
 from pairing.attribution.arbitration import arbitrate
 from pairing.attribution.attributions import Attribution, Stage, attributions_of
 from pairing.attribution.isolation import isolate
-from pairing.attribution.progress import Nondeterministic, Obstacle, Progress, RanksGone, Steps, TesterId, both_sides
-from pairing.attribution.reproducer import write_reproducer
+from pairing.attribution.progress import (
+    Conversation,
+    Nondeterministic,
+    Obstacle,
+    Progress,
+    RanksGone,
+    Steps,
+    TesterId,
+    both_sides,
+)
+from pairing.attribution.reproducer import next_folder, write_reproducer
 from pairing.attribution.requests import Capture, Parcel
 from pairing.compare.mismatch import STAGE_CHECKSUM, Divergence, first_divergence
 from pairing.compare.streams import COMPILED
@@ -30,9 +38,7 @@ class AttributionRunner:
     def __init__(self, journal: Journal, router: Router, trace: Trace | None) -> None:
         self._journal, self._router, self._trace = journal, router, trace
         self._progress: Progress[Attribution] | None = None
-        self._steps: Steps[None] | None = None
-        self._requests: Mapping[TesterId, Parcel] = {}
-        self._answers: dict[TesterId, Parcel] = {}
+        self._conversation: Conversation | None = None
         self._assemblers: dict[PeerId, Assembler] = defaultdict(Assembler)
         self.seconds = 0.0
         """That all finished ones took."""
@@ -40,24 +46,24 @@ class AttributionRunner:
     @property
     def due(self) -> Attribution | None:
         """One that is on record, and has not begun."""
-        return self._progress.found if self._progress and not self._steps else None
+        return self._progress.found if self._progress and not self._conversation else None
 
     @property
     def is_running(self) -> bool:
-        return self._steps is not None
+        return self._conversation is not None
 
     @property
     def is_testing(self) -> bool:
         """Whether the ranks have logged their operators, and now only answer requests."""
-        return any(not isinstance(each, Capture) for each in self._requests.values())
+        requests = self._conversation.requests if self._conversation else {}
+        return any(not isinstance(each, Capture) for each in requests.values())
 
     @property
     def seconds_granted(self) -> float:
-        """How long the open requests may rightly take, with no sign of progress."""
-        return max((each.longest_silence for each in self._requests.values()), default=0)
+        return self._conversation.seconds_granted if self._conversation else 0
 
     def awaits(self, peer_id: PeerId) -> bool:
-        return (rank := _rank_of(peer_id)) in self._requests and rank not in self._answers
+        return bool(self._conversation and self._conversation.awaits(_rank_of(peer_id)))
 
     def announce(self, step: int | None) -> None:
         """It goes on record before any replay, so that the verdict waits for it."""
@@ -66,42 +72,35 @@ class AttributionRunner:
             self._progress = Progress(start, self._journal.record, budget)
 
     def run(self, then: Callable[[], None]) -> None:
+        began = time.monotonic()
+
+        def finish() -> None:
+            self._progress = self._conversation = None
+            self.seconds += time.monotonic() - began
+            then()
+
         assert self._progress
-        self._then, self._began = then, time.monotonic()
-        self._steps = _attribute(self._progress, self._journal, self._trace)
-        self._advance(partial(next, self._steps))
+        self._conversation = Conversation(_attribute(self._progress, self._journal, self._trace), self._send, finish)
+        self._conversation.begin()
 
     def give_up(self, why: str) -> None:
-        if self._steps:
-            self._advance(partial(self._steps.throw, RanksGone(why)))
+        if self._conversation:
+            self._conversation.give_up(why)
 
     def on_connected(self, connection: Connection) -> None:
         """A script's ranks connect again in the launch that logs their operators."""
-        if not connection.is_worker and self.awaits(connection.peer_id):
-            self._send(_rank_of(connection.peer_id))
+        if self._conversation and not connection.is_worker and self.awaits(connection.peer_id):
+            self._send(rank := _rank_of(connection.peer_id), self._conversation.requests[rank])
 
     def on_part(self, peer_id: PeerId, part: pb.Part) -> None:
-        if not (self._steps and self.awaits(peer_id)):
+        if not (self._conversation and self.awaits(peer_id)):
             raise ValueError("an answer came with no request")
         if answer := self._assemblers[peer_id].add(part):
-            self._answers[_rank_of(peer_id)] = answer
-            if len(self._answers) == len(self._requests):
-                self._advance(partial(self._steps.send, {rank: self._answers[rank] for rank in self._requests}))
+            self._conversation.answer(_rank_of(peer_id), answer)
 
-    def _advance(self, resume: Callable[[], Mapping[TesterId, Parcel]]) -> None:
-        try:
-            self._requests, self._answers = resume(), {}
-        except StopIteration:
-            self._progress, self._steps, self._requests, self._answers = None, None, {}, {}
-            self.seconds += time.monotonic() - self._began
-            return self._then()
-        for rank in self._requests:
-            self._send(rank)
-        return None
-
-    def _send(self, rank: TesterId) -> None:
+    def _send(self, rank: TesterId, request: Parcel) -> None:
         if connection := self._router.connections.get(PeerId(*rank)):
-            for message in in_parts(self._requests[rank]):
+            for message in in_parts(request):
                 connection.post(message)
 
 
@@ -146,8 +145,7 @@ def _attribute(progress: Progress[Attribution], journal: Journal, trace: Trace |
                 let_it_vote(trace, journal)
             if (role := side_at_fault(state)) and erred_again(state, progress.found, role):
                 progress.store(stage=Stage.REPRODUCING)
-                is_first = not any(each.reproducer for each in attributions_of(state).all)
-                folder = journal.folder.path / ("reproducer" if is_first else f"reproducer-{progress.found.number}")
+                folder = journal.folder.path / next_folder(attributions_of(state).all, progress.found.number)
                 faulty, healthy = TesterId(role, operator.rank), TesterId(role.peer, operator.rank)
                 yield from write_reproducer(progress, faulty, healthy, folder)
         elif (covered := state.last(Covered)) and COMPILED in covered.notes and not progress.found.obstacle:

@@ -47,7 +47,7 @@ def end_of(state: RunState, host: str, judgement: Judgement, *, is_about_it: boo
     problem, culprit = rules_of(state).usage_problem, judgement.culprit
     return pb.End(
         exit_code=USAGE_EXIT_CODE if problem else judgement.exit_code,
-        headline=problem or f"{headline_of(state, host, judgement.verdict, judgement.action)}\n{judgement.reason}",
+        headline=problem or f"{headline_of(state, host, judgement.word, judgement.action)}\n{judgement.reason}",
         restart=restart,
         is_culprit=bool(is_about_it and culprit and not state.injected and is_out_of_service(state, culprit)),
     )

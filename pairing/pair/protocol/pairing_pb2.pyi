@@ -97,14 +97,18 @@ class Message(_message.Message):
     def __init__(self, event: _Optional[str] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., replayed: _Optional[_Union[Replayed, _Mapping]] = ..., inspected: _Optional[_Union[Inspected, _Mapping]] = ..., finish: _Optional[int] = ..., exit: _Optional[_Union[Exit, _Mapping]] = ..., round: _Optional[int] = ..., saved: _Optional[str] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., end_if_lost: _Optional[_Union[End, _Mapping]] = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., relay: _Optional[bytes] = ..., sample: _Optional[bytes] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("text", "tensors", "is_last")
+    __slots__ = ("text", "tensors", "is_last", "rank", "place")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     text: bytes
     tensors: bytes
     is_last: bool
-    def __init__(self, text: _Optional[bytes] = ..., tensors: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
+    rank: int
+    place: int
+    def __init__(self, text: _Optional[bytes] = ..., tensors: _Optional[bytes] = ..., is_last: bool = ..., rank: _Optional[int] = ..., place: _Optional[int] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("job", "paired", "timeout_seconds", "reconnect_seconds", "node", "checkpoints", "resume_step", "resume_digests", "command_label")

@@ -67,12 +67,15 @@ class Mailbox:
         return fresh
 
 
-def in_parts(parcel: Parcel) -> Iterator[pb.Message]:
+def in_parts(parcel: Parcel, rank: int = 0, place: int | None = None) -> Iterator[pb.Message]:
     text, tensors = parcel.pack()
     length = max(len(text), len(tensors))
     for start in range(0, length, _PART_BYTES):
         stop = start + _PART_BYTES
-        yield pb.Message(part=pb.Part(text=text[start:stop], tensors=tensors[start:stop], is_last=stop >= length))
+        part = pb.Part(
+            text=text[start:stop], tensors=tensors[start:stop], is_last=stop >= length, rank=rank, place=place
+        )
+        yield pb.Message(part=part)
 
 
 class Assembler:

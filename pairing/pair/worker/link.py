@@ -65,6 +65,7 @@ class Link:
         self.timeouts = timeouts
         self.is_lost = False
         """It has ended with no last word from the coordinator."""
+        self.has_connected = False
         self.progress = 0
         self.position: object = ""
         self._endpoint, self._hello, self._deliver = endpoint, hello, deliver
@@ -76,6 +77,10 @@ class Link:
         self._heard = time.monotonic()
         self._trouble = "no answer"
         self._closed = False
+
+    @property
+    def seconds_silent(self) -> float:
+        return time.monotonic() - self._heard
 
     def start(self) -> None:
         for work in (self._keep_connected, self._watch):
@@ -130,7 +135,7 @@ class Link:
             yield frame
 
     def _receive(self, frame: pb.Frame) -> None:
-        self._heard, self._broken_since = time.monotonic(), None
+        self._heard, self._broken_since, self.has_connected = time.monotonic(), None, True
         with self._changed:
             messages = self._mailbox.open(frame)
         self._hello.is_redial |= bool(messages)

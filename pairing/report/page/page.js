@@ -7,6 +7,11 @@ const STATES = {
   waiting: ["…", "Nothing compared yet"],
   running: ["▶", "No mismatch so far"],
   training: ["▶", "Training"],
+  starting: ["…", "Nothing checked yet"],
+  watching: ["▶", "Watching: no fault seen"],
+  watched: ["■", "No fault seen in the samples"],
+  suspicious: ["!", "A check failed"],
+  unwatched: ["?", "Not watched"],
   stalled: ["‖", "Stalled"],
   restarting: ["‖", "Restarting"],
   investigating: ["≠", "Mismatch: finding out which node"],
@@ -23,8 +28,8 @@ const STATES = {
   "workload-failed": ["!", "Workload failed"],
   campaign: ["■", "Best detector:"],
 };
-const SILENT = ["waiting", "stalled", "restarting", "lost", "killed", "inconclusive"];
-const FINDINGS = ["faulty", "diverged", "alarm"];
+const SILENT = ["waiting", "starting", "unwatched", "stalled", "restarting", "lost", "killed", "inconclusive"];
+const FINDINGS = ["faulty", "diverged", "alarm", "suspicious"];
 
 const report = byId("report") && JSON.parse(byId("report").textContent);
 let latest = null;
@@ -81,7 +86,7 @@ function show(view) {
 
 // A finding stands when the coordinator goes. A clean run so far does not.
 function showLost() {
-  const reason = `No answer from the coordinator${latest ? ` since ${clock(latest.time)}` : ""}. What is below is old, and clears nothing.`;
+  const reason = `No answer from the coordinator${latest ? ` since ${clock(latest.time)}` : ""}. What is below is old, and clears nothing. ${latest?.if_lost ?? ""}`.trim();
   const action = `Read the result with: pairing status ${latest?.run.folder ?? "RUN_DIR"}`;
   if (FINDINGS.includes(latest?.status)) write({ warning: `${reason} ${action}` });
   else showBanner({ status: "lost", host: latest?.host ?? "", action, reason });

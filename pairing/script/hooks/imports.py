@@ -1,10 +1,13 @@
 """Waits for a script to import a module, so that watching imports nothing that the script does not."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+
+from pairing.script.launch.instruments import XXHASH_VARIABLE
 
 
 class AfterImport:
@@ -39,3 +42,12 @@ class AfterImport:
 
             spec.loader.exec_module = run_then_call_back  # type: ignore[method-assign]
         return spec
+
+
+def import_our_xxhash() -> None:
+    """Imports Pairing's own copy, if the script's environment has none. That works under the same Python version."""
+    if not importlib.util.find_spec("xxhash"):
+        spec = PathFinder.find_spec("xxhash", [os.environ[XXHASH_VARIABLE]])
+        if spec and spec.loader:
+            sys.modules["xxhash"] = module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)

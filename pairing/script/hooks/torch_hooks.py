@@ -161,7 +161,7 @@ def hooked(current: Callable[[], Source], without: Container[str] = ()) -> Itera
             register_optimizer_step_post_hook(after_step),
             register_module_module_registration_hook(note_parent),
             register_module_parameter_registration_hook(note_owner),
-            watch_checkpoints(watching),
+            watch_checkpoints(lambda: source.recomputations if (source := watching()) else None),
             watch_graphs(current, watching),
             watch_point_to_point(watching),
             watch_saves(watching),

@@ -36,11 +36,19 @@ def trackers_turned_off() -> list[str]:
     return [f"{name}={value}" for name, value in _OFFLINE.items() if name not in os.environ]
 
 
-def check_command(command: Sequence[str]) -> None:
+def check_command(command: Sequence[str], verb: str = "check") -> None:
     if not command:
-        raise UsageError("give the command after --, as in: pairing check -- python train.py")
+        raise UsageError(f"give the command after --, as in: pairing {verb} -- python train.py")
     if not shutil.which(command[0]):
         raise UsageError(f"{command[0]}: no such program, or it is not executable")
+
+
+def boot_variables() -> dict[str, str]:
+    """With these, every Python process of a command begins in `script/boot`."""
+    return {
+        XXHASH_VARIABLE: str(Path(xxhash.__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])),
+    }
 
 
 def _free_port() -> int:
@@ -151,12 +159,8 @@ class CommandRunner:
         (run_dir := options.scratch.run_dir).mkdir()
         port = str(_free_port())
         command = [word.replace("{run_dir}", str(run_dir)).replace("{port}", port) for word in self.command]
-        ours = {
-            OPTIONS_VARIABLE: options.save(),
-            XXHASH_VARIABLE: str(Path(xxhash.__file__).parents[1]),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT), os.environ.get("PYTHONPATH")])),
-        }
-        environment = _OFFLINE | dict(os.environ) | dict(variables) | ours
+        environment = _OFFLINE | dict(os.environ) | dict(variables) | boot_variables()
+        environment[OPTIONS_VARIABLE] = options.save()
         if options.connects:
             environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # DataLoader workers fork, and never use gRPC.
         else:

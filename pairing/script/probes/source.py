@@ -48,7 +48,10 @@ class Source:
         self.emitter = Emitter(
             self.clock, digests, lambda device: open_sink(options, device, digests, self.provenance), self._stop
         )
-        self.saves, self.recomputations = Saves(self.emitter), Recomputations(self.emitter, self.clock, digests)
+        self.saves = Saves(self.emitter)
+        self.recomputations = Recomputations(
+            self.emitter, self.clock, digests, self.names, self.calls, lambda: self.is_on
+        )
         self.is_closed, self._leave = False, stop
         self._captured: WeakSet[Optimizer] | None = None
         self._inputs = InputDigests(digests, options.probing.reuses_digests and not options.faults.specs)

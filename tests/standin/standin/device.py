@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from standin.runtime import runtime
-from standin.streams import Stream, current_stream, index_of, settings, synchronize  # noqa: F401
+from standin.streams import Event, Stream, current_stream, index_of, settings, synchronize  # noqa: F401
 
 current_device = runtime.get_device
 
@@ -118,6 +118,13 @@ def get_device_properties(device=None):
 
 def mem_get_info(device=None):
     return (total := get_device_properties(device).total_memory) - (runtime.allocated_kib() << 10), total
+
+
+def memory_reserved(_device=None):
+    return runtime.allocated_kib() << 10
+
+
+max_memory_allocated = memory_reserved
 
 
 def empty_cache():

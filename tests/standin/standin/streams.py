@@ -3,6 +3,7 @@
 import fcntl
 import os
 import threading
+import time
 import warnings
 from collections import Counter
 from functools import cache
@@ -85,6 +86,19 @@ class Stream:
     def deliver_later(self, copy):
         with lock:
             _deliveries.append((self, self.after[self], copy))
+
+
+class Event:
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self, stream):
+        self._stream, self._turn, self._time = stream, stream.after[stream], time.perf_counter()
+
+    def elapsed_time(self, later):
+        if later._turn > _finished[later._stream]:
+            raise RuntimeError("both events must be completed before calculating elapsed time")
+        return 1000 * (later._time - self._time)
 
 
 def current_stream(device=None):

@@ -1,0 +1,51 @@
+"""A tester's process: attribution changes threads, affinity and torch's flags, so it cannot run inside the job."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import torch
+
+from pairing.attribution.requests import Capture, OperatorCase, Parcel
+from pairing.attribution.tester import Logged, OperatorTester, judge_alone
+from pairing.operators.bound import BoundOperator, conditions_here, to_safetensors
+from pairing.operators.description import OperatorCall
+from pairing.operators.repro import decode
+from pairing.probe.tensors import memory_of
+from pairing.watch.messages import RawCall
+
+
+def _open(raw: RawCall, device: torch.device) -> Parcel:
+    tensors, rest = [], memoryview(raw.tensors)
+    for dtype, shape in raw.call.tensors:
+        tensors.append(tensor := torch.empty(shape, dtype=decode({"torch": dtype}, (), device)))
+        memory_of(tensor)[:], rest = rest[: tensor.nbytes], rest[tensor.nbytes :]
+    description = OperatorCall(**raw.call.description, generator="", **conditions_here(device))
+    inputs, outputs = tensors[: len(description.inputs)], tensors[len(description.inputs) :]
+    if raw.is_to_be_judged:
+        return judge_alone(BoundOperator(description, inputs), outputs)
+    return OperatorCase(call=description, tensors=to_safetensors("input", inputs))
+
+
+def _no_job(_: Capture) -> Logged:
+    raise ValueError("a watch's tester has no job to compute again")
+
+
+def serve(descriptor: int, device_name: str, cores: list[int], python: list[str]) -> None:
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(1)
+    pipe, device = Connection(descriptor), torch.device(device_name)
+    tester = OperatorTester(device, _no_job, python)
+    with suppress(EOFError):
+        while True:
+            request = Parcel.unpack(pipe.recv_bytes(), pipe.recv_bytes())
+            if device.type != "cpu":
+                torch.get_device_module(device).set_device(device)
+            for part in (_open(request, device) if isinstance(request, RawCall) else tester.answer(request)).pack():
+                pipe.send_bytes(part)
+
+
+if __name__ == "__main__":
+    serve(*json.loads(sys.argv[1]))

@@ -1,0 +1,174 @@
+"""The verdict on a watch. A quiet one has none: it only ever saw a sample, so it is never a `match`."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pairing.attribution.attributions import attributions_of
+from pairing.store.state import RunState
+from pairing.text import count
+from pairing.verdict.judgement import Culprit, Evidence, Judgement, Verdict
+from pairing.verdict.rules import Rules, sentence
+from pairing.watch.job.channel import Check, Route
+from pairing.watch.watch_events import Acted, Concluded, Deferred, Hit, JobEnded, WatchBegan, WatchState
+
+_WHAT_FAILED = {
+    Route.REPEAT: "gave another result when it was computed again",
+    Route.SHUFFLE: "gave other values when its rows were shifted",
+    Route.FLOAT64: "was further from float64 than rounding explains",
+}
+
+
+class Suspicion(NamedTuple):
+    hit: Hit
+    concluded: Concluded | None
+
+    @property
+    def outcome(self) -> str:
+        return self.concluded.outcome if self.concluded else "untested"
+
+    def describe(self) -> str:
+        hit = self.hit
+        what = f"{hit.site} {_WHAT_FAILED[hit.route]}" if hit.route else f"the {hit.check} check failed on {hit.site}"
+        return f"in step {hit.step:,}, on {hit.host}, rank {hit.rank}, {what}" + (
+            f" at {hit.source}" if hit.source else ""
+        )
+
+
+def suspicions_of(state: RunState) -> list[Suspicion]:
+    concluded = {each.hit: each for each in state.all(Concluded)}
+    return [Suspicion(hit, concluded.get(hit.number)) for hit in state.all(Hit)]
+
+
+def culprit_in(state: RunState, concluded: Concluded) -> Culprit | None:
+    if not ((found := concluded.convicted) and concluded.attribution):
+        return None
+    evidence = tuple(Evidence(kind, found.role, {found.rank}, said) for kind, said in found.evidence.items())
+    attribution = attributions_of(state).all[concluded.attribution - 1]
+    return Culprit(found.role, (found.host,), found.rank, found.device, found.core, evidence, False, attribution)
+
+
+def num_checks(state: RunState) -> int:
+    return sum(state.part(WatchState).work.runs.values())
+
+
+class WatchRules(Rules):
+    tests_hardware = True
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._watch, self._suspicions = state.part(WatchState), suspicions_of(state)
+
+    def judge(self) -> Judgement:
+        return (
+            self._first("faulty") or self._first("diverged") or self._open_suspicion() or self._gap() or self._quiet()
+        )
+
+    def hosts(self, judgement: Judgement) -> str:
+        if judgement.culprit:
+            return judgement.culprit.hosts[0]
+        if (gravest := self.gravest()) and (judgement.verdict or judgement.status == "suspicious"):
+            return gravest.hit.host
+        nodes = (
+            self._watch.unwatched if judgement.status == "unwatched" and self._watch.unwatched else self._watch.nodes
+        )
+        names = list(dict.fromkeys(each.host for each in nodes.values()))
+        return f"{len(names):,} nodes" if len(names) > 3 else ", ".join(names) or "this host"
+
+    def gravest(self) -> Suspicion | None:
+        """The first of the gravest kind, unless software explains them all."""
+        order = ("faulty", "diverged", "untested", "undecided", "not-reproduced")
+        unexplained = [each for each in self._suspicions if each.outcome in order]
+        return min(unexplained, key=lambda each: order.index(each.outcome), default=None)
+
+    def judge_one(self, suspicion: Suspicion) -> Judgement:
+        """Of one that was concluded to be `faulty` or `diverged`."""
+        assert suspicion.concluded
+        reason = f"{sentence(suspicion.describe())} {sentence(suspicion.concluded.detail)}"
+        if not (culprit := culprit_in(self._state, suspicion.concluded)):
+            action = "this host or its software computes wrongly; run the reproducer on another node to learn which"
+            return Judgement(Verdict.DIVERGED, f"{reason} Nobody is accused.{self._aside()}", action)
+        on_that_device = (each.hit for each in self._suspicions if each.outcome != "software")
+        steps = [each.step for each in on_that_device if (each.host, each.device) == (culprit.host, culprit.device)]
+        first = min(steps, default=suspicion.hit.step)
+        reason += f" It first showed in step {first:,}. Earlier steps were only sampled, so they may be wrong too."
+        return Judgement(
+            Verdict.FAULTY, f"{reason} {self._what_was_done(first)}{self._aside()}", "take it out of service", culprit
+        )
+
+    def why_unwatched(self) -> Iterator[str]:
+        ended = self._state.ended
+        if ended and ended.cut_short:
+            yield f"the job is no longer watched: {ended.cut_short}"
+        elif self._watch.has_stopped and not ended:
+            yield "the job is no longer watched: its coordinator was killed"
+        for each in list(self._watch.unwatched.values())[:3]:
+            yield f"the job is no longer watched on {each.host}: {each.why}"
+
+    def _first(self, outcome: str) -> Judgement | None:
+        return next((self.judge_one(each) for each in self._suspicions if each.outcome == outcome), None)
+
+    def _what_was_done(self, first: int) -> str:
+        acts = self._state.all(Acted)
+        if stop := next((each for each in acts if each.action == "stopped"), None):
+            why = f", since {stop.detail}" if stop.detail else ""
+            return f"The job was stopped{why}. Whatever it saved since step {first:,} is suspect."
+        if acts:
+            start = max(each.step or 0 for each in acts if each.detail == acts[0].detail)
+            corrected = count(self._watch.work.corrected, "wrong result")
+            return (
+                f"From step {start:,} on, every call of {acts[0].detail} there is verified, and {corrected} replaced. "
+                f"The steps from {first:,} until then are suspect."
+            )
+        began = self._state.last(WatchBegan)
+        if began and began.on_fault == "continue":
+            return f"The job was left running. Whatever it computed since step {first:,} is suspect."
+        return f"Whatever the job saved since step {first:,} is suspect."
+
+    def _aside(self) -> str:
+        return "".join(f" {sentence(each)}" for each in self.why_unwatched())
+
+    def _open_suspicion(self) -> Judgement | None:
+        if not (gravest := self.gravest()):
+            return None
+        deferred = [each for each in self._state.all(Deferred) if each.hit == gravest.hit.number]
+        if gravest.concluded:
+            why, action = (
+                gravest.concluded.detail,
+                "a check failed, and nobody is accused; pair this node with a healthy one",
+            )
+        elif self._watch.has_stopped:
+            why, action = "it was never tested", "a check failed, and was not tested; pair this node with a healthy one"
+        elif deferred:
+            why, action = (
+                f"it cannot be tested yet: {deferred[-1].why}",
+                "a check failed; it is tested once the job ends",
+            )
+        else:
+            why, action = "it is being tested", "a check failed; wait for the verdict"
+        return Judgement(
+            None, f"{sentence(gravest.describe())} {sentence(why)}{self._aside()}", action, status="suspicious"
+        )
+
+    def _gap(self) -> Judgement | None:
+        seen = f"No fault was seen in {count(num_checks(self._state), 'check')} until then."
+        if aside := self._aside():
+            return Judgement(
+                None, f"{aside.strip()} {seen}", "no longer watched; this clears nothing", status="unwatched"
+            )
+        if num_checks(self._state) or not (self._state.ended or self._state.all(JobEnded)):
+            return None
+        reason = "Nothing was checked: no Python process of the job took three training steps with torch."
+        return Judgement(None, reason, "not watched; this clears nothing", status="unwatched")
+
+    def _quiet(self) -> Judgement:
+        checks, steps = count(num_checks(self._state), "check"), count(self._state.training.steps, "step")
+        reason = f"No fault seen in {checks} over {steps}. That is a sample of the job's work, and no proof of health."
+        return Judgement(None, reason, "no fault seen", status="watched")
+
+
+def wrong_by_check(state: RunState, node: int | None = None) -> dict[Check, int]:
+    """The ranks count what they can settle alone. For the other checks, only a hit that went on record is wrong."""
+    watch = state.part(WatchState)
+    counted = watch.work.wrong if node is None else watch.nodes[node].work.wrong
+    hits = [each.check for each in state.all(Hit) if node in (None, each.node)]
+    return {check: max(counted.get(check, 0), hits.count(check)) for check in Check}
