@@ -40,8 +40,8 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "neg": np.negative,
     "pow": np.float_power,
-    "add": lambda x, y, alpha=1: x + alpha * y,
-    "sub": lambda x, y, alpha=1: x - alpha * y,
+    "add": lambda x, y, alpha=1: x + y,
+    "sub": lambda x, y, alpha=1: x - y,
     "div": lambda x, y: np.divide(x, y),
     "erf": np.vectorize(math.erf, otypes=[float]),
     "reciprocal": np.reciprocal,
@@ -132,6 +132,8 @@ def _apply(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = args[1] if name == "copy_" else getattr(torch.ops.aten, name[:-1])(*args, **kwargs)
         args[0].value, args[0].error = (getattr(result, each).expand(args[0].shape) for each in ("value", "error"))
         return args[0]
+    if name in ("add", "sub") and (alpha := args[2] if args[2:] else kwargs.get("alpha", 1)) != 1:
+        return getattr(torch, name)(args[0], args[1] * alpha)
     if name in _POINTWISE and not kwargs.get("rounding_mode") and kwargs.get("dtype", torch.half).is_floating_point:
         return _pointwise(partial(_POINTWISE[name], **kwargs), args, precision)
     if name in _SUMS:
@@ -194,7 +196,7 @@ def _pointwise(function: Callable[..., Any], args: Sequence[Any], precision: _Pr
         up, down = (
             function(*values[:position], values[position] + x, *values[position + 1 :]) for x in (reach, -reach)
         )
-        error = error + np.fmax(np.abs(up - result), np.abs(down - result))
+        error = error + np.where(np.isinf(reach), np.inf, np.fmax(np.abs(up - result), np.abs(down - result)))
     return _within_range(result, error, precision)
 
 
@@ -282,10 +284,29 @@ def num_beyond(exact: Exact, outputs: Sequence[Tensor], factor: float = 1) -> in
 def _compute(call: BoundOperator, like: Sequence[Tensor]) -> Exact:
     precision, description = _precision_of(call, like), call.description.model_dump() | {"generator": ""}
     layouts = call.description.inputs
-    inputs = [_exact(each.expand(layout.shape), precision) for each, layout in zip(call.values, layouts, strict=True)]
+    if "norm" in call.description.name and _largest(first := call.values[0]) > math.sqrt(
+        precision.huge / first.numel()
+    ):
+        raise Unsupported  # Its kernel may square values that the formula only subtracts.
+    inputs = [
+        _as_input(each.expand(layout.shape), precision) for each, layout in zip(call.values, layouts, strict=True)
+    ]
     outputs = repro.run_operator(description, repro.find_operator(description["name"]), inputs, torch.device("cpu"))
     return {
         position: (each.value.numpy(), _SLACK * each.error.numpy())
         for position, each in enumerate(repro.compared_parts(description, outputs))
         if isinstance(each, _Bounded) and each.shape == like[position].shape
     }
+
+
+def _as_input(tensor: Tensor, precision: _Precision) -> Tensor:
+    """Matrix units take a denormal for zero."""
+    if not tensor.is_floating_point():
+        return tensor
+    size = np.abs(tensor.double().numpy())
+    return _Bounded(tensor, np.where(size < precision.tiny, size, 0), precision)
+
+
+def _largest(tensor: Tensor) -> float:
+    values = tensor.double().numpy()
+    return float(np.abs(values[np.isfinite(values)]).max(initial=0))

@@ -87,7 +87,7 @@ def attribution_rows(state: RunState, culprit: Culprit | None) -> Iterator[tuple
             yield "also", f"rank {found.operator.rank}: {_describe_operator(found.operator)}"
         if reproducer := found.reproducer:
             inputs = "REAL inputs, which may hold weights or data" if reproducer.has_real_inputs else "random inputs"
-            where = "both nodes" if reproducer.against == "bits" else "that device alone"
+            where = "both sides" if reproducer.against == "bits" else "that device alone"
             yield "reproducer", f"{reproducer.folder}/repro.py, run on {where}, with {inputs}"
         if found.is_under_way:
             yield "attribution", f"under way: {describe_progress(found)}"

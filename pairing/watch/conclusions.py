@@ -20,6 +20,7 @@ from pairing.attribution.operator_tests import (
 from pairing.attribution.requests import Bounds
 from pairing.operators.vetted import is_vetted
 from pairing.probe.keys import Role
+from pairing.text import count
 from pairing.watch.watch_events import Outcome
 
 _CHANCE_OF_A_WRONG_CORRECTION = 1e-9
@@ -55,7 +56,7 @@ def conclude(found: Attribution, bounds: Bounds | None) -> Conclusion:
             return Conclusion("software", f"{seen}, on every core; healthy devices are not known to repeat it")
         return Conclusion("undecided", f"{seen}, but no other device shows that a healthy one repeats it")
     if is_trusted and bounds and bounds.far_beyond:
-        wrong = f"{name} gives one result every time, and {bounds.far_beyond:,} of its elements are far beyond rounding"
+        wrong = f"{name} gives one result every time, far beyond rounding in {count(bounds.far_beyond, 'element')}"
         others = (
             "every device that was tried gives the same" if not has_differed(found) else "no device gave a right one"
         )

@@ -91,7 +91,7 @@ class Convicted(Record):
     host: str
     rank: int
     device: Device
-    core: int | None
+    core: int | None = None
     evidence: dict[OperatorTest, str]
 
 

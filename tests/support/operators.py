@@ -25,5 +25,5 @@ def logged_block(compute):
     return BlockRunner(block, {memory: log.kept[each] for memory, each in block.inputs.items()}), result
 
 
-def calls_in(runner):
-    return [runner.isolate(at, CPU) for at, each in enumerate(runner.block.operators) if each.kind is Kind.COMPUTE]
+def calls_in(runner, device=CPU):
+    return [runner.isolate(at, device) for at, each in enumerate(runner.block.operators) if each.kind is Kind.COMPUTE]
