@@ -75,3 +75,22 @@ tests:
         exp_alerts:
           - exp_labels: { pair: s, node: n1, Hostname: n1, injected: "false", severity: critical }
             exp_annotations: { summary: Sweep s convicted n1; take it out of service }
+  - name: a watch's failed check fires, and so does a node that has long gone unwatched
+    interval: 1m
+    input_series:
+      - { series: 'pairing_running{pair="w"}', values: 1x20 }
+      - { series: 'pairing_watch_active{pair="w", hostname="n1", Hostname="n1"}', values: 0x5 1x14 }
+      - { series: 'pairing_watch_active{pair="w", hostname="n2", Hostname="n2"}', values: 1 0x19 }
+      - { series: 'pairing_check_failures_total{pair="w", hostname="n1", Hostname="n1", check="repeat"}', values: 0x9 1x10 }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: PairingCheckFailed }
+      - eval_time: 12m
+        alertname: PairingCheckFailed
+        exp_alerts:
+          - exp_labels: { pair: w, hostname: n1, Hostname: n1, check: repeat, severity: warning }
+            exp_annotations: { summary: "A repeat check failed on n1; that is a suspicion, not a verdict" }
+      - eval_time: 18m
+        alertname: PairingNotWatched
+        exp_alerts:
+          - exp_labels: { pair: w, hostname: n2, Hostname: n2, severity: warning }
+            exp_annotations: { summary: The job w is not being watched on n2 }

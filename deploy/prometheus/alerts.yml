@@ -27,6 +27,20 @@ groups:
           severity: critical
         annotations:
           summary: "Sweep {{ $labels.pair }} convicted {{ $labels.node }}; take it out of service"
+      - alert: PairingCheckFailed
+        expr: sum by (pair, hostname, Hostname, check) (increase(pairing_check_failures_total[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "A {{ $labels.check }} check failed on {{ $labels.Hostname }}; that is a suspicion, not a verdict"
+      # A job takes a while to reach its first steps, and to come back after a restart.
+      - alert: PairingNotWatched
+        expr: max by (pair, hostname, Hostname) (pairing_watch_active) == 0 and on (pair) pairing_running == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The job {{ $labels.pair }} is not being watched on {{ $labels.Hostname }}"
       - alert: PairingStalled
         expr: max by (pair) (pairing_stalled) == 1
         for: 2m

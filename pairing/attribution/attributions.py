@@ -1,12 +1,13 @@
 """What attribution has observed of one mismatch. Each such event takes the place of the last one with its number."""
 
 import copy
+from collections.abc import Sequence
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pairing.compare.mismatch import Difference, Mismatch
 from pairing.probe.keys import Role
-from pairing.record import Event, Record
+from pairing.record import Event, Fact, Record
 from pairing.store.state import Part, RunState
 
 SHAPES_SHOWN = 4
@@ -31,9 +32,10 @@ class IsolatedOperator(Record):
     """Of its first few inputs."""
 
     @classmethod
-    def of(cls, name: str, source: str | None, rank: int, types: list[str], shapes: list[list[int]]) -> Self:
-        dtype = max(types, key=lambda each: "float" in each)
-        return cls(name=name, source=source, rank=rank, dtype=dtype, shapes=shapes[:SHAPES_SHOWN])
+    def of(cls, name: str, source: str | None, rank: int, inputs: Sequence[Any], outputs: Sequence[Any] = ()) -> Self:
+        """Each tensor is anything with a `dtype` and a `shape`."""
+        dtype = max((each.dtype for each in (*inputs, *outputs)), key=lambda each: "float" in each)
+        return cls(name=name, source=source, rank=rank, dtype=dtype, shapes=[x.shape for x in inputs[:SHAPES_SHOWN]])
 
 
 class Tries(Record):
@@ -130,3 +132,13 @@ class Attributions(Part):
 
 def attributions_of(state: RunState) -> Attributions:
     return state.part(Attributions)
+
+
+class BeyondRounding(Fact):
+    """With no other device to disagree, a vetted operator was far from float64, twice on the same inputs."""
+
+    event: Literal["beyond-rounding"] = "beyond-rounding"
+    operator: IsolatedOperator
+    elements: int
+    node: int | None = None
+    """In a sweep."""

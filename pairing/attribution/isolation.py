@@ -184,6 +184,5 @@ def _num_runs(results: list[Results]) -> int:
 
 
 def _name(progress: Progress[Attribution], operator: Operator, rank: int) -> None:
-    types = [view.dtype for view in (*operator.inputs, *operator.outputs)]
-    shapes = [view.shape for view in operator.inputs]
-    progress.store(operator=IsolatedOperator.of(operator.name, operator.source, rank, types, shapes), obstacle="")
+    isolated = IsolatedOperator.of(operator.name, operator.source, rank, operator.inputs, operator.outputs)
+    progress.store(operator=isolated, obstacle="")

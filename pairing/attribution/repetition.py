@@ -108,7 +108,7 @@ def _count_results(
                 digests.launch()
             tries.append((taken, outputs if samples is not None else []))
             if load is not None:
-                load.mm(load)
+                repro.call_kernel(torch.mm, {"input": load, "mat2": load})
         for taken, outputs in tries:
             counts[result := tuple(map(int, taken))] += 1
             if samples is not None and len(samples) < 2 and result[0] not in samples:

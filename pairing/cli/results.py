@@ -84,7 +84,7 @@ def report(
     with file_errors(str(run_dir)):
         folder.write("report.html", report_page(view_of(state, liveness, run_dir.resolve())).encode())
         print(run_dir / "report.html")
-        if (bundle or with_inputs) and view_for(state).has_steps:
+        if (bundle or with_inputs) and view_for(state).has_bundle:
             print(write_bundle(folder, with_inputs=with_inputs))
         if csv:
             print(write_csv(folder, state))

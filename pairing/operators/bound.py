@@ -58,6 +58,11 @@ class BoundOperator:
     values: Sequence[Tensor]
     """Of its inputs, on the host and without repeats."""
 
+    @classmethod
+    def here(cls, fields: dict[str, Any], values: Sequence[Tensor], device: torch.device) -> "BoundOperator":
+        """From a saved call that draws nothing."""
+        return cls(OperatorCall(**fields, generator="", **conditions_here(device)), values)
+
     @property
     def device_kind(self) -> str:
         return self.description.device

@@ -84,14 +84,14 @@ def run_operator(call: dict[str, Any], operator: Any, inputs: Sequence[Tensor], 
             torch.get_device_module(device).set_rng_state(state, device)
         else:
             torch.set_rng_state(state)
-    result = _call(operator, {name: decode(value, inputs, device) for name, value in call["arguments"].items()})
+    result = call_kernel(operator, {name: decode(value, inputs, device) for name, value in call["arguments"].items()})
     written = [inputs[position] for position in call["writes"]]
     parts = result if isinstance(result, tuple) else [result]
     results = (each for part in parts for each in (part if isinstance(part, list) else [part]))
     return written + [each for each in results if isinstance(each, Tensor) and not any(each is x for x in written)]
 
 
-def _call(operator: Any, arguments: dict[str, Any]) -> Any:
+def call_kernel(operator: Any, arguments: dict[str, Any]) -> Any:
     """torch 2.9 refuses a deterministic matmul if the workspace was not set before the first one.
 
     Setting it could change the algorithm. It is not needed either, as torch gives each stream a workspace of its own.

@@ -28,7 +28,7 @@ def text_of(line: str) -> str:
 
 
 def is_users(file: str) -> bool:
-    return not (file.startswith(_OURS) or _PACKAGE.match(file) or _is_standard(file))
+    return not (file.startswith(_OURS) or _PACKAGE.match(file) or _is_standard(file) or "/torchinductor_" in file)
 
 
 def innermost_line(left_out: tuple[str, ...] = ()) -> str | None:

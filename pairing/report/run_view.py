@@ -65,6 +65,8 @@ class RunView:
 
     has_steps: ClassVar[bool] = True
     """Then its steps, losses and mismatches are shown, plotted and exported."""
+    has_bundle: ClassVar[bool] = True
+    """Otherwise its inner runs have."""
     result_fields: ClassVar[type[Record] | None] = None
     """The schema of what `fields` adds to the result."""
     csv_headers: ClassVar[Mapping[str, Sequence[str]]] = {}

@@ -12,7 +12,7 @@ from pairing.sweep.jobs import rounds_of
 from pairing.sweep.nodes import Node, sweep_of
 from pairing.text import count
 from pairing.verdict.judgement import GRAVEST_FIRST, Culprit, Judgement, Verdict, action_against
-from pairing.verdict.rules import Rules
+from pairing.verdict.rules import Rules, beyond_rounding
 from pairing.verdict.warnings import HARDWARE_LOGS, RunWarning
 
 _MOST_NAMED = 4
@@ -104,6 +104,7 @@ class _NodeRules:
             return self._accusation(node, convicted)
         return (
             self._dispute(node)
+            or beyond_rounding(self._state, node.number)
             or self._failure(node)
             or self._cut_short()
             or self._another_environment(node)

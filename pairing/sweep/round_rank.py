@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from pairing.attribution.self_check import STEPS_OF_EVERY_TYPE, SelfCheck
 from pairing.builtin.inputs import JobInputs
 from pairing.builtin.mesh import Mesh
 from pairing.builtin.rounds import RoundTrainer
@@ -35,6 +36,7 @@ def run_rounds(path: Path, plan: Plan, inputs: JobInputs, mesh: Mesh, device: to
         joined = Joined.model_validate(asdict(machine) | place | {"identity": identity, "workload": plan.workload})
         file.write(f"{joined.model_dump_json(exclude_none=True)}\n".encode())
         mesh.world.check_a_known_sum(device)  # So every rank's first line comes before any round.
+        check = SelfCheck.on(device.type, mesh.all_ranks.rank) if plan.is_part_of_a_host else None
         for number in range(1, job.planned_rounds + 1) if job.planned_rounds else count(1):
             steps = range((number - 1) * job.steps_per_round + 1, number * job.steps_per_round + 1)
             losses = []
@@ -44,6 +46,9 @@ def run_rounds(path: Path, plan: Plan, inputs: JobInputs, mesh: Mesh, device: to
             is_finite = all(map(math.isfinite, prober.wait(*losses)))
             for step in steps:
                 prober.resolve(step)
+            if check and (steps[-1] >= STEPS_OF_EVERY_TYPE or number == job.planned_rounds):
+                file.writelines(f"{each.model_dump_json()}\n".encode() for each in check.finish())
+                check = None
             file.write(f"{number} {checksum_of(probes)} {is_finite:d}\n".encode())
             probes.clear()
 

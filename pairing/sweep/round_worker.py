@@ -51,7 +51,7 @@ class BuiltInRounds(BuiltInWork):
                 self._link.progress += 1
                 if line.startswith("{"):
                     self._link.send(pb.Message(event=line))
-                    deadline = time.monotonic() + (self._job.duration_seconds or math.inf)
+                    deadline = min(deadline, time.monotonic() + (self._job.duration_seconds or math.inf))
                 elif line:
                     place, checksum, is_finite = map(int, line.split())
                     not_finite_in = not_finite_in or (0 if is_finite else place)

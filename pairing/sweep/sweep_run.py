@@ -9,6 +9,7 @@ from pathlib import Path
 import structlog
 from grpc import StatusCode as Code
 
+from pairing.attribution.attributions import BeyondRounding
 from pairing.compare.trace import Trace
 from pairing.config.comparison import Comparison
 from pairing.config.network import ServerOptions
@@ -149,6 +150,8 @@ class SweepRun:
             self._joining[node].append(joined)
             if len(self._joining[node]) >= joined.num_ranks:
                 self._join(node, tuple(sorted(self._joining.pop(node), key=lambda each: each.rank)))
+        elif message.HasField("event") and isinstance(found := parse_event(message.event), BeyondRounding):
+            self._journal.record(found.model_copy(update={"node": node.number}))
         else:
             raise ValueError(f"a node sends no {message.WhichOneof('body')} now")
 

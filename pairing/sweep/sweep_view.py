@@ -52,6 +52,7 @@ class _Fields(Record):
 
 
 class SweepView(RunView):
+    has_bundle = False
     has_steps, result_fields, mode = False, _Fields, "sweep"
     csv_headers = {
         "nodes": ("node", "host", "verdict", "rounds_compared", "rounds_differing", "reason"),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import ClassVar, get_args
 
+from pairing.attribution.attributions import BeyondRounding
 from pairing.compare.criterion import CRITERIA
 from pairing.compare.mismatch import Mismatch
 from pairing.config.comparison import Allowable
@@ -39,6 +40,19 @@ def sentence(clause: str) -> str:
 def length_of(state: RunState) -> str:
     steps, passes = state.findings.steps_compared, state.training.num_passes
     return count(passes, "backward pass", "backward passes") if passes and not steps else count(steps, "step")
+
+
+def beyond_rounding(state: RunState, node: int | None = None) -> Judgement | None:
+    """A library's bug would look the same as a defect, so nobody is accused."""
+    if not (found := next((each for each in state.all(BeyondRounding) if each.node == node), None)):
+        return None
+    operator, wrong = found.operator, count(found.elements, "element")
+    where = f" at {operator.source}" if operator.source else ""
+    reason = (
+        f"No digest differs, but on rank {operator.rank}, {operator.name}{where} is far from its float64 result in "
+    )
+    reason += f"{wrong}, and is so again on the same inputs. Nobody is accused."
+    return Judgement(Verdict.DIVERGED, reason, "this host or its software computes wrongly; pair it with another node")
 
 
 class Rules:

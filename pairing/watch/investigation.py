@@ -12,8 +12,8 @@ from pairing.attribution.reproducer import write_lone_reproducer, write_reproduc
 from pairing.attribution.requests import Bounds, CheckAlone, OperatorCase, Repeat, Repeated
 from pairing.operators.vetted import is_vetted
 from pairing.probe.keys import Role
+from pairing.sampling.routes import Route
 from pairing.watch.conclusions import Conclusion, conclude, odd_core_and_witness, varying_devices
-from pairing.watch.job.channel import Route
 from pairing.watch.messages import FetchCase
 from pairing.watch.watch_events import Hit
 from pairing.watch.watched_nodes import TesterAddress
@@ -68,8 +68,7 @@ class Investigation:
         case = yield from ask_one(
             self._tester(Role.SUSPECT, self._suspect), FetchCase(number=hit.case or 0), OperatorCase
         )
-        types, shapes = ([getattr(each, name) for each in case.call.inputs] for name in ("dtype", "shape"))
-        operator = IsolatedOperator.of(case.call.name, hit.source, hit.rank, types, shapes)
+        operator = IsolatedOperator.of(case.call.name, hit.source, hit.rank, case.call.inputs)
         progress.store(stage=Stage.ARBITRATING, operator=operator)
         for witness in self._witnesses:
             try:

@@ -19,11 +19,11 @@ from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import Assembler, in_parts
 from pairing.probe.keys import Role
 from pairing.report.summary import headline
+from pairing.sampling.routes import Route
 from pairing.store.folder import Journal
 from pairing.verdict.rules import judge
 from pairing.watch.conclusions import Conclusion, lead_to_trust
 from pairing.watch.investigation import Investigation
-from pairing.watch.job.channel import Route
 from pairing.watch.messages import Order
 from pairing.watch.watch_events import Concluded, Convicted, Deferred, Hit, OnFault
 from pairing.watch.watched_nodes import TesterAddress, WatchedNode, witnesses_for

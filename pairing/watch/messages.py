@@ -8,8 +8,8 @@ from pairing.attribution.requests import Parcel
 from pairing.hardware.inventory import Device
 from pairing.probe.keys import Phase
 from pairing.record import Record
+from pairing.sampling.routes import Route
 from pairing.store.handshake import Joined
-from pairing.watch.job.channel import Route
 from pairing.watch.watch_events import Acted, Checking, Hit, JobEnded, NodeChecked, Unwatched
 
 WATCHER = "watcher"
@@ -137,3 +137,7 @@ class RawCall(Parcel):
 
     call: CallFile
     is_to_be_judged: bool
+
+
+class HasNans(Parcel):
+    """In place of `Bounds`, for a sample whose inputs already do."""

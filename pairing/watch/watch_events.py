@@ -11,9 +11,10 @@ from pairing.attribution.operator_tests import OperatorTest
 from pairing.hardware.inventory import Device
 from pairing.probe.keys import Phase, Role
 from pairing.record import Event, Fact, Record
+from pairing.sampling.routes import Route
 from pairing.store.handshake import Joined
 from pairing.store.state import Part, RunState
-from pairing.watch.job.channel import Check, Route
+from pairing.watch.job.channel import Check
 
 OnFault = Literal["stop", "continue", "correct"]
 Outcome = Literal["faulty", "diverged", "software", "not-reproduced", "undecided"]

@@ -4,18 +4,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pairing.attribution.attributions import attributions_of
+from pairing.sampling.routes import Route
 from pairing.store.state import RunState
 from pairing.text import count
 from pairing.verdict.judgement import Culprit, Evidence, Judgement, Verdict
 from pairing.verdict.rules import Rules, sentence
-from pairing.watch.job.channel import Check, Route
-from pairing.watch.watch_events import Acted, Concluded, Deferred, Hit, JobEnded, WatchBegan, WatchState
+from pairing.watch.job.channel import Check
+from pairing.watch.watch_events import Acted, Concluded, Deferred, Hit, JobEnded, NodeChecked, WatchBegan, WatchState
 
 _WHAT_FAILED = {
     Route.REPEAT: "gave another result when it was computed again",
     Route.SHUFFLE: "gave other values when its rows were shifted",
     Route.FLOAT64: "was further from float64 than rounding explains",
+    Route.WITHOUT_NANS: "was given NaNs, and so was tried on other values",
 }
+_WHY_UNREACHED = "where no Python process took three training steps with torch, or none kept Pairing's PYTHONPATH"
 
 
 class Suspicion(NamedTuple):
@@ -68,10 +71,8 @@ class WatchRules(Rules):
             return judgement.culprit.hosts[0]
         if (gravest := self.gravest()) and (judgement.verdict or judgement.status == "suspicious"):
             return gravest.hit.host
-        nodes = (
-            self._watch.unwatched if judgement.status == "unwatched" and self._watch.unwatched else self._watch.nodes
-        )
-        names = list(dict.fromkeys(each.host for each in nodes.values()))
+        gaps = [*self._watch.unwatched.values(), *self._unreached()]
+        names = list(dict.fromkeys(each.host for each in gaps or self._watch.nodes.values()))
         return f"{len(names):,} nodes" if len(names) > 3 else ", ".join(names) or "this host"
 
     def gravest(self) -> Suspicion | None:
@@ -103,6 +104,16 @@ class WatchRules(Rules):
             yield "the job is no longer watched: its coordinator was killed"
         for each in list(self._watch.unwatched.values())[:3]:
             yield f"the job is no longer watched on {each.host}: {each.why}"
+        if unreached := self._unreached()[:3]:
+            yield f"nothing was checked on {', '.join(each.host for each in unreached)}, {_WHY_UNREACHED}"
+
+    def _unreached(self) -> list[NodeChecked]:
+        """Those on which no rank has begun, though the job has ended there, or is well under way elsewhere."""
+        ended, is_under_way = {each.node for each in self._state.all(JobEnded)}, self._state.training.steps > 100
+        idle = (each for each in self._watch.nodes.values() if not (each.work.runs or each.is_active))
+        return [
+            each for each in idle if (each.node in ended or is_under_way) and each.node not in self._watch.unwatched
+        ]
 
     def _first(self, outcome: str) -> Judgement | None:
         return next((self.judge_one(each) for each in self._suspicions if each.outcome == outcome), None)
@@ -150,15 +161,10 @@ class WatchRules(Rules):
         )
 
     def _gap(self) -> Judgement | None:
-        seen = f"No fault was seen in {count(num_checks(self._state), 'check')} until then."
-        if aside := self._aside():
-            return Judgement(
-                None, f"{aside.strip()} {seen}", "no longer watched; this clears nothing", status="unwatched"
-            )
-        if num_checks(self._state) or not (self._state.ended or self._state.all(JobEnded)):
+        if not (aside := self._aside().strip()):
             return None
-        reason = "Nothing was checked: no Python process of the job took three training steps with torch."
-        return Judgement(None, reason, "not watched; this clears nothing", status="unwatched")
+        seen = f" No fault was seen in {count(checks, 'check')}." if (checks := num_checks(self._state)) else ""
+        return Judgement(None, aside + seen, "this clears nothing", status="unwatched")
 
     def _quiet(self) -> Judgement:
         checks, steps = count(num_checks(self._state), "check"), count(self._state.training.steps, "step")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pairing.attribution.attributions import attributions_of
 from pairing.attribution.in_words import describe_progress
-from pairing.probe.keys import Phase
+from pairing.probe.keys import Phase, Role
 from pairing.process import describe_exit
 from pairing.record import Record
 from pairing.report.attribution_rows import attribution_result, attribution_rows
@@ -87,8 +87,9 @@ class WatchView(RunView):
         return chain(rows, attribution_rows(self.state, culprit))
 
     def answer_rows(self) -> Rows:
+        gravest = self.rules.gravest()
         for each in self._suspicions[:_HITS_SHOWN]:
-            if not (each == self.rules.gravest() and self.judgement.status != "watched"):
+            if not (gravest and (each.hit.host, each.hit.site) == (gravest.hit.host, gravest.hit.site)):
                 yield each.outcome, each.describe() + (f": {each.concluded.detail}" if each.concluded else "")
         if len(self._suspicions) > _HITS_SHOWN:
             yield "also", f"{len(self._suspicions) - _HITS_SHOWN:,} more hits, which result.json lists"
@@ -107,7 +108,8 @@ class WatchView(RunView):
                 ("cost", f"{_percent(self._overhead)} of the job's time; the budget is {budget}"),
             ]
         devices = [f"{host}, {describe_device(joined.device)}" for (host, _), joined in self._watch.ranks.items()]
-        if devices:
+        if ranks := self.state.handshake.ranks[Role.SUSPECT]:
+            rows.append(("ranks", f"{len(ranks):,} of the job's {max(each.num_ranks for each in ranks.values()):,}"))
             rows.append(("devices", "; ".join(devices) if len(devices) <= 4 else f"{len(devices):,} in all"))
         rows += [("note", note) for note in dict.fromkeys(x for each in self._watch.ranks.values() for x in each.notes)]
         codes = dict.fromkeys(each.exit_code for each in self.state.all(JobEnded))
@@ -117,7 +119,7 @@ class WatchView(RunView):
         if final.life != "stalled" or self.judgement.verdict or self.judgement.status == "suspicious":
             return final if self.judgement.status != "watched" else None
         reason = "The job is no longer watched while its coordinator gives no sign of life."
-        return replace(final, status="unwatched", reason=reason, action="no longer watched; this clears nothing")
+        return replace(final, status="unwatched", reason=reason, action="this clears nothing")
 
     def so_far(self, liveness: Liveness) -> tuple[str, str]:
         if not num_checks(self.state):

@@ -1,12 +1,14 @@
 """Runs the chosen benchmarks, and prints their ratios as a Markdown table."""
 
 import argparse
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import checks, convictions, digests, history, page, pair, ranks, shares, sweep, unpaired
+from scripts.benchmarks import checks, convictions, digests, history, page, pair, ranks, shares, sweep, unpaired, watch
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
@@ -24,6 +26,9 @@ BENCHMARKS = {
     "launches": checks.launches,
     "check-memory": checks.memory,
     "guards": unpaired.guards,
+    "watch": watch.eager,
+    "watch-compiled": watch.compiled,
+    "watch-ddp": watch.under_ddp,
     "start": pair.start_up,
     "page": page.scale,
     "ranks": ranks.many_ranks,
@@ -31,9 +36,15 @@ BENCHMARKS = {
     "nodes": sweep.many_nodes,
     "history": history.many_folders,
 }
+WATCH_STUDIES = {
+    "two-nodes": partial(watch.print_grid, is_alone=False),
+    "lone-host": partial(watch.print_grid, is_alone=True, every=3),
+    "first-hits": partial(watch.plot_first_hits, Path("docs/first-hits.png")),
+    "healthy": watch.print_healthy,
+}
 USUAL_PARTS = {
     "cpu": list(BENCHMARKS),
-    "cuda": ["pair", "faults", "param-sync", "digests", "script", "guards"],
+    "cuda": ["pair", "faults", "param-sync", "digests", "script", "guards", "watch"],
     "xla": ["pair"],
 }
 
@@ -50,6 +61,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="how often each ratio of times is measured")
     parser.add_argument("--device", choices=USUAL_PARTS, default="cpu")
     parser.add_argument("--convictions", action="store_true", help="in place of ratios: how many faults are convicted")
+    parser.add_argument("--watch", choices=WATCH_STUDIES, help="in place of ratios: what a watch finds")
     options = parser.parse_args()
     if unknown := set(options.parts) - BENCHMARKS.keys():
         parser.error(f"no part named {unknown.pop()}")
@@ -57,8 +69,8 @@ def main() -> None:
         parser.error("--rounds must be 1 or more")
 
     print(f"{cpu().id}, torch {torch.__version__}, --device {options.device}")
-    if options.convictions:
-        convictions.print_tables()
+    if options.convictions or options.watch:
+        WATCH_STUDIES.get(options.watch, convictions.print_tables)()
         return
     print(f"Median (lowest to highest) of {options.rounds} rounds\n")
     print("| ratio | measured | target |\n|---|---|---|")

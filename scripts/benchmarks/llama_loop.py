@@ -1,6 +1,7 @@
 """Trains `small` as a Hugging Face Llama until it is stopped, and notes when each step ends, as a run folder does."""
 
 import json
+import os
 import sys
 import time
 from contextlib import nullcontext
@@ -18,8 +19,13 @@ torch.set_num_threads(1)
 torch.manual_seed(0)
 model = LlamaForCausalLM(LlamaConfig.from_dict(PRESETS["small"].to_config())).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-Path(out).mkdir()
-with Path(out, "events.jsonl").open("w") as events:
+if "ddp" in how:
+    torch.distributed.init_process_group()
+    model = torch.nn.parallel.DistributedDataParallel(model)
+if "compiled" in how:
+    model = torch.compile(model)
+Path(out).mkdir(exist_ok=True)
+with Path(out, f"events{os.environ.get('RANK', '').lstrip('0')}.jsonl").open("w") as events:
     for step in count(1):
         tokens = torch.randint(256, (4, 256)).to(device)
         hashing = (DebugMode(), DebugMode.log_tensor_hashes()) if how == "debug-mode" else (nullcontext(),) * 2

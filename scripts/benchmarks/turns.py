@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from signal import SIGKILL, SIGSTOP
+from signal import SIGCONT, SIGKILL, SIGSTOP
 
 import numpy as np
 import psutil
@@ -25,7 +25,19 @@ import psutil
 PAIRING = (sys.executable, "-m", "pairing")
 _SWAP_SECONDS, _SWAPS_A_TURN, _TURNS_A_ROUND = 0.1, 4, 20
 _WARM_UP_STEPS = 3
-_NOT_TRAINING = {"coordinator", "pairing-guard"}
+_NOT_TRAINING = {"coordinator", "pairing-guard", "--as-coordinator", "cat"}
+
+
+def _trains(process: psutil.Process) -> bool:
+    """A compiled job has workers of the compiler's as children, and a watch has testers."""
+
+    def is_a_helper(each: psutil.Process) -> bool:
+        return any("compile_worker" in word or "tester_main" in word for word in each.cmdline())
+
+    with suppress(psutil.NoSuchProcess):
+        is_a_leaf = all(map(is_a_helper, process.children()))
+        return is_a_leaf and not (is_a_helper(process) or _NOT_TRAINING & set(process.cmdline()))
+    return False
 
 
 class Contender:
@@ -45,7 +57,8 @@ class Contender:
             self._log, self._processes = Path(log.name), []
             for number, command in enumerate(self._commands):
                 line = [word.replace("{out}", f"{scratch}/{number}") for word in command]
-                self.folders += [Path(scratch, str(number))] * (line != list(command))
+                if line != list(command):
+                    self.folders.append(Path(scratch, str(number)))
                 self._processes.append(psutil.Popen(line, stdout=log, stderr=subprocess.STDOUT, cwd=scratch))
             try:
                 yield
@@ -68,9 +81,8 @@ class Contender:
 
     def take_turn(self) -> None:
         family = self._family()
-        training = [each for each in family if not (each.children() or _NOT_TRAINING & set(each.cmdline()))]
-        for process in family:
-            process.resume()
+        training = list(filter(_trains, family))
+        self.signal(SIGCONT)
         began = time.time()
         for _ in range(_SWAPS_A_TURN):
             self._cores.rotate()
@@ -78,9 +90,8 @@ class Contender:
                 os.sched_setaffinity(process.pid, {core})  # Its main thread alone.
             time.sleep(_SWAP_SECONDS)
         self._turns.append((began, time.time()))
-        for process in family:
-            process.suspend()
-        self.peak_bytes = max(self.peak_bytes, *(process.memory_info().rss for process in family))
+        self.signal(SIGSTOP)
+        self.peak_bytes = max(self.peak_bytes, *(process.memory_info().rss for process in training))
 
     def step_seconds(self, rounds: int, lead_in: int) -> np.ndarray:
         """The mean step of each round, by this job's own clock. A step that spans two rounds is shared out."""

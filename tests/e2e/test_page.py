@@ -5,9 +5,11 @@ import urllib.request
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import LIT_CELLS, open_live, open_report
+from tests.support.browser import LIT_CELLS, assert_on_the_first_screen, open_live, open_report
 from tests.support.commands import QUICK, inject, pairing, steps_stored, wait_until
 from tests.support.defective_pairs import SMALL_JOB
+from tests.support.watching import FOR_EVER
+from tests.support.watching import job as watched_job
 
 FAULT = "site=layers.1.mlp,phase=forward,step=10..16,rank=1,bit=30,elements=3"
 LONG = (*QUICK, "--duration", "10m")
@@ -114,3 +116,15 @@ def test_a_sweep_shows_its_nodes_by_rounds_and_links_to_a_pairing(page, cluster)
     )
     page.locator("#bad-nodes a").click()
     expect(page.locator("#recent")).to_contain_text("head")
+
+
+def test_a_watchs_page_gives_its_coverage_and_says_when_the_job_is_no_longer_watched(page, cluster):
+    open_live(page, cluster, "watch", "--", "env", "PAUSE=0.05", *watched_job(FOR_EVER))
+    expect(page.locator("#status")).to_have_text("Watching: no fault seen")
+    assert_on_the_first_screen(page, "That is a sample")
+    for words in ("Could be checked", "Cost", "not seen"):
+        expect(page.get_by_text(words, exact=True).first).to_be_visible()
+    next(each for each in cluster.everyone() if "--as-coordinator" in each.cmdline()).kill()
+    expect(page.locator("#reason")).to_contain_text("The job may no longer be watched")
+    open_report(page, cluster.out)
+    expect(page.locator("#status")).to_have_text("Not watched")

@@ -8,7 +8,11 @@ from contextlib import suppress
 import pytest
 
 from tests.support.commands import QUICK, free_address, inject, pairing, wait_until
+from tests.support.defective_pairs import SILU
+from tests.support.kernels import Defect
 from tests.support.programs import ROOT, program
+from tests.support.watching import FOR_EVER, LIFTED
+from tests.support.watching import job as job_of
 
 FAULT = "site=layers.2.mlp,step=2..100000,rank=1,bit=20,elements=2"
 MODES = ("lockstep", "param-sync", "drift")
@@ -17,7 +21,7 @@ MODES = ("lockstep", "param-sync", "drift")
 @pytest.fixture
 def prometheus(tmp_path):
     """The shipped configuration, but for its targets and its pace."""
-    address, targets = free_address(), {mode: free_address() for mode in (*MODES, "sweep")}
+    address, targets = free_address(), {mode: free_address() for mode in (*MODES, "sweep", "watch")}
     config = (ROOT / "deploy/prometheus/prometheus.yml").read_text().replace("15s", "1s")
     config = config.replace('["coordinator:9411"]', json.dumps(list(targets.values())))
     (tmp_path / "prometheus.yml").write_text(config.replace("alerts.yml", f"{ROOT}/deploy/prometheus/alerts.yml"))
@@ -55,13 +59,22 @@ def test_the_alert_fires_and_every_dashboard_query_answers(prometheus, cluster, 
         "--out",
         tmp_path / "sweep",
     )
+    watched = "--http", targets.pop("watch"), "--out", tmp_path / "watch", "--linger", "5m", *LIFTED
+    cluster.start(
+        "watch", "watch", *watched, "--", *job_of(FOR_EVER), env=Defect(SILU, 0.3).environment() | {"PAUSE": "0.05"}
+    )
     for host in "ab":
         cluster.start(host, "worker", "--coordinator", cluster.address, "--host", host)
     for mode, http in targets.items():
         length = ("--duration", "5m") if mode == "lockstep" else ("--steps", "3", "--linger", "5m")
         job = (*QUICK, "--tp", "2", "--mode", mode, *length, *inject(FAULT), "--textfile", tmp_path / f"{mode}.prom")
         cluster.start(mode, "run", *job, "--http", http, "--out", tmp_path / mode)
-    wait_until(lambda: query("count(pairing_running == 0) == 3 and max(increase(pairing_steps_total[1m])) > 9"), 200)
+    wait_until(
+        lambda: query(
+            "count(pairing_running == 0) == 4 and max(increase(pairing_steps_total{pair='lockstep'}[1m])) > 9"
+        ),
+        200,
+    )
     assert wait_until(lambda: query('ALERTS{alertname="PairingFaultyNode", pair="lockstep", injected="true"}'))
     assert query('ALERTS{alertname="PairingMismatch", alertstate="firing", pair="lockstep"}')
 
@@ -72,7 +85,7 @@ def test_the_alert_fires_and_every_dashboard_query_answers(prometheus, cluster, 
     answers, usual = {}, "lockstep"
     for panel in json.loads((ROOT / "deploy/grafana/dashboards/pairing.json").read_text())["panels"]:
         if panel["type"] == "row":
-            usual = "sweep"
+            usual = panel["title"].lower()
             continue
         pair = {"Gradient noise-to-signal": "param-sync", "Parameter drift": "drift"}.get(panel["title"], usual)
         (expression,) = (target["expr"] for target in panel["targets"])
@@ -103,6 +116,9 @@ def test_the_alert_fires_and_every_dashboard_query_answers(prometheus, cluster, 
 
     assert answers["Nodes by verdict"] == {("faulty",): 1, ("match",): 1}
     assert answers["Share of rounds that differ"]["a",] == 0.5
+
+    assert query('ALERTS{alertname="PairingFaultyNode", pair="watch", injected="false"}')
+    assert query('ALERTS{alertname="PairingCheckFailed", pair="watch"}') and answers["Cost"][()] > 0.1
 
     live = pairing("status", f"http://{targets['lockstep']}")
     assert live.code == 11 and "Running" in live.stdout

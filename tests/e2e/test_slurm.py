@@ -1,6 +1,7 @@
 import json
 import os
 import platform
+import shlex
 import stat
 import subprocess
 import sys
@@ -9,8 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.commands import QUICK, free_address, inject, pairing, wait_until
-from tests.support.programs import ROOT, program
+from tests.support.commands import PAIRING, QUICK, free_address, inject, pairing, wait_until
+from tests.support.defective_pairs import SILU
+from tests.support.kernels import Defect
+from tests.support.programs import ROOT, SCRIPTS, program
+from tests.support.watching import FOR_EVER
 
 NOTES_ITS_GPUS = """import os, pathlib, torch
 pathlib.Path(os.environ["SLURMD_NODENAME"]).write_text(os.environ["SLURM_STEP_GPUS"])
@@ -159,3 +163,20 @@ def test_a_host_list_is_swept(slurm, tmp_path):
         *((f"node-0{n}", "match") for n in (1, 2, 4)),
     ]
     assert "float32, bfloat16, float16" in result["rounds_covered"]
+
+
+def test_the_same_watch_line_on_every_node_stops_the_job_and_names_its_bad_one(slurm, tmp_path):
+    defect = Defect(SILU).environment()
+    breaks = f'[ "$SLURMD_NODENAME" = flagged ] && export {shlex.join(map("=".join, defect.items()))}; exec "$@"'
+    host, _, port = free_address().rpartition(":")
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nnodes", "2", "--rdzv-backend", "c10d"
+    torchrun += "--rdzv-endpoint", f"{host}:{port}", "--local-addr", host, SCRIPTS / "watched.py", str(FOR_EVER), "ddp"
+    watch = *PAIRING, "watch", "--coordinator", free_address(), "--budget", "10%", "--out", tmp_path / "run", "--"
+    line = "srun", "--nodes", "2", "sh", "-c", breaks, "sh", *watch, *torchrun
+    done = subprocess.run(
+        line, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    assert (done.returncode, result["culprit"]["host"], result["attribution"]["op"]) == (11, "flagged", SILU), (
+        done.stderr
+    )

@@ -7,7 +7,17 @@ import zipfile
 import pytest
 
 from tests.support.commands import pairing
-from tests.support.defective_pairs import ATTENTION, BACKWARD, MM, OPTIMIZER, SILU, run_reproducer
+from tests.support.defective_pairs import (
+    ATTENTION,
+    BACKWARD,
+    MM,
+    OPTIMIZER,
+    SILU,
+    SMALL_JOB,
+    SOFTMAX,
+    run_reproducer,
+    script,
+)
 from tests.support.kernels import Defect
 from tests.support.programs import SCRIPTS
 from tests.support.watching import FOR_EVER, LIFTED, job, watch_two_nodes
@@ -33,7 +43,7 @@ def test_a_lone_host_whose_kernel_varies_is_convicted_and_its_job_is_stopped(tmp
     assert (result["attribution"]["op"], result["attribution"]["evidence"]) == (SILU, ["repetition"])
     assert "watched.py:" in first["source"] and f"first showed in step {first['step']:,}" in result["reason"]
     assert "only sampled" in result["reason"] and "The job was stopped" in result["reason"]
-    assert "\n1\n2\n3\n" in run.stderr and "FAULTY" in (tmp_path / "faulty").read_text()
+    assert "\n1\n2\n" in run.stderr and "FAULTY" in (tmp_path / "faulty").read_text()
     assert_reproduces(run, defect)
 
     (device,) = json.loads(pairing("history", run.folder, "--json").stdout)["devices"]
@@ -84,8 +94,12 @@ def test_one_bad_core_is_named_with_another_as_the_witness(tmp_path):
 
 
 @pytest.mark.extended
-def test_torchrun_does_not_restart_a_job_that_was_stopped_and_a_compiled_matmul_is_seen(tmp_path):
-    run = watch(tmp_path, job(FOR_EVER, "ddp compile"), *EAGER, defect=Defect("aten.mm.out", rate=0.2))
+def test_torchrun_does_not_restart_a_job_that_was_stopped_and_a_compiled_matmul_is_seen(cluster):
+    defect = Defect("aten.mm.out", rate=0.2)
+    cluster.start(
+        "watch", "watch", "--out", cluster.out, *EAGER, "--", *job(FOR_EVER, "ddp compile"), env=defect.environment()
+    )
+    run = cluster.finish("watch")
     assert (run.code, run.result["attribution"]["op"]) == (11, "aten.mm.out")
     assert len(run.events("joined")) == 2 and "what torch.compile has fused" in run.result["coverage"]["unseen"]
 
@@ -153,3 +167,17 @@ def test_a_weight_that_flips_in_one_replica_is_reported_and_convicts_nobody(tmp_
     first = run.result["hits"][0]
     assert (run.code, run.result["verdict"], first["check"], first["outcome"]) == (0, None, "replicas", "undecided")
     assert first["step"] > 5 and "SUSPICIOUS" in run.stderr and "no fault seen" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "defect"),
+    [
+        (("run", *SMALL_JOB, "--steps", "2"), Defect(MM)),
+        (("sweep", *SMALL_JOB, "--rounds", "3"), Defect(SILU, tie="dtype")),
+        pytest.param(("run", *script()), Defect(SOFTMAX, tie="values"), marks=pytest.mark.extended),
+    ],
+    ids=["a pair", "a sweep", "a paired script"],
+)
+def test_a_kernel_that_is_always_wrong_on_the_one_device_of_a_run_is_no_match(tmp_path, command, defect):
+    run = pairing(*command, out=tmp_path / "run", env=defect.environment())
+    assert (run.code, run.result["culprit"]) == (10, None) and f"{defect.op} " in run.stdout and "float64" in run.stdout

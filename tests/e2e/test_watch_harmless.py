@@ -13,7 +13,7 @@ import pytest
 from tests.support.commands import PAIRING, free_address, is_gone, pairing, wait_until
 from tests.support.defective_pairs import SILU
 from tests.support.kernels import Defect
-from tests.support.watching import FOR_EVER, HEALTHY_JOBS, LIFTED, job
+from tests.support.watching import FOR_EVER, HEALTHY_JOBS, LIFTED, job, watch_two_nodes
 
 IN_CI = ("dropout", "ddp checkpoint", "bfloat16 conv checkpoint")
 VARIES = ("unseeded dropout", "race")
@@ -101,7 +101,7 @@ def test_the_job_outlives_a_full_disk(cluster):
 
 
 def test_the_job_outlives_an_error_in_pairings_own_code(cluster):
-    spoil = "import pairing.watch.job.kept_call as ours; os.path.exists('spoil') and setattr(ours, '_copy_of', None); "
+    spoil = "import pairing.sampling.kept_call as ours; os.path.exists('spoil') and setattr(ours, '_copy_of', None); "
     script = UNTIL_TOLD.replace("    (weight @", f"    {spoil}(weight @")
     start_watching(cluster, "--http", http := free_address(), script=script)
 
@@ -132,3 +132,10 @@ def test_a_node_that_cannot_reach_the_coordinator_still_watches_itself(tmp_path)
         flags = "--coordinator", f"{host}:{port}", "--host", "n7", *LIFTED
         run = pairing("watch", *flags, "--", *job(FOR_EVER), out=tmp_path / "run", env=Defect(SILU, 0.2).environment())
     assert run.code == 11 and "watches itself alone" in run.stderr and (tmp_path / "run-n7/result.json").exists()
+
+
+@pytest.mark.extended
+def test_a_node_whose_job_drops_our_import_path_is_not_called_clean(cluster):
+    command = "sh", "-c", '[ "$RANK" = 1 ] && unset PYTHONPATH; exec "$@"', "sh", *job(30)
+    run, codes, _ = watch_two_nodes(cluster, LIFTED, command)
+    assert (codes, run.result["watched"]) == ([0, 0], False) and "UNWATCHED bad" in run.stderr

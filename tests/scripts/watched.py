@@ -21,7 +21,9 @@ torch.set_num_threads(int(os.environ.get("THREADS", 1)))
 if "unseeded" not in kinds:
     torch.manual_seed(0), random.seed(0)
 if "RANK" in os.environ:
-    dist.init_process_group("gloo")
+    store, rank, size = next(dist.rendezvous("env://"))  # torchrun's store outlives a restart, with its old addresses.
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", ""), store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 rank = dist.get_rank() if dist.is_initialized() else 0
 noise = torch.Generator()
 
@@ -30,7 +32,7 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.mix = nn.LayerNorm(width), nn.Linear(width, width, bias=False)
-        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width, bias=False)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
         self.gate = nn.Linear(width, 2)
 
     def forward(self, x):

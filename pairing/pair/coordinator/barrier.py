@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from pairing.attribution.attributions import BeyondRounding
 from pairing.compare.criterion import CRITERIA
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.trace import Trace
@@ -24,7 +25,7 @@ from pairing.record import Event
 from pairing.script.script_workload import Provenance
 from pairing.store.events import Checkpointed, Detected, Ended, Failed, Finished, Health, Scores, parse_event
 from pairing.store.folder import Journal
-from pairing.store.handshake import Joined, in_job
+from pairing.store.handshake import Joined, in_job, share_a_device
 
 # Measuring the drift may take a twenty-fifth of the time.
 _DRIFT_SPACING = 25
@@ -109,7 +110,7 @@ class StepBarrier:
                     self._journal.record(event, sample)
             case Alarm() if self._state.interruptions and event in self._state.all(Alarm):
                 pass  # Raised again in a step that a resumed run repeats.
-            case Alarm() | Health() | Provenance() | Scores():
+            case Alarm() | BeyondRounding() | Health() | Provenance() | Scores():
                 self._journal.record(event)
             case _:
                 raise ValueError(f"this rank sends no such {vars(event)['event']} event")
@@ -148,11 +149,14 @@ class StepBarrier:
             self._ranks, self._began = expected, time.monotonic()
             if self._ready.issuperset(pair := [PeerId(role, peer_id.rank) for role in Role]):
                 for each in pair:
-                    self._router.connections[each].post(pb.Message(decision=pb.Decision()))
+                    self._router.connections[each].post(pb.Message(decision=self._first_decision()))
         elif self._ready == expected:
             self._ranks, self._began = expected, time.monotonic() - self._state.training.stepping_seconds
-            self._tell_ranks(pb.Decision())
+            self._tell_ranks(self._first_decision())
         return None
+
+    def _first_decision(self) -> pb.Decision:
+        return pb.Decision(checks_kernels=any(share_a_device(*pair) for pair in self._state.handshake.rank_pairs()))
 
     def _on_computed(self, reports: Reports) -> None:
         self._computed = reports

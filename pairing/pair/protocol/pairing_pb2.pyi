@@ -216,7 +216,7 @@ class Report(_message.Message):
     def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., checksum: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ..., may_defer_update: bool = ..., unmatched: _Optional[_Iterable[_Union[Unmatched, _Mapping]]] = ...) -> None: ...
 
 class Decision(_message.Message):
-    __slots__ = ("action", "last", "measure_drift", "quiet", "defer_update", "step", "reference", "suspect", "times", "checkpoint_keeping")
+    __slots__ = ("action", "last", "measure_drift", "quiet", "defer_update", "checks_kernels", "step", "reference", "suspect", "times", "checkpoint_keeping")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         GO: _ClassVar[Decision.Action]
@@ -248,6 +248,7 @@ class Decision(_message.Message):
     MEASURE_DRIFT_FIELD_NUMBER: _ClassVar[int]
     QUIET_FIELD_NUMBER: _ClassVar[int]
     DEFER_UPDATE_FIELD_NUMBER: _ClassVar[int]
+    CHECKS_KERNELS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     REFERENCE_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
@@ -258,12 +259,13 @@ class Decision(_message.Message):
     measure_drift: bool
     quiet: bool
     defer_update: bool
+    checks_kernels: bool
     step: int
     reference: _containers.ScalarMap[int, int]
     suspect: _containers.ScalarMap[int, int]
     times: int
     checkpoint_keeping: int
-    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., defer_update: bool = ..., step: _Optional[int] = ..., reference: _Optional[_Mapping[int, int]] = ..., suspect: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
+    def __init__(self, action: _Optional[_Union[Decision.Action, str]] = ..., last: bool = ..., measure_drift: bool = ..., quiet: bool = ..., defer_update: bool = ..., checks_kernels: bool = ..., step: _Optional[int] = ..., reference: _Optional[_Mapping[int, int]] = ..., suspect: _Optional[_Mapping[int, int]] = ..., times: _Optional[int] = ..., checkpoint_keeping: _Optional[int] = ...) -> None: ...
 
 class Replayed(_message.Message):
     __slots__ = ("unrepeated", "times", "flaky", "checksums", "failure")

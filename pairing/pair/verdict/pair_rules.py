@@ -23,7 +23,7 @@ from pairing.probe.keys import Role
 from pairing.store.events import Failed
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Culprit, Judgement, Verdict, action_against
-from pairing.verdict.rules import Rules, sentence
+from pairing.verdict.rules import Rules, beyond_rounding, sentence
 from pairing.verdict.warnings import RunWarning, advice_on_a_lone_crash, describe_side, shared_hardware
 
 _CHECK = "find the cause with `pairing check`, then pair again"
@@ -40,6 +40,7 @@ class PairRules(Rules):
             or self._accusation()
             or (None if evidence_of(self._state) else self._another_environment())
             or self._divergence()
+            or beyond_rounding(self._state)
             or self._flaw()
             or self._too_little_was_tested()
             or self._agreement(action)

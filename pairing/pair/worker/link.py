@@ -187,6 +187,8 @@ class Plan(Record):
     resume_digests: tuple[int, ...] = ()
     command_label: str = ""
     """What stands for a script's command in the handshake."""
+    is_part_of_a_host: bool = False
+    """In a sweep of one host, whose cores or GPUs may all share a fault."""
     record: Path | None = None
     """A folder for each rank of the built-in job to write its stream to."""
 

@@ -138,6 +138,7 @@ class Worker:
             timeouts=timeouts,
             command_label=assignment.command_label,
             record=local.record,
+            is_part_of_a_host=bool(local.part),
             rendezvous=local.rendezvous,
             node=assignment.node,
             checkpoints=Path(assignment.checkpoints),

@@ -1,6 +1,7 @@
 """One rank's part in a run: its handshake, its taps, and its report on each stage of each step."""
 
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from pairing.attribution.requests import Parcel
+from pairing.attribution.self_check import STEPS_OF_EVERY_TYPE, SelfCheck
 from pairing.attribution.tester import OperatorTester
 from pairing.compare.alignment import checksum_of
 from pairing.compare.streams import StreamWriter
@@ -56,6 +58,7 @@ class Session:
         self._inbox: SimpleQueue[pb.Decision | Parcel | Callable[[], None]] = SimpleQueue()
         """With work that only the main thread may do, as it waits for a decision."""
         self._assembler, self._step_started = Assembler(), 0.0
+        self._self_check: SelfCheck | None = None
         hello = pb.Hello(protocol=PROTOCOL, role=plan.role, worker=plan.worker, rank=rank)
         self._link = plan.connect(hello, self._deliver)
         self.send, self.progress = self._link.send, _Progress(self._link)
@@ -71,7 +74,9 @@ class Session:
 
     def handshake(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
         self.introduce(num_ranks, machine, identity, num_layers)
-        self.await_decision()
+        is_asked = self.await_decision().checks_kernels and self.plan.role is Role.SUSPECT
+        if is_asked and threading.current_thread() is threading.main_thread():  # Overrides are the whole process's.
+            self._self_check = SelfCheck.on(machine.device.kind, self.rank)
         self._step_started = time.perf_counter()
 
     def introduce(self, num_ranks: int, machine: Machine, identity: dict[str, str], num_layers: int = 0) -> None:
@@ -92,6 +97,8 @@ class Session:
     def end_update(self, step: int, checkpoint: int | None = None, ended_at: float | None = None) -> None:
         """`ended_at` is by `time.perf_counter`, for a step that is reported late."""
         self._end_stage(report := pb.Report(step=step, stage=pb.Report.UPDATE, checkpoint=checkpoint))
+        if step >= self.plan.resume_step + (STEPS_OF_EVERY_TYPE if self.plan.job.has_rounds else 1):
+            self._finish_self_check()
         self.probes, self._stage_start = [], 0
         now, subscriber = ended_at or time.perf_counter(), self.exchange.subscriber
         report.seconds, self._step_started = now - self._step_started, now
@@ -100,6 +107,7 @@ class Session:
 
     def finish(self, digest: int) -> None:
         """Returns once every rank of both sides is done, so nothing more will be fetched from this one."""
+        self._finish_self_check()
         self.send_health()
         self.ask(pb.Message(finish=digest))
         self._link.close()
@@ -110,6 +118,11 @@ class Session:
 
     def await_decision(self) -> pb.Decision:
         arrived = self._next(self.exchange.subscriber.wait_for)
+        if self._self_check and (
+            isinstance(arrived, Parcel) or arrived.action not in (pb.Decision.GO, pb.Decision.STOP)
+        ):
+            self._self_check.abandon()  # The sides differ, so the pair can see for itself.
+            self._self_check = None
         if isinstance(arrived, Parcel):
             arrived = self._take_part_in_attribution(arrived)
         if arrived.action == pb.Decision.INSPECT:
@@ -134,6 +147,11 @@ class Session:
         self.tester.forget()
         self._step_started += time.perf_counter() - began
         return arrived
+
+    def _finish_self_check(self) -> None:
+        check, self._self_check = self._self_check, None
+        for found in check.finish() if check else ():
+            self.send(announce(found))
 
     def _relay(self, message: pb.PeerMessage) -> None:
         self.send(pb.Message(relay=message.SerializeToString()))

@@ -20,14 +20,6 @@ class Check(StrEnum):
     REPLICAS = "replicas"
 
 
-class Route(StrEnum):
-    """How a kernel's result was checked. The last two are kinds of `reroute`."""
-
-    REPEAT = "repeat"
-    SHUFFLE = "shuffle"
-    FLOAT64 = "float64"
-
-
 class Settings(NamedTuple):
     socket: str
     """In the abstract namespace, so that it needs no disk."""

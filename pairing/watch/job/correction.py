@@ -13,7 +13,7 @@ from pairing.operators.overrides import Kernel, KernelOverrides, operators_with_
 from pairing.operators.vetted import family_of
 from pairing.probe.digest import Combined, Digests
 from pairing.probe.tensors import unobserved
-from pairing.watch.job.kept_call import KeptCall, num_entries, one_entry
+from pairing.sampling.kept_call import KeptCall, num_entries, one_entry
 
 _RUNS_FOR_EACH_VOTE_OF_LEAD = 30
 

@@ -18,16 +18,17 @@ from pairing.hardware.environment import describe_machine, identify
 from pairing.hardware.gpus import gpu_module, is_gpu
 from pairing.probe.digest import Digests, notes_on_digests
 from pairing.probe.tensors import dtype_name, memory_of, unobserved
+from pairing.sampling.kept_call import KeptCall, SavedCall
+from pairing.sampling.routes import Route
+from pairing.sampling.sampler import Sampler, Whence
+from pairing.sampling.stopwatch import Stopwatch
 from pairing.script.probes.names import Names
 from pairing.script.probes.sink import rank_and_world
 from pairing.watch.job.budget import Budget
-from pairing.watch.job.channel import FAULTY_EXIT_CODE, Channel, Check, Route, Settings
+from pairing.watch.job.channel import FAULTY_EXIT_CODE, Channel, Check, Settings
 from pairing.watch.job.correction import Corrector
-from pairing.watch.job.kept_call import KeptCall, SavedCall
 from pairing.watch.job.recompute_check import RecomputeCheck
 from pairing.watch.job.replica_digests import ReplicaDigests
-from pairing.watch.job.sampler import Sampler, Whence
-from pairing.watch.job.stopwatch import Stopwatch
 
 _SHARE_OF = {"survey": 0.05, Check.RECOMPUTE: 0.25, Check.REPLICAS: 0.1}
 """Of the budget, at most. The rest goes to the kernels."""

@@ -10,8 +10,8 @@ from pairing.probe.callers import innermost_line, users_line
 from pairing.probe.digest import Digests
 from pairing.probe.parts import tensors_in
 from pairing.probe.tensors import unobserved
+from pairing.sampling.stopwatch import Reading, Stopwatch
 from pairing.script.hooks.recomputation import Marked, digest_of_saved
-from pairing.watch.job.stopwatch import Reading, Stopwatch
 
 _TIMES_TO_BE_SOFTWARE = 3
 

@@ -15,10 +15,10 @@ from pairing.probe.callers import users_line
 from pairing.probe.digest import Digests
 from pairing.probe.parts import digest_of_live
 from pairing.probe.tensors import unobserved
+from pairing.sampling.stopwatch import Reading, Stopwatch
 from pairing.script.probes.names import Names
 from pairing.script.probes.replicas import replica_groups
 from pairing.script.probes.traffic import Traffic
-from pairing.watch.job.stopwatch import Reading, Stopwatch
 
 _MOST_AT_ONCE = 256
 

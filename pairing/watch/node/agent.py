@@ -13,16 +13,18 @@ from pairing.hardware.inventory import Device, host_name
 from pairing.operators.vetted import is_vetted
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import Assembler, announce, in_parts
-from pairing.probe.keys import Role, WorkloadKind
+from pairing.probe.keys import Phase, Role, WorkloadKind
 from pairing.record import Record
+from pairing.sampling.routes import Route
 from pairing.store.handshake import Joined
-from pairing.watch.job.channel import Check, Route
+from pairing.watch.job.channel import Check
 from pairing.watch.messages import (
     CallFile,
     CannotCorrect,
     Correcting,
     FetchCase,
     GaveUp,
+    HasNans,
     Order,
     RankHello,
     RankMessage,
@@ -66,7 +68,7 @@ class Agent:
         self._testers: dict[tuple[int, int | None], TesterProcess] = {}
         self._assemblers: dict[tuple[int, int | None], Assembler] = defaultdict(Assembler)
         self._num_cases = self._num_judged = self._num_waiting = 0
-        self._is_correcting = self._has_job_ended = self._has_lost_float64 = False
+        self._is_correcting = self._has_job_ended = self._has_lost_float64 = self._has_gone_to_nan = False
 
     @property
     def has_hits(self) -> bool:
@@ -172,18 +174,24 @@ class Agent:
         self._num_waiting -= 1
         line.tell(Order(what="judged"))
         name, dtype = sample.description["name"], sample.tensors[len(sample.description["inputs"])][0]
+        route = None
         if isinstance(answer, Bounds):
             self._num_judged += answer.beyond is not None
             if answer.beyond is None and not is_vetted(name, dtype):
                 line.tell(Order(what="mute", op=name, routes=[Route.FLOAT64]))
-            is_new = time.monotonic() > self._no_hit_until.get(name, 0)
-            if is_new and (answer.beyond if is_vetted(name, dtype) else answer.far_beyond):
-                self._no_hit_until[name] = math.inf
-                return self._suspect(line, sample)
+            route = Route.FLOAT64 if (answer.beyond if is_vetted(name, dtype) else answer.far_beyond) else None
+        elif isinstance(answer, HasNans):
+            # Gradients overflow in a healthy float16 job. Its forward pass does not.
+            self._has_gone_to_nan |= sample.phase is Phase.FORWARD
+            route = Route.WITHOUT_NANS if self._has_gone_to_nan and is_vetted(name, dtype) else None
         elif isinstance(answer, Problem) and not self._num_judged and not self._has_lost_float64:
             self._has_lost_float64 = True
             self._tell(Unwatched(why=f"no hit could be tested, and no sample judged, since {answer.detail}"))
-        return (self._folder / sample.file).unlink(missing_ok=True)
+        if route and time.monotonic() > self._no_hit_until.get(name, 0):
+            self._no_hit_until[name] = math.inf
+            self._suspect(line, sample.model_copy(update={"route": route}))
+        else:
+            (self._folder / sample.file).unlink(missing_ok=True)
 
     def _suspect(self, line: RankLine, call: CallFile) -> None:
         hello, self._num_cases = _hello_of(line), self._num_cases + 1

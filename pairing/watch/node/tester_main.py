@@ -7,14 +7,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import torch
+from torch import Tensor
 
 from pairing.attribution.requests import Capture, OperatorCase, Parcel
 from pairing.attribution.tester import Logged, OperatorTester, judge_alone
-from pairing.operators.bound import BoundOperator, conditions_here, to_safetensors
-from pairing.operators.description import OperatorCall
+from pairing.operators.bound import BoundOperator, to_safetensors
 from pairing.operators.repro import decode
 from pairing.probe.tensors import memory_of
-from pairing.watch.messages import RawCall
+from pairing.watch.messages import HasNans, RawCall
 
 
 def _open(raw: RawCall, device: torch.device) -> Parcel:
@@ -22,11 +22,20 @@ def _open(raw: RawCall, device: torch.device) -> Parcel:
     for dtype, shape in raw.call.tensors:
         tensors.append(tensor := torch.empty(shape, dtype=decode({"torch": dtype}, (), device)))
         memory_of(tensor)[:], rest = rest[: tensor.nbytes], rest[tensor.nbytes :]
-    description = OperatorCall(**raw.call.description, generator="", **conditions_here(device))
-    inputs, outputs = tensors[: len(description.inputs)], tensors[len(description.inputs) :]
+    num_inputs = len(raw.call.description["inputs"])
+    call = BoundOperator.here(raw.call.description, tensors[:num_inputs], device)
+    has_nans = any(each.isnan().any() for each in call.values)
     if raw.is_to_be_judged:
-        return judge_alone(BoundOperator(description, inputs), outputs)
-    return OperatorCase(call=description, tensors=to_safetensors("input", inputs))
+        return HasNans() if has_nans else judge_alone(call, tensors[num_inputs:])
+    return OperatorCase(call=call.description, tensors=to_safetensors("input", map(_without_nans, call.values)))
+
+
+def _without_nans(tensor: Tensor) -> Tensor:
+    """No test can say which of two NaNs is right. Positive values suit every argument, such as a second moment."""
+    if not tensor.is_floating_point():
+        return tensor
+    others = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).add(0.1).to(tensor.dtype)
+    return others.where(tensor.isnan(), tensor)
 
 
 def _no_job(_: Capture) -> Logged:

@@ -21,10 +21,10 @@ from pairing.probe.digest import Combined, Digests
 from pairing.probe.dispatch import draws
 from pairing.probe.keys import Phase
 from pairing.probe.tensors import unobserved
-from pairing.watch.job.channel import Route
-from pairing.watch.job.kept_call import KeptCall, SavedCall, num_entries, one_entry, rotated, span_bytes, why_unchecked
-from pairing.watch.job.kernel_table import KernelKey, KernelRecord, KernelTable
-from pairing.watch.job.stopwatch import Reading, Stopwatch
+from pairing.sampling.kept_call import KeptCall, SavedCall, num_entries, one_entry, rotated, span_bytes, why_unchecked
+from pairing.sampling.kernel_table import KernelKey, KernelRecord, KernelTable
+from pairing.sampling.routes import Route
+from pairing.sampling.stopwatch import Reading, Stopwatch
 
 MAX_HELD_BYTES = 1 << 30
 """Of copies and second results, for each rank. On a GPU it is also at most half of what the job has never needed."""
@@ -69,7 +69,7 @@ class Sampler:
         self.checkable_share, self.checked_seconds = 0.0, 0.0
         self.unchecked: list[str] = []
         """The operators that took the most time of those that cannot be checked, each with the reason."""
-        self.is_updating = False
+        self.is_updating = self._checks_first_calls = False
         self._muted: set[tuple[str, Route]] = set()
         self._overrides = KernelOverrides(device.type, self._on_call)
         self._thread, self._lock = threading.get_ident(), threading.Lock()
@@ -98,6 +98,11 @@ class Sampler:
         self._plan = self.table.plan(seconds, (in_focus or kernels).__contains__)
         self._begin({key.operator for key in self._plan})
 
+    def begin_first_calls(self, is_wanted: Callable[[str], bool]) -> None:
+        """With no budget: checks each distinct kernel of those operators once, by another route."""
+        self._checks_first_calls = True
+        self._begin([each for each in operators_with_kernels(self._device.type) if is_wanted(str(each))])
+
     def finish(self) -> float:
         """Waits for the device, and reports what was found. Returns the seconds that the checks took from the job."""
         survey, timings = self._survey, self._timings
@@ -113,7 +118,7 @@ class Sampler:
         return seconds
 
     def stand_down(self) -> None:
-        self._survey, self._plan, self._timings = None, {}, []
+        self._survey, self._plan, self._timings, self._checks_first_calls = None, {}, [], False
         self._overrides.wrap(())
 
     def _begin(self, operators: Collection[Any]) -> None:
@@ -144,7 +149,8 @@ class Sampler:
         if threading.get_ident() != self._thread and torch._C._current_graph_task_id() < 0:
             self._overrides.keep(operator)
             return kernel(*args, **kwargs)
-        if not (self._survey or self._plan) or not self._lock.acquire(blocking=False):  # One kernel may call another.
+        is_on = self._survey or self._plan or self._checks_first_calls
+        if not (is_on and self._lock.acquire(blocking=False)):  # One kernel may call another.
             self._hook_seconds += _SECONDS_FOR_A_CALL if self._survey else 0
             return kernel(*args, **kwargs)
         try:
@@ -182,7 +188,8 @@ class Sampler:
                 return self._time(self._survey, key, device, tensors, draws(operator, args, kwargs))
             if key not in self.table.kernels:
                 self.table.note(key, self._phase())
-            return self._keep(key, device, kernel, args, kwargs) if turn in self._plan.get(key, ()) else None
+            is_chosen = turn == 0 if self._checks_first_calls else turn in self._plan.get(key, ())
+            return self._keep(key, device, kernel, args, kwargs) if is_chosen and key in self.table.kernels else None
 
     def _phase(self) -> Phase:
         if torch._C._current_graph_task_id() >= 0:
@@ -213,7 +220,7 @@ class Sampler:
         call.copy_inputs()
         core = _LIBC.sched_getcpu() if device.type == "cpu" else None
         whence = Whence(self._phase(), users_line(), device, core)
-        before, stop = stop(), self._stopwatch.start(device)
+        before, stop = stop(), self._stopwatch.start(device, time.thread_time)
 
         def afterwards(result: Any) -> None:
             of_the_kernel, stop_after = stop(), self._stopwatch.start(device)

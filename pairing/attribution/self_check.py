@@ -1,0 +1,84 @@
+"""Checks a rank's kernels against float64, for runs in which a fault could strike every side alike."""
+
+from collections import Counter
+from itertools import islice, starmap
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from pairing.attribution.attributions import BeyondRounding, IsolatedOperator
+from pairing.attribution.tester import judge_alone
+from pairing.hardware.gpus import gpu_module, is_gpu
+from pairing.operators import repro
+from pairing.operators.bound import BoundOperator
+from pairing.operators.vetted import VETTED, family_of, is_vetted
+from pairing.probe.digest import Digests
+from pairing.probe.tensors import unobserved
+from pairing.sampling.kept_call import KeptCall, SavedCall
+from pairing.sampling.routes import Route
+from pairing.sampling.sampler import Sampler, Whence
+from pairing.sampling.stopwatch import Stopwatch
+
+STEPS_OF_EVERY_TYPE = 6
+"""By then a job in rounds has trained in each of its data types."""
+_MOST_WHOLE_CALLS = 2
+"""Of each operator."""
+
+
+class SelfCheck:
+    """It samples the first call of each distinct kernel, from when it is made."""
+
+    def __init__(self, device: torch.device, rank: int) -> None:
+        self._rank, self._saved = rank, list[tuple[SavedCall, Whence]]()
+        self._num_whole = Counter[str]()
+        self._sampler = Sampler(device, digests := Digests(), Stopwatch(digests), self)
+        self._sampler.begin_first_calls(lambda name: name.startswith("aten.") and family_of(name) in VETTED)
+        self.abandon = self._sampler.stand_down
+
+    @classmethod
+    def on(cls, device_kind: str, rank: int) -> "SelfCheck | None":
+        """None on XLA, where an operator only adds a node to a graph."""
+        if is_gpu(device_kind):
+            return cls(torch.device(device_kind, gpu_module().current_device()), rank)
+        return cls(torch.device("cpu"), rank) if device_kind == "cpu" else None
+
+    def wants_a_sample(self, is_the_first: bool) -> bool:
+        return True
+
+    def on_sample(self, sample: SavedCall, whence: Whence) -> None:
+        self._saved.append((sample, whence))
+
+    def on_difference(self, route: Route, call: KeptCall, whence: Whence) -> None:
+        """The few rows of a sample would miss a fault that is tied to one position."""
+        self._num_whole[call.call.name] += 1
+        if self._num_whole[call.call.name] <= _MOST_WHOLE_CALLS:
+            self._saved.append((call.whole(), whence))
+
+    def on_error(self, error: Exception) -> None:
+        raise error
+
+    def finish(self) -> list[BeyondRounding]:
+        """The first that is found, if any."""
+        with unobserved():
+            self._sampler.finish()
+        # A script's hooks call this unobserved, but float64 is computed through a subclass of Tensor.
+        subclasses = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Python, False)
+        with _disable_current_modes(), subclasses, torch._C._DisableAutocast():
+            return list(islice(filter(None, starmap(self._judge, self._saved)), 1))
+
+    def _judge(self, saved: SavedCall, whence: Whence) -> BeyondRounding | None:
+        call = BoundOperator.here(saved.description, saved.inputs, whence.device)
+        operator = IsolatedOperator.of(call.description.name, whence.source, self._rank, call.description.inputs)
+        if not is_vetted(operator.name, operator.dtype) or (
+            saved.outputs and not judge_alone(call, saved.outputs).far_beyond
+        ):
+            return None
+        return (
+            BeyondRounding(operator=operator, elements=wrong) if (wrong := _wrong_again(call, whence.device)) else None
+        )
+
+
+def _wrong_again(call: BoundOperator, device: torch.device) -> int:
+    with repro.conditions(call.flags, None):
+        (outputs,) = call.on(device)()
+    return judge_alone(call, [each.cpu() for each in outputs]).far_beyond
