@@ -82,6 +82,7 @@ class Investigator:
         self._queue += [each for each in self._deferred if self._is_testable(each)]
         self._deferred = [each for each in self._deferred if not self._is_testable(each)]
         self._queue = [each for each in self._queue if not self._is_settled(each)]
+        self._queue.sort(key=lambda each: (not each.number, each.route is not Route.FLOAT64))  # The likeliest first.
         if self._queue and may_begin:
             self._begin(self._queue.pop(0))
 

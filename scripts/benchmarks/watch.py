@@ -96,11 +96,9 @@ def run_case(defect: Defect, *, is_alone: bool, budget: float = 1, steps: int | 
 
 def print_grid(*, is_alone: bool, every: int = 1) -> None:
     outcomes = [run_case(defect, is_alone=is_alone) for defect in list(grid())[::every]]
-    print(
-        "| wrong at | planted | convicted | `diverged` | healthy node accused | step of the first hit: median (latest) ",
-        end="",
-    )
-    print("| seconds from hit to conviction: median (longest) |\n|---|---|---|---|---|---|---|")
+    print("| wrong at | planted | convicted | `diverged` | healthy node accused ", end="")
+    print("| step of the first hit: median (latest) | seconds from hit to conviction: median (longest) |")
+    print("|---|---|---|---|---|---|---|")
     for rate in _STEPS_TO_FIND:
         listed = [each for each in outcomes if each.defect.rate == rate]
         steps = [each.first_hit["step"] for each in listed if each.first_hit] or [0]

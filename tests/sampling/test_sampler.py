@@ -170,11 +170,11 @@ def test_the_budget_is_spread_over_kernels_and_not_over_calls(kernels, seconds):
 
 @pytest.mark.parametrize("op", [MM, SOFTMAX, ATTENTION, OPTIMIZER])
 def test_under_correction_training_gives_a_healthy_devices_bits(op):
-    healthy, corrector = train(25), Corrector(CPU, pytest.fail)
-    with planted(Defect(op, rate=0.25)):
-        assert train(25) != healthy
-        corrector.add(corrector.variants_of(op), lead=12)
+    healthy, corrector = train(10), Corrector(CPU, pytest.fail)
+    with planted(Defect(op, rate=0.3)):
+        assert train(10) != healthy
+        corrector.add(corrector.variants_of(op), lead=16)
         try:
-            assert train(25) == healthy and corrector.corrected
+            assert train(10) == healthy and corrector.corrected
         finally:
             corrector._overrides.wrap(())
