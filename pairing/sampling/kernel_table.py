@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from pairing.probe.keys import Phase
 
 _MOST_KERNELS = 4096
-_SECONDS_OF_PYTHON = 1e-4
+_SECONDS_OF_PYTHON = 3e-4
+_MOST_REPEATS = 6
 
 
 class KernelKey(NamedTuple):
@@ -28,8 +29,15 @@ class KernelRecord:
     """How often it was chosen. One that is found late begins level with the rest."""
     calls: int = 1
     """In a step."""
+    seconds: float = 0
+    """Of one call."""
     check_seconds: float = _SECONDS_OF_PYTHON
     checks: int = 0
+
+    @property
+    def repeats(self) -> int:
+        """Keeping a call takes longer than a small kernel does, so that is run several times for it."""
+        return min(max(int(_SECONDS_OF_PYTHON / (self.seconds or 1)), 1), _MOST_REPEATS)
 
 
 class KernelTable:
@@ -42,12 +50,11 @@ class KernelTable:
         return max((each.check_seconds for each in self.kernels.values()), default=0)
 
     def note(self, key: KernelKey, phase: Phase, calls: int = 1, seconds: float = 0) -> None:
-        """`seconds` are those of one call."""
         if record := self.kernels.get(key):
             record.calls = calls
         elif len(self.kernels) < _MOST_KERNELS:
             turns = min((each.turns for each in self.kernels.values()), default=0)
-            self.kernels[key] = KernelRecord(phase, turns, calls, 2 * seconds + _SECONDS_OF_PYTHON)
+            self.kernels[key] = KernelRecord(phase, turns, calls, seconds, 2 * seconds + _SECONDS_OF_PYTHON)
 
     def keep_only(self, keys: Iterable[KernelKey]) -> None:
         self.kernels = {key: self.kernels[key] for key in keys if key in self.kernels}
@@ -58,10 +65,11 @@ class KernelTable:
         queue = [(each.turns, self._rng.random(), key) for key, each in self.kernels.items() if is_wanted(key)]
         heapq.heapify(queue)
         while queue and seconds > 0:
-            _, order, key = heapq.heappop(queue)
+            turns, order, key = heapq.heappop(queue)
             record, chosen = self.kernels[key], plan[key]
-            record.turns, seconds = record.turns + 1, seconds - record.check_seconds
+            record.turns += not chosen  # Further calls only use up spare time, and must not cost it a later turn.
+            seconds -= record.check_seconds
             chosen.add(self._rng.randrange(record.calls))
             if len(chosen) < record.calls:
-                heapq.heappush(queue, (record.turns, order, key))
+                heapq.heappush(queue, (turns + 1, order, key))
         return dict(plan)

@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -236,23 +236,28 @@ class Sampler:
         rotation = self._reroute(call, record, outputs, whence) if record.checks % _REROUTE_EVERY == 0 else None
         route = Route.SHUFFLE if rotation else Route.REPEAT
         try:
-            again = call.outputs_in(*call.run(rotation))
+            again = [
+                self._digest_of(call.outputs_in(*call.run(rotation))) for _ in range(1 if rotation else record.repeats)
+            ]
         except RuntimeError as error:  # Its arguments may not fit one entry, or rotated rows.
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             self._muted.add((call.call.name, route))
             return
-        expected = list(map(rotated, outputs, rotation.outputs)) if rotation else outputs
-        first, second = (Combined(map(self._digests.add, each)) for each in (expected, again))
-        self._digests.launch()
+        first = self._digest_of(map(rotated, outputs, rotation.outputs) if rotation else outputs)
         record.checks, self._room = record.checks + 1, self._room - size
 
         def compare() -> None:
             self.runs[route], self._room = self.runs[route] + 1, self._room + size
-            if int(first) != int(second):
+            if any(int(each) != int(first) for each in again):
                 self._listener.on_difference(route, call, whence)
 
         self._digests.then(compare)
+
+    def _digest_of(self, outputs: Iterable[Tensor]) -> Combined:
+        digest = Combined(map(self._digests.add, outputs))
+        self._digests.launch()
+        return digest
 
     def _reroute(self, call: KeptCall, record: KernelRecord, outputs: list[Tensor], whence: Whence) -> Axis | None:
         """Hands over a few rows to be judged in float64, and gives the axis to rotate: the innermost, then others."""

@@ -26,7 +26,7 @@ from tests.support.watching import FOR_EVER, HEALTHY_JOBS, LIFTED, job, watch_tw
 
 _STEPS_TO_FIND = {1: 200, 0.1: 2000}
 _BUDGETS_PLOTTED, _RATES_PLOTTED = (1, 10), (1, 0.3, 0.1, 0.03)
-_WIDTH = "128"
+_WIDTH = "256"
 _HEALTHY_STEPS = 10_000
 
 

@@ -44,10 +44,8 @@ def test_a_step_has_at_most_one_more_synchronization_and_the_same_bits(tmp_path)
 
 
 @needs_standin
-@pytest.mark.parametrize(
-    "obstacle",
-    [pytest.param("none", marks=pytest.mark.extended), "full", pytest.param("exclusive", marks=pytest.mark.extended)],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("obstacle", ["none", "full", "exclusive"])
 def test_a_hit_on_a_gpu_with_no_room_for_a_tester_is_tested_once_the_job_has_ended(tmp_path, obstacle):
     variables = {"DEVICE": GPU, "STANDIN_DEFECT": "aten.silu.out 0", "STANDIN_HOST": "a", "PAUSE": "0.5"}
     variables |= {"STANDIN_MIB": "64,64,64,64" if obstacle == "full" else "8000,8000,8000,8000"}

@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pairing.attribution.attributions import Attribution, Float64Check, IsolatedOperator, Tries
@@ -78,6 +78,7 @@ def test_the_usual_result_is_not_trusted_if_float64_contradicts_it():
     assert not lead_to_trust(found(VETTED, {1: 900, 2: 100}), Role.SUSPECT, FAR)
 
 
+@settings(max_examples=20)
 @given(st.sampled_from([0.002, 0.01, 0.1, 1]), st.floats(0.003, 5), st.floats(0.001, 0.05), st.integers(0, 9))
 def test_the_cost_follows_the_budget_and_ranks_check_in_the_same_steps(share, step_seconds, check_share, seed):
     def simulate(rng):

@@ -79,7 +79,7 @@ class Channel:
 
 def report_failure(channel: Channel | None, error: Exception) -> None:
     """Of Pairing's own code. The job must never see it."""
-    with suppress(OSError):
+    with suppress(Exception):
         channel = channel or Channel(Settings.from_environment())
         channel.send("gave-up", why=f"{type(error).__name__}: {error}".partition("\n")[0][:200])
         channel.close()

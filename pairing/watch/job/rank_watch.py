@@ -55,7 +55,7 @@ class RankWatch:
         self._spent: Counter[str] = Counter()
         self._step_began, self._hook_seconds, self._reported = 0.0, 0.0, 0.0
         self._num_wrong, self._num_samples_waiting, self._numbers = 0, 0, count()
-        self._no_case_until: dict[str, float] = {}
+        self._no_case_until: dict[tuple[str, Route], float] = {}
         self._focus, self._focus_until = "", 0
         self._introduce()
 
@@ -108,10 +108,10 @@ class RankWatch:
         self._hand_over(Route.FLOAT64, sample, whence)
 
     def on_difference(self, route: Route, call: KeptCall, whence: Whence) -> None:
-        """One case of an operator is tested at a time."""
+        """One case of an operator is tested at a time, for each route."""
         self._num_wrong += route is Route.REPEAT
-        if time.monotonic() > self._no_case_until.get(name := str(call.operator), 0):
-            self._no_case_until[name] = float("inf")
+        if time.monotonic() > self._no_case_until.get(kind := (str(call.operator), route), 0):
+            self._no_case_until[kind] = float("inf")
             with unobserved():
                 self._hand_over(route, call.whole(), whence)
 
@@ -176,7 +176,7 @@ class RankWatch:
             case "focus":
                 self._focus_on(order["op"])
             case "resume":
-                self._no_case_until[order["op"]] = time.monotonic() + order["seconds"]
+                self._no_case_until |= {(order["op"], route): time.monotonic() + order["seconds"] for route in Route}
             case "correct":
                 for operator in (variants := self._corrector.variants_of(order["op"])):
                     self._sampler.mute(str(operator), *Route)

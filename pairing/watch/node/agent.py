@@ -62,8 +62,8 @@ class Agent:
         self._earlier, self._earlier_steps = Checking(), Counter[int]()
         """Of processes that others have taken the place of."""
         self._hits: dict[int, tuple[Hit, CallFile]] = {}
-        self._no_hit_until: dict[str, float] = {}
-        """By operator, for float64. The ranks keep the same for the other routes."""
+        self._no_hit_until: dict[tuple[str, Route], float] = {}
+        """For the routes that begin with a sample. The ranks keep the same for the others."""
         self._standing: list[Order] = []
         self._testers: dict[tuple[int, int | None], TesterProcess] = {}
         self._assemblers: dict[tuple[int, int | None], Assembler] = defaultdict(Assembler)
@@ -113,7 +113,7 @@ class Agent:
         else:
             self._is_correcting |= order.what == "correct"
             if order.what == "resume":
-                self._no_hit_until[order.op] = time.monotonic() + order.seconds
+                self._no_hit_until |= {(order.op, route): time.monotonic() + order.seconds for route in Route}
             if order.what in ("stop", "mute", "mute-replicas") and order.ranks is None and order not in self._standing:
                 self._standing.append(order)
             for line in self._open:
@@ -187,8 +187,8 @@ class Agent:
         elif isinstance(answer, Problem) and not self._num_judged and not self._has_lost_float64:
             self._has_lost_float64 = True
             self._tell(Unwatched(why=f"no hit could be tested, and no sample judged, since {answer.detail}"))
-        if route and time.monotonic() > self._no_hit_until.get(name, 0):
-            self._no_hit_until[name] = math.inf
+        if route and time.monotonic() > self._no_hit_until.get((name, route), 0):
+            self._no_hit_until[name, route] = math.inf
             self._suspect(line, sample.model_copy(update={"route": route}))
         else:
             (self._folder / sample.file).unlink(missing_ok=True)
