@@ -31,6 +31,7 @@ from pairing.watch.watched_nodes import TesterAddress, WatchedNode, witnesses_fo
 log = structlog.get_logger()
 _SECONDS_FOR_A_TESTER = 300
 """Beyond what a request itself may take: to import torch, or to compute in float64."""
+_LIKELIEST_FIRST = (Route.REPEAT, Route.FLOAT64, Route.SHUFFLE, Route.WITHOUT_NANS)
 _FIRST_PAUSE, _LONGEST_PAUSE = 5, 3600
 """Between the cases of an operator whose hits come to nothing."""
 
@@ -60,11 +61,13 @@ class Investigator:
         return hit
 
     def add(self, hit: Hit) -> None:
-        """Healthy kernels can fail a check by another route, so such a hit goes on record only after its test."""
-        if self._is_settled(hit):
-            self._nodes[hit.node].order(Order(what="discard", case=hit.case or 0))
-        else:
-            self._queue.append(self.record(hit) if hit.route is Route.REPEAT else hit)
+        """Healthy kernels can fail a check by another route, so such a hit goes on record only after its test.
+
+        One that waits behind another of its operator goes on record at its turn, since that may yet explain it.
+        """
+        ahead = [*self._queue, *([self._current[0].hit] if self._current else [])]
+        is_news = hit.route is Route.REPEAT and not self._is_settled(hit) and all(x.site != hit.site for x in ahead)
+        self._queue.append(self.record(hit) if is_news else hit)
 
     def to_all(self, order: Order) -> None:
         self.standing.append(order)
@@ -81,10 +84,13 @@ class Investigator:
             return
         self._queue += [each for each in self._deferred if self._is_testable(each)]
         self._deferred = [each for each in self._deferred if not self._is_testable(each)]
-        self._queue = [each for each in self._queue if not self._is_settled(each)]
-        self._queue.sort(key=lambda each: (not each.number, each.route is not Route.FLOAT64))  # The likeliest first.
+        for hit in list(filter(self._is_settled, self._queue)):
+            self._queue.remove(hit)
+            self._nodes[hit.node].order(Order(what="discard", case=hit.case or 0))
+        self._queue.sort(key=lambda each: _LIKELIEST_FIRST.index(each.route))
         if self._queue and may_begin:
-            self._begin(self._queue.pop(0))
+            hit = self._queue.pop(0)
+            self._begin(self.record(hit) if hit.route is Route.REPEAT and not hit.number else hit)
 
     def on_part(self, node: WatchedNode, part: pb.Part) -> None:
         """An answer that was given up on is dropped."""

@@ -99,7 +99,7 @@ class Contender:
         ends = np.cumsum(turns[:, 1] - turns[:, 0])
         clock = np.column_stack([ends - (turns[:, 1] - turns[:, 0]), ends])
         bounds = clock[lead_in::_TURNS_A_ROUND, 0][: rounds + 1]
-        seconds = []
+        self.seconds_by_command = seconds = []
         for folder in self.folders:
             times = [step["time"] for step in self.steps(folder) if step["time"] > turns[0, 0]]
             done = np.interp(bounds, np.interp(times, turns.ravel(), clock.ravel()), range(len(times)))

@@ -15,43 +15,52 @@ from statistics import median
 import plotly.graph_objects as go
 from playwright.sync_api import sync_playwright
 
+from pairing.report.result import result_of
+from pairing.report.status import read_run
 from scripts.benchmarks.convictions import ERRORS, OPERATORS, TIES
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, in_turns
-from tests.support.commands import Cluster
+from tests.support.commands import Cluster, wait_until
 from tests.support.defective_pairs import SILU
 from tests.support.kernels import Defect
 from tests.support.programs import program
-from tests.support.watching import FOR_EVER, HEALTHY_JOBS, LIFTED, job, watch_two_nodes
+from tests.support.watching import FOR_EVER, HEALTHY_JOBS, LIFTED, job, start_two_nodes
 
 _STEPS_TO_FIND = {1: 200, 0.1: 2000}
-_BUDGETS_PLOTTED, _RATES_PLOTTED = (1, 10), (1, 0.3, 0.1, 0.03)
+_BUDGETS_PLOTTED, _RATES_PLOTTED = (1, 3, 10), (1, 0.1, 0.03)
 _WIDTH = "256"
 _HEALTHY_STEPS = 10_000
 
 
-def _costs(settings: Settings, how: str, name: str, *budgets: float) -> Iterator[Ratio]:
+def _costs(settings: Settings, how: str, name: str, budget: float = 1) -> Iterator[Ratio]:
+    """Two jobs of one rank run side by side, and swap cores. Under DDP each needs both cores, so they take turns."""
     loop = sys.executable, str(Path(__file__).with_name("llama_loop.py")), how, settings.device, "{out}"
     if "ddp" in how:
         loop = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", *loop[1:]
-    lines = {budget: (*PAIRING, "watch", "--budget", f"{budget}%", "--", *loop) for budget in budgets} | {0: loop}
-    with in_turns({key: settings.contender(line) for key, line in lines.items()}, settings.rounds) as seconds:
-        for budget in budgets:
-            target = "≤ 1.02" if budget == 1 else f"{1 + budget / 200:g} to {1 + budget / 50:g}"
-            yield f"a watched step at a budget of {budget}%, {name} ÷ a plain one", target, seconds[budget] / seconds[0]
+    line = *PAIRING, "watch", "--budget", f"{budget}%", "--out", "watch", "--", *loop
+    together = "ddp" not in how and settings.device == "cpu"
+    contenders = [settings.contender(line, loop)] if together else list(map(settings.contender, (line, loop)))
+    with in_turns(dict(enumerate(contenders)), 2 * settings.rounds):
+        watched, plain = (seconds for each in contenders for seconds in each.seconds_by_command)
+        own = result_of(read_run(contenders[0].folders[0].parent / "watch")[0])["overhead"]
+    target = "≤ 1.02" if budget == 1 else f"{1 + budget / 200:g} to {1 + budget / 50:g}"
+    yield f"a watched step at a budget of {budget}%, {name} ÷ a plain one", target, watched / plain
+    yield "the same over all rounds", target, [watched.mean() / plain.mean()]
+    yield "its own `overhead` ÷ its budget", "0.5 to 2", [100 * own / budget]
 
 
 def eager(settings: Settings) -> Iterator[Ratio]:
-    return _costs(settings, "plain", "eager", 1, 10)
+    yield from _costs(settings, "plain", "eager")
+    yield from _costs(settings, "plain", "eager", budget=10)
 
 
 def compiled(settings: Settings) -> Iterator[Ratio]:
-    return _costs(settings, "compiled", "compiled", 1)
+    return _costs(settings, "compiled", "compiled")
 
 
 def under_ddp(settings: Settings) -> Iterator[Ratio]:
-    yield from _costs(settings, "ddp", "under DDP", 1)
-    yield from _costs(settings, "compiled ddp", "compiled under DDP", 1)
+    yield from _costs(settings, "ddp", "under DDP")
+    yield from _costs(settings, "compiled ddp", "compiled under DDP")
 
 
 def grid() -> Iterator[Defect]:
@@ -76,6 +85,12 @@ class Found:
         return bool(culprit and culprit["host"] == "bad" and self.result["attribution"]["op"] == self.defect.op)
 
 
+def _has_an_outcome(folder: Path) -> bool:
+    """The reproducer is not waited for."""
+    text = events.read_text() if (events := folder / "events.jsonl").exists() else ""
+    return any(each in text for each in ('"outcome":"faulty"', '"outcome":"diverged"', '"event":"ended"'))
+
+
 def run_case(defect: Defect, *, is_alone: bool, budget: float = 1, steps: int | None = None) -> Found:
     """The job ends after as many steps as the first hit may take. The faulty rank computes on core 1."""
     command = job(steps or _STEPS_TO_FIND[defect.rate], "bfloat16" if defect.tie == "dtype" else "")
@@ -85,10 +100,10 @@ def run_case(defect: Defect, *, is_alone: bool, budget: float = 1, steps: int | 
         if is_alone:
             line = "--host", "bad", "--out", cluster.out, *flags, "--", *command
             cluster.start("bad", "watch", *line, env=healthy | defect.environment())
-            run = cluster.finish("bad")
         else:
-            run = watch_two_nodes(cluster, flags, command, healthy, healthy | defect.environment())[0]
-        found = Found(defect, run.result)
+            start_two_nodes(cluster, flags, command, healthy, healthy | defect.environment())
+        wait_until(lambda: _has_an_outcome(cluster.out), 600)
+        found = Found(defect, result_of(read_run(cluster.out)[0]))
     step = found.first_hit and found.first_hit["step"]
     print(f"{defect}: {found.result['verdict']}, first hit in step {step}", file=sys.stderr, flush=True)
     return found

@@ -41,8 +41,8 @@ def job(steps, kinds=""):
     return sys.executable, *launcher, str(script), str(steps), *kinds.split()
 
 
-def watch_two_nodes(cluster, flags, command, good=None, bad=None):
-    """One DDP job, with a rank on each. Returns the run with both nodes' output, their exit codes, and their marks."""
+def start_two_nodes(cluster, flags, command, good=None, bad=None):
+    """One DDP job, with a rank on each."""
     store, _, port = free_address().rpartition(":")
     for rank, (host, variables) in enumerate({"good": good, "bad": bad}.items()):
         (home := cluster.folder / host).mkdir()
@@ -51,6 +51,11 @@ def watch_two_nodes(cluster, flags, command, good=None, bad=None):
         line = "--coordinator", cluster.address, "--host", host, "--out", cluster.out, *flags, "--", *command
         cluster.start(host, "watch", *line, env=variables, cwd=home)
         wait_until(cluster.out.exists)
+
+
+def watch_two_nodes(cluster, flags, command, good=None, bad=None):
+    """Returns the run with both nodes' output, their exit codes, and their marks."""
+    start_two_nodes(cluster, flags, command, good, bad)
     runs = [cluster.finish(host) for host in ("good", "bad")]
     run = replace(runs[0], stderr="".join(each.stderr for each in runs))
     return run, [each.code for each in runs], [path.parent.name for path in cluster.folder.glob("*/faulty")]
