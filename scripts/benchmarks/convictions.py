@@ -83,7 +83,8 @@ def run_case(case: Case) -> Outcome:
     accused = result["culprit"] and result["culprit"]["role"]
     outcome = Outcome(case, bool(first), accused, codes == [1, 0] and first["op"] == case.defect.op, seconds)
     remark = "" if outcome.has_reproducer else f" {result['reason']} {(result['attribution'] or {}).get('obstacle')}"
-    remark += f"\n{run.stderr}" * ("Traceback" in run.stderr)
+    if "Traceback" in run.stderr:
+        remark += f"\n{run.stderr}"
     print(f"{case}: {result['verdict']} in {seconds:.0f} s{remark}", file=sys.stderr, flush=True)
     return outcome
 
