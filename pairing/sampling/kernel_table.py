@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from pairing.probe.keys import Phase
 
 _MOST_KERNELS = 4096
-_SECONDS_OF_PYTHON = 3e-4
-_MOST_REPEATS = 6
+_SECONDS_OF_PYTHON = 6e-4
+_MOST_REPEATS = 10
 
 
 class KernelKey(NamedTuple):

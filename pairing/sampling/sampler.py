@@ -234,21 +234,28 @@ class Sampler:
         if not outputs or size + 2 * sum(each.nbytes for each in outputs) > self._room:
             return
         rotation = self._reroute(call, record, outputs, whence) if record.checks % _REROUTE_EVERY == 0 else None
+        record.checks, self._room = record.checks + 1, self._room - size
+        if rotation:
+            self._run_again(call, outputs, whence, rotation)
+        if not rotation or record.repeats > 1:
+            self._run_again(call, outputs, whence, times=record.repeats)
+        self._digests.then(lambda: setattr(self, "_room", self._room + size))
+
+    def _run_again(
+        self, call: KeptCall, outputs: list[Tensor], whence: Whence, rotation: Axis | None = None, times: int = 1
+    ) -> None:
         route = Route.SHUFFLE if rotation else Route.REPEAT
         try:
-            again = [
-                self._digest_of(call.outputs_in(*call.run(rotation))) for _ in range(1 if rotation else record.repeats)
-            ]
+            again = [self._digest_of(call.outputs_in(*call.run(rotation))) for _ in range(times)]
         except RuntimeError as error:  # Its arguments may not fit one entry, or rotated rows.
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             self._muted.add((call.call.name, route))
             return
         first = self._digest_of(map(rotated, outputs, rotation.outputs) if rotation else outputs)
-        record.checks, self._room = record.checks + 1, self._room - size
 
         def compare() -> None:
-            self.runs[route], self._room = self.runs[route] + 1, self._room + size
+            self.runs[route] += 1
             if any(int(each) != int(first) for each in again):
                 self._listener.on_difference(route, call, whence)
 
