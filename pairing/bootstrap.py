@@ -1,6 +1,7 @@
 """The start of a watched process: waits for it to import torch, and only then attaches."""
 
 import sys
+from functools import partial
 
 from pairing.script.hooks.file_access import watch_files
 from pairing.script.hooks.imports import AfterImport, import_our_xxhash
@@ -31,9 +32,18 @@ def _attach(options: LaunchOptions, leftovers: Leftovers, signals: Signals, draw
         import_our_xxhash()
         from pairing.script.hooks.attach import attach_to_process
 
-        if options.connects:  # That takes the worker's libraries, which checking a script must do without.
+        attach = partial(attach_to_process, options, leftovers, signals, draw_log)
+        # A pair takes the worker's libraries, which checking a script must do without.
+        if options.is_a_diff:
+            from pairing.diff.diff_source import DiffSource
+
+            attach(make_source=DiffSource)
+        elif options.connects:
             from pairing.pair.worker.script_rank import join_the_pair
-        attach_to_process(options, leftovers, signals, draw_log, join_the_pair if options.connects else None)
+
+            attach(join=join_the_pair)
+        else:
+            attach()
     except ImportError as error:
         package = "sdc-pairing, as on this worker" if options.connects else "xxhash"
         options.scratch.refuse(

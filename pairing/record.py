@@ -14,3 +14,7 @@ class Event(Record):
 
 class Fact(Event):
     """An event that a run has few of. The state keeps them all, for `RunState.all`."""
+
+
+class RankFact(Fact):
+    """One that a rank of a pair may send, and that the coordinator only stores."""

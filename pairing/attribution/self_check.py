@@ -4,7 +4,6 @@ from collections import Counter
 from itertools import islice, starmap
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from pairing.attribution.attributions import BeyondRounding, IsolatedOperator
 from pairing.attribution.tester import judge_alone
@@ -13,6 +12,7 @@ from pairing.operators import repro
 from pairing.operators.bound import BoundOperator
 from pairing.operators.vetted import VETTED, family_of, is_vetted
 from pairing.probe.digest import Digests
+from pairing.probe.dispatch import apart_from_the_script
 from pairing.probe.tensors import unobserved
 from pairing.sampling.kept_call import KeptCall, SavedCall
 from pairing.sampling.routes import Route
@@ -61,9 +61,7 @@ class SelfCheck:
         """The first that is found, if any."""
         with unobserved():
             self._sampler.finish()
-        # A script's hooks call this unobserved, but float64 is computed through a subclass of Tensor.
-        subclasses = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Python, False)
-        with _disable_current_modes(), subclasses, torch._C._DisableAutocast():
+        with apart_from_the_script():  # float64 is computed through a subclass of Tensor.
             return list(islice(filter(None, starmap(self._judge, self._saved)), 1))
 
     def _judge(self, saved: SavedCall, whence: Whence) -> BeyondRounding | None:

@@ -45,6 +45,8 @@ class StateChecked(Fact):
 class BuiltIn(Workload):
     @classmethod
     def accept(cls, asked: Comparison, kind: RunKind) -> Job:
+        if kind is RunKind.DIFF:
+            raise UsageError("--mode diff is not for the built-in job; give each worker its command after --")
         given = {name: getattr(asked, name) for name in asked.model_fields_set}
         job = Job.model_construct(**(_SOAK if asked.preset == "soak" else {}) | given)
         super().accept(job, kind)

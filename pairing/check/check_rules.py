@@ -6,6 +6,7 @@ from itertools import chain
 from pairing.compare.streams import MODULE, SCRIPT
 from pairing.store.handshake import Differences
 from pairing.text import count
+from pairing.verdict.diff_advice import advice_to_diff
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import Rules
 from pairing.verdict.warnings import RunWarning, shared_hardware, warnings_about_the_script
@@ -55,6 +56,13 @@ class VerifyRules(CheckRules):
 
     def warnings(self) -> Iterator[RunWarning]:
         return chain(shared_hardware(self._state, self.sides), super().warnings())
+
+    def _explain_divergence(self) -> tuple[str, str]:
+        (why, action), state = super()._explain_divergence(), self._state
+        is_explained = state.findings.sides_that_varied or any(x.cause.confirmed for x in state.findings.diagnoses)
+        if state.workload.is_deterministic or is_explained:
+            return why, action
+        return why, f"{action}; after a change, {advice_to_diff(state, self._environment_differences())}"
 
     def _environment_differences(self) -> Differences:
         """Trying new code against an old trace is what it is for."""

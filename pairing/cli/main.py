@@ -22,7 +22,7 @@ _INTERRUPTED_EXIT_CODE = 13
 def build_app() -> "App":
     from cyclopts import App, Group, Parameter
 
-    from pairing.cli import campaign, determinism, flags, fleet, results, run, sweep, watch, worker
+    from pairing.cli import campaign, determinism, diff, flags, fleet, results, run, sweep, watch, worker
 
     app = App(
         name="pairing",
@@ -37,7 +37,7 @@ def build_app() -> "App":
     subjects: dict[str, list[Any]] = {
         "Test a node": [run.run, sweep.sweep, launch, run.coordinator, worker.worker, fleet.selftest],
         "Protect a real job": [watch.watch],
-        "Test a script": [determinism.check, determinism.record, determinism.verify],
+        "Test a script": [determinism.check, determinism.record, determinism.verify, diff.diff],
         "Read a result": [results.status, results.report, results.history],
         "Train without a partner": [run.train, campaign.campaign],
     }

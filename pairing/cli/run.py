@@ -3,6 +3,7 @@
 import sys
 
 from pairing.cli.flags import RUN, SECURITY, RunFlags, SecurityFlags, UserCommand
+from pairing.config.comparison import Mode
 from pairing.config.network import DEFAULT_ADDRESS, listening_address
 from pairing.store.events import Started
 from pairing.store.kinds import RunKind
@@ -46,8 +47,9 @@ def coordinator(
 
     terminal.configure_logs()
     job = job_to_run(flags.asked(), flags.server.resume)
-    job = accept_before_workers_join(job, RunKind.PAIR)
+    kind = RunKind.DIFF if job.mode is Mode.DIFF else RunKind.PAIR
+    job = accept_before_workers_join(job, kind)
     address, token = listening_address(listen, security, no_token)
-    started = Started(job=job, command_line=tuple(sys.argv[1:]))
+    started = Started(job=job, kind=kind, command_line=tuple(sys.argv[1:]))
     journal = Coordinator(started, flags.server, address, token, flags.output.out, security).run(terminal.progress)
     return terminal.conclude(journal, flags.output)

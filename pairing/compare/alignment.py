@@ -27,6 +27,8 @@ class Pair(NamedTuple):
     ordinal: int
     is_excused: bool = False
     """One side alone has it, and that is no mismatch."""
+    ratio: float = 0
+    """In a diff: its error as a multiple of what rounding explains, where nothing else could explain it."""
 
     @property
     def probe(self) -> Probe:

@@ -27,6 +27,20 @@ class Difference(Record):
     period: int | None = None
 
 
+class Departure(Record):
+    """What a diff knows of a tensor that rounding does not explain."""
+
+    ratio: float
+    tensor: str
+    """Which one it is, in words."""
+    pattern: str = ""
+    remarks: tuple[str, ...] = ()
+    """What else the two sides do differently on the way to it."""
+    operators: dict[Role, str] = {}
+    """Where the two sides first run something else on the way to it, if they do."""
+    sources: dict[Role, str] = {}
+
+
 class Mismatch(Event):
     """One probe that differs. Only a bounded few are stored; `Step` counts them all."""
 
@@ -50,6 +64,7 @@ class Mismatch(Event):
     """No probe, but a file that the script wrote, or a tensor in one."""
     inputs_equal: bool | None = None
     difference: Difference | None = None
+    departure: Departure | None = None
     fetch_failed: bool = False
     """The reference's tensor never arrived with its digest, so nothing was measured or overwritten."""
 

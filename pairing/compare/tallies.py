@@ -79,7 +79,7 @@ class Tallies:
             self.unmatched[role] = so_far._replace(tensors=so_far.tensors + 1)
             return
         self._compared[key.phase, kind_of(key.site), None].add(1, pair.probe.elements)
-        if not self._criterion.counts(pair, severity):
+        if not self._criterion.counts(pair):
             return
         layer = layer_of(key.site) if self._by_layer else None
         self._mismatched[key.phase, kind_of(key.site), layer].add(1, wrong_elements, severity)

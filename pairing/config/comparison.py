@@ -17,6 +17,11 @@ class Mode(StrEnum):
     LOCKSTEP = "lockstep"
     PARAM_SYNC = "param-sync"
     DRIFT = "drift"
+    DIFF = "diff"
+
+
+EXACT_MODES = Mode.LOCKSTEP, Mode.PARAM_SYNC, Mode.DRIFT
+_STEPS_OF_A_DIFF = 3
 
 
 class OptionGroup(Options):
@@ -37,7 +42,8 @@ class RunOptions(OptionGroup):
     is_identity = False
 
     mode: Mode = Mode.LOCKSTEP
-    """lockstep overwrites every wrong tensor; param-sync only gradients and state; drift nothing."""
+    """lockstep overwrites every wrong tensor; param-sync only gradients and state; drift nothing. diff is
+    `pairing diff` across two machines."""
     duration: Duration | None = None
     """Run until this time is up, such as 90s or 8h. A script that ends sooner is inconclusive."""
     max_steps: Count | None = None
@@ -92,6 +98,8 @@ class Comparison(ComparisonOptions, RoundCount, StepOptions, RunOptions, PresetO
     @property
     def step_limit(self) -> int | None:
         """The step after which a script is stopped."""
+        if self.mode is Mode.DIFF and not (self.steps or self.duration):
+            return earliest(_STEPS_OF_A_DIFF, self.max_steps)
         return earliest(self.steps, self.max_steps)
 
     @property

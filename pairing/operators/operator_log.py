@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from itertools import count
 from operator import attrgetter
-from typing import Any
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -32,6 +32,28 @@ _FLAGS = (
     "mkldnn.conv.fp32_precision",
 )
 
+_Place = TypeVar("_Place")
+
+
+def operators_line() -> str | None:
+    """The innermost line outside torch."""
+    return innermost_line(_TORCH)
+
+
+class ForwardPlaces(Generic[_Place]):
+    """Gives a backward operator the place, such as the line, of the forward operator that it belongs to."""
+
+    def __init__(self) -> None:
+        self._by_node: dict[int, _Place] = {}
+
+    def of_operator(self, here: _Place, *, is_forward: bool = False) -> _Place:
+        """A checkpoint's recomputation `is_forward`, though the backward pass runs it."""
+        if not is_forward and (node := torch._C._current_autograd_node()):
+            return self._by_node.get(node._sequence_nr()) or here
+        # Autograd has just made this operator's node, if it needs one.
+        self._by_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, here)
+        return here
+
 
 class OperatorLog(OperatorMode):
     """A block's inputs are known only at its end. So one run finds them, and a second, told of them, keeps them."""
@@ -47,7 +69,7 @@ class OperatorLog(OperatorMode):
         self._numbers = count()
         self._written: dict[int, View] = {}
         self._probed: dict[int, View] = {}
-        self._forward_lines: dict[int, str | None] = {}
+        self._lines = ForwardPlaces[str | None]()
 
     def keep_inputs_of(self, block: Block) -> None:
         self._to_keep.clear()
@@ -119,14 +141,7 @@ class OperatorLog(OperatorMode):
         return view._replace(digest=digest_in_memory_order(tensor)) if is_read and is_there else view
 
     def _line(self) -> str | None:
-        if not self._notes_lines:
-            return None
-        if node := torch._C._current_autograd_node():
-            return self._forward_lines.get(node._sequence_nr()) or innermost_line(_TORCH)
-        line = innermost_line(_TORCH)
-        # Autograd has just made this operator's node, if it needs one.
-        self._forward_lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
-        return line
+        return self._lines.of_operator(operators_line()) if self._notes_lines else None
 
 
 def digest_in_memory_order(tensor: Tensor) -> int:

@@ -1,13 +1,14 @@
 """How Pairing's own code sits inside torch: seeing single operators, and staying out of compiled graphs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 
 class OperatorMode(TorchDispatchMode):
@@ -26,6 +27,29 @@ class OperatorMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first operator imports torch._dynamo, perhaps in the midst of an import.
+
+
+class LastingMode(OperatorMode):
+    """For the whole life of a script. It leaves compiled code compiled, and so does not see inside that."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def leave(self) -> None:
+        """Unless a mode of the script's lies above it."""
+        if _get_current_dispatch_mode() is self:
+            self.__exit__(None, None, None)
+
+
+@contextmanager
+def apart_from_the_script() -> Iterator[None]:
+    """Without its modes and autocast. Unlike in `unobserved`, modes and subclasses of our own work here."""
+    ours = torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.Python, False)
+    with _disable_current_modes(), ours, torch._C._DisableAutocast(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def arguments_by_name(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -48,3 +72,6 @@ def never_compiled(*functions: Callable[..., Any], nor_their_callees: bool = Fal
     skip = eval_frame._FrameExecStrategy(actions.SKIP, actions.SKIP if nor_their_callees else actions.DEFAULT)
     for function in functions:
         eval_frame.set_code_exec_strategy(function.__code__, skip)
+
+
+never_compiled(OperatorMode.__torch_dispatch__, nor_their_callees=True)

@@ -31,6 +31,19 @@ def tensors_in(value: object, depth: int = 0) -> list[Tensor]:
     return [tensor for item in value for tensor in tensors_in(item, depth + 1)]
 
 
+def named_tensors_in(value: object) -> list[tuple[str, Tensor]]:
+    """The same ones, each with the key or the position that it has in the value. The first position has no name."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, Mapping)):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if not isinstance(value, Mapping):
+        value = {place or "": each for place, each in enumerate(value if isinstance(value, tuple | list) else [value])}
+    return [
+        (f"{key}.{place}" if place else str(key), tensor)
+        for key, item in value.items()
+        for place, tensor in enumerate(tensors_in(item, depth=1))
+    ]
+
+
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """Views of the memory that holds a tensor's values; none if it has no values. Call it unobserved."""
     if type(tensor) not in _ORDINARY_TYPES or tensor.is_complex():

@@ -46,8 +46,8 @@ def memory_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def dtype_name(of: Tensor | torch.dtype) -> str:
+    return str(of.dtype if isinstance(of, Tensor) else of).removeprefix("torch.")
 
 
 def replaceable(tensor: Tensor) -> Tensor:
@@ -68,3 +68,8 @@ def is_lazy(tensor: Tensor) -> bool:
 def without_repeats(tensor: Tensor) -> Tensor:
     """A dimension that was expanded has size 1 again."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def covers_its_storage(tensor: Tensor) -> bool:
+    """An expanded tensor may only seem to."""
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()

@@ -9,6 +9,8 @@ from typing import Literal, TextIO
 from xml.etree import ElementTree
 
 from pairing.errors import file_errors
+from pairing.probe.keys import Role
+from pairing.report.run_view import view_for
 from pairing.report.summary import headline, summary
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Verdict
@@ -28,7 +30,7 @@ class Case:
 
     @classmethod
     def of(cls, state: RunState) -> "Case":
-        judgement, name = judge(state), "repeats bit for bit"
+        judgement, name = judge(state), view_for(state).passes_if
         seconds = state.ended.time - state.started.time if state.ended else 0
         if not judgement.exit_code:
             return cls(name, "system-out", summary(state), seconds=seconds)
@@ -58,6 +60,8 @@ def report_to_github(state: RunState, commands: TextIO, summary_file: str | None
         (found.source, f"{found.cause.kind}: {found.cause.detail}. Fix: {found.cause.fix}")
         for found in causes_of(state)
     ]
+    if (first := state.findings.first) and (found := first.mismatch.departure):
+        annotations.append((found.sources.get(Role.SUSPECT), found.pattern))
     for source, message in (annotations or [(None, headline(state))]) if judgement.exit_code else []:
         properties = {"title": f"Pairing: {judgement.verdict}"}
         if source:

@@ -11,6 +11,7 @@ from pairing.config.secrets import public_line
 from pairing.report.facts import describe_device
 from pairing.report.run_view import Tested, view_for
 from pairing.report.summary import warning_lines
+from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Verdict
 from pairing.verdict.rules import judge
@@ -51,7 +52,7 @@ def ocp_output(state: RunState) -> str:
     for subject in subjects:
         _add_step(run, subject, hardware, is_drill=bool(state.injected))
     status, result = tv.TestStatus.ERROR, tv.TestResult.NOT_APPLICABLE
-    if judgement.verdict is None or state.injected:  # Neither tests the hardware.
+    if judgement.verdict is None or state.injected or state.kind is RunKind.DIFF:  # None of these tests hardware.
         status = tv.TestStatus.SKIP
     elif judgement.verdict in (Verdict.MATCH, Verdict.FAULTY, Verdict.DIVERGED):
         status, result = tv.TestStatus.COMPLETE, tv.TestResult.FAIL if judgement.exit_code else tv.TestResult.PASS

@@ -105,6 +105,9 @@ def _first_divergence(state: RunState) -> FirstDivergence | None:
     for found in attributions_of(state).all:
         if found.operator and found.mismatch.key == first.mismatch.key:
             location |= {"op": found.operator.name, "source": found.operator.source}
+    if departure := first.mismatch.departure:
+        operator = departure.operators.get(Role.SUSPECT, "").partition("(")[0]
+        location |= vars(departure) | {"op": operator or None, "source": departure.sources.get(Role.SUSPECT)}
     return FirstDivergence(**location | {"rank": first.rank, "ranks": first.ranks})
 
 

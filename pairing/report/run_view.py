@@ -70,6 +70,8 @@ class RunView:
     result_fields: ClassVar[type[Record] | None] = None
     """The schema of what `fields` adds to the result."""
     csv_headers: ClassVar[Mapping[str, Sequence[str]]] = {}
+    passes_if: ClassVar[str] = "repeats bit for bit"
+    """The name of its case in JUnit."""
     heat: str | None = None
     """What the map by layer counts, if there is one."""
 

@@ -53,12 +53,18 @@ class Location(Record):
 
 
 class FirstDivergence(Location):
-    """`rank` is null where several `ranks` first differ together."""
+    """`rank` is null where several `ranks` first differ together. Only a diff has the fields from `ratio` on."""
 
     ranks: tuple[int, ...]
     micro_batch: int
     occurrence: int
     inputs_equal: bool | None
+    ratio: Figure = 0
+    tensor: str = ""
+    pattern: str = ""
+    remarks: tuple[str, ...] = ()
+    operators: dict[Role, str] = {}
+    sources: dict[Role, str] = {}
 
 
 class LocatedCause(Location, Cause):

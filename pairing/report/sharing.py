@@ -97,6 +97,8 @@ def without_inputs(events: Iterable[Event]) -> Iterator[Event]:
         if isinstance(event, Mismatch) and event.difference:
             if event.phase is Phase.INPUT or event.difference.dtype not in MANTISSA_BITS:
                 event = event.model_copy(update={"difference": None})
+        elif isinstance(event, Mismatch) and event.departure and event.phase is Phase.INPUT:
+            event = event.model_copy(update={"departure": event.departure.model_copy(update={"pattern": ""})})
         elif isinstance(event, Step) and event.mismatched:
             tallies = [each._replace(severity=None) if each.phase is Phase.INPUT else each for each in event.mismatched]
             event = event.model_copy(update={"mismatched": tuple(tallies)})

@@ -75,7 +75,7 @@ class BitErrors:
 class Findings:
     def __init__(self, mode: Mode | None) -> None:
         """Only a pair has a mode."""
-        self.isolates_errors = mode is Mode.LOCKSTEP
+        self.isolates_errors = mode in (Mode.LOCKSTEP, Mode.DIFF)
         """Whether every mismatch is an error of its own, and none the spread of an earlier one."""
         self.apart_since: int | None = None
         """In drift mode, the step after which the weights differ. From then on, so does everything else."""

@@ -24,6 +24,8 @@ class RunKind(StrEnum):
     """It has nodes in place of sides."""
     WATCH = "watch"
     """Every rank of the user's job is a suspect."""
+    DIFF = "diff"
+    """A pair whose bits are meant to differ."""
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -54,6 +56,7 @@ _RULES_AND_VIEW = {
     RunKind.VERIFY: ("check.check_rules:VerifyRules", "check.check_view:VerifyView"),
     RunKind.SWEEP: ("sweep.node_verdicts:SweepRules", "sweep.sweep_view:SweepView"),
     RunKind.WATCH: ("watch.watch_rules:WatchRules", "watch.watch_view:WatchView"),
+    RunKind.DIFF: ("diff.diff_rules:DiffRules", "diff.diff_view:DiffView"),
 }
 _WORKLOADS = {
     WorkloadKind.BUILT_IN: "builtin.job_workload:BuiltIn",

@@ -50,7 +50,7 @@ class RunState:
         self.injected = started.job.inject + started.trace_injected
         self.handshake = Handshake(started.roles)
         self.training = Training(started.roles, started.job.has_rounds)
-        self.findings = Findings(started.job.mode if self.kind is RunKind.PAIR else None)
+        self.findings = Findings(started.job.mode if self.kind in (RunKind.PAIR, RunKind.DIFF) else None)
         self.series = Series()
         self.workload_kind: WorkloadKind | None = None
         """Known once a rank has joined."""
@@ -138,4 +138,4 @@ class RunState:
 
     def hosts(self, role: Role) -> str:
         names = sorted({joined.host for joined in self.handshake.ranks[role].values()})
-        return ", ".join(names) or (f"the {role}" if self.kind is RunKind.PAIR else "this host")
+        return ", ".join(names) or (f"the {role}" if self.kind in (RunKind.PAIR, RunKind.DIFF) else "this host")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from pairing.compare.mismatch import Divergence, Mismatch
-from pairing.config.comparison import Comparison
+from pairing.config.comparison import Comparison, Mode
 from pairing.errors import UsageError
 from pairing.hardware.inventory import Capacity, Device
 from pairing.probe.faults import parse_fault
@@ -37,6 +37,10 @@ class Workload:
     def accept(cls, asked: Comparison, kind: RunKind) -> Comparison:
         """The options to run with. It refuses all that can be known to be wrong with no file and no host."""
         is_sweep = kind is RunKind.SWEEP
+        if asked.mode is Mode.DIFF and kind is not RunKind.DIFF:
+            raise UsageError("--mode diff is for `pairing coordinator`; on one machine, run `pairing diff`")
+        if kind is RunKind.DIFF and asked.inject:
+            raise UsageError("--inject is for a test of hardware; to try a diff, change one of its two commands")
         if asked.device == "xla" and (asked.has_rounds or is_sweep):
             raise UsageError("rounds do not run on --device xla, which would compile each anew; pair without --rounds")
         for spec, fault in zip(asked.inject, map(parse_fault, asked.inject), strict=True):

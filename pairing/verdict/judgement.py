@@ -13,6 +13,7 @@ from pairing.store.state import RunState
 
 class Verdict(StrEnum):
     MATCH = "match"
+    WITHIN_ROUNDING = "within-rounding"
     DIVERGED = "diverged"
     FAULTY = "faulty"
     NOT_COMPARABLE = "not-comparable"
@@ -23,6 +24,7 @@ class Verdict(StrEnum):
 EXIT_CODES = {
     None: 0,
     Verdict.MATCH: 0,
+    Verdict.WITHIN_ROUNDING: 0,
     Verdict.DIVERGED: 10,
     Verdict.FAULTY: 11,
     Verdict.NOT_COMPARABLE: 12,

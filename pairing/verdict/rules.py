@@ -16,6 +16,7 @@ from pairing.store.events import Failed
 from pairing.store.handshake import Differences, in_environment, in_job, listed, share_a_device
 from pairing.store.state import RunState
 from pairing.text import count
+from pairing.verdict.diff_advice import advice_to_diff
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.warnings import RunWarning, advice_on_a_lone_crash, deciding_flaws, warnings_about_the_script
 
@@ -78,6 +79,11 @@ class Rules:
         yield from warnings_about_the_script(self._state)
 
     @property
+    def last_step(self) -> int | None:
+        """By what is known so far."""
+        return self._state.workload.planned_steps
+
+    @property
     def usage_problem(self) -> str | None:
         """What a worker found wrong with the job, where the coordinator could not have known."""
         failed = self._state.failure
@@ -103,14 +109,18 @@ class Rules:
         if not (differences := self._state.handshake.differences(in_job)):
             return None
         reason = f"{self.sides.capitalize()} differ in {listed(differences)}."
-        return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
+        action = f"give both the same {', '.join(differences)}"
+        if self.tests_hardware and "ranks" not in differences:  # A diff needs as many ranks on each side.
+            action += f"; or, {advice_to_diff(self._state, self._environment_differences())}"
+        return Judgement(Verdict.NOT_COMPARABLE, reason, action)
 
     def _another_environment(self) -> Judgement | None:
         differences, first = self._environment_differences(), self._state.findings.first
         if not (first and first.mismatch.step <= 1 and differences) or self._state.findings.sides_that_varied:
             return None
         reason = f"Bits differ from {first}, and {self.sides} differ in {listed(differences)}."
-        return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {', '.join(differences)}")
+        action = f"give both the same {', '.join(differences)}; or, {advice_to_diff(self._state, differences)}"
+        return Judgement(Verdict.NOT_COMPARABLE, reason, action)
 
     def _divergence(self) -> Judgement | None:
         state, first = self._state, self._state.findings.first
@@ -134,7 +144,7 @@ class Rules:
         if self._was_investigated():
             return "A mismatch was investigated"
         # A script's final digest covers a model that one side alone has evaluated.
-        if len(finals) > 1 and CRITERIA[state.job.mode].counts_in_sum(*finals.values()) and not findings.unmatched:
+        if len(set(finals.values())) > 1 and CRITERIA[state.job.mode].is_exact and not findings.unmatched:
             return f"The final parameters of {self.sides} differ"
         return None
 
@@ -179,7 +189,8 @@ class Rules:
     def _failed_or_cut_short(self) -> Judgement | None:
         state, action = self._state, "let a run reach its end"
         if failed := state.failure:
-            reason, advice = sentence(self._describe(failed)), advice_on_a_lone_crash(failed)
+            reason = sentence(self._describe(failed))
+            advice = advice_on_a_lone_crash(failed) if self.tests_hardware else None
             if failed.failure is Failure.WORKLOAD:
                 return Judgement(Verdict.WORKLOAD_FAILED, reason, advice or "read its log, fix the job and run again")
             action = advice or action
@@ -204,7 +215,7 @@ class Rules:
         return Judgement(Verdict.INCONCLUSIVE, reason, f"this clears nothing; find out {action}")
 
     @property
-    def _is_on_one_device(self) -> bool:
+    def is_on_one_device(self) -> bool:
         return self.tests_hardware and any(share_a_device(*pair) for pair in self._state.handshake.rank_pairs())
 
     def _agreement(self, action: str) -> Judgement:
@@ -212,13 +223,13 @@ class Rules:
         tensors = state.findings.compared.overall().tensors
         reason = f"No fault seen: all {tensors:,} tensors of {length_of(state)} agree bit for bit"
         if steps > 3 and self.tests_hardware:  # The rule of three.
-            rate = "rate of faults that strike one side alone" if self._is_on_one_device else "fault rate"
+            rate = "rate of faults that strike one side alone" if self.is_on_one_device else "fault rate"
             reason += f", which bounds the {rate} at {3 / steps:.2g} a step with 95% confidence"
         limits = []
         if shortfall := state.workload.shortfall():
             reason += f", but {shortfall}"
             limits.append(shortfall)
-        if self._is_on_one_device:
+        if self.is_on_one_device:
             limits.append("both ran on the same device, so a fault that repeats there cannot show")
         seen = f"no fault seen, but {', and '.join(limits)}" if limits else "no fault seen"
         reason += f". The rounds covered {covered}" if (covered := state.workload.rounds_covered()) else ""

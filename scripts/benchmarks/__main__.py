@@ -8,7 +8,20 @@ from statistics import median
 import torch
 
 from pairing.hardware.inventory import cpu
-from scripts.benchmarks import checks, convictions, digests, history, page, pair, ranks, shares, sweep, unpaired, watch
+from scripts.benchmarks import (
+    checks,
+    convictions,
+    diffs,
+    digests,
+    history,
+    page,
+    pair,
+    ranks,
+    shares,
+    sweep,
+    unpaired,
+    watch,
+)
 from scripts.benchmarks.runs import Settings
 
 BENCHMARKS = {
@@ -62,6 +75,10 @@ def main() -> None:
     parser.add_argument("--device", choices=USUAL_PARTS, default="cpu")
     parser.add_argument("--convictions", action="store_true", help="in place of ratios: how many faults are convicted")
     parser.add_argument("--watch", choices=WATCH_STUDIES, help="in place of ratios: what a watch finds")
+    parser.add_argument(
+        "--diff", action="store_true", help="in place of ratios: how well a diff tells bugs from rounding"
+    )
+    parser.add_argument("--other-python", help="for --diff: a Python with Pairing, transformers and another torch")
     options = parser.parse_args()
     if unknown := set(options.parts) - BENCHMARKS.keys():
         parser.error(f"no part named {unknown.pop()}")
@@ -69,6 +86,9 @@ def main() -> None:
         parser.error("--rounds must be 1 or more")
 
     print(f"{cpu().id}, torch {torch.__version__}, --device {options.device}")
+    if options.diff:
+        diffs.print_grid(options.other_python)
+        return
     if options.convictions or options.watch:
         WATCH_STUDIES.get(options.watch, convictions.print_tables)()
         return

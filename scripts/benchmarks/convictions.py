@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from pairing.config.comparison import Mode
+from pairing.config.comparison import EXACT_MODES, Mode
 from tests.support import defective_pairs as pairs
 from tests.support.commands import Cluster
 from tests.support.kernels import Defect
@@ -59,7 +59,7 @@ def grid() -> Iterator[Case]:
         defect = Defect(op, rate, ERRORS[(row + column + 2 * depth) % len(ERRORS)], tie, core=rng.randrange(2))
         # The built-in job has no softmax of its own, and its optimizer is always in float32.
         is_script = rng.random() < 0.15 or op == pairs.SOFTMAX or (op, tie) == (pairs.OPTIMIZER, "dtype")
-        yield Case(defect, rng.choice(pairs.ROLES), rng.choice(list(Mode)), is_script)
+        yield Case(defect, rng.choice(pairs.ROLES), rng.choice(EXACT_MODES), is_script)
 
 
 @contextmanager

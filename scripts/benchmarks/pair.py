@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from pairing.config.comparison import Mode
+from pairing.config.comparison import EXACT_MODES, Mode
 from pairing.config.job import Job
 from pairing.process import rank_environment
 from scripts.benchmarks.runs import Ratio, Settings
@@ -33,9 +33,9 @@ def _bare_loop() -> tuple[str, ...]:
 def healthy(settings: Settings) -> Iterator[Ratio]:
     """As a user would see it: each side stays on the core that it was given."""
     alone = Contender(*[_bare_loop() if settings.device == "xla" else settings.small("train")] * 2, swaps_cores=False)
-    pairs = {mode: Contender(settings.small("run", "--mode", mode), swaps_cores=False) for mode in Mode}
+    pairs = {mode: Contender(settings.small("run", "--mode", mode), swaps_cores=False) for mode in EXACT_MODES}
     with in_turns({"alone": alone} | pairs, settings.rounds) as seconds:
-        for mode in Mode:
+        for mode in EXACT_MODES:
             target = "≤ 1.25" if mode is Mode.LOCKSTEP and settings.device != "cpu" else "≤ 1.05"
             yield f"healthy {mode} step ÷ two unpaired jobs side by side", target, seconds[mode] / seconds["alone"]
     if settings.device == "cpu":

@@ -24,6 +24,7 @@ from pairing.builtin.mesh import Mesh
 from pairing.config.comparison import Comparison
 from pairing.config.job import AnyJob, Job
 from pairing.config.network import ServerOptions
+from pairing.diff.diff_source import DiffSource
 from pairing.pair.coordinator.router import Router
 from pairing.pair.coordinator.supervisor import WorkerSupervisor
 from pairing.pair.coordinator.trace_vote import open_voting_trace
@@ -283,6 +284,23 @@ def run_script(folder, script, *faults, **options):
         order = yield [*report_on(first, plan.role, None), pb.Message(exit=pb.Exit())]
         while True:
             order = yield pb.Message(replayed=rerun(first, order, plan.role, launch))
+
+    with hooked(lambda: threads.source):
+        return network.run(WorkloadKind.SCRIPT, work)
+
+
+def run_diff(folder, script, **options):
+    """`script(role)` runs on each side, as in `run_script`."""
+    started = Started(job=Comparison(mode="diff", **options), kind=RunKind.DIFF)
+    network, threads = Network(folder / "run", started), threading.local()
+
+    def work(plan):
+        options = CommandRunner((), folder).prepare(paired_launch(plan))
+        threads.source = DiffSource(options, _stop, Sink, partial(join_the_pair, plan=plan))
+        with suppress(_Stop):
+            script(plan.role)
+            threads.source.close()
+        yield [*report_on(Outcome.of(options), plan.role, None), pb.Message(exit=pb.Exit())]
 
     with hooked(lambda: threads.source):
         return network.run(WorkloadKind.SCRIPT, work)

@@ -21,11 +21,12 @@ from pairing.pair.coordinator.trace_vote import let_it_vote
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.verdict.evidence import Voted
 from pairing.probe.keys import Role
-from pairing.record import Event
+from pairing.record import Event, RankFact
 from pairing.script.script_workload import Provenance
 from pairing.store.events import Checkpointed, Detected, Ended, Failed, Finished, Health, Scores, parse_event
 from pairing.store.folder import Journal
-from pairing.store.handshake import Joined, in_job, share_a_device
+from pairing.store.handshake import Joined, in_job
+from pairing.verdict.rules import rules_of
 
 # Measuring the drift may take a twenty-fifth of the time.
 _DRIFT_SPACING = 25
@@ -110,7 +111,7 @@ class StepBarrier:
                     self._journal.record(event, sample)
             case Alarm() if self._state.interruptions and event in self._state.all(Alarm):
                 pass  # Raised again in a step that a resumed run repeats.
-            case Alarm() | BeyondRounding() | Health() | Provenance() | Scores():
+            case Alarm() | BeyondRounding() | Health() | Provenance() | RankFact() | Scores():
                 self._journal.record(event)
             case _:
                 raise ValueError(f"this rank sends no such {vars(event)['event']} event")
@@ -156,7 +157,7 @@ class StepBarrier:
         return None
 
     def _first_decision(self) -> pb.Decision:
-        return pb.Decision(checks_kernels=any(share_a_device(*pair) for pair in self._state.handshake.rank_pairs()))
+        return pb.Decision(checks_kernels=rules_of(self._state).is_on_one_device)
 
     def _on_computed(self, reports: Reports) -> None:
         self._computed = reports

@@ -12,6 +12,7 @@ from pairing.pair.verdict.evidence import culprit_of
 from pairing.probe.keys import Role
 from pairing.store.events import Checkpointed
 from pairing.store.state import RunState
+from pairing.verdict.rules import rules_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ def decide(state: RunState, now: StepStatus) -> tuple[Decision, str | None]:
         return Decision(action=Decision.REPLAY, step=now.step, reference=ordinals, suspect=ordinals), None
     if why := _reason_to_stop(state, now):
         return Decision(action=Decision.STOP), why
-    last = now.step == state.workload.planned_steps or now.elapsed_seconds >= (job.duration_seconds or math.inf)
+    last = now.step >= (rules_of(state).last_step or math.inf) or now.elapsed_seconds >= (
+        job.duration_seconds or math.inf
+    )
     is_due = now.step % job.drift_every == 0 if job.drift_every else now.can_afford_drift
     # A script may end at any step, so the distance at its end is known only if it is always measured.
     is_due |= state.workload.can_end_by_itself and not (job.drift_every or job.steps or job.duration)
@@ -51,7 +54,8 @@ def decide(state: RunState, now: StepStatus) -> tuple[Decision, str | None]:
 
 def order_inspection(state: RunState, step: int, *, differs: bool) -> Decision | None:
     """What to ask the ranks before anything else is decided, where they `differ` since the last decision."""
-    if not (differs and (first := state.findings.first)) or (probes := state.workload.to_inspect(step, first)) is None:
+    first = state.findings.first if differs and rules_of(state).tests_hardware else None
+    if not first or (probes := state.workload.to_inspect(step, first)) is None:
         return None
     return _about(probes, Decision.INSPECT) if probes else Decision(action=Decision.INSPECT, step=step)
 
@@ -59,7 +63,7 @@ def order_inspection(state: RunState, step: int, *, differs: bool) -> Decision |
 def order_reruns(state: RunState) -> Decision | None:
     """After a paired script has ended: what both workers are to run again, if anything."""
     first = state.findings.first
-    if state.workload.replays_in_place or not (first and state.job.max_replays):
+    if state.workload.replays_in_place or not (first and state.job.max_replays and rules_of(state).tests_hardware):
         return None
     return _about(first.mismatches, Decision.REPLAY, times=state.job.reruns)
 

@@ -33,9 +33,9 @@ def losses_of(computed: Reports) -> dict[Role, float]:
 def check_checksums(reports: Reports, criterion: Criterion) -> Iterator[Mismatch]:
     """The mismatches that a suspect failed to report: its own comparison runs on the hardware in question."""
     for peer_id, report in sorted(reports.items()):
-        if peer_id.role is Role.SUSPECT and not (report.mismatched or report.unmatched):
+        if criterion.is_exact and peer_id.role is Role.SUSPECT and not (report.mismatched or report.unmatched):
             expected = reports[PeerId(Role.REFERENCE, peer_id.rank)].checksum
-            if criterion.counts_in_sum(expected, report.checksum):
+            if report.checksum != expected:
                 is_update = report.stage == pb.Report.UPDATE
                 phase = Phase.FORWARD if not is_update else Phase.UPDATE if report.step else Phase.INIT
                 yield Mismatch(
@@ -68,6 +68,8 @@ def step_event(
     job: Comparison, computed: Reports, updated: Reports, hidden: list[Mismatch], measured_drift: bool, wire_bytes: int
 ) -> Step:
     suspect = [*of_side(Role.SUSPECT, computed), *of_side(Role.SUSPECT, updated)]
+    # In a diff, either side may do the counting.
+    counting = [*of_side(Role.REFERENCE, computed), *of_side(Role.REFERENCE, updated), *suspect]
     waits = [report.waiting_seconds for report in of_side(Role.SUSPECT, updated)]
 
     noise_to_signal, mode = None, job.mode
@@ -87,9 +89,9 @@ def step_event(
     return Step(
         step=next(iter((computed or updated).values())).step,
         complete=bool(updated),
-        compared=tuple(to_tally(tally) for report in suspect for tally in report.compared),
+        compared=tuple(to_tally(tally) for report in counting for tally in report.compared),
         mismatched=(
-            *(to_tally(tally) for report in suspect for tally in report.mismatched),
+            *(to_tally(tally) for report in counting for tally in report.mismatched),
             *(Tally(each.rank, each.phase, "other", None, 1, 0) for each in hidden),
         ),
         unmatched=[(each.role, each.site, each.tensors) for report in suspect for each in report.unmatched],

@@ -314,7 +314,7 @@ class End(_message.Message):
     def __init__(self, exit_code: _Optional[int] = ..., headline: _Optional[str] = ..., restart: bool = ..., is_culprit: bool = ...) -> None: ...
 
 class PeerMessage(_message.Message):
-    __slots__ = ("digests", "release", "fetch", "block")
+    __slots__ = ("digests", "release", "fetch", "block", "part")
     class Descriptor(_message.Message):
         __slots__ = ("id", "micro_batch", "phase", "site", "occurrence", "elements", "signature", "call", "is_received", "window_bytes")
         ID_FIELD_NUMBER: _ClassVar[int]
@@ -384,8 +384,10 @@ class PeerMessage(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
     BLOCK_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     digests: PeerMessage.Digests
     release: PeerMessage.Release
     fetch: PeerMessage.Fetch
     block: PeerMessage.Block
-    def __init__(self, digests: _Optional[_Union[PeerMessage.Digests, _Mapping]] = ..., release: _Optional[_Union[PeerMessage.Release, _Mapping]] = ..., fetch: _Optional[_Union[PeerMessage.Fetch, _Mapping]] = ..., block: _Optional[_Union[PeerMessage.Block, _Mapping]] = ...) -> None: ...
+    part: Part
+    def __init__(self, digests: _Optional[_Union[PeerMessage.Digests, _Mapping]] = ..., release: _Optional[_Union[PeerMessage.Release, _Mapping]] = ..., fetch: _Optional[_Union[PeerMessage.Fetch, _Mapping]] = ..., block: _Optional[_Union[PeerMessage.Block, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ...) -> None: ...

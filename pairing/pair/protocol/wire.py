@@ -6,7 +6,7 @@ from itertools import islice
 
 from pairing.attribution.requests import Parcel
 from pairing.compare.replay import Replay
-from pairing.compare.tallies import Tally
+from pairing.compare.tallies import Tallies, Tally
 from pairing.operators.blocks import MAX_KEPT_BYTES
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.probe.keys import Phase, Role
@@ -97,6 +97,12 @@ class Assembler:
 
 def announce(event: Record) -> pb.Message:
     return pb.Message(event=event.model_dump_json(exclude_none=True))
+
+
+def add_tallies(report: pb.Report, tallies: Tallies) -> None:
+    report.compared.extend(pb.Tally(**each._asdict()) for each in tallies.compared)
+    report.mismatched.extend(pb.Tally(**each._asdict()) for each in tallies.mismatched)
+    report.unmatched.extend(pb.Unmatched(**each._asdict()) for each in tallies.unmatched.values())
 
 
 def to_tally(tally: pb.Tally) -> Tally:

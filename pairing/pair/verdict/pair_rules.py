@@ -34,7 +34,7 @@ class PairRules(Rules):
     tests_hardware = True
 
     def judge(self) -> Judgement:
-        action = "pair it with another node" if self._is_on_one_device else "soak it for longer to catch rarer faults"
+        action = "pair it with another node" if self.is_on_one_device else "soak it for longer to catch rarer faults"
         return (
             self._another_job()
             or self._accusation()

@@ -18,7 +18,9 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from pairing.attribution.requests import Parcel
 from pairing.pair.protocol.pairing_pb2 import PeerMessage
+from pairing.pair.protocol.wire import Assembler, in_parts
 from pairing.probe.digest import digest_on_host
 from pairing.probe.keys import CallKind, Context, Phase, Probe, ProbeKey
 from pairing.probe.tensors import is_lazy, memory_of
@@ -276,11 +278,18 @@ class Subscriber:
 
 
 class Exchange:
-    """Both directions. The reference publishes probes; the suspect publishes its final weights."""
+    """Both directions. The reference publishes probes; the suspect its final weights, or in a diff its probes."""
 
     def __init__(self, send: Send, window_bytes: int, rank: int, on_main_thread: Defer) -> None:
         self.publisher = Publisher(send, window_bytes, on_main_thread)
         self.subscriber = Subscriber(send, window_bytes, rank)
+        self._send, self._assembler, self._parcels = send, Assembler(), SimpleQueue[Parcel]()
+
+    def swap(self, ours: Parcel) -> Parcel:
+        """For the one that the other side gives."""
+        for message in in_parts(ours):
+            self._send(PeerMessage(part=message.part))
+        return self.subscriber.wait_for(self._parcels)
 
     def deliver(self, message: PeerMessage) -> None:
         match message.WhichOneof("body"):
@@ -292,3 +301,6 @@ class Exchange:
                 self.publisher.on_release(message.release)
             case "fetch":
                 self.publisher.on_fetch(message.fetch)
+            case "part":
+                if parcel := self._assembler.add(message.part):
+                    self._parcels.put(parcel)

@@ -14,7 +14,7 @@ from pairing.compare.criterion import CRITERIA, EXACT, Criterion
 from pairing.compare.tallies import Tallies
 from pairing.config.comparison import Comparison, Mode
 from pairing.pair.protocol import pairing_pb2 as pb
-from pairing.pair.protocol.wire import announce
+from pairing.pair.protocol.wire import add_tallies, announce
 from pairing.pair.worker.exchange import DamagedTensor, Publisher, Subscriber
 from pairing.pair.worker.link import Deliver
 from pairing.probe.difference import TensorDiff
@@ -48,11 +48,9 @@ class Policy:
 
 
 def policy_for(job: Comparison, applied_pass: int = 0) -> Policy:
-    policy = {
-        Mode.LOCKSTEP: Policy(overwritten=_EVERY_PHASE, immediate=_EVERY_PHASE),
-        Mode.PARAM_SYNC: Policy(overwritten=IN_A_ROW, applied_pass=applied_pass),
-        Mode.DRIFT: Policy(),
-    }[job.mode]
+    policy = {Mode.PARAM_SYNC: Policy(overwritten=IN_A_ROW, applied_pass=applied_pass), Mode.DRIFT: Policy()}.get(
+        job.mode, Policy(overwritten=_EVERY_PHASE, immediate=_EVERY_PHASE)
+    )
     return replace(policy, criterion=CRITERIA[job.mode])
 
 
@@ -169,9 +167,7 @@ class Suspect(Side):
         for pair in sorted(self._alignment.finish(), key=lambda pair: pair.ordinal):
             self._count(pair)
         self._subscriber.end_stage()
-        report.compared.extend(pb.Tally(**each._asdict()) for each in self._tallies.compared)
-        report.mismatched.extend(pb.Tally(**each._asdict()) for each in self._tallies.mismatched)
-        report.unmatched.extend(pb.Unmatched(**each._asdict()) for each in self._tallies.unmatched.values())
+        add_tallies(report, self._tallies)
         report.noise_square = self._noise_square
         report.drift_squares.update(self._drift_squares)
         self._begin_stage()
@@ -208,7 +204,7 @@ class Suspect(Side):
         if pair.reference:
             self._subscriber.release(pair.reference.ordinal)
         elements, severity = (diff.elements, diff.severity()) if diff else (0, None)
-        is_described = self._is_described(pair) and self._policy.criterion.counts(pair, severity)
+        is_described = self._is_described(pair) and self._policy.criterion.counts(pair)
         self._tallies.count(pair, elements, severity)
         if fetch_failed or is_described:
             self._num_described += 1

@@ -19,7 +19,7 @@ from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import announce, ordinals_on
 from pairing.pair.worker.link import PLAN_FILE, Plan
 from pairing.pair.worker.policies import Policy, policy_for_a_script
-from pairing.pair.worker.session import Session
+from pairing.pair.worker.session import MakeSide, Session
 from pairing.probe.keys import Phase, ProbeKey, Role
 from pairing.probe.prober import Prober
 from pairing.script.launch.instruments import OPTIONS_VARIABLE
@@ -31,11 +31,11 @@ _SITES_LISTED = 40
 
 
 class ScriptSession:
-    def __init__(self, plan: Plan, sink: Sink) -> None:
+    def __init__(self, plan: Plan, sink: Sink, make_side: MakeSide | None = None) -> None:
         self._plan, self._sink, self._refuse = plan, sink, sink.options.scratch.refuse
         if sink.stream.id.process:
             self._refuse(f"two processes of the command are both rank {sink.rank}; pair one training job at a time")
-        self._session = Session(plan, sink.rank, policy_for_a_script(plan.job), sink.stream, sink.digests)
+        self._session = Session(plan, sink.rank, policy_for_a_script(plan.job), sink.stream, sink.digests, make_side)
         self.prober = self._session.prober
         self._session.inspect = self._provenance
         self._session.handshake(*self._introduction())
@@ -144,6 +144,6 @@ class LoggedRerun:
         return Logged(trace, trace.target, trace.target_digest, device=device)
 
 
-def join_the_pair(sink: Sink, plan: Plan | None = None) -> Peer:
+def join_the_pair(sink: Sink, plan: Plan | None = None, make_side: MakeSide | None = None) -> Peer:
     plan = plan or Plan.model_validate_json(Path(sink.options.scratch.folder, PLAN_FILE).read_bytes())
-    return ScriptSession(plan, sink) if sink.options.joins_a_pair else LoggedRerun(plan, sink)
+    return ScriptSession(plan, sink, make_side) if sink.options.joins_a_pair else LoggedRerun(plan, sink)

@@ -24,10 +24,13 @@ from pairing.pair.worker.link import Link, Plan
 from pairing.pair.worker.policies import Policy, Reference, Side, Suspect
 from pairing.probe.digest import Digests
 from pairing.probe.keys import Probe, ProbeKey, Role
-from pairing.probe.prober import Prober
+from pairing.probe.prober import Prober, ProbeSink
 from pairing.probe.tap import Tap
 from pairing.store.events import Health
 from pairing.store.handshake import Joined
+
+MakeSide = Callable[["Session", Policy, ProbeSink, Digests], Side]
+"""For a mode that has a side of its own."""
 
 
 class _Progress(Tap):
@@ -41,6 +44,10 @@ class _Progress(Tap):
         self._link.position = key
         return tensor
 
+    def tick(self) -> None:
+        """For long work between two probes."""
+        self._link.progress += 1
+
 
 class Session:
     inspect: Callable[[pb.Decision], pb.Inspected]
@@ -49,7 +56,13 @@ class Session:
     """Likewise, for the requests of attribution."""
 
     def __init__(
-        self, plan: Plan, rank: int, policy: Policy, stream: StreamWriter | None = None, digests: Digests | None = None
+        self,
+        plan: Plan,
+        rank: int,
+        policy: Policy,
+        stream: StreamWriter | None = None,
+        digests: Digests | None = None,
+        make_side: MakeSide | None = None,
     ) -> None:
         self.plan, self.rank, self.decision = plan, rank, pb.Decision()
         self.probes: list[Probe] = []
@@ -65,7 +78,9 @@ class Session:
         self.exchange = Exchange(self._relay, plan.job.window_mib << 20, rank, self._inbox.put)
         digests = digests or Digests()
         self.side: Side | None = None
-        if plan.role is Role.SUSPECT:
+        if make_side:
+            self.side = make_side(self, policy, self._keep, digests)
+        elif plan.role is Role.SUSPECT:
             self.side = Suspect(policy, self._keep, digests, self.exchange.subscriber, self.send)
         elif plan.paired:
             self.side = Reference(policy, self._keep, digests, self.exchange.publisher)

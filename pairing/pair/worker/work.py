@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pairing.compare.saved import Saved
 from pairing.compare.streams import Save
+from pairing.config.comparison import Mode
 from pairing.config.job import as_job
 from pairing.errors import Failure
 from pairing.pair.protocol import pairing_pb2 as pb
@@ -87,6 +88,10 @@ def report_on(outcome: Outcome, role: Role, launch: Launch | None) -> Iterator[p
     events: list[Record] = [*backward_passes(role, outcome.streams)]
     if role is Role.REFERENCE:
         events += lack_of_training(outcome)
+    if outcome.options.is_a_diff:  # All the rest rests on equal bits.
+        yield from map(announce, events)
+        return
+    if role is Role.REFERENCE:
         events += unequal_parameters(outcome, _MOST_PROBES_READ)
         events += unequal_buffers(outcome, launch)
     elif outcome.streams:
@@ -127,5 +132,6 @@ def paired_launch(plan: Plan) -> LaunchOptions:
         limit=Limit(passes=job.step_limit, is_the_coordinators=bool(job.step_limit or job.duration)),
         faults=Faults(job.faults_for(plan.role, paired=True), job.seed),
         joins_a_pair=True,
-        follows_lineage=True,
+        follows_lineage=job.mode is not Mode.DIFF,
+        is_a_diff=job.mode is Mode.DIFF,
     )

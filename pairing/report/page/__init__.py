@@ -4,7 +4,7 @@ import json
 from importlib.resources import files
 from typing import Any
 
-_SCRIPTS = ("dom.js", "panels.js", "plots.js", "run_plots.js", "page.js")
+_SCRIPTS = ("dom.js", "panels.js", "plots.js", "run_plots.js", "diff_plot.js", "page.js")
 
 
 def plotly_script() -> str:

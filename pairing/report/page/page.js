@@ -20,6 +20,7 @@ const STATES = {
   lost: ["?", "Coordinator lost"],
   killed: ["?", "Killed"],
   match: ["✓", "No fault seen"],
+  "within-rounding": ["≈", "Within rounding"],
   finished: ["■", "Finished"],
   faulty: ["✕", "Faulty"],
   diverged: ["≠", "Diverged"],
@@ -66,15 +67,15 @@ function showText(view) {
 }
 
 async function draw() {
-  const { plots, bars } = latest;
+  const { plots, bars, ratios } = latest;
   for (const [id, choices] of plots ? [["rank", range(plots.ranks).map(String)], ["phase", plots.phases]] : []) {
     update(byId(id), element("option", { value: "" }, "all"), choices.map((choice) => element("option", {}, choice)));
   }
-  const wanted = JSON.stringify([plots, byId("rank").value, byId("phase").value, colour("card")]);
+  const wanted = JSON.stringify([plots, ratios, byId("rank").value, byId("phase").value, colour("card")]);
   if (wanted === drawn) return;
   drawn = wanted;
   const made = plots ? await plotsOfRun(plots) : (bars ?? []).map(stackedBars);
-  if (wanted === drawn) showPlots(made);
+  if (wanted === drawn) showPlots(ratios ? [ratiosByLayer(ratios), ...made] : made);
 }
 
 function show(view) {

@@ -51,12 +51,21 @@ def leave_process(options: LaunchOptions) -> NoReturn:
 
 
 def attach_to_process(
-    options: LaunchOptions, leftovers: Leftovers, signals: Signals, draw_log: DrawLog | None, join: Join | None
+    options: LaunchOptions,
+    leftovers: Leftovers,
+    signals: Signals,
+    draw_log: DrawLog | None,
+    make_source: Callable[[LaunchOptions, Callable[[], NoReturn], Callable[..., Sink]], Source] = Source,
+    join: Join | None = None,
 ) -> None:
     """Hooks torch for the rest of this process's life. A forked child gets a source of its own."""
 
     def open_sink(
-        options: LaunchOptions, device: torch.device, digests: Digests, provenance: CallSampler | None
+        options: LaunchOptions,
+        device: torch.device,
+        digests: Digests,
+        provenance: CallSampler | None,
+        join: Join | None = join,
     ) -> Sink:
         def close(source: Source = sources[-1]) -> None:
             if not (options.tracing.keep_block_of or source.is_closed):
@@ -74,7 +83,7 @@ def attach_to_process(
     def start_afresh() -> None:
         for inherited in sources:
             inherited.abandon()
-        sources.append(Source(options, partial(leave_process, options), open_sink))
+        sources.append(make_source(options, partial(leave_process, options), open_sink))
         sources[-1].emitter.subscribe(leftovers)
 
     sources: list[Source] = []

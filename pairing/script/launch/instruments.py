@@ -170,6 +170,8 @@ class LaunchOptions:
     joins_a_pair: bool = False
     follows_lineage: bool = False
     """A pair's first launch needs that. Its reruns do too, since torch then takes other routes through operators."""
+    is_a_diff: bool = False
+    """Its operators go on a tape, and its probes are digested on the host, since the other side's device may differ."""
 
     def save(self) -> str:
         (path := self.scratch.path / "options.json").write_text(json.dumps(asdict(self)))

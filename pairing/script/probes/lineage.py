@@ -14,15 +14,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 from xxhash import xxh3_64_intdigest
 
 from pairing.operators.arguments import OperatorArguments
 from pairing.operators.logged import allocates, is_collective
 from pairing.probe.digest import Digest, Digests
-from pairing.probe.dispatch import OperatorMode, never_compiled
+from pairing.probe.dispatch import LastingMode
 from pairing.probe.keys import Context, ProbeKey
-from pairing.probe.tensors import is_lazy, unobserved
+from pairing.probe.tensors import covers_its_storage, is_lazy, unobserved
 from pairing.script.probes.observer import Observer
 
 _Geometry = tuple[object, ...]
@@ -64,9 +63,7 @@ class _BlindOnError:
         return is_caught
 
 
-class Lineage(OperatorMode, Observer):
-    supports_higher_order_operators = True
-
+class Lineage(LastingMode, Observer):
     def __init__(self, digests: Digests) -> None:
         super().__init__()
         self._digests, self._step, self._is_blind = digests, 0, False
@@ -76,18 +73,13 @@ class Lineage(OperatorMode, Observer):
         """By step and ordinal, with how many collectives came before."""
         self._collectives: dict[int, list[_Node]] = defaultdict(list)
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Otherwise compiled code would run eagerly, and give other bits.
-
     def on_unseen_code(self) -> None:
         """It goes blind for good, since kernels now write to tensors with no operator to show for it."""
         self._is_blind = True
 
     def on_abandon(self) -> None:
         self.on_unseen_code()
-        if _get_current_dispatch_mode() is self:
-            self.__exit__(None, None, None)
+        self.leave()
 
     def on_probe(self, key: ProbeKey, tensor: Tensor, context: Context, digest: Digest) -> None:
         contents = None if self._is_blind or is_lazy(tensor) else self._known(tensor)
@@ -95,7 +87,7 @@ class Lineage(OperatorMode, Observer):
         self._probes[self._step].append(
             (_read_of(contents, tensor) if contents and is_seen else None, len(self._collectives[self._step]))
         )
-        if not (self._is_blind or is_lazy(tensor)) and _covers(tensor) and (contents or _is_private(tensor)):
+        if not (self._is_blind or is_lazy(tensor)) and covers_its_storage(tensor) and (contents or _is_private(tensor)):
             self._set(tensor, _Node("probed", value=digest), step=None)
 
     def after_step(self, step: int) -> None:
@@ -170,7 +162,7 @@ class Lineage(OperatorMode, Observer):
             return _read_of(contents, tensor)
         is_there = tensor.untyped_storage().nbytes() > 0  # FSDP frees the memory of tensors that it is not using.
         node = _Node("read", value=self._digests.add(tensor) if is_there else 0)
-        if _covers(tensor) and _is_private(tensor):
+        if covers_its_storage(tensor) and _is_private(tensor):
             self._set(tensor, node, self._step)
         return _Node(None, [node])
 
@@ -187,7 +179,7 @@ class Lineage(OperatorMode, Observer):
                     self._set(output, result, self._step)
             elif is_seen and (contents := self._contents.get(storage)) and self._is_current(contents):
                 contents.node, contents.step, contents.is_resizable = result, self._step, storage.resizable()
-            elif is_seen and were_private[number] and _covers(output):
+            elif is_seen and were_private[number] and covers_its_storage(output):
                 self._set(output, result, self._step)
             else:
                 self._contents.pop(storage, None)
@@ -225,11 +217,6 @@ def _read_of(contents: _Contents, tensor: Tensor) -> _Node:
     return _Node(contents.views.get(geometry := _geometry(tensor), geometry), [contents.node])
 
 
-def _covers(tensor: Tensor) -> bool:
-    """Whether it is all of its storage. An expanded tensor may only seem so."""
-    return tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
-
-
 def _is_private(tensor: Tensor) -> bool:
     """Whether only torch can write to it: its memory is not NumPy's, a file's or another process's."""
     return bool(tensor.untyped_storage().resizable())
@@ -259,6 +246,3 @@ def _digest(root: _Node) -> int:
                 repr((facts, int(node.value), [digests[each] for each in node.inputs])).encode()
             )
     return digests[root]
-
-
-never_compiled(Lineage.__torch_dispatch__, nor_their_callees=True)

@@ -81,7 +81,8 @@ class Sink:
     ) -> None:
         self.options, self.digests, self.provenance, self.trace = options, digests, provenance, trace
         self.rank, self.world = rank_and_world()
-        self.identity, self._devices = {"digest algorithm": algorithm(device.type)}, [device]
+        self.identity = {"digest algorithm": algorithm("cpu" if options.is_a_diff else device.type)}
+        self._devices = [device]
         self.stream = StreamWriter(options.scratch.path, self.rank, self._describe())
         if trace:
             trace.follow(self.stream.id)

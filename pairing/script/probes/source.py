@@ -3,7 +3,7 @@
 Outside lock-step it waits for a device twice a step: before the optimizer steps, and after.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 from weakref import WeakSet
@@ -178,8 +178,8 @@ class Source:
             self.before_update(optimizer)
         with (emitter := self.emitter):
             for name, parameter in (parameters := self.names.of_parameters(optimizer)):
-                for tensor in tensors_in([parameter, *optimizer.state.get(parameter, {}).values()]):
-                    emitter.add(Phase.UPDATE, name, tensor, RECEIVED)
+                emitter.add(Phase.UPDATE, name, parameter, RECEIVED)
+                self._add_state(name, optimizer.state.get(parameter, {}))
             for name, buffer in self.names.buffers_beside([each for _, each in parameters]).items():
                 emitter.add(Phase.UPDATE, name, buffer, RECEIVED)
             for observer in emitter.observers:
@@ -226,6 +226,10 @@ class Source:
     def _stop(self) -> NoReturn:
         self.close(is_stopped=True)
         self._leave()
+
+    def _add_state(self, name: str, state: Mapping[str, object]) -> None:
+        for tensor in tensors_in([*state.values()]):
+            self.emitter.add(Phase.UPDATE, name, tensor, RECEIVED)
 
     def _adopt(self, module: nn.Module, call: CallKind) -> str:
         for parameter in self.names.adopt(module):

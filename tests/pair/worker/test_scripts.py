@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from pairing.config.comparison import Mode
+from pairing.config.comparison import EXACT_MODES
 from pairing.probe.keys import Role
 from tests.support.memory import run_script
 from tests.support.scripts import HARMLESS, Net, train_net
 
 CHANGES = st.fixed_dictionaries({role: st.sets(st.sampled_from(HARMLESS), max_size=3) for role in Role})
-MODES = st.sampled_from(list(Mode))
+MODES = st.sampled_from(EXACT_MODES)
 
 
 def warnings_of(run):
@@ -48,7 +48,7 @@ def test_harmless_changes_raise_no_false_alarm(tmp_path_factory, changes, mode):
     assert warnings_of(run) or not {"evaluation", "evaluation inside", "last evaluation"} & one_sided
 
 
-@pytest.mark.parametrize("mode", Mode)
+@pytest.mark.parametrize("mode", EXACT_MODES)
 @pytest.mark.parametrize("role", Role)
 @pytest.mark.parametrize("change", HARMLESS)
 def test_a_harmless_change_hides_no_fault(tmp_path, change, role, mode):

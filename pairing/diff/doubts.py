@@ -1,0 +1,58 @@
+"""What could make two blocks differ beyond rounding though neither has a bug. Such a site is at worst unclear."""
+
+from collections.abc import Container, Mapping
+
+from pairing.diff.graph import Block, Node, NodeKind
+from pairing.probe.keys import Role
+
+UNFAITHFUL = "its operators, run again in float64, do not give what the side itself computed"
+
+
+def doubt_about(blocks: Mapping[Role, Block], taped: Role, wavered: Container[int], shared: Container[str]) -> str:
+    """`wavered` has the taped side's choices that rounding could change, and `shared` the weights that both have."""
+    return (
+        _unequal_draws(blocks)
+        or _unshared_weights(blocks, shared)
+        or _unseen_code(blocks[taped], taped)
+        or _near_ties(blocks[taped], wavered)
+    )
+
+
+def lone_draw(blocks: Mapping[Role, Block]) -> str:
+    """For a difference that is in no doubt."""
+    drawn = [(role, node) for role, block in blocks.items() for node in _draws(block)[:1]]
+    return f"only the {drawn[0][0]} has {_kind_of_draw(drawn[0][1])} here" if len(drawn) == 1 else ""
+
+
+def _draws(block: Block) -> list[Node]:
+    return [node for node in block.nodes.values() if node.draws]
+
+
+def _kind_of_draw(node: Node) -> str:
+    return "dropout" if "dropout" in node.text or "bernoulli" in node.text else "a random draw"
+
+
+def _unequal_draws(blocks: Mapping[Role, Block]) -> str:
+    """Those that the suspect could take over are probes, and so lie in no block."""
+    ours, theirs = (_draws(blocks[role]) for role in Role)
+    if [(each.text, each.draws) for each in ours] == [(each.text, each.draws) for each in theirs]:
+        return ""
+    may_draw = (_draws(block) or any(node.is_unseen for node in block.nodes.values()) for block in blocks.values())
+    return f"{_kind_of_draw([*ours, *theirs][0])} draws differently on the two sides" if all(may_draw) else ""
+
+
+def _unshared_weights(blocks: Mapping[Role, Block], shared: Container[str]) -> str:
+    """On one side alone, such a weight is the difference. On both, it may be the same one under another name."""
+    own = [[each.text for each in blocks[role].of_kind(NodeKind.WEIGHT) if each.text not in shared] for role in Role]
+    return f"each side uses weights that the other lacks, such as {own[0][0]} and {own[1][0]}" if all(own) else ""
+
+
+def _unseen_code(block: Block, role: Role) -> str:
+    unseen = next((node for node in block.nodes.values() if node.is_unseen), None)
+    return f"the {role} computes it with {unseen.name}, which cannot be run in float64" if unseen else ""
+
+
+def _near_ties(block: Block, wavered: Container[int]) -> str:
+    """A pooled value hardly depends on which of two near equals is chosen, and its gradient is allowed for."""
+    chosen = (node for number, node in block.nodes.items() if number in wavered and "pool" not in node.name)
+    return next((f"{node.name} chooses between values that rounding could swap" for node in chosen), "")

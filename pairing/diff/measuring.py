@@ -1,0 +1,81 @@
+"""Measures one tensor that both sides have against what rounding allows for it."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pairing.diff import patterns
+from pairing.diff.float64_run import Recomputed, assumed_error
+from pairing.diff.precision import MASKED
+from pairing.diff.ratio import Allowance, rms
+from pairing.probe.keys import Role
+
+# A side whose own tensor is further than this from its float64 run did something that the tape did not see.
+_UNFAITHFUL = 30
+_CHOICES_OF_SLACK = 2
+
+
+class Measurement(NamedTuple):
+    ratio: float
+    pattern: Callable[[], str] = str
+    noise_share: float | None = None
+    """Of the tensor's size."""
+    is_faithful: bool = True
+    """The float64 run has reproduced it."""
+    is_a_choice: bool = False
+    """Then its ratio allows for near ties."""
+
+
+def of_integers(tensors: Mapping[Role, Tensor], found: Recomputed, *, is_a_choice: bool) -> Measurement:
+    """A choice may differ about as often as rounding changes it. Other integers must be equal."""
+    reference, suspect = (tensors[role] for role in Role)
+    if not (wrong := int((reference != suspect).sum())):
+        return Measurement(0)
+    flips = max(int((each != found.truth).sum()) for each in found.honest)
+    ratio = wrong / (flips + _CHOICES_OF_SLACK) if is_a_choice else math.inf
+    return Measurement(ratio, partial(patterns.of_integers, reference, suspect), is_a_choice=is_a_choice)
+
+
+def of_numbers(
+    tensors: Mapping[Role, Tensor],
+    taped: Role,
+    found: Recomputed,
+    dtype: torch.dtype,
+    *,
+    has_undeclared_cast: bool,
+    may_overflow: bool,
+) -> Measurement:
+    """`found` comes from the `taped` side's operators. `dtype` is the coarsest that the tensor may be stored in."""
+    wide = {role: each.double() for role, each in tensors.items()}
+    reference, suspect = (wide[role] for role in Role)
+    is_left_out = _is_masked(tensors[Role.REFERENCE]) & _is_masked(tensors[Role.SUSPECT])
+    is_finite = reference.isfinite() & suspect.isfinite()
+    is_same = (reference == suspect) | (reference.isnan() & suspect.isnan())
+    if not (is_finite | is_same | is_left_out).all():
+        pattern = partial(patterns.of_non_finite, reference, suspect)
+        return Measurement(0) if may_overflow else Measurement(math.inf, pattern)
+
+    def judged(values: Tensor) -> Tensor:
+        return values.where(is_finite & ~is_left_out, 0)
+
+    truth, own, other = map(judged, (found.truth, wide[taped], wide[taped.peer]))
+    step = None if found.before is None else own - judged(found.before.double())
+    allowance = Allowance(truth, [(judged(each) - truth).nan_to_num(0, 0, 0) for each in found.honest], dtype, step)
+    own_ratio = allowance.ratio(own) if truth.isfinite().all() else math.inf
+    is_faithful = own_ratio <= _UNFAITHFUL or (has_undeclared_cast and own_ratio < math.inf)
+    if not is_faithful:
+        allowance = Allowance(own, [assumed_error(own, dtype)], dtype, step)
+    elif not has_undeclared_cast:  # Then the taped side's own result is one more honest computation.
+        allowance = allowance._replace(errors=[*allowance.errors, own - truth])
+    ratio = max(allowance.ratio(other), own_ratio if is_faithful and has_undeclared_cast else 0)
+    its_step = None if step is None else step + judged(reference) - own
+    pattern = partial(patterns.of_numbers, judged(reference), judged(suspect), allowance.noise, its_step)
+    return Measurement(ratio, pattern, allowance.noise / size if (size := rms(own)) else None, is_faithful)
+
+
+def _is_masked(values: Tensor) -> Tensor:
+    return values.double() <= max(MASKED, torch.finfo(values.dtype).min / 2)

@@ -1,0 +1,225 @@
+"""What a diff makes of two small programs. Each `block` is the middle layer of one model, on either side."""
+
+import threading
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from pairing.probe.keys import Role
+from tests.support.memory import run_diff
+
+_seeding = threading.Lock()
+
+
+class Block(nn.Module):
+    def __init__(self, compute, is_suspect):
+        super().__init__()
+        self.inner, self._compute, self.is_suspect = nn.Linear(32, 32), compute, is_suspect
+
+    def forward(self, x):
+        return self._compute(self, x)
+
+
+def diff(folder, reference, suspect=None, *, autocast=(), change=None, batches=1, has_optimizer=True, **options):
+    def script(role):
+        is_suspect = role is Role.SUSPECT
+        with _seeding:
+            torch.manual_seed(0)
+            block = Block(suspect if is_suspect and suspect else reference, is_suspect)
+            model = nn.Sequential(nn.Linear(32, 32), block, nn.Linear(32, 8))
+            model = (change and change(model, is_suspect)) or model
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3) if has_optimizer else None
+        data = torch.Generator().manual_seed(0)
+        for _ in range(20):
+            for _ in range(batches):
+                with torch.autocast("cpu") if role in autocast else nullcontext():
+                    loss = model(torch.randn(4, 24, 32, generator=data)).float().square().mean()
+                loss.backward()
+            if optimizer:
+                optimizer.step(), optimizer.zero_grad()
+
+    return run_diff(folder, script, **options)
+
+
+def plain(block, x):
+    return F.silu(block.inner(x))
+
+
+def by_hand(block, x):
+    return (y := block.inner(x)) / (1 + (-y).exp())
+
+
+def test_equal_programs_have_equal_bits_and_stop_after_three_steps(tmp_path):
+    run = diff(tmp_path, plain)
+    assert (run.code, run.result["verdict"], run.result["steps"]) == (0, "within-rounding", 3)
+    assert {ratio for sites in run.result["ratios"].values() for ratio in sites.values()} == {0}
+    assert {"init", "input", "forward", "backward", "gradient", "reduced", "update"} == run.result["ratios"].keys()
+
+
+@pytest.mark.parametrize("how", [{}, {"batches": 3}, {"has_optimizer": False}, {"autocast": list(Role)}], ids=str)
+def test_another_formula_for_the_same_function_is_rounding(tmp_path, how):
+    result = diff(tmp_path, plain, by_hand, **how).result
+    assert result["verdict"] == "within-rounding" and 0 < result["ratios"]["forward"]["1"] < 3
+
+
+@pytest.mark.parametrize(
+    ("wrong", "pattern"),
+    [
+        (lambda y: y * 1.001, "a constant factor of 1.001"),
+        (lambda y: y + 0.25, "a shift of every value by 0.25"),
+        (lambda y: y.roll(1, 1), "one place later along dimension 1"),
+        (lambda y: y.index_fill(1, torch.tensor([5, 6]), 0), "some positions only: 5 to 6 along dimension 1"),
+        (lambda y: y.index_fill(2, torch.tensor([0]), torch.nan), "non-finite values: 96 on the suspect and 0 on"),
+    ],
+)
+def test_the_pattern_and_both_lines_are_named(tmp_path, wrong, pattern):
+    run = diff(tmp_path, plain, lambda block, x: wrong(plain(block, x)), steps=1)
+    first = run.result["first_divergence"]
+    assert (run.code, run.first) == (10, (1, 0, "forward", "1")) and pattern in first["pattern"]
+    assert first["sources"]["reference"].endswith(f"test_scripts.py:{plain.__code__.co_firstlineno + 1}")
+    assert first["sources"]["suspect"].endswith(f"test_scripts.py:{wrong.__code__.co_firstlineno}")
+
+
+def test_a_scale_that_is_a_little_wrong_shows_in_bfloat16_by_its_slope(tmp_path):
+    result = diff(tmp_path, plain, lambda block, x: plain(block, x).float() * 1.01, autocast=list(Role)).result
+    assert (result["verdict"], result["first_divergence"]["site"]) == ("diverged", "1")
+
+
+@pytest.mark.parametrize("role", Role)
+def test_a_cast_inside_a_block_is_a_bug_on_either_side(tmp_path, role):
+    def lowered(block, x):
+        return F.silu(block.inner(x).bfloat16()).float()
+
+    first = diff(tmp_path, *((lowered, plain) if role is Role.REFERENCE else (plain, lowered))).result[
+        "first_divergence"
+    ]
+    assert first["site"] == "1" and f"only the {role} computes in bfloat16 here" in first["remarks"]
+
+
+@pytest.mark.parametrize("role", Role)
+def test_a_gradient_that_two_branches_share_is_overwritten_for_one_alone(tmp_path, role):
+    def residual(block, x):
+        return (wide := x.float() * 2) + block.inner(wide)
+
+    assert diff(tmp_path, residual, autocast=[role]).result["verdict"] == "within-rounding"
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("role", Role)
+def test_one_side_alone_may_recompute(tmp_path, role, is_reentrant):
+    def recomputed(block, x):
+        return checkpoint(by_hand, block, x, use_reentrant=is_reentrant)
+
+    result = diff(tmp_path, *((recomputed, plain) if role is Role.REFERENCE else (plain, recomputed))).result
+    assert result["verdict"] == "within-rounding" and result["not_compared"]["tensors"] == 0
+
+
+def test_experts_chosen_from_near_ties_are_the_references(tmp_path):
+    def routed(block, x):
+        weights, chosen = block.inner(x).softmax(-1).topk(8)
+        return x * torch.zeros_like(x, dtype=weights.dtype).scatter(-1, chosen, weights)
+
+    assert diff(tmp_path, routed, autocast=[Role.SUSPECT]).result["verdict"] == "within-rounding"
+
+
+def test_choosing_the_wrong_experts_is_a_bug(tmp_path):
+    def routed(block, x):
+        chosen = block.inner(x).topk(8, largest=not block.is_suspect).indices
+        return x * torch.zeros_like(x).scatter(-1, chosen, 1.0)
+
+    first = diff(tmp_path, routed).result["first_divergence"]
+    assert first["site"] == "1" and "largest=False" in first["operators"]["suspect"]
+
+
+def test_dropout_that_draws_differently_is_taken_over_and_named(tmp_path):
+    run = diff(tmp_path, lambda block, x: F.dropout(block.inner(x), 0.3))  # The two threads share a generator.
+    assert run.result["verdict"] == "within-rounding" and "dropout or another draw gives other values" in run.stdout
+
+
+def test_dropout_that_cannot_be_taken_over_clears_nothing_and_is_no_bug(tmp_path):
+    def flat(block, x):
+        return F.dropout(block.inner(x).flatten(), 0.3).view_as(x)
+
+    run = diff(tmp_path, lambda block, x: F.dropout(block.inner(x), 0.3), flat)
+    assert (run.code, run.result["steps"]) == (13, 3) and "dropout draws differently" in run.result["reason"]
+
+
+def test_dropout_on_one_side_alone_is_a_bug(tmp_path):
+    run = diff(tmp_path, lambda block, x: F.dropout(block.inner(x), 0.3, training=not block.is_suspect))
+    assert run.code == 10 and "only the reference has dropout here" in run.stdout
+
+
+class InNumPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        return torch.from_numpy(np.tanh(x.detach().numpy()) * factor)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 1, None
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "within-rounding"), (1.01, "diverged")])
+@pytest.mark.parametrize("role", Role)
+def test_a_kernel_outside_torch_is_judged_by_the_other_side(tmp_path, role, factor, verdict):
+    def in_torch(block, x):
+        return ((y := block.inner(x)) - y.detach() + y.detach().tanh()) * 2
+
+    def outside(block, x):
+        return InNumPy.apply(block.inner(x), factor) * 2
+
+    sides = (outside, in_torch) if role is Role.REFERENCE else (in_torch, outside)
+    assert diff(tmp_path, *sides).result["verdict"] == verdict
+
+
+def test_with_such_a_kernel_on_both_sides_a_difference_is_unclear(tmp_path):
+    result = diff(tmp_path, lambda block, x: InNumPy.apply(block.inner(x), 1 + block.is_suspect)).result
+    assert result["verdict"] == "inconclusive" and "cannot be run in float64" in result["unclear"][0]["doubt"]
+
+
+def test_a_site_between_the_limits_gets_more_steps_and_then_clears_nothing(tmp_path):
+    def tripled(block, x):
+        return block.inner(x) * 3
+
+    def on_the_suspect(block, x):
+        signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], x.shape)).float()
+        return (y := tripled(block, x)) + (y * signs * 1.6e-7).detach()
+
+    result = diff(tmp_path, tripled, on_the_suspect, steps=2).result
+    assert (result["verdict"], result["steps"]) == ("inconclusive", 8)
+    assert [(each["site"], 3 < each["ratio"] < 10) for each in result["unclear"]] == [("1", True)]
+
+
+def test_a_module_that_one_side_lacks_is_listed_and_the_rest_is_compared(tmp_path):
+    def with_a_module(model, is_suspect):
+        model[1].act = nn.SiLU()
+
+    result = diff(tmp_path, plain, lambda block, x: block.act(block.inner(x)), change=with_a_module).result
+    assert result["verdict"] == "within-rounding" and result["not_compared"]["sites"] == {"suspect": ["1.act"]}
+    left, compared = result["not_compared"]["tensors"], result["compared"]["tensors"]
+    assert (left, result["not_compared"]["share"]) == (6, 6 / (6 + compared))
+
+
+def test_models_with_no_name_in_common_clear_nothing(tmp_path):
+    result = diff(tmp_path, plain, change=lambda model, is_suspect: nn.Sequential(model) if is_suspect else None).result
+    assert result["verdict"] == "inconclusive" and "0% of the" in result["reason"]
+
+
+def test_a_weight_of_another_shape_is_the_first_finding(tmp_path):
+    def wider(model, is_suspect):
+        model[2] = nn.Linear(32, 8 + is_suspect)
+
+    run = diff(tmp_path, plain, change=wider)
+    assert run.first == (0, 0, "init", "2.weight") and "288 against 256" in run.result["first_divergence"]["pattern"]
+
+
+def test_a_weight_that_one_side_does_not_train_is_a_bug(tmp_path):
+    def frozen(model, is_suspect):
+        model[1].inner.bias.requires_grad_(not is_suspect)
+
+    assert diff(tmp_path, plain, change=frozen).first == (1, 0, "update", "1.inner.bias")
