@@ -31,7 +31,7 @@ class Declaring:
         _count(self._stored, [weight])
 
     def note_call(self, module: nn.Module | None, inputs: Iterable[Tensor], *, is_outermost: bool) -> None:
-        _count(self._in_use, weights := list(module.parameters(recurse=False)) if module else [])
+        _count(self._in_use, weights := [] if module is None else list(module.parameters(recurse=False)))
         for kind in {each.device.type for each in (*inputs, *weights)} - {"meta"}:
             if torch.is_autocast_enabled(kind):
                 self._autocast = dtype_name(torch.get_autocast_dtype(kind))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pairing.compare.criterion import BUG_RATIO, ROUNDING_RATIO
 from pairing.config.comparison import earliest
 from pairing.diff.diff_events import DiffState
+from pairing.diff.graph import COMPILED_CODE
 from pairing.errors import Failure
 from pairing.probe.keys import Phase
 from pairing.store.events import Failed
@@ -19,7 +20,7 @@ _MORE_PRECISION = "run both sides in a higher precision, where a real difference
 _TO_SETTLE = {
     "draws differently": "set its probability to 0 on both sides",
     "weights that the other lacks": "give those weights the same names and shapes on both sides",
-    "compiled code": "put TORCHDYNAMO_DISABLE=1 in front of one command",
+    COMPILED_CODE: "put TORCHDYNAMO_DISABLE=1 in front of one command",
     "cannot be run in float64": "compare each command with one that uses only torch's own operators",
 }
 

@@ -103,14 +103,14 @@ class DiffSide(Side):
             right = self._to_go_on_with(probe, tensor, pair)
         self._tape.note_probe(probe, label, original, tensor, right)
         if right is not tensor:
-            overwrite(original, right)
+            overwrite(original, _converted(right, tensor))
 
     def _to_go_on_with(self, probe: Probe, own: Tensor, pair: Pair | None) -> Tensor:
         """The reference never waits for the suspect within a stage, so this may wait for as long as it takes."""
         while not (pair and pair.suspect is probe) and (theirs := self._subscriber.next(probe.key.step)):
             pair = self._align(Role.REFERENCE, theirs)
         if pair and pair.suspect is probe and (shared := self._shared(pair)):
-            self._right_by_digest[probe.digest] = right = _converted(shared.fetch(), own) if pair.differs else own
+            self._right_by_digest[probe.digest] = right = shared.fetch() if pair.differs else own
             return right
         return self._right_by_digest.get(probe.digest, own) if probe.context.call is CallKind.RECOMPUTATION else own
 

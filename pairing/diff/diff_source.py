@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from pairing.diff.declaring import Declaring
@@ -111,20 +111,22 @@ class DiffSource(Source):
         return entered
 
     def _begin_call(self, entered: Entered) -> _Call:
-        """A model's class may have another name on the other side."""
         if self.emitter.sink:
             self.emitter.leave_step_0()
         if self._step != (step := max(self.clock.step, 1)):
             self._begin_step(step)
-        site, outer, module = _WRAPPERS.sub("", entered.site), self._modules(), entered.module
-        is_a_model = module is not None and "#" not in site and site == type(self.names.root_of(module)).__name__
-        name = "(model)" if is_a_model and module and any(True for _ in module.parameters()) else site
+        site, outer = _WRAPPERS.sub("", entered.site), self._modules()
+        name = "(model)" if entered.module is not None and self._is_a_model(entered.module, site) else site
         is_wrapped = outer[-1:] == (site,)
         self._numbers[name, entered.call] += not is_wrapped
         modules = outer if is_wrapped else (*outer, site)
         call = _Call(entered, f"{name} {self._numbers[name, entered.call]}", modules, is_wrapped, Counter())
         self._calls[id(entered)] = call
         return call
+
+    def _is_a_model(self, module: nn.Module, site: str) -> bool:
+        """Its site is its class, which may have another name on the other side."""
+        return site == type(self.names.root_of(module)).__name__ and next(module.parameters(), None) is not None
 
     def _add(self, phase: Phase, call: _Call, which: str, tensor: Tensor, *, is_optional: bool = False) -> None:
         site = f"{call.name} {which}"
@@ -142,7 +144,7 @@ class DiffSource(Source):
             for tensor in tensors_in(value):
                 self.emitter.add(Phase.UPDATE, site, tensor, RECEIVED)
 
-    def _adopt(self, module: Any, call: CallKind) -> str:
+    def _adopt(self, module: nn.Module, call: CallKind) -> str:
         for weight in self.names.root_of(module).parameters():
             self._declaring.note_weight(weight)
         return super()._adopt(module, call)

@@ -52,8 +52,11 @@ class Call:
 class Skipped:
     """An operator that cannot be run again. What it wrote is `Given` later, with the error that it may hold."""
 
-    inputs: list[Window]
+    inputs: list[Window | int]
+    """Of one that the tape cannot compute, only the storage."""
     memories: list[int]
+    only_moves: bool = False
+    """It rounds nothing, and so only passes its inputs' error on."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,9 @@ class Probed:
     window: Window | None
     own: Tensor
     right: Tensor
-    """What the side went on with."""
+    """The reference's, which the suspect went on with, as far as its type holds it."""
+    is_made_earlier: bool
+    """A weight or an input that the tape did not see made. From one seed, two CPUs draw slightly different values."""
 
 
 @dataclass(frozen=True)

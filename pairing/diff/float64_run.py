@@ -41,6 +41,14 @@ class Recomputed(NamedTuple):
     """What an optimizer found there."""
 
 
+class _Carried(NamedTuple):
+    """Into what a skipped operator wrote."""
+
+    error: float = 0
+    """Of its inputs."""
+    is_rounded: bool = False
+
+
 @dataclass
 class _Computation:
     """The memory of one computation, in float64."""
@@ -73,8 +81,7 @@ class Float64Run:
         self._fused, self._plain = (_Computation(Honest(precision, is_plain=each)) for each in (False, True))
         self._lowered: dict[int, torch.dtype] = {}
         """The storages that the other side keeps in a coarser type."""
-        self._skipped: dict[int, float] = {}
-        """For what a skipped operator wrote: the error of its inputs."""
+        self._skipped: dict[int, _Carried] = {}
         self._given: dict[int, Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -88,8 +95,7 @@ class Float64Run:
                 case Call():
                     self._call(entry)
                 case Skipped():
-                    errors = [rms(self._error_at(each)) for each in entry.inputs if each.dtype.is_floating_point]
-                    self._skipped |= dict.fromkeys(entry.memories, max(errors, default=0))
+                    self._skip(entry)
                 case Probed() if entry.ordinal in paired:
                     yield self._arrive(entry, paired[entry.ordinal])
                 case Freed():
@@ -100,13 +106,21 @@ class Float64Run:
     def _computations(self) -> tuple[_Computation, _Computation, _Computation]:
         return self._truth, self._fused, self._plain
 
+    def _skip(self, skipped: Skipped) -> None:
+        carried = [
+            _Carried(rms(self._error_at(each))) if isinstance(each, Window) else self._skipped.get(each, _Carried())
+            for each in skipped.inputs
+        ]
+        is_rounded = not skipped.only_moves or any(each.is_rounded for each in carried)
+        self._skipped |= dict.fromkeys(skipped.memories, _Carried(max(carried, default=_Carried()).error, is_rounded))
+
     def _give(self, given: Given) -> None:
         carried, self._given[given.memory] = self._skipped.pop(given.memory, None), given.values
         for computation in self._computations:
             values = self._constant(computation, given.values)
-            if computation.honest and carried is not None:
-                dtype = coarsest(given.values.dtype, self._precision.weights)
-                values = self._with_assumed_error(values, dtype, carried)
+            if computation.honest and carried:
+                dtype = coarsest(given.values.dtype, self._precision.weights) if carried.is_rounded else torch.float64
+                values = self._with_assumed_error(values, dtype, carried.error)
             computation.storages[given.memory] = values
 
     def _constant(self, computation: _Computation, values: Tensor) -> Tensor:
@@ -124,7 +138,9 @@ class Float64Run:
         for computation in self._computations:
             values, right = computation.read(window).clone() if window else own.to(_wide(own.dtype)), probed.right
             if computation.honest and is_coarser:
-                values, right = rounded(values, theirs), right.to(theirs)
+                values = rounded(values, theirs)
+            if computation.honest and own.is_floating_point():
+                right = rounded(right.double(), coarsest(own.dtype, theirs))
             found.append(values)
             if window:
                 computation.write(window, right)
@@ -132,6 +148,8 @@ class Float64Run:
             self._lowered[window.memory] = theirs
         elif window:
             self._lowered.pop(window.memory, None)
+        if probed.is_made_earlier and own.is_floating_point():
+            found.append(self._with_assumed_error(found[0], self._precision.arithmetic))
         before = _view(self._given[window.memory], window) if window and window.memory in self._given else None
         return Recomputed(probed, found[0], found[1:], before)
 

@@ -7,6 +7,7 @@ from enum import StrEnum
 from itertools import takewhile
 from typing import NamedTuple
 
+COMPILED_CODE = "compiled code"
 _COPIES = ("aten._to_copy", "aten.clone", "aten.copy")
 _MOST_ALIGNED = 2000
 
@@ -80,6 +81,10 @@ class Block:
     def types(self) -> set[str]:
         return {node.dtype for node in self.nodes.values()} - {""}
 
+    @property
+    def is_compiled(self) -> bool:
+        return any(node.text == COMPILED_CODE for node in self.nodes.values())
+
     def module(self, *also: Node) -> str:
         """The innermost one that all of its arithmetic lies in. With none, the one that it was probed at."""
         paths = [node.modules for node in self.operators if not node.is_table] or [self.probe.modules]
@@ -123,7 +128,7 @@ class Graph:
 def first_unlike(ours: Block, theirs: Block, declared: Container[str]) -> tuple[Node | None, Node | None] | None:
     """Where two blocks first run other operators or arguments. Casts between the `declared` types do not count."""
     one, other = (list(_without_copies(each.operators, declared))[-_MOST_ALIGNED:] for each in (ours, theirs))
-    if not (one and other):
+    if not (one and other) or ours.is_compiled or theirs.is_compiled:
         return None
     matcher = SequenceMatcher(None, [node.text for node in one], [node.text for node in other], autojunk=False)
     for tag, start, end, other_start, other_end in matcher.get_opcodes():

@@ -75,6 +75,8 @@ class Judged:
             other = self.blocks[role.peer]
             if node := self.other_inputs.get(role):
                 yield f"the {role} computes it from {node.text}"
+            if block.is_compiled:
+                yield f"the {role} computes it with compiled code, whose layers show with TORCHDYNAMO_DISABLE=1"
             if any(each.is_unseen for each in other.nodes.values()):
                 continue
             for dtype in sorted(block.types - other.types - precision.declared - {"float64"}):
@@ -151,4 +153,4 @@ class Judge:
 
 
 def _last_of(block: Block) -> Node:
-    return [block.probe, *block.operators][-1]
+    return block.probe if block.is_compiled else [block.probe, *block.operators][-1]

@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from xxhash import xxh3_64_intdigest
 
 from pairing.diff.entries import Call, Entry, Freed, Given, Operand, Probed, Skipped, Window
-from pairing.diff.graph import Graph, Node, NodeKind
+from pairing.diff.graph import COMPILED_CODE, Graph, Node, NodeKind
 from pairing.diff.precision import is_inexact
 from pairing.operators.arguments import OperatorArguments
 from pairing.operators.logged import Kind, allocates, is_collective
@@ -31,7 +31,9 @@ from pairing.probe.tensors import covers_its_storage, dtype_name, unobserved
 from pairing.script.probes.observer import Observer
 
 FROM_AUTOGRAD = Phase.BACKWARD, Phase.GRADIENT
-_CHOOSES = re.compile(r"aten\.(topk|sort|kthvalue|arg(max|min)|(max|min)\.dim|(adaptive_)?max_pool\dd)")
+_GIVEN = Phase.INIT, Phase.INPUT
+_CHOOSES = re.compile(r"aten\.(topk|sort|kthvalue|arg(max|min)|[gl][te]\.|(max|min)\.dim|(adaptive_)?max_pool\dd)")
+_MOVES = re.compile(r"^fsdp\.|c10d.*(gather|broadcast|all_?to_?all|wait_tensor)")
 _NOT_SHOWN = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "size"}
 _LONGEST_TEXT = 120
 # A data set is one large storage, and a batch a small part of it.
@@ -116,13 +118,15 @@ class Tape(LastingMode, Observer):
         """Call it unobserved, and before the tensor is overwritten."""
         self.is_on, phase, storage = True, probe.key.phase, tensor.untyped_storage()
         memory = self._memory_of(tensor)
-        may_be_compiled = self.has_compiled_code and phase not in (Phase.INIT, Phase.INPUT)
+        may_be_compiled = self.has_compiled_code and phase not in _GIVEN
         is_from_nowhere = memory.writer is None and is_computed(tensor)
         if is_from_nowhere or (may_be_compiled and not self._is_computed(memory)):
             self._note_unseen_write(memory)
         is_followed = self._is_computed(memory) and (is_inexact(tensor) or memory.holds)
         window = self._operand(tensor) if is_followed else None
-        self.entries.append(Probed(probe.ordinal, window if isinstance(window, Window) else None, own, right))
+        is_made_earlier = phase in _GIVEN and window is None
+        window = window if isinstance(window, Window) else None
+        self.entries.append(Probed(probe.ordinal, window, own, right, is_made_earlier))
         node = Node(
             NodeKind.PROBE,
             label.words,
@@ -171,13 +175,19 @@ class Tape(LastingMode, Observer):
         memories = list(map(self._memory_of, call.tensors))
         read = [each for index, each in enumerate(memories) if index not in call.unread]
         is_table, state = not any(each.is_activation for each in read), call.generator_state()
-        kind = NodeKind.COLLECTIVE if is_collective(call.name) else NodeKind.COMPUTE
+        kind = NodeKind.COLLECTIVE if self._communicates(call, memories) else NodeKind.COMPUTE
         if kind is NodeKind.COMPUTE and not allocates(call.name):
             if call.kind(is_view=False) is Kind.OPAQUE or (state and not is_table):
                 kind = NodeKind.OPAQUE
             elif _CHOOSES.match(call.name) and not is_table:
                 kind = NodeKind.CHOICE
         return Node(kind, _text_of(call), is_table=is_table, draws=xxh3_64_intdigest(state) if state else 0)
+
+    def _communicates(self, call: _Arguments, memories: list[_Memory]) -> bool:
+        """FSDP packs its tensors with operators of its own, and gloo delivers some results by a copy."""
+        if call.name.startswith("aten.copy_") and len(memories) == 2 and (writer := memories[0].writer) is not None:
+            return self.graph.nodes[writer].kind is NodeKind.COLLECTIVE and memories[1].writer is None
+        return is_collective(call.name) or call.name.startswith("fsdp.")
 
     def _record(
         self, operator: Any, call: _Arguments, node: Node, inputs: list[Operand] | None, outputs: list[Tensor]
@@ -189,9 +199,10 @@ class Tape(LastingMode, Observer):
         parents = {each.writer for each in read if each.writer is not None}
         dtype = next((dtype_name(each) for each in outputs if each.is_floating_point()), "")
         number = self.graph.add(node._replace(parents=tuple(parents), dtype=dtype))
-        if node.kind in (NodeKind.COLLECTIVE, NodeKind.OPAQUE):
-            known = [Window.of(each.number, x) for each, x in zip(read, call.tensors, strict=True) if _holds(each, x)]
-            self.entries.append(Skipped(known, [each.number for each in written]))
+        if node.kind in (NodeKind.COLLECTIVE, NodeKind.OPAQUE) or (node.draws and "bernoulli" not in call.name):
+            inexact = ((each, x) for each, x in zip(read, call.tensors, strict=True) if x.is_floating_point())
+            known = [Window.of(each.number, x) if _holds(each, x) else each.number for each, x in inexact]
+            self.entries.append(Skipped(known, [each.number for each in written], bool(_MOVES.search(call.name))))
         for position, (memory, output) in enumerate(zip(written, outputs, strict=True)):
             memory.writer, memory.is_allocation = number, allocates(call.name)
             memory.is_activation |= not node.is_table
@@ -226,7 +237,7 @@ class Tape(LastingMode, Observer):
             memory = self._memory_of(tensor)
             is_unwritten = memory.is_allocation and index not in call.unread and index not in call.writes
             is_new = memory.writer is None and tensor.untyped_storage() not in self._ever_probed
-            if is_unwritten or (is_new and (self.has_compiled_code or is_computed(tensor))):
+            if is_unwritten or (is_new and is_inexact(tensor) and (self.has_compiled_code or is_computed(tensor))):
                 self._note_unseen_write(memory)
         return [self._operand(each, is_written=index in call.writes) for index, each in enumerate(call.tensors)]
 
@@ -259,7 +270,7 @@ class Tape(LastingMode, Observer):
         return writer is not None and self.graph.nodes[writer].kind is not NodeKind.WEIGHT
 
     def _note_unseen_write(self, memory: _Memory) -> None:
-        by = "compiled code" if self.has_compiled_code else "a kernel that torch does not see"
+        by = COMPILED_CODE if self.has_compiled_code else "a kernel that torch does not see"
         memory.writer = self.graph.add(Node(NodeKind.OPAQUE, by, operators_line(), self._modules()))
         memory.holds, memory.is_allocation, memory.is_activation = None, False, True
         self.entries.append(Skipped([], [memory.number]))

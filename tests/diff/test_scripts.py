@@ -127,6 +127,14 @@ def test_experts_chosen_from_near_ties_are_the_references(tmp_path):
     assert diff(tmp_path, routed, autocast=[Role.SUSPECT]).result["verdict"] == "within-rounding"
 
 
+def test_tokens_routed_by_a_threshold_are_the_references(tmp_path):
+    def routed(block, x):
+        is_chosen = (x @ block.inner.weight).float().softmax(-1) > 1 / 32
+        return x * is_chosen
+
+    assert diff(tmp_path, routed, autocast=[Role.SUSPECT]).result["verdict"] == "within-rounding"
+
+
 def test_choosing_the_wrong_experts_is_a_bug(tmp_path):
     def routed(block, x):
         chosen = block.inner(x).topk(8, largest=not block.is_suspect).indices

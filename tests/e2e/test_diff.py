@@ -12,6 +12,7 @@ from tests.support.browser import open_report
 from tests.support.changes import Change
 from tests.support.commands import pairing
 from tests.support.programs import SCRIPTS
+from tests.support.watching import job
 
 CHANGED = sys.executable, SCRIPTS / "changed.py", "convnet"
 
@@ -53,6 +54,14 @@ def test_a_gradient_that_is_not_averaged_is_a_constant_factor(tmp_path):
     assert (first["phase"], first["ranks"], first["pattern"]) == ("reduced", [0, 1], "a constant factor of 2")
 
 
+@pytest.mark.parametrize("kinds", ["fsdp", "pipeline", "trainer", "autocast float16 dropout"])
+def test_a_real_job_on_other_kernels_is_within_rounding(tmp_path, kinds):
+    """Those also draw slightly other weights from the same seed."""
+    command = shlex.join(job(3, kinds))
+    run = pairing("diff", "--steps", "2", command, f"ATEN_CPU_CAPABILITY=default {command}", out=tmp_path / "run")
+    assert run.code == 0 and max(run.result["ratios"]["forward"].values()) > 0, run.stdout
+
+
 def test_two_workers_each_bring_their_own_command(cluster, page):
     cluster.coordinator("--mode", "diff")
     cluster.worker("reference", "--", *CHANGED)
@@ -67,7 +76,8 @@ def test_two_workers_each_bring_their_own_command(cluster, page):
 def test_a_command_may_set_variables_and_one_that_fails_is_named(tmp_path):
     command = shlex.join(map(str, CHANGED))
     run = pairing("diff", command, f"DEVICE='no such' {command}", out=tmp_path / "run")
-    assert run.code == 14 and "The suspect's command raised RuntimeError" in run.stdout and "hardware" not in run.stdout
+    assert run.code == 14 and "The suspect's command exited" in run.stdout and "hardware" not in run.stdout
+    assert "Invalid device string: 'no such'" in run.stdout
 
 
 def test_loss_scales_that_differ_are_refused(tmp_path):
@@ -102,4 +112,4 @@ def test_the_advice_after_a_changed_environment_is_a_diff_that_runs(tmp_path):
     run = pairing("verify", *line, cwd=tmp_path, env={"ATEN_CPU_CAPABILITY": "default"})
     advised = shlex.split(run.stdout.splitlines()[0].partition(", run pairing ")[2])
     assert (run.code, advised) == (12, ["diff", "python train.py", "ATEN_CPU_CAPABILITY=default python train.py"])
-    assert pairing(*advised, cwd=tmp_path).stdout.startswith(("WITHIN-ROUNDING", "DIVERGED vm: the sides start"))
+    assert pairing(*advised, cwd=tmp_path).code == 0
