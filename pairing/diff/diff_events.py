@@ -11,14 +11,20 @@ from pairing.record import Event, RankFact
 from pairing.store.state import Part, RunState
 
 
+class Doubt(NamedTuple):
+    """What could explain an error, besides rounding and a bug."""
+
+    cause: str
+    remedy: str
+
+
 class SiteRatio(NamedTuple):
     """Of a site's worst tensor."""
 
     phase: Phase
     site: str
     ratio: float
-    doubt: str = ""
-    """What could explain it, besides rounding and a bug."""
+    doubt: Doubt | None = None
 
 
 class OneSided(NamedTuple):
@@ -50,7 +56,7 @@ class Site:
     phase: Phase
     name: str
     by_step: dict[int, float] = field(default_factory=dict)
-    doubt: str = ""
+    doubt: Doubt | None = None
     is_beyond: bool = False
 
     @property

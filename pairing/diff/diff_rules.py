@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from pairing.compare.criterion import BUG_RATIO, ROUNDING_RATIO
 from pairing.config.comparison import earliest
-from pairing.diff.diff_events import DiffState
-from pairing.diff.graph import COMPILED_CODE
+from pairing.diff.diff_events import DiffState, Doubt
 from pairing.errors import Failure
 from pairing.probe.keys import Phase
 from pairing.store.events import Failed
@@ -17,12 +16,9 @@ from pairing.verdict.warnings import RunWarning
 _STEPS_WHILE_UNCLEAR = 4
 """As a multiple of those that were asked for."""
 _MORE_PRECISION = "run both sides in a higher precision, where a real difference stands out"
-_TO_SETTLE = {
-    "draws differently": "set its probability to 0 on both sides",
-    "weights that the other lacks": "give those weights the same names and shapes on both sides",
-    COMPILED_CODE: "put TORCHDYNAMO_DISABLE=1 in front of one command",
-    "cannot be run in float64": "compare each command with one that uses only torch's own operators",
-}
+_BETWEEN_THE_LIMITS = Doubt(
+    f"that is between rounding (up to {ROUNDING_RATIO}) and a bug (over {BUG_RATIO})", _MORE_PRECISION
+)
 
 
 def figure(ratio: float) -> str:
@@ -100,14 +96,12 @@ class DiffRules(Rules):
         if not (unclear := self._diff.unclear):
             return None
         site = next((each for each in unclear if each.doubt), unclear[0])
-        between = f"that is between rounding (up to {ROUNDING_RATIO}) and a bug (over {BUG_RATIO})"
+        cause, remedy = site.doubt or _BETWEEN_THE_LIMITS
         reason = (
             f"{count(len(unclear), 'site')} stayed unclear in {length_of(self._state)}. At {site.phase} {site.name}, "
-            f"the error is up to {figure(site.worst)} times what rounding explains; {site.doubt or between}."
+            f"the error is up to {figure(site.worst)} times what rounding explains; {cause}."
         )
-        found = (advice for words, advice in _TO_SETTLE.items() if words in site.doubt)
-        action = next(found, _MORE_PRECISION)
-        return Judgement(Verdict.INCONCLUSIVE, reason, f"this clears nothing; {action}")
+        return Judgement(Verdict.INCONCLUSIVE, reason, f"this clears nothing; {remedy}")
 
     def _within_rounding(self) -> Judgement:
         state, worst = self._state, max(self._diff.sites.values(), key=lambda each: each.worst)

@@ -83,7 +83,7 @@ class DiffSide(Side):
 
     def add(self, key: ProbeKey, tensor: Tensor, context: Context = NO_CONTEXT, inputs: Digest | None = None) -> Digest:
         site, label = self._script.label_of(key)
-        if key.phase in FROM_AUTOGRAD:
+        if key.phase in FROM_AUTOGRAD and not tensor.requires_grad:  # A copy would cut a second derivative off.
             self._duplicates[key] = tensor = self._tape.duplicate(tensor)
         self._originals.append((tensor, label))
         return super().add(key._replace(site=site), self._tape.copy(tensor), context)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -19,6 +20,7 @@ from pairing.probe.keys import RECEIVED, CallKind, Context, Phase, ProbeKey
 from pairing.probe.parts import is_computed, named_tensors_in, plain_parts, tensors_in
 from pairing.probe.tensors import is_lazy
 from pairing.script.launch.instruments import LaunchOptions
+from pairing.script.probes.gradients import GradientProbes
 from pairing.script.probes.module_calls import Entered
 from pairing.script.probes.sink import Join, Sink
 from pairing.script.probes.source import Source
@@ -54,11 +56,14 @@ class DiffSource(Source):
     ) -> None:
         self.tape, self._declaring = Tape(self._modules, self._on_discrete, self._on_copy), Declaring()
         self._available_bytes = psutil.virtual_memory().available
+        self._is_in_backward = False
         self._begin_step(0)
         with_our_side: Join = partial(join, make_side=partial(DiffSide, self))
         super().__init__(options, stop, partial(open_sink, join=with_our_side))
 
     def _install(self, options: LaunchOptions) -> None:
+        """A `torch.autograd.grad` that one side calls as part of its forward pass must not shift the gradients."""
+        self._gradients = GradientProbes(self.emitter, lambda: self.is_on and self._is_in_backward, sees_fused=True)
         self.emitter.subscribe(self._gradients, self.tape.__enter__())
 
     def _begin_step(self, step: int) -> None:
@@ -88,6 +93,11 @@ class DiffSource(Source):
         if self.tape not in _get_current_dispatch_mode_stack():
             self.refuse("a diff sees only the thread that imported torch, and the command trains in another")
         super().before_backward(roots, gradients, probes_loss=probes_loss)
+        self._is_in_backward = True
+
+    def after_backward(self) -> None:
+        self._is_in_backward = torch._C._current_graph_task_id() >= 0  # A checkpoint has a backward pass of its own.
+        super().after_backward()
 
     def leave_module(self, entered: Entered, outputs: object) -> None:
         if (call := self._calls.get(id(entered))) and not call.is_wrapped:

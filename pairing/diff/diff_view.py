@@ -135,7 +135,8 @@ class DiffView(RunView):
             "mode": self.state.job.mode,
             "ratios": ratios,
             "unclear": [
-                UnclearSite(phase=x.phase, site=x.name, ratio=x.worst, doubt=x.doubt or None) for x in diff.unclear
+                UnclearSite(phase=x.phase, site=x.name, ratio=x.worst, doubt=x.doubt and x.doubt.cause)
+                for x in diff.unclear
             ],
             "not_compared": self._uncompared(),
             "precision": " and ".join(diff.precisions) or None,
@@ -168,7 +169,7 @@ class DiffView(RunView):
 
 def _standing(site: Site) -> str:
     if site.is_unclear:
-        return f"unclear: {site.doubt}" if site.doubt else "unclear"
+        return f"unclear: {site.doubt.cause}" if site.doubt else "unclear"
     return "beyond rounding" if site.is_beyond else "rounding"
 
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Container, Mapping
 
+from pairing.diff.diff_events import Doubt
 from pairing.diff.graph import Block, Node, NodeKind
 from pairing.probe.keys import Role
 
-UNFAITHFUL = "its operators, run again in float64, do not give what the side itself computed"
+_OWN_OPERATORS = "compare each command with one that uses only torch's own operators"
+UNFAITHFUL = Doubt("its operators, run again in float64, do not give what the side itself computed", _OWN_OPERATORS)
+OVERFLOW = Doubt("it is not finite on one side, as when float16 overflows", "give both GradScalers a lower init_scale")
 
 
-def doubt_about(blocks: Mapping[Role, Block], taped: Role, wavered: Container[int], shared: Container[str]) -> str:
+def doubt_about(
+    blocks: Mapping[Role, Block], taped: Role, wavered: Container[int], shared: Container[str]
+) -> Doubt | None:
     """`wavered` has the taped side's choices that rounding could change, and `shared` the weights that both have."""
     return (
         _unequal_draws(blocks)
@@ -32,27 +37,37 @@ def _kind_of_draw(node: Node) -> str:
     return "dropout" if "dropout" in node.text or "bernoulli" in node.text else "a random draw"
 
 
-def _unequal_draws(blocks: Mapping[Role, Block]) -> str:
+def _unequal_draws(blocks: Mapping[Role, Block]) -> Doubt | None:
     """Those that the suspect could take over are probes, and so lie in no block."""
     ours, theirs = (_draws(blocks[role]) for role in Role)
     if [(each.text, each.draws) for each in ours] == [(each.text, each.draws) for each in theirs]:
-        return ""
-    may_draw = (_draws(block) or any(node.is_unseen for node in block.nodes.values()) for block in blocks.values())
-    return f"{_kind_of_draw([*ours, *theirs][0])} draws differently on the two sides" if all(may_draw) else ""
+        return None
+    if not all(_draws(block) or block.unseen for block in blocks.values()):
+        return None
+    kind = _kind_of_draw([*ours, *theirs][0])
+    return Doubt(f"{kind} draws differently on the two sides", "turn that off on both sides")
 
 
-def _unshared_weights(blocks: Mapping[Role, Block], shared: Container[str]) -> str:
+def _unshared_weights(blocks: Mapping[Role, Block], shared: Container[str]) -> Doubt | None:
     """On one side alone, such a weight is the difference. On both, it may be the same one under another name."""
     own = [[each.text for each in blocks[role].of_kind(NodeKind.WEIGHT) if each.text not in shared] for role in Role]
-    return f"each side uses weights that the other lacks, such as {own[0][0]} and {own[1][0]}" if all(own) else ""
+    if not all(own):
+        return None
+    cause = f"each side uses weights that the other lacks, such as {own[0][0]} and {own[1][0]}"
+    return Doubt(cause, "give those weights the same names and shapes on both sides")
 
 
-def _unseen_code(block: Block, role: Role) -> str:
-    unseen = next((node for node in block.nodes.values() if node.is_unseen), None)
-    return f"the {role} computes it with {unseen.name}, which cannot be run in float64" if unseen else ""
+def _unseen_code(block: Block, role: Role) -> Doubt | None:
+    if not block.unseen:
+        return None
+    remedy = "put TORCHDYNAMO_DISABLE=1 in front of one command" if block.is_compiled else _OWN_OPERATORS
+    return Doubt(f"the {role} computes it with {block.unseen[0].name}, which cannot be run in float64", remedy)
 
 
-def _near_ties(block: Block, wavered: Container[int]) -> str:
+def _near_ties(block: Block, wavered: Container[int]) -> Doubt | None:
     """A pooled value hardly depends on which of two near equals is chosen, and its gradient is allowed for."""
-    chosen = (node for number, node in block.nodes.items() if number in wavered and "pool" not in node.name)
-    return next((f"{node.name} chooses between values that rounding could swap" for node in chosen), "")
+    for number, node in block.nodes.items():
+        if number in wavered and "pool" not in node.name:
+            cause = f"{node.name} chooses between values that rounding could swap"
+            return Doubt(cause, "make that choice with the same operator on both sides, outside compiled code")
+    return None

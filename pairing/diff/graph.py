@@ -82,6 +82,10 @@ class Block:
         return {node.dtype for node in self.nodes.values()} - {""}
 
     @property
+    def unseen(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.is_unseen]
+
+    @property
     def is_compiled(self) -> bool:
         return any(node.text == COMPILED_CODE for node in self.nodes.values())
 

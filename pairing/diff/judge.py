@@ -13,7 +13,8 @@ from pairing.compare.alignment import Pair
 from pairing.compare.criterion import ROUNDING_RATIO
 from pairing.compare.mismatch import Departure
 from pairing.diff import measuring
-from pairing.diff.doubts import UNFAITHFUL, doubt_about, lone_draw
+from pairing.diff.diff_events import Doubt
+from pairing.diff.doubts import doubt_about, lone_draw
 from pairing.diff.entries import Entry
 from pairing.diff.float64_run import Float64Run, Recomputed
 from pairing.diff.graph import Block, Graph, Node, NodeKind, first_unlike
@@ -42,7 +43,7 @@ class Judged:
     blocks: Mapping[Role, Block]
     taped: Role
     measurement: Measurement = _EQUAL
-    doubt: str = ""
+    doubt: Doubt | None = None
     other_inputs: Mapping[Role, Node] = field(default_factory=dict)
     """For each side, a tensor that it alone computes this one from, if both have such a one."""
 
@@ -77,7 +78,7 @@ class Judged:
                 yield f"the {role} computes it from {node.text}"
             if block.is_compiled:
                 yield f"the {role} computes it with compiled code, whose layers show with TORCHDYNAMO_DISABLE=1"
-            if any(each.is_unseen for each in other.nodes.values()):
+            if other.unseen:
                 continue
             for dtype in sorted(block.types - other.types - precision.declared - {"float64"}):
                 yield f"only the {role} computes in {dtype} here"
@@ -138,13 +139,13 @@ class Judge:
             found if phase is Phase.UPDATE else found._replace(before=None),
             coarsest(self.precision.allowed(own.dtype), self._types[found.probed.ordinal]),
             has_undeclared_cast=bool(block.types & self.precision.undeclared),
-            may_overflow=has_scaler and phase in _OF_GRADIENTS,
+            may_overflow=has_scaler and phase in _OF_GRADIENTS and "float16" in self.precision.declared,
         )
 
     def _looked_into(self, judged: Judged, weights: Container[str]) -> Judged:
         blocks, measurement = judged.blocks, judged.measurement
         doubt = doubt_about(blocks, self._role, () if measurement.is_a_choice else self._run.wavered, weights)
-        judged = replace(judged, doubt=doubt or ("" if measurement.is_faithful else UNFAITHFUL))
+        judged = replace(judged, doubt=doubt or measurement.doubt)
         if judged.pair.probe.key.phase is not Phase.FORWARD:  # Two backward passes may save different tensors.
             return judged
         inputs = {role: {self._paired[role][at]: node for at, node in blocks[role].inputs.items()} for role in Role}

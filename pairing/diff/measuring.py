@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from pairing.diff import patterns
+from pairing.diff.diff_events import Doubt
+from pairing.diff.doubts import OVERFLOW, UNFAITHFUL
 from pairing.diff.float64_run import Recomputed, assumed_error
 from pairing.diff.precision import MASKED
 from pairing.diff.ratio import Allowance, rms
@@ -24,8 +26,7 @@ class Measurement(NamedTuple):
     pattern: Callable[[], str] = str
     noise_share: float | None = None
     """Of the tensor's size."""
-    is_faithful: bool = True
-    """The float64 run has reproduced it."""
+    doubt: Doubt | None = None
     is_a_choice: bool = False
     """Then its ratio allows for near ties."""
 
@@ -56,8 +57,10 @@ def of_numbers(
     is_finite = reference.isfinite() & suspect.isfinite()
     is_same = (reference == suspect) | (reference.isnan() & suspect.isnan())
     if not (is_finite | is_same | is_left_out).all():
+        if may_overflow and not (reference.isfinite().all() or suspect.isfinite().all()):
+            return Measurement(0)  # Both will skip this step.
         pattern = partial(patterns.of_non_finite, reference, suspect)
-        return Measurement(0) if may_overflow else Measurement(math.inf, pattern)
+        return Measurement(math.inf, pattern, doubt=OVERFLOW if may_overflow else None)
 
     def judged(values: Tensor) -> Tensor:
         return values.where(is_finite & ~is_left_out, 0)
@@ -74,7 +77,8 @@ def of_numbers(
     ratio = max(allowance.ratio(other), own_ratio if is_faithful and has_undeclared_cast else 0)
     its_step = None if step is None else step + judged(reference) - own
     pattern = partial(patterns.of_numbers, judged(reference), judged(suspect), allowance.noise, its_step)
-    return Measurement(ratio, pattern, allowance.noise / size if (size := rms(own)) else None, is_faithful)
+    share = allowance.noise / size if (size := rms(own)) else None
+    return Measurement(ratio, pattern, share, None if is_faithful else UNFAITHFUL)
 
 
 def _is_masked(values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from pairing.compare.alignment import Pair
 from pairing.compare.criterion import BUG_RATIO, Criterion
 from pairing.compare.mismatch import Departure, Mismatch
 from pairing.compare.tallies import Tallies
-from pairing.diff.diff_events import Measured, OneSided, SiteRatio
+from pairing.diff.diff_events import Doubt, Measured, OneSided, SiteRatio
 from pairing.diff.graph import Graph
 from pairing.diff.judge import Judged
 from pairing.diff.precision import Precision
@@ -49,7 +49,7 @@ class StageReport:
                 sources = {each: node.line for each, node in nodes.items() if node.line}
                 pattern = f"another shape or kind of number, with {sizes} elements"
                 found = Departure(ratio=math.inf, tensor=node.text, pattern=pattern, sources=sources)
-                self._count(pair, site, math.inf, "", found)
+                self._count(pair, site, math.inf, None, found)
                 return
             if not node.is_optional and probe.context.call is not CallKind.RECOMPUTATION:
                 *_, tensors, elements = self._one_sided.get((role, phase, site), (0, 0))
@@ -63,7 +63,7 @@ class StageReport:
 
     def measured(self) -> Measured:
         worst: dict[tuple[Phase, str, bool], SiteRatio] = {}
-        for _, each in sorted(self._ratios):
+        for _, each in sorted(self._ratios, key=lambda each: each[0]):
             key = each.phase, each.site, bool(each.doubt)
             worst[key] = max(worst.get(key, each), each, key=lambda each: each.ratio)
         return Measured(
@@ -76,7 +76,7 @@ class StageReport:
             notes=tuple(self._notes),
         )
 
-    def _count(self, pair: Pair, site: str, ratio: float, doubt: str, found: Judged | Departure) -> None:
+    def _count(self, pair: Pair, site: str, ratio: float, doubt: Doubt | None, found: Judged | Departure) -> None:
         """Under the site that computed it, which need not be the one that it was probed at."""
         reference, suspect = (
             each and each._replace(key=each.key._replace(site=site), signature=0)

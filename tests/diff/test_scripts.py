@@ -203,6 +203,45 @@ def test_a_site_between_the_limits_gets_more_steps_and_then_clears_nothing(tmp_p
     assert [(each["site"], 3 < each["ratio"] < 10) for each in result["unclear"]] == [("1", True)]
 
 
+def rotated(block, x):
+    angles = torch.polar(torch.ones(24, 16), torch.outer(torch.arange(24.0), 0.5 ** torch.arange(16.0)))
+    return torch.view_as_real(torch.view_as_complex(block.inner(x).unflatten(-1, (16, 2))) * angles).flatten(-2)
+
+
+def differentiated(block, x):
+    return torch.autograd.grad(block.inner(x).tanh().sum(), x, create_graph=True)[0]
+
+
+def written_in_place(block, x):
+    (y := block.inner(x).clone())[:, ::2] *= 3
+    return y.relu_()
+
+
+KINDS_OF_CODE = [
+    rotated,
+    differentiated,
+    written_in_place,
+    lambda block, x: torch.fft.irfft(torch.fft.rfft(block.inner(x)) * 2),
+    lambda block, x: torch.vmap(lambda row: row.softmax(-1))(block.inner(x)),
+    lambda block, x: block.inner(x).sort(-1).values.cumsum(1),
+    lambda block, x: torch.linalg.solve(block.inner.weight + 3 * torch.eye(32), x, left=False),
+]
+
+
+@pytest.mark.parametrize("kind", KINDS_OF_CODE)
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "within-rounding"), (1.001, "diverged")])
+def test_rounding_and_a_bug_are_told_apart_after_any_kind_of_code(tmp_path, kind, factor, verdict):
+    result = diff(tmp_path, kind, lambda block, x: kind(block, x / 3 * 3) / 7 * (7 * factor), steps=1).result
+    assert result["verdict"] == verdict, result["reason"]
+
+
+def test_a_difference_after_a_sparse_operator_is_unclear(tmp_path):
+    def sparse(block, x):
+        return torch.sparse.mm(torch.eye(96).to_sparse(), block.inner(x).flatten(0, 1)).view_as(x) + block.is_suspect
+
+    assert "aten._sparse_addmm, which cannot be run in float64" in diff(tmp_path, sparse).result["reason"]
+
+
 def test_a_module_that_one_side_lacks_is_listed_and_the_rest_is_compared(tmp_path):
     def with_a_module(model, is_suspect):
         model[1].act = nn.SiLU()
