@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from pairing.probe.keys import Phase
 
 _MOST_KERNELS = 4096
-_SECONDS_OF_PYTHON = 6e-4
-_MOST_REPEATS = 10
+_SECONDS_OF_PYTHON = 3e-4
+_MOST_REPEATS, _SECONDS_OF_REPEATS = 10, 3e-3
 
 
 class KernelKey(NamedTuple):
@@ -33,11 +33,17 @@ class KernelRecord:
     """Of one call."""
     check_seconds: float = _SECONDS_OF_PYTHON
     checks: int = 0
+    entries: int = 1
+    """An optimizer's kernel takes a list of parameters, and a check takes one of them."""
 
     @property
     def repeats(self) -> int:
-        """Keeping a call takes longer than a small kernel does, so that is run several times for it."""
-        return min(max(int(_SECONDS_OF_PYTHON / (self.seconds or 1)), 1), _MOST_REPEATS)
+        """Keeping a call takes longer than a small kernel does, so that is run several times for it.
+
+        Not in its first check, so that every kernel soon has one.
+        """
+        affordable = int(_SECONDS_OF_REPEATS * self.entries / (self.seconds or 1))
+        return min(max(affordable, 1), _MOST_REPEATS) if self.checks else 1
 
 
 class KernelTable:

@@ -211,8 +211,8 @@ class Sampler:
     ) -> Callable[[Any], object] | None:
         """Of an optimizer's kernel, only one parameter's entries."""
         stop, record = self._stopwatch.start(device), self.table.kernels[key]
-        length = num_entries(key.operator, args)
-        narrow = partial(one_entry, index=self._rng.randrange(length or 1), length=length)
+        record.entries = (length := num_entries(key.operator, args)) or 1
+        narrow = partial(one_entry, index=self._rng.randrange(record.entries), length=length)
         call = KeptCall(key.operator, kernel, narrow(args), kwargs)
         size = 2 * sum(map(span_bytes, call.inputs))
         if not call.can_repeat or size > self._room:
@@ -226,7 +226,7 @@ class Sampler:
             of_the_kernel, stop_after = stop(), self._stopwatch.start(device)
             with unobserved():
                 self._check(call, record, call.outputs_in(narrow(result)), whence, size)
-            self._timings.append((record, before, lambda: of_the_kernel() / max(length, 1), stop_after()))
+            self._timings.append((record, before, lambda: of_the_kernel() / record.entries, stop_after()))
 
         return afterwards
 
@@ -234,11 +234,11 @@ class Sampler:
         if not outputs or size + 2 * sum(each.nbytes for each in outputs) > self._room:
             return
         rotation = self._reroute(call, record, outputs, whence) if record.checks % _REROUTE_EVERY == 0 else None
-        record.checks, self._room = record.checks + 1, self._room - size
+        times, record.checks, self._room = record.repeats, record.checks + 1, self._room - size
         if rotation:
             self._run_again(call, outputs, whence, rotation)
-        if not rotation or record.repeats > 1:
-            self._run_again(call, outputs, whence, times=record.repeats)
+        if not rotation or times > 1:
+            self._run_again(call, outputs, whence, times=times)
         self._digests.then(lambda: setattr(self, "_room", self._room + size))
 
     def _run_again(
