@@ -40,10 +40,10 @@ class KernelRecord:
     def repeats(self) -> int:
         """Keeping a call takes longer than a small kernel does, so that is run several times for it.
 
-        Not in its first check, so that every kernel soon has one.
+        Not in its first turn, so that every kernel soon has a check.
         """
         affordable = int(_SECONDS_OF_REPEATS * self.entries / (self.seconds or 1))
-        return min(max(affordable, 1), _MOST_REPEATS) if self.checks else 1
+        return min(max(affordable, 1), _MOST_REPEATS) if self.turns > 1 else 1
 
 
 class KernelTable:
@@ -76,6 +76,6 @@ class KernelTable:
             record.turns += not chosen  # Further calls only use up spare time, and must not cost it a later turn.
             seconds -= record.check_seconds
             chosen.add(self._rng.randrange(record.calls))
-            if len(chosen) < record.calls:
+            if len(chosen) < record.calls and record.checks:  # Until then, its cost is only a guess.
                 heapq.heappush(queue, (turns + 1, order, key))
         return dict(plan)
