@@ -130,3 +130,12 @@ def test_a_budget_as_it_is_typed(text, share):
 def test_any_other_budget_is_refused(text):
     with pytest.raises(UsageError, match="such as 1%"):
         parse_share(text)
+
+
+def test_only_the_first_burst_may_overspend_without_a_debt():
+    budget = Budget(0.01)
+    budget.note_step(1.01, checking=1, idling=0)
+    budget.note_step(0.01, checking=0, idling=0)
+    assert budget.is_due(4)
+    budget.note_step(1.01, checking=1, idling=0)
+    assert not budget.is_due(5) and budget.own_seconds == 2

@@ -27,11 +27,13 @@ class Budget:
 
     def note_step(self, seconds: float, checking: float, idling: float) -> None:
         """`seconds` is all of it. The hooks' `idling` costs no credit, or a tiny job would get no check."""
-        of_the_job = max(seconds - checking - idling, 0)
+        is_the_first, of_the_job = not self.job_seconds, max(seconds - checking - idling, 0)
         self.job_seconds, self.own_seconds = self.job_seconds + of_the_job, self.own_seconds + checking + idling
         self._step_seconds += (of_the_job - self._step_seconds) / (8 if self._step_seconds else 1)
         most = max(_BURSTS_SAVED_UP * self.burst_seconds, _CREDIT_AT_THE_START)
         self.credit = min(self.credit + self._share * of_the_job - checking, most)
+        if is_the_first:  # Its checks ran cold code, at a cost that was a guess. A debt would stall them for long.
+            self.credit = max(self.credit, 0)
 
     def fit_bursts_to(self, costliest_check: float) -> None:
         wanted = max(_CHECKS_IN_A_BURST * costliest_check, _SHORTEST_BURST_SECONDS)
