@@ -1,22 +1,17 @@
 """The benchmark's changes that can run in one process."""
 
-import runpy
 from fnmatch import fnmatch
 
 import pytest
 
-from pairing.probe.keys import Role
 from tests.support.changes import BUGS, HARMLESS, Change
-from tests.support.memory import run_diff
-from tests.support.programs import SCRIPTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 HIDDEN_IN_BFLOAT16 = ("autocast scale", "autocast bfloat16-softmax", "autocast tanh-gelu")
 
 
 def result_of(change, folder, **options):
-    train = runpy.run_path(str(SCRIPTS / "changed.py"))["train"]
-    return run_diff(folder, lambda role: train(change.model, *change.sides[role is Role.SUSPECT]), **options).result
+    return change.diff_in_memory(folder, **options).result
 
 
 def cases(changes):

@@ -1,9 +1,12 @@
 """The grid that `pairing diff` is scored on: changes to `scripts/changed.py` that only round otherwise, and bugs."""
 
+import runpy
 import shlex
 import sys
 from typing import NamedTuple
 
+from pairing.probe.keys import Role
+from tests.support.memory import run_diff
 from tests.support.programs import SCRIPTS
 
 _ON_TWO_RANKS = {"ddp", "averaged", "summed"}
@@ -28,6 +31,10 @@ class Change(NamedTuple):
     @property
     def takes_processes(self):
         return bool(_OF_A_PROCESS & {*self.reference.split(), *self.suspect.split()})
+
+    def diff_in_memory(self, folder, **options):
+        train = runpy.run_path(str(SCRIPTS / "changed.py"))["train"]
+        return run_diff(folder, lambda role: train(self.model, *self.sides[role is Role.SUSPECT]), **options)
 
     def commands(self, script=SCRIPTS / "changed.py", other_python=None):
         for changes in self.sides:
