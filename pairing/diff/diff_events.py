@@ -51,6 +51,15 @@ class Measured(RankFact):
     notes: tuple[str, ...] = ()
 
 
+class OutOfStep(RankFact):
+    """The two sides' steps are not of one kind, so this one was not judged."""
+
+    event: Literal["out-of-step"] = "out-of-step"
+    step: int
+    what: str
+    values: dict[Role, float]
+
+
 @dataclass
 class Site:
     phase: Phase

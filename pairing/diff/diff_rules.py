@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from pairing.compare.criterion import BUG_RATIO, ROUNDING_RATIO
 from pairing.config.comparison import earliest
-from pairing.diff.diff_events import DiffState, Doubt
+from pairing.diff.diff_events import DiffState, Doubt, OutOfStep
 from pairing.errors import Failure
-from pairing.probe.keys import Phase
+from pairing.probe.keys import Phase, Role
 from pairing.store.events import Failed
 from pairing.text import count
 from pairing.verdict.judgement import Judgement, Verdict
@@ -36,6 +36,7 @@ class DiffRules(Rules):
         return (
             self._another_job()
             or self._beyond_rounding()
+            or self._out_of_step()
             or self._too_little_was_tested()
             or self._too_little_was_shared()
             or self._unclear()
@@ -49,6 +50,8 @@ class DiffRules(Rules):
     def last_step(self) -> int | None:
         """More steps can settle a site that is unclear by chance."""
         planned, is_open = super().last_step, any(not each.doubt for each in self._diff.unclear)
+        if found := self._state.last(OutOfStep):
+            return found.step
         if planned and is_open and not self._state.findings.first:
             return earliest(_STEPS_WHILE_UNCLEAR * planned, self._state.job.max_steps)
         return planned
@@ -67,11 +70,21 @@ class DiffRules(Rules):
         site, size = first.mismatch.site, f"{figure(found.ratio)} times what rounding explains"
         how = f"is off by {size}" if found.ratio < float("inf") else "differs in a way that no rounding does"
         reason = f"The sides first differ beyond rounding at {first}: {found.tensor} {how}.{self._later_failure()}"
-        action = {
-            Phase.INIT: "the sides start from other weights; give both the same seed or checkpoint",
-            Phase.INPUT: "the sides get other inputs; give both the same seed and data",
-        }.get(first.mismatch.phase, f"{site} computes something else; compare its lines on the two sides")
+        action = f"{site} computes something else; compare its lines on the two sides"
+        if first.mismatch.phase is Phase.INPUT:
+            action = "the sides get other inputs; give both the same seed, data and batch size"
+        elif not first.mismatch.step:
+            action = "the sides start from other weights; give both the same seed or checkpoint"
+        elif first.mismatch.phase not in (Phase.FORWARD, Phase.BACKWARD):
+            action = f"the sides train {site} differently; compare the lines that compute it"
         return Judgement(Verdict.DIVERGED, reason, action)
+
+    def _out_of_step(self) -> Judgement | None:
+        if not (found := next(iter(self._state.all(OutOfStep)), None)):
+            return None
+        values = ", and ".join(f"{found.values[role]:g} on the {role}" for role in Role)
+        reason = f"By step {max(found.step, 1)}, the {found.what} is {values}. Such steps cannot be compared."
+        return Judgement(Verdict.NOT_COMPARABLE, reason, f"give both the same {found.what}")
 
     def _too_little_was_shared(self) -> Judgement | None:
         """A side that alone has more tensors, as eager code has beside compiled code, still computes these."""

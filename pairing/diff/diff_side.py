@@ -7,13 +7,14 @@ that they ran, and one of them judges: the reference, unless only its code canno
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pairing.attribution.requests import Parcel
 from pairing.compare.alignment import Alignment, Pair
+from pairing.diff.diff_events import OutOfStep
 from pairing.diff.graph import Graph, Node
 from pairing.diff.judge import Judge, Shared
 from pairing.diff.precision import Declared, Precision, rounded
@@ -31,6 +32,7 @@ from pairing.probe.prober import ProbeSink
 from pairing.probe.tap import Tensors
 from pairing.probe.transfers import Kept, split_in_blocks
 
+LOSS_SCALE = "GradScaler's scale"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
@@ -40,11 +42,9 @@ class Taped(Protocol):
 
     tape: Tape
 
-    @property
-    def loss_scale(self) -> float: ...
+    def habits(self) -> dict[str, float]: ...
     def declared(self) -> Declared: ...
     def label_of(self, key: ProbeKey) -> tuple[str, Label]: ...
-    def refuse(self, problem: str) -> NoReturn: ...
 
 
 class Outline(Parcel):
@@ -53,7 +53,8 @@ class Outline(Parcel):
     nodes: list[Node]
     declared: Declared
     is_compiled: bool
-    loss_scale: float
+    habits: dict[str, float]
+    """What two steps must have in common to be compared."""
 
     @property
     def has_unseen_code(self) -> bool:
@@ -69,6 +70,7 @@ class DiffSide(Side):
         self._originals: deque[tuple[Tensor, Label]] = deque()
         self._duplicates: Tensors = {}
         self._shared_weights: set[str] = set()
+        self._is_out_of_step = False
         self._described: set[tuple[Phase, str]] = set()
         self._begin_step()
 
@@ -77,6 +79,8 @@ class DiffSide(Side):
         self._their_graph, self._num_nodes_told = Graph(), 0
         self._is_the_judge: bool | None = None
         self._judge: Judge | None = None
+        self._lone_gradients: set[str] = set()
+        """The shared weights that one side alone has a gradient for."""
         self._own: dict[int, Tensor] = {}
         self._right_by_digest: dict[int, Tensor] = {}
         """For a recomputation that only the suspect makes. That gives the digests of its first pass again."""
@@ -158,14 +162,9 @@ class DiffSide(Side):
     def _swap_outlines(self) -> tuple[Outline, Outline]:
         script, nodes = self._script, self._tape.graph.nodes[self._num_nodes_told :]
         is_compiled = self._tape.has_compiled_code
-        ours = Outline(nodes=nodes, declared=script.declared(), is_compiled=is_compiled, loss_scale=script.loss_scale)
+        ours = Outline(nodes=nodes, declared=script.declared(), is_compiled=is_compiled, habits=script.habits())
         theirs = self._session.exchange.swap(ours)
         assert isinstance(theirs, Outline)
-        if ours.loss_scale != theirs.loss_scale:
-            script.refuse(
-                f"the {self._role} scales its loss by {ours.loss_scale:g}, and the {self._role.peer} by "
-                f"{theirs.loss_scale:g}; give both the same GradScaler, which works in float32 too"
-            )
         self._num_nodes_told += len(nodes)
         for node in theirs.nodes:
             self._their_graph.add(node)
@@ -174,6 +173,12 @@ class DiffSide(Side):
     def _judge_stage(
         self, report: pb.Report, pairs: list[tuple[Pair, Shared | None]], ours: Outline, theirs: Outline
     ) -> Iterator[pb.Message]:
+        for what, own in ours.habits.items():
+            if own != (other := theirs.habits[what]) and own and other:
+                self._is_out_of_step = True
+                yield announce(OutOfStep(step=report.step, what=what, values={self._role: own, self._role.peer: other}))
+        if self._is_out_of_step:
+            return
         graphs = {self._role: self._tape.graph, self._role.peer: self._their_graph}
         if not self._judge:
             only_ours = set() if theirs.is_compiled else self._tape.graph.types - self._their_graph.types
@@ -181,10 +186,16 @@ class DiffSide(Side):
             self._judge = Judge(self._role, graphs, self._tape.entries, precision, self._session.progress.tick)
         stage = StageReport(report.step, self._session.rank, self._judge.precision, self._policy.criterion, graphs)
         shared = [each for _, each in pairs if each]
-        for judged in self._judge.judge(shared, self._shared_weights, has_scaler=ours.loss_scale != 1):
+        for judged in self._judge.judge(shared, self._shared_weights, has_scaler=ours.habits[LOSS_SCALE] != 1):
             stage.add(judged)
         for pair in (pair for pair, each in pairs if not each):
-            stage.add_unshared(pair)
+            key = pair.probe.key
+            if pair.only_on and key.phase is Phase.REDUCED and key.site in self._shared_weights:
+                self._lone_gradients.add(key.site)
+            if pair.only_on and key.phase is Phase.UPDATE and key.site in self._lone_gradients:
+                stage.add_finding(pair, f"only the {pair.only_on}'s optimizer updates it")
+            else:
+                stage.add_unshared(pair)
         add_tallies(report, stage.tallies)
         for mismatch in stage.mismatches(but=self._described):
             self._described.add((mismatch.phase, mismatch.site))

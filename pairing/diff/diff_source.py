@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from pairing.diff.declaring import Declaring
-from pairing.diff.diff_side import DiffSide
+from pairing.diff.diff_side import LOSS_SCALE, DiffSide
 from pairing.diff.precision import Declared
 from pairing.diff.tape import Label, Tape
 from pairing.pair.worker.script_rank import join_the_pair
@@ -20,6 +20,7 @@ from pairing.probe.keys import RECEIVED, CallKind, Context, Phase, ProbeKey
 from pairing.probe.parts import is_computed, named_tensors_in, plain_parts, tensors_in
 from pairing.probe.tensors import is_lazy
 from pairing.script.launch.instruments import LaunchOptions
+from pairing.script.probes.copies import Copies
 from pairing.script.probes.gradients import GradientProbes
 from pairing.script.probes.module_calls import Entered
 from pairing.script.probes.sink import Join, Sink
@@ -56,7 +57,7 @@ class DiffSource(Source):
     ) -> None:
         self.tape, self._declaring = Tape(self._modules, self._on_discrete, self._on_copy), Declaring()
         self._available_bytes = psutil.virtual_memory().available
-        self._is_in_backward = False
+        self._is_in_backward, self._num_passes = False, 0
         self._begin_step(0)
         with_our_side: Join = partial(join, make_side=partial(DiffSide, self))
         super().__init__(options, stop, partial(open_sink, join=with_our_side))
@@ -64,16 +65,22 @@ class DiffSource(Source):
     def _install(self, options: LaunchOptions) -> None:
         """A `torch.autograd.grad` that one side calls as part of its forward pass must not shift the gradients."""
         self._gradients = GradientProbes(self.emitter, lambda: self.is_on and self._is_in_backward, sees_fused=True)
-        self.emitter.subscribe(self._gradients, self.tape.__enter__())
+        self.emitter.subscribe(
+            self._gradients, Copies(self.emitter, self.names, self.clock, self.digests), self.tape.__enter__()
+        )
 
     def _begin_step(self, step: int) -> None:
         self._step, self._numbers = step, Counter[tuple[str, CallKind]]()
         self._calls: dict[int, _Call] = {}
         self._labels: dict[str, Label] = {"loss": Label((), "the loss")}
 
-    @property
-    def loss_scale(self) -> float:
-        return self.clock.last_scale or 1
+    def habits(self) -> dict[str, float]:
+        passes, self._num_passes = self._num_passes, 0
+        return {
+            "number of backward passes in a step": passes,
+            "number of optimizers": len(self.clock.optimizers),
+            LOSS_SCALE: self.clock.last_scale or 1,
+        }
 
     def declared(self) -> Declared:
         return self._declaring.declared(self.tape.graph if self.tape.has_compiled_code else None)
@@ -86,14 +93,15 @@ class DiffSource(Source):
         site = _WRAPPERS.sub("", key.site)
         return site, Label((site,), _OF_A_WEIGHT[key.phase])
 
-    def refuse(self, problem: str) -> NoReturn:
+    def _refuse(self, problem: str) -> NoReturn:
         self.options.scratch.refuse(problem)
 
     def before_backward(self, roots: object, gradients: object, *, probes_loss: bool = True) -> None:
         if self.tape not in _get_current_dispatch_mode_stack():
-            self.refuse("a diff sees only the thread that imported torch, and the command trains in another")
+            self._refuse("a diff sees only the thread that imported torch, and the command trains in another")
         super().before_backward(roots, gradients, probes_loss=probes_loss)
         self._is_in_backward = True
+        self._num_passes += torch._C._current_graph_task_id() < 0
 
     def after_backward(self) -> None:
         self._is_in_backward = torch._C._current_graph_task_id() >= 0  # A checkpoint has a backward pass of its own.
@@ -109,7 +117,7 @@ class DiffSource(Source):
         """An input that its caller has computed is probed too. Then the caller's error is not the callee's."""
         inputs = [*named_tensors_in(args), *named_tensors_in(kwargs)]
         if any(map(is_lazy, tensors := [tensor for _, tensor in inputs])):
-            self.refuse("a diff does not run on XLA, whose operators cannot be followed one by one")
+            self._refuse("a diff does not run on XLA, whose operators cannot be followed one by one")
         self._declaring.note_call(entered.module, tensors, is_outermost=is_outermost)
         if (call := self._begin_call(entered)).is_wrapped:
             return entered
@@ -118,6 +126,8 @@ class DiffSource(Source):
                 self._add(Phase.INPUT, call, f"input {name}".strip(), tensor)
             elif any(map(self.tape.is_unprobed_activation, plain_parts(tensor))):
                 self._add(Phase.FORWARD, call, f"input {name}".strip(), tensor, is_optional=True)
+        for observer in self.emitter.observers:
+            observer.on_call(entered, (args, kwargs), is_outermost)
         return entered
 
     def _begin_call(self, entered: Entered) -> _Call:
@@ -154,6 +164,11 @@ class DiffSource(Source):
             for tensor in tensors_in(value):
                 self.emitter.add(Phase.UPDATE, site, tensor, RECEIVED)
 
+    def _add_buffer(self, name: str, buffer: Tensor) -> None:
+        """One that never changes, such as a mask, may rightly be another on the other side."""
+        if any(map(self.tape.may_have_written, plain_parts(buffer))):
+            super()._add_buffer(name, buffer)
+
     def _adopt(self, module: nn.Module, call: CallKind) -> str:
         for weight in self.names.root_of(module).parameters():
             self._declaring.note_weight(weight)
@@ -172,7 +187,7 @@ class DiffSource(Source):
 
     def _on_copy(self, bytes_of_the_step: int) -> None:
         if bytes_of_the_step * _MEMORY_FOR_A_COPY > self._available_bytes:
-            self.refuse(
+            self._refuse(
                 f"a diff of one step needs more than the {self._available_bytes / 2**30:.1f} GiB of memory that this "
                 "host has free; give both commands fewer layers, or a smaller batch"
             )

@@ -94,8 +94,7 @@ class DiffView(RunView):
         if tensors := state.findings.compared.overall().tensors:
             yield "compared", f"{count(tensors, 'tensor')}, {length_of(state)}"
         if (left := self._uncompared()).tensors:
-            sides = (f"only the {role} has {_some_of(sites)}" for role, sites in left.sites.items())
-            yield "not compared", f"{left.share:.0%} of the tensors: {'; '.join(sides)}"
+            yield "not compared", f"{left.share:.0%} of the tensors: {'; '.join(_lone_sites(left))}"
         if diff.precisions:
             yield "precision", " and ".join(diff.precisions)
         if diff.resolution:
@@ -165,6 +164,15 @@ class DiffView(RunView):
         tensors, compared = self._diff.num_one_sided, self.state.findings.compared.overall().tensors
         sites = {role: list(dict.fromkeys(site for _, site in each)) for role, each in self._diff.one_sided.items()}
         return Uncompared(tensors=tensors, share=tensors / max(tensors + compared, 1), sites=sites)
+
+
+def _lone_sites(left: Uncompared) -> Iterator[str]:
+    of_both = [site for site in left.sites.get(Role.REFERENCE, ()) if site in left.sites.get(Role.SUSPECT, ())]
+    for role, sites in left.sites.items():
+        if own := [site for site in sites if site not in of_both]:
+            yield f"only the {role} has {_some_of(own)}"
+    if of_both:
+        yield f"shapes, calls or the optimizer's state do not pair up at {_some_of(of_both)}"
 
 
 def _standing(site: Site) -> str:

@@ -10,6 +10,13 @@ _OWN_OPERATORS = "compare each command with one that uses only torch's own opera
 UNFAITHFUL = Doubt("its operators, run again in float64, do not give what the side itself computed", _OWN_OPERATORS)
 OVERFLOW = Doubt("it is not finite on one side, as when float16 overflows", "give both GradScalers a lower init_scale")
 
+ROUNDED_TO_INTEGERS = Doubt("it holds integers that follow from rounded values", "run both sides in the same precision")
+
+
+def misaligned(tensor: Node, how: str) -> Doubt:
+    """The suspect was then overwritten with values that do not fit it, so later sites prove nothing either."""
+    return Doubt(f"{tensor.text} {how}", "use the same order on both sides")
+
 
 def doubt_about(
     blocks: Mapping[Role, Block], taped: Role, wavered: Container[int], shared: Container[str]

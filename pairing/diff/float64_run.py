@@ -23,6 +23,7 @@ _ASSUMED_ROUNDINGS = 8
 _TURNS_AT_ZERO = re.compile(r"(leaky_)?relu_?|_prelu_kernel|hardtanh_?|clamp(_min)?_?|abs")
 # A value may lie on the other side of zero, or of its rival, if it is within this many times its own error.
 _REACH_OF_A_SIGN, _REACH_OF_A_CHOICE = 4, 8
+_TRIALS_OF_A_CHOICE = 16
 _HOST = torch.device("cpu")
 
 
@@ -220,16 +221,21 @@ class Float64Run:
         self._fused.write(window, (-truth).where(is_near, self._fused.read(window)))
 
     def _waver_in_choice(self, call: Call) -> dict[int, Tensor]:
-        """The indices that come out if each value is moved as far as rounding might move it. That breaks ties too."""
+        """Other indices wherever rounding might change them, as trials with moved values show. Those break ties too."""
         inputs = [self._operand(self._truth, each) for each in call.inputs]
         if not (isinstance(scores := call.inputs[0], Window) and inputs[0].is_floating_point()):
             return call.choices
         reach = _REACH_OF_A_CHOICE * self._error_at(scores) + unit_roundoff(torch.float32) ** 2 * rms(inputs[0])
-        moved = inputs[0] + reach * torch.randn(reach.shape, generator=self._generator, dtype=reach.dtype, device=_HOST)
-        results = repro.run_operator(call.description, call.operator, [moved, *inputs[1:]], _HOST)
-        if not all(results[position].equal(chosen) for position, chosen in call.choices.items()):
+        found = dict(call.choices)
+        for _ in range(_TRIALS_OF_A_CHOICE):
+            moves = torch.randn(reach.shape, generator=self._generator, dtype=reach.dtype, device=_HOST)
+            results = repro.run_operator(
+                call.description, call.operator, [inputs[0] + reach * moves, *inputs[1:]], _HOST
+            )
+            found = {at: results[at].where(found[at] == chosen, found[at]) for at, chosen in call.choices.items()}
+        if not all(found[at].equal(chosen) for at, chosen in call.choices.items()):
             self.wavered.add(call.node)
-        return {position: results[position] for position in call.choices}
+        return found
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

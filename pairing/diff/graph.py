@@ -1,5 +1,6 @@
 """What one side did in a step, without its values: which operator fed which, in what module and on what line."""
 
+import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 COMPILED_CODE = "compiled code"
 _COPIES = ("aten._to_copy", "aten.clone", "aten.copy")
+_MAKES_A_BLANK = re.compile(r"aten\.(new_)?(zero|empty)")
 _MOST_ALIGNED = 2000
 
 
@@ -142,4 +144,5 @@ def first_unlike(ours: Block, theirs: Block, declared: Container[str]) -> tuple[
 
 
 def _without_copies(operators: Sequence[Node], declared: Container[str]) -> Iterator[Node]:
-    return (node for node in operators if node.name not in _COPIES or node.dtype not in declared)
+    computing = (node for node in operators if not _MAKES_A_BLANK.match(node.name))
+    return (node for node in computing if node.name not in _COPIES or node.dtype not in declared)

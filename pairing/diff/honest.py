@@ -15,7 +15,9 @@ from pairing.diff.precision import Precision, rounded, truncated, unit_roundoff
 from pairing.operators.formulas import formula_for
 from pairing.probe.dispatch import OperatorMode
 
-MULTIPLIES = re.compile(r"(add|badd)?b?mm|(add)?mv|dot|convolution(_backward)?|.*(attention|rnn|lstm|gru|grouped_mm).*")
+MULTIPLIES = re.compile(
+    r"(add|badd)?b?mm|(add)?mv|dot|convolution(_backward)?|.*(attention|transformer|rnn|lstm|gru|grouped_mm).*"
+)
 """The operators that autocast runs in its lower precision."""
 RMS_OF_A_ROUNDING = 0.43
 """In unit roundoffs of the value, on average over a power of two."""
@@ -26,6 +28,8 @@ _SUMS = re.compile(
     r"(add|badd)?b?mm|mv|dot|convolution(_backward)?|(cum)?sum|embedding_dense_backward|(index|scatter)_add"
     r"|_?(adaptive_)?avg_pool\dd"
 )
+# On a CPU, these add up in the type of their result.
+_SUMS_IN_PLACE = re.compile(r"native_layer_norm_backward|embedding_dense_backward|(index|scatter)_add")
 _APPROXIMATES = re.compile(r"exp|expm1|log|log1p|erf|tanh|sigmoid|sin|cos|pow|rsqrt")
 _UNITS_OF_A_FUNCTION = 2
 
@@ -54,9 +58,11 @@ class Honest(OperatorMode):
         self.dtype = torch.float64
         """What to round to."""
         self._precision, self._is_plain = precision, is_plain
+        self._sums_in_place = False
         self._generator = torch.Generator().manual_seed(0)
 
     def run_one(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
+        self._sums_in_place = bool(_SUMS_IN_PLACE.fullmatch(name_of(operator)))
         return self.run(operator, args, kwargs)
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,6 +87,8 @@ class Honest(OperatorMode):
             return with_noise(result, _UNITS_OF_A_FUNCTION * unit * result.abs(), self._generator)
         if not _SUMS.fullmatch(name):
             return result
+        if self._sums_in_place:
+            unit = max(unit, unit_roundoff(self.dtype))
 
         def of(change: Callable[[Tensor], Tensor]) -> list[Any]:
             changed = tree_map_only(Tensor, lambda each: change(each) if each.is_floating_point() else each, args)

@@ -14,7 +14,7 @@ from pairing.compare.criterion import ROUNDING_RATIO
 from pairing.compare.mismatch import Departure
 from pairing.diff import measuring
 from pairing.diff.diff_events import Doubt
-from pairing.diff.doubts import doubt_about, lone_draw
+from pairing.diff.doubts import ROUNDED_TO_INTEGERS, doubt_about, lone_draw, misaligned
 from pairing.diff.entries import Entry
 from pairing.diff.float64_run import Float64Run, Recomputed
 from pairing.diff.graph import Block, Graph, Node, NodeKind, first_unlike
@@ -101,6 +101,7 @@ class Judge:
         self._paired: dict[Role, dict[int, int]] = {each: {} for each in Role}
         """From each side's ordinals to the suspect's."""
         self._types: dict[int, torch.dtype] = {}
+        self._misaligned: Doubt | None = None
 
     def judge(self, stage: list[Shared], weights: Container[str], *, has_scaler: bool) -> Iterator[Judged]:
         """`weights` names those that both sides have. With equal bits throughout, nothing is computed."""
@@ -131,8 +132,11 @@ class Judge:
         own, phase = found.probed.own, shared.pair.probe.key.phase
         tensors = {self._role: own, self._role.peer: shared.fetch()}
         if not own.is_floating_point():
-            is_a_choice = any(node.kind is not NodeKind.WEIGHT and not node.is_table for node in block.nodes.values())
-            return measuring.of_integers(tensors, found, is_a_choice=is_a_choice and phase is not Phase.INPUT)
+            last = _last_of(block)
+            measurement = measuring.of_integers(tensors, found, is_a_choice=last.kind is NodeKind.CHOICE)
+            reads_numbers = any(node.dtype and not node.is_table for node in block.nodes.values())
+            is_in_doubt = reads_numbers and not measurement.is_a_choice
+            return measurement._replace(doubt=ROUNDED_TO_INTEGERS if is_in_doubt else None)
         return measuring.of_numbers(
             tensors,
             self._role,
@@ -145,12 +149,28 @@ class Judge:
     def _looked_into(self, judged: Judged, weights: Container[str]) -> Judged:
         blocks, measurement = judged.blocks, judged.measurement
         doubt = doubt_about(blocks, self._role, () if measurement.is_a_choice else self._run.wavered, weights)
-        judged = replace(judged, doubt=doubt or measurement.doubt)
-        if judged.pair.probe.key.phase is not Phase.FORWARD:  # Two backward passes may save different tensors.
-            return judged
+        if judged.pair.probe.key.phase is Phase.FORWARD:  # Two backward passes may save different tensors.
+            judged = replace(judged, other_inputs=self._other_inputs(blocks))
+            self._misaligned = self._misaligned or self._misalignment(judged)
+        return replace(judged, doubt=self._misaligned or doubt or measurement.doubt)
+
+    def _other_inputs(self, blocks: Mapping[Role, Block]) -> dict[Role, Node]:
         inputs = {role: {self._paired[role][at]: node for at, node in blocks[role].inputs.items()} for role in Role}
         own = {role: node for role in Role for at, node in inputs[role].items() if at not in inputs[role.peer]}
-        return replace(judged, other_inputs=own) if len(own) == len(Role) else judged
+        return own if len(own) == len(Role) else {}
+
+    def _misalignment(self, judged: Judged) -> Doubt | None:
+        """Probes are paired by their order and shape alone."""
+        probe = judged.blocks[Role.REFERENCE].probe
+        if probe.is_optional and judged.measurement.is_reordered():
+            return misaligned(probe, "holds the same values in another order")
+        if (theirs := judged.other_inputs.get(Role.SUSPECT)) is None:
+            return None
+        graph, paired = self._graphs[Role.REFERENCE], self._paired[Role.REFERENCE]
+        calls = (graph.block_of(at, paired) for at, node in graph.probes.items() if node.text == probe.text)
+        if any(paired[at] == theirs.ordinal for block in calls for at in block.inputs):
+            return misaligned(probe, "comes from calls that the two sides make in another order")
+        return None
 
 
 def _last_of(block: Block) -> Node:

@@ -18,7 +18,8 @@ from pairing.probe.keys import Role
 
 # A side whose own tensor is further than this from its float64 run did something that the tape did not see.
 _UNFAITHFUL = 30
-_CHOICES_OF_SLACK = 2
+# Trials may miss a few of many near ties. With no near tie, one other choice is already beyond rounding.
+_SHARE_OF_TIES_MISSED, _LEAST_SLACK = 0.005, 0.05
 
 
 class Measurement(NamedTuple):
@@ -29,15 +30,17 @@ class Measurement(NamedTuple):
     doubt: Doubt | None = None
     is_a_choice: bool = False
     """Then its ratio allows for near ties."""
+    is_reordered: Callable[[], bool] = bool
+    """Whether the two hold the same values in another order."""
 
 
 def of_integers(tensors: Mapping[Role, Tensor], found: Recomputed, *, is_a_choice: bool) -> Measurement:
-    """A choice may differ about as often as rounding changes it. Other integers must be equal."""
+    """A choice may differ where rounding could change it. Other integers must be equal."""
     reference, suspect = (tensors[role] for role in Role)
-    if not (wrong := int((reference != suspect).sum())):
-        return Measurement(0)
-    flips = max(int((each != found.truth).sum()) for each in found.honest)
-    ratio = wrong / (flips + _CHOICES_OF_SLACK) if is_a_choice else math.inf
+    is_a_near_tie = torch.stack([each != found.truth for each in found.honest]).any(0)
+    wrong = int(((reference != suspect) & ~is_a_near_tie).sum())
+    slack = _SHARE_OF_TIES_MISSED * int(is_a_near_tie.sum()) + _LEAST_SLACK
+    ratio = wrong / slack if is_a_choice or not wrong else math.inf
     return Measurement(ratio, partial(patterns.of_integers, reference, suspect), is_a_choice=is_a_choice)
 
 
@@ -78,7 +81,8 @@ def of_numbers(
     its_step = None if step is None else step + judged(reference) - own
     pattern = partial(patterns.of_numbers, judged(reference), judged(suspect), allowance.noise, its_step)
     share = allowance.noise / size if (size := rms(own)) else None
-    return Measurement(ratio, pattern, share, None if is_faithful else UNFAITHFUL)
+    is_reordered = partial(patterns.is_reordered, own, other, allowance.noise)
+    return Measurement(ratio, pattern, share, None if is_faithful else UNFAITHFUL, is_reordered=is_reordered)
 
 
 def _is_masked(values: Tensor) -> Tensor:

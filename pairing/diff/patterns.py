@@ -35,6 +35,10 @@ def of_numbers(reference: Tensor, suspect: Tensor, noise: float, step: Tensor | 
     return difference.pattern() or difference.size()
 
 
+def is_reordered(one: Tensor, other: Tensor, noise: float) -> bool:
+    return rms(one.flatten().sort().values - other.flatten().sort().values) <= ROUNDING_RATIO * noise
+
+
 class _Difference:
     def __init__(self, reference: Tensor, suspect: Tensor, noise: float) -> None:
         self._reference, self._suspect, self._error, self._noise = reference, suspect, suspect - reference, noise

@@ -9,10 +9,10 @@ from pairing.compare.criterion import BUG_RATIO, Criterion
 from pairing.compare.mismatch import Departure, Mismatch
 from pairing.compare.tallies import Tallies
 from pairing.diff.diff_events import Doubt, Measured, OneSided, SiteRatio
-from pairing.diff.graph import Graph
+from pairing.diff.graph import Graph, Node
 from pairing.diff.judge import Judged
 from pairing.diff.precision import Precision
-from pairing.probe.keys import CallKind, Phase, Probe, Role
+from pairing.probe.keys import CallKind, Phase, Role
 
 _TAKEN_OVER = "dropout or another draw gives other values on the two sides; the suspect took the reference's"
 
@@ -37,23 +37,29 @@ class StageReport:
         if judged.is_a_draw and judged.pair.differs:
             self._notes.add(_TAKEN_OVER)
 
+    def add_finding(self, pair: Pair, pattern: str) -> None:
+        """One that takes no measuring."""
+        nodes = self._nodes_of(pair)
+        node, sources = next(iter(nodes.values())), {role: each.line for role, each in nodes.items() if each.line}
+        found = Departure(ratio=math.inf, tensor=node.text, pattern=pattern, sources=sources)
+        self._count(pair, node.modules[-1], math.inf, None, found)
+
     def add_unshared(self, pair: Pair) -> None:
         """A weight or an input of another shape is a finding. An activation may only be laid out otherwise."""
-        probes = {role: probe for role, probe in zip(Role, pair[:2], strict=True) if isinstance(probe, Probe)}
-        nodes = {role: self._graphs[role].probes[probe.ordinal] for role, probe in probes.items()}
-        for role, probe in probes.items():
-            node, phase = nodes[role], probe.key.phase
-            site = (node.modules or (probe.key.site,))[-1]
-            if len(probes) == len(Role) and phase in (Phase.INIT, Phase.INPUT):
-                sizes = " against ".join(f"{probes[each].elements:,}" for each in reversed(Role))
-                sources = {each: node.line for each, node in nodes.items() if node.line}
-                pattern = f"another shape or kind of number, with {sizes} elements"
-                found = Departure(ratio=math.inf, tensor=node.text, pattern=pattern, sources=sources)
-                self._count(pair, site, math.inf, None, found)
-                return
-            if not node.is_optional and probe.context.call is not CallKind.RECOMPUTATION:
-                *_, tensors, elements = self._one_sided.get((role, phase, site), (0, 0))
-                self._one_sided[role, phase, site] = OneSided(role, phase, site, tensors + 1, elements + probe.elements)
+        key, context = pair.probe.key, pair.probe.context
+        if pair.reference and pair.suspect and key.phase in (Phase.INIT, Phase.INPUT):
+            sizes = f"{pair.suspect.elements:,} against {pair.reference.elements:,}"
+            return self.add_finding(pair, f"another shape or kind of number, with {sizes} elements")
+        for role, node in self._nodes_of(pair).items():
+            if not node.is_optional and context.call is not CallKind.RECOMPUTATION:
+                place = role, key.phase, (node.modules or (key.site,))[-1]
+                *_, tensors, elements = self._one_sided.get(place, (0, 0))
+                self._one_sided[place] = OneSided(*place, tensors + 1, elements + pair.probe.elements)
+        return None
+
+    def _nodes_of(self, pair: Pair) -> dict[Role, Node]:
+        probes = {Role.REFERENCE: pair.reference, Role.SUSPECT: pair.suspect}
+        return {role: self._graphs[role].probes[probe.ordinal] for role, probe in probes.items() if probe}
 
     def mismatches(self, but: Container[tuple[Phase, str]]) -> Iterator[Mismatch]:
         """In the suspect's order, and only of the sites that are not in `but` by then."""

@@ -106,6 +106,11 @@ class Tape(LastingMode, Observer):
             return False
         return self.graph.nodes[memory.writer].kind not in (NodeKind.PROBE, NodeKind.WEIGHT)
 
+    def may_have_written(self, tensor: Tensor) -> bool:
+        """In this step."""
+        memory = self._memories.get(tensor.untyped_storage())
+        return self.has_compiled_code or bool(memory and self._is_computed(memory))
+
     def duplicate(self, gradient: Tensor) -> Tensor:
         """Autograd hands one gradient to several nodes, and only one of them is to get the reference's."""
         if (memory := self._memory_of(gradient)).writer is None:
@@ -288,7 +293,8 @@ def _discrete(call: _Arguments, node: Node, outputs: list[Tensor]) -> list[Tenso
     """What the suspect may take from the reference. In another order, values would no longer fit their indices."""
     if node.kind is NodeKind.CHOICE and call.arguments.get("sorted", True):
         return [each for each in outputs if not is_inexact(each)]
-    return outputs if node.draws and node.kind is NodeKind.COMPUTE else []
+    reads_no_tensor = len(call.unread) == len(call.tensors)  # A probability in a tensor would go uncompared.
+    return outputs if node.draws and node.kind is NodeKind.COMPUTE and reads_no_tensor else []
 
 
 def _text_of(call: _Arguments) -> str:

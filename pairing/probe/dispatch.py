@@ -10,6 +10,11 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
+_CALL_OTHERS_UNDER_AUTOCAST = {
+    torch.ops.aten._transformer_encoder_layer_fwd.default,
+    torch.ops.aten._native_multi_head_attention.default,
+}
+
 
 class OperatorMode(TorchDispatchMode):
     """Sees each operator that torch runs. That is slow, so of healthy runs only a paired script uses one."""
@@ -22,6 +27,9 @@ class OperatorMode(TorchDispatchMode):
             return func(*args, **kwargs or {})  # Only shapes are being worked out, as for a DTensor's sharding.
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor, say. It comes back here as operators on its local part.
+        if func in _CALL_OTHERS_UNDER_AUTOCAST:  # Inside a mode, autocast is off.
+            with torch.overrides.enable_reentrant_dispatch():
+                return self.run(func, args, kwargs or {})
         return self.run(func, args, kwargs or {})
 
     @classmethod

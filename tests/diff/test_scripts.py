@@ -33,10 +33,11 @@ def diff(folder, reference, suspect=None, *, autocast=(), change=None, batches=1
             block = Block(suspect if is_suspect and suspect else reference, is_suspect)
             model = nn.Sequential(nn.Linear(32, 32), block, nn.Linear(32, 8))
             model = (change and change(model, is_suspect)) or model
-        optimizer = torch.optim.Adam(model.parameters(), 1e-3) if has_optimizer else None
+        trained = [each for each in model.parameters() if each.requires_grad]
+        optimizer = torch.optim.Adam(trained, 1e-3) if has_optimizer else None
         data = torch.Generator().manual_seed(0)
         for _ in range(20):
-            for _ in range(batches):
+            for _ in range(batches[role] if isinstance(batches, dict) else batches):
                 with torch.autocast("cpu") if role in autocast else nullcontext():
                     loss = model(torch.randn(4, 24, 32, generator=data)).float().square().mean()
                 loss.backward()
@@ -269,4 +270,81 @@ def test_a_weight_that_one_side_does_not_train_is_a_bug(tmp_path):
     def frozen(model, is_suspect):
         model[1].inner.bias.requires_grad_(not is_suspect)
 
-    assert diff(tmp_path, plain, change=frozen).first == (1, 0, "update", "1.inner.bias")
+    run = diff(tmp_path, plain, change=frozen, autocast=list(Role))
+    assert run.first == (1, 0, "update", "1.inner.bias") and "only the reference's optimizer updates it" in run.stdout
+
+
+def test_a_few_wrong_choices_far_from_any_tie_are_a_bug(tmp_path):
+    def routed(block, x):
+        chosen = block.inner(x).mean(1).topk(1, largest=not block.is_suspect).indices
+        return x * torch.zeros(4, 32).scatter(-1, chosen, 1.0)[:, None]
+
+    assert "4 of 4 values differ" in diff(tmp_path, routed).result["first_divergence"]["pattern"]
+
+
+def test_a_probability_in_a_tensor_is_not_taken_over(tmp_path):
+    def dropped(block, x):
+        keep = torch.full(x.shape, 0.1 if block.is_suspect else 0.9)
+        return x * torch.bernoulli(keep, generator=torch.Generator().manual_seed(0))
+
+    assert diff(tmp_path, dropped).first == (1, 0, "forward", "1")
+
+
+def test_a_constant_buffer_may_differ_if_it_is_used_differently(tmp_path):
+    def with_a_mask(model, is_suspect):
+        model[1].register_buffer("mask", (torch.arange(32) % 2 == 0) ^ is_suspect)
+
+    run = diff(tmp_path, lambda block, x: x * block.mask, lambda block, x: x * ~block.mask, change=with_a_mask)
+    assert run.code == 0
+
+
+def test_a_layer_norm_in_bfloat16_may_add_up_its_gradients_in_bfloat16(tmp_path):
+    def with_a_norm(model, is_suspect):
+        model[1].norm = nn.LayerNorm(32, dtype=torch.bfloat16 if is_suspect else torch.float32)
+        model[1].large = nn.Linear(64, 64).to(model[1].norm.weight.dtype)  # So that most weights have that type.
+
+    def normed(block, x):
+        rows, signs = torch.randn(2, 2048, 32, generator=torch.Generator().manual_seed(0))
+        return block.norm((x[0, 0] + rows).to(block.norm.weight.dtype)).float() * signs
+
+    run = diff(tmp_path, normed, change=with_a_norm, steps=1)
+    assert run.code == 0, run.stdout
+
+
+def in_reverse(block, x):
+    return block.inner((x * 2).flip(1)).flip(1) if block.is_suspect else block.inner(x * 2)
+
+
+def twice(block, x):
+    one, other = block.first(x), block.second(x)
+    if block.is_suspect:
+        other, one = block.inner(other), block.inner(one)
+    else:
+        one, other = block.inner(one), block.inner(other)
+    return one - other
+
+
+@pytest.mark.parametrize("compute", [in_reverse, twice])
+def test_rows_or_calls_in_another_order_are_unclear_and_no_bug(tmp_path, compute):
+    def with_two_more(model, is_suspect):
+        model[1].first, model[1].second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    run = diff(tmp_path, compute, change=with_two_more, steps=1)
+    assert run.code == 13 and "in another order" in run.result["reason"]
+
+
+def test_steps_with_other_numbers_of_batches_are_not_comparable(tmp_path):
+    run = diff(tmp_path, plain, batches={Role.REFERENCE: 1, Role.SUSPECT: 2})
+    assert run.code == 12 and "in a step is 1 on the reference, and 2 on the suspect" in run.stdout
+
+
+def test_an_evaluation_on_the_fast_path_keeps_its_autocast(tmp_path):
+    def with_an_encoder(model, is_suspect):
+        model[1].encoder = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval().requires_grad_(False)
+
+    def encoded(block, x):
+        with torch.no_grad():
+            features = block.encoder(x.float())
+        return x + features
+
+    assert diff(tmp_path, encoded, change=with_an_encoder, autocast=[Role.SUSPECT], steps=1).code == 0

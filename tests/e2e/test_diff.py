@@ -15,6 +15,19 @@ from tests.support.programs import SCRIPTS
 from tests.support.watching import job
 
 CHANGED = sys.executable, SCRIPTS / "changed.py", "convnet"
+AVERAGING = """
+import copy, sys, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(16, 16)
+average, optimizer = copy.deepcopy(model).requires_grad_(False), torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(5):
+    model(torch.randn(4, 16)).square().mean().backward()
+    optimizer.step()
+    if sys.argv[1:]:
+        average.weight.lerp_(model.weight.detach(), float(sys.argv[1]))
+    else:
+        average.weight.mul_(0.99).add_(model.weight.detach(), alpha=0.01)
+"""
 
 
 def diff(folder, change, *flags, **how):
@@ -62,6 +75,13 @@ def test_a_real_job_on_other_kernels_is_within_rounding(tmp_path, kinds):
     assert run.code == 0 and max(run.result["ratios"]["forward"].values()) > 0, run.stdout
 
 
+@pytest.mark.parametrize(("weight", "code"), [("0.01", 0), ("0.99", 10)])
+def test_an_average_of_the_weights_that_is_never_called_is_compared(tmp_path, weight, code):
+    (tmp_path / "train.py").write_text(AVERAGING)
+    run = pairing("diff", "python train.py", f"python train.py {weight}", out=tmp_path / "run", cwd=tmp_path)
+    assert run.code == code and any("(copy)" in site for site in run.result["ratios"]["update"])
+
+
 def test_two_workers_each_bring_their_own_command(cluster, page):
     cluster.coordinator("--mode", "diff")
     cluster.worker("reference", "--", *CHANGED)
@@ -80,10 +100,10 @@ def test_a_command_may_set_variables_and_one_that_fails_is_named(tmp_path):
     assert "Invalid device string: 'no such'" in run.stdout
 
 
-def test_loss_scales_that_differ_are_refused(tmp_path):
+def test_loss_scales_that_differ_are_not_comparable(tmp_path):
     command = shlex.join([sys.executable, str(SCRIPTS / "watched.py"), "5"])
     run = pairing("diff", command, f"{command} autocast float16", out=tmp_path / "run")
-    assert run.code == 2 and "give both the same GradScaler" in run.stderr
+    assert run.code == 12 and "give both the same GradScaler" in run.stdout
 
 
 @pytest.mark.parametrize(

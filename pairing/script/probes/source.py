@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from weakref import WeakSet
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pairing.compare.streams import Ending, Extra
@@ -181,7 +181,7 @@ class Source:
                 emitter.add(Phase.UPDATE, name, parameter, RECEIVED)
                 self._add_state(name, optimizer.state.get(parameter, {}))
             for name, buffer in self.names.buffers_beside([each for _, each in parameters]).items():
-                emitter.add(Phase.UPDATE, name, buffer, RECEIVED)
+                self._add_buffer(name, buffer)
             for observer in emitter.observers:
                 observer.after_update(optimizer, parameters)
             emitter.end_step(complete=True)
@@ -230,6 +230,9 @@ class Source:
     def _add_state(self, name: str, state: Mapping[str, object]) -> None:
         for tensor in tensors_in([*state.values()]):
             self.emitter.add(Phase.UPDATE, name, tensor, RECEIVED)
+
+    def _add_buffer(self, name: str, buffer: Tensor) -> None:
+        self.emitter.add(Phase.UPDATE, name, buffer, RECEIVED)
 
     def _adopt(self, module: nn.Module, call: CallKind) -> str:
         for parameter in self.names.adopt(module):
