@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+import warnings
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -53,6 +54,7 @@ class _Keeper:
 
 def of(model: str, *changes: str) -> Tensors:
     script, keeper = runpy.run_path(str(_SCRIPT)), _Keeper("compiled" in changes)
+    warnings.filterwarnings("ignore", "Full backward hook is firing")  # For the first module, as is wanted.
     script["start"](changes)
     script["train"](model, *changes, steps=3, on_model=keeper.hook, on_step=keeper.end_step)
     return keeper.tensors

@@ -10,7 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import plotly.graph_objects as go
 from playwright.sync_api import sync_playwright
@@ -135,20 +135,28 @@ def _steps_to_a_hit(rate: float, budget: float) -> int:
 
 def plot_first_hits(path: Path, repeats: int = 3) -> None:
     """Of one pointwise kernel of the grid's job, on a lone host."""
-    figure, medians = go.Figure(), {}
-    for budget in _BUDGETS_PLOTTED:
-        steps = {rate: [_steps_to_a_hit(rate, budget) for _ in range(repeats)] for rate in _RATES_PLOTTED}
-        medians[budget] = {rate: median(each) for rate, each in steps.items()}
-    for budget, by_rate in medians.items():
-        figure.add_scatter(x=list(map(float, by_rate)), y=list(by_rate.values()), name=f"--budget {budget}%")
-    figure.update_xaxes(type="log", title=f"share of {SILU}'s calls that are wrong", tickformat=".0%")
-    figure.update_yaxes(type="log", title=f"steps to the first hit (median of {repeats})")
+    cases = product(_BUDGETS_PLOTTED, _RATES_PLOTTED)
+    _plot(path, {(budget, rate): [_steps_to_a_hit(rate, budget) for _ in range(repeats)] for budget, rate in cases})
+
+
+def _plot(path: Path, steps: dict[tuple[float, float], list[int]]) -> None:
+    """A point for each run, and a line through the means."""
+    figure = go.Figure()
+    for budget, colour, shift in zip(_BUDGETS_PLOTTED, ("#0b5fa5", "#a04a00", "#0a6b50"), (0.95, 1, 1.05), strict=True):
+        rates, runs = [rate * shift for rate in _RATES_PLOTTED], [steps[budget, rate] for rate in _RATES_PLOTTED]
+        figure.add_scatter(
+            x=rates, y=list(map(fmean, runs)), mode="lines", line_color=colour, name=f"--budget {budget}%"
+        )
+        x, y = zip(*((rate, step) for rate, each in zip(rates, runs, strict=True) for step in each), strict=True)
+        figure.add_scatter(x=x, y=y, mode="markers", marker_color=colour, opacity=0.6, showlegend=False)
+    title = f"share of {SILU}'s calls that are wrong"
+    figure.update_xaxes(type="log", title=title, tickformat=".0%", tickvals=_RATES_PLOTTED)
+    figure.update_yaxes(type="log", title="step of the first hit", dtick=1)
     figure.update_layout(template="plotly_white", width=720, height=400, margin={"t": 20})
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
         page.set_content(figure.to_html(config={"staticPlot": True}))
         page.locator(".plotly-graph-div").screenshot(path=path)
-    print(json.dumps(medians))
 
 
 def print_healthy() -> None:
