@@ -5,11 +5,12 @@ from itertools import groupby
 
 from torch import Tensor
 
-from pairing.compare.criterion import ROUNDING_RATIO
+from pairing.compare.criterion import BUG_RATIO, ROUNDING_RATIO
 from pairing.diff.ratio import rms
 
 # A pattern must explain the difference down to rounding, or to this share of it.
 _UNEXPLAINED = 0.02
+_MOVED_BY_A_REORDERING = 0.2
 _FEWEST_FOR_A_FIT = 4
 _MOST_RANGES = 4
 
@@ -36,7 +37,11 @@ def of_numbers(reference: Tensor, suspect: Tensor, noise: float, step: Tensor | 
 
 
 def is_reordered(one: Tensor, other: Tensor, noise: float) -> bool:
-    return rms(one.flatten().sort().values - other.flatten().sort().values) <= ROUNDING_RATIO * noise
+    """Sorted, any two large samples of one distribution look alike. Their sums do not."""
+    if rms(one - other) < _MOVED_BY_A_REORDERING * rms(one):
+        return False
+    has_equal_sum = abs(float((one - other).sum())) <= BUG_RATIO * noise * math.sqrt(one.numel())
+    return has_equal_sum and rms(one.flatten().sort().values - other.flatten().sort().values) <= ROUNDING_RATIO * noise
 
 
 class _Difference:

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pairing.diff.honest import Honest
+from pairing.diff.patterns import is_reordered
 from pairing.diff.precision import Declared, Precision, rounded
 from pairing.diff.ratio import Allowance
 
@@ -47,3 +48,11 @@ def test_a_result_that_cancels_to_nothing_is_not_judged_by_its_own_size():
     a = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
     a, b = torch.cat([a, -a], 1), torch.ones(128, 16)
     assert (a @ b).abs().max() > 0 and allowance_of_a_product(a, b, torch.float32).ratio((a @ b).double()) < 3
+
+
+@given(SEEDS)
+def test_only_a_tensor_with_the_very_same_values_counts_as_reordered(seed):
+    generator, noise = torch.Generator().manual_seed(seed), 1e-4
+    values, fresh = torch.randn(2, 4096, 64, generator=generator, dtype=torch.float64)
+    assert is_reordered(values, values.flip(0) + noise * fresh, noise)
+    assert not is_reordered(values, values + 5 * noise * fresh, noise) and not is_reordered(values, fresh, noise)
