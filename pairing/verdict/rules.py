@@ -110,7 +110,7 @@ class Rules:
             return None
         reason = f"{self.sides.capitalize()} differ in {listed(differences)}."
         action = f"give both the same {', '.join(differences)}"
-        if self.tests_hardware and "ranks" not in differences:  # A diff needs as many ranks on each side.
+        if differences.keys() == {"digest algorithm"}:  # Only the kind of device differs, and not the job.
             action += f"; or, {advice_to_diff(self._state, self._environment_differences())}"
         return Judgement(Verdict.NOT_COMPARABLE, reason, action)
 

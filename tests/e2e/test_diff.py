@@ -70,7 +70,7 @@ def test_a_gradient_that_is_not_averaged_is_a_constant_factor(tmp_path):
 @pytest.mark.parametrize("kinds", ["fsdp", "pipeline", "trainer", "autocast float16 dropout"])
 def test_a_real_job_on_other_kernels_is_within_rounding(tmp_path, kinds):
     """Those also draw slightly other weights from the same seed."""
-    command = shlex.join(job(3, kinds))
+    command = shlex.join(job(10, kinds))
     run = pairing("diff", "--steps", "2", command, f"ATEN_CPU_CAPABILITY=default {command}", out=tmp_path / "run")
     assert run.code == 0 and max(run.result["ratios"]["forward"].values()) > 0, run.stdout
 
