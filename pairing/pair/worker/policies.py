@@ -48,9 +48,13 @@ class Policy:
 
 
 def policy_for(job: Comparison, applied_pass: int = 0) -> Policy:
-    policy = {Mode.PARAM_SYNC: Policy(overwritten=IN_A_ROW, applied_pass=applied_pass), Mode.DRIFT: Policy()}.get(
-        job.mode, Policy(overwritten=_EVERY_PHASE, immediate=_EVERY_PHASE)
-    )
+    in_lock_step = Policy(overwritten=_EVERY_PHASE, immediate=_EVERY_PHASE)
+    policy = {
+        Mode.LOCKSTEP: in_lock_step,
+        Mode.DIFF: in_lock_step,
+        Mode.PARAM_SYNC: Policy(overwritten=IN_A_ROW, applied_pass=applied_pass),
+        Mode.DRIFT: Policy(),
+    }[job.mode]
     return replace(policy, criterion=CRITERIA[job.mode])
 
 
