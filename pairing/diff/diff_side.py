@@ -42,7 +42,7 @@ class Taped(Protocol):
 
     tape: Tape
 
-    def habits(self) -> dict[str, float]: ...
+    def step_facts(self) -> dict[str, float]: ...
     def declared(self) -> Declared: ...
     def label_of(self, key: ProbeKey) -> tuple[str, Label]: ...
 
@@ -53,7 +53,7 @@ class Outline(Parcel):
     nodes: list[Node]
     declared: Declared
     is_compiled: bool
-    habits: dict[str, float]
+    step_facts: dict[str, float]
     """What two steps must have in common to be compared."""
 
     @property
@@ -162,7 +162,7 @@ class DiffSide(Side):
     def _swap_outlines(self) -> tuple[Outline, Outline]:
         script, nodes = self._script, self._tape.graph.nodes[self._num_nodes_told :]
         is_compiled = self._tape.has_compiled_code
-        ours = Outline(nodes=nodes, declared=script.declared(), is_compiled=is_compiled, habits=script.habits())
+        ours = Outline(nodes=nodes, declared=script.declared(), is_compiled=is_compiled, step_facts=script.step_facts())
         theirs = self._session.exchange.swap(ours)
         assert isinstance(theirs, Outline)
         self._num_nodes_told += len(nodes)
@@ -173,8 +173,8 @@ class DiffSide(Side):
     def _judge_stage(
         self, report: pb.Report, pairs: list[tuple[Pair, Shared | None]], ours: Outline, theirs: Outline
     ) -> Iterator[pb.Message]:
-        for what, own in ours.habits.items():
-            if own != (other := theirs.habits[what]) and own and other:
+        for what, own in ours.step_facts.items():
+            if own != (other := theirs.step_facts[what]) and own and other:
                 self._is_out_of_step = True
                 yield announce(OutOfStep(step=report.step, what=what, values={self._role: own, self._role.peer: other}))
         if self._is_out_of_step:
@@ -186,7 +186,7 @@ class DiffSide(Side):
             self._judge = Judge(self._role, graphs, self._tape.entries, precision, self._session.progress.tick)
         stage = StageReport(report.step, self._session.rank, self._judge.precision, self._policy.criterion, graphs)
         shared = [each for _, each in pairs if each]
-        for judged in self._judge.judge(shared, self._shared_weights, has_scaler=ours.habits[LOSS_SCALE] != 1):
+        for judged in self._judge.judge(shared, self._shared_weights, has_scaler=ours.step_facts[LOSS_SCALE] != 1):
             stage.add(judged)
         for pair in (pair for pair, each in pairs if not each):
             key = pair.probe.key

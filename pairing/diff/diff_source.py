@@ -74,7 +74,7 @@ class DiffSource(Source):
         self._calls: dict[int, _Call] = {}
         self._labels: dict[str, Label] = {"loss": Label((), "the loss")}
 
-    def habits(self) -> dict[str, float]:
+    def step_facts(self) -> dict[str, float]:
         passes, self._num_passes = self._num_passes, 0
         return {
             "number of backward passes in a step": passes,
@@ -148,9 +148,18 @@ class DiffSource(Source):
         """Its site is its class, which may have another name on the other side."""
         return site == type(self.names.root_of(module)).__name__ and next(module.parameters(), None) is not None
 
-    def _add(self, phase: Phase, call: _Call, which: str, tensor: Tensor, *, is_optional: bool = False) -> None:
+    def _add(
+        self,
+        phase: Phase,
+        call: _Call,
+        which: str,
+        tensor: Tensor,
+        *,
+        is_optional: bool = False,
+        is_taken_over: bool = False,
+    ) -> None:
         site = f"{call.name} {which}"
-        self._labels[site] = Label(call.modules, f"the {which} of {call.modules[-1]}", is_optional)
+        self._labels[site] = Label(call.modules, f"the {which} of {call.modules[-1]}", is_optional, is_taken_over)
         is_received = phase is Phase.INPUT and (tensor.requires_grad or self.traffic.has_received(tensor))
         self.emitter.add(phase, site, tensor, Context(call.entered.call, is_received))
         if is_computed(tensor):
@@ -183,7 +192,8 @@ class DiffSource(Source):
         if self.is_on and (call := self._calls.get(id(self.calls.innermost))):
             call.discrete[operator] += 1
             with self.emitter:
-                self._add(Phase.FORWARD, call, f"{operator} {call.discrete[operator]}", tensor, is_optional=True)
+                which = f"{operator} {call.discrete[operator]}"
+                self._add(Phase.FORWARD, call, which, tensor, is_optional=True, is_taken_over=True)
 
     def _on_copy(self, bytes_of_the_step: int) -> None:
         if bytes_of_the_step * _MEMORY_FOR_A_COPY > self._available_bytes:

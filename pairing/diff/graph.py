@@ -50,6 +50,8 @@ class Node(NamedTuple):
     """A probe of only a part of what its parent wrote."""
     is_optional: bool = False
     """A probe that only makes blocks smaller. Nothing goes uncompared if the other side lacks it."""
+    is_taken_over: bool = False
+    """A probe of a draw or a choice itself, and not of a module's input or output."""
 
     @property
     def is_unseen(self) -> bool:

@@ -54,7 +54,7 @@ class Judged:
 
     @property
     def is_a_draw(self) -> bool:
-        return all((last := _last_of(block)).draws and last.kind is NodeKind.COMPUTE for block in self.blocks.values())
+        return all(block.probe.is_taken_over and _last_of(block).draws for block in self.blocks.values())
 
     def departure(self, precision: Precision) -> Departure:
         reference, suspect = (self.blocks[role] for role in Role)

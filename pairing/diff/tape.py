@@ -46,6 +46,7 @@ class Label(NamedTuple):
     modules: tuple[str, ...]
     words: str
     is_optional: bool = False
+    is_taken_over: bool = False
 
 
 class _Arguments(OperatorArguments):
@@ -141,6 +142,7 @@ class Tape(LastingMode, Observer):
             is_backward=phase in FROM_AUTOGRAD,
             ordinal=probe.ordinal,
             is_optional=label.is_optional,
+            is_taken_over=label.is_taken_over,
             is_partial=not covers_its_storage(tensor),
         )
         memory.writer = self.graph.add(node)

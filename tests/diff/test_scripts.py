@@ -348,3 +348,11 @@ def test_an_evaluation_on_the_fast_path_keeps_its_autocast(tmp_path):
         return x + features
 
     assert diff(tmp_path, encoded, change=with_an_encoder, autocast=[Role.SUSPECT], steps=1).code == 0
+
+
+def test_a_draw_that_is_not_taken_over_is_compared_where_a_module_returns_it(tmp_path):
+    def mask(block, x):
+        keep = torch.full(x.shape, 0.1 if block.is_suspect else 0.9)
+        return torch.bernoulli(keep, generator=torch.Generator().manual_seed(0))
+
+    assert diff(tmp_path, mask, steps=1).first == (1, 0, "forward", "1")
