@@ -138,7 +138,7 @@ def test_a_users_loop_recovers_to_the_bits_of_a_plain_one():
 
 
 def test_the_example_catches_its_fault(capsys):
-    runpy.run_path(ROOT / "examples/guarded_loop.py")
+    runpy.run_path(str(ROOT / "examples/guarded_loop.py"))
     assert "step 30: loss-spike, corruption" in capsys.readouterr().out
 
 
