@@ -136,12 +136,24 @@ def _repeat_blocks(
 ) -> Steps[OperatorCase | None]:
     """Both sides run one side's block, on that side's inputs, until any two runs differ."""
     blocks = yield from _share_blocks(progress, captured)
+    testers = [each for rank in blocks for each in both_sides(rank)]
+    if not (varied := (yield from first_to_vary(progress, blocks, testers, limit))):
+        return None
+    rank, position = varied
+    _name(progress, blocks[rank].operators[position], rank)
+    return (yield from ask_one(TesterId(Role.REFERENCE, rank), SendOperator(position=position), OperatorCase))
+
+
+def first_to_vary(
+    progress: Progress[Attribution], blocks: Mapping[int, Block], testers: list[TesterId], limit: int, **how: bool
+) -> Steps[tuple[int, int] | None]:
+    """Each tester holds its rank's block, and repeats it. Gives the rank and the position of an operator."""
     seen: dict[tuple[int, int], set[tuple[int, ...]]] = defaultdict(set)
     """By rank and number of threads, since that may change the rounding."""
     runs = _FIRST_ROUND
     while (done := progress.found.block_tries) < limit and (progress.seconds_left or not seen):
-        request = Repeat(runs=min(runs, limit - done), seconds=progress.round_seconds())
-        answers = yield from ask({each: request for rank in blocks for each in both_sides(rank)}, Repeated)
+        request = Repeat(runs=min(runs, limit - done), seconds=progress.round_seconds()).model_copy(update=how)
+        answers = yield from ask(dict.fromkeys(testers, request), Repeated)
         progress.count(block_tries=done + min(_num_runs(answer.results) for answer in answers.values()))
         runs = min(4 * runs, _LONGEST_ROUND)
         for rank, answer in answers.items():
@@ -149,33 +161,26 @@ def _repeat_blocks(
                 seen[rank.number, results.threads] |= {digests for digests, _ in results.counts}
         for (number, _), distinct in sorted(seen.items()):
             if len(distinct) > 1:
-                position = _first_to_differ(blocks[number], distinct)
-                _name(progress, blocks[number].operators[position], number)
-                holder = TesterId(Role.REFERENCE, number)
-                return (yield from ask_one(holder, SendOperator(position=position), OperatorCase))
+                return number, _first_to_differ(blocks[number], distinct)
     return None
 
 
 def _share_blocks(progress: Progress[Attribution], captured: Mapping[TesterId, Captured]) -> Steps[dict[int, Block]]:
     blocks = {}
     for rank in progress.found.ranks:
-        if any(_computing(block) for each in both_sides(rank) if (block := captured[each].block)):
+        if any(block.computing for each in both_sides(rank) if (block := captured[each].block)):
             holder = _holder(progress, captured, rank)
             inputs = yield from ask_one(holder, SendBlock(), BlockInputs)
             yield from ask_one(TesterId(holder.role.peer, rank), inputs, Loaded)
             blocks[rank] = inputs.block
-    if not (blocks := {rank: block for rank, block in blocks.items() if _computing(block)}):
+    if not (blocks := {rank: block for rank, block in blocks.items() if block.computing}):
         was_reached = any(each.block for each in captured.values())
         raise Obstacle(_UNSEEN if was_reached else "no logged run came to that probe")
     return blocks
 
 
-def _computing(block: Block) -> list[int]:
-    return [position for position, each in enumerate(block.operators) if each.kind is Kind.COMPUTE]
-
-
 def _first_to_differ(block: Block, results: set[tuple[int, ...]]) -> int:
-    by_operator = zip(_computing(block), zip_longest(*results), strict=False)
+    by_operator = zip(block.computing, zip_longest(*results), strict=False)
     return next(position for position, digests in by_operator if len(set(digests)) > 1)
 
 

@@ -1,6 +1,6 @@
 """What attribution asks a tester, and what the tester answers. All of it is data."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
@@ -77,6 +77,22 @@ class OperatorCase(Parcel):
     """One call with its inputs: all that arbitration needs. An answer, and then a request to load it."""
 
     call: OperatorCall
+
+
+class RawCall(Parcel):
+    """A call as a job saved it: the bytes of its inputs, and then of any outputs that are to be judged.
+
+    A tester's process answers with an `OperatorCase`, or with `Bounds`.
+    """
+
+    description: dict[str, Any]
+    layouts: list[tuple[str, list[int]]]
+    """The type and shape of each tensor."""
+    is_to_be_judged: bool
+
+
+class HasNans(Parcel):
+    """In place of `Bounds`, for a call whose inputs already do."""
 
 
 class VaryInputs(Parcel):

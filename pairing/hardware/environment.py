@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -73,6 +74,14 @@ def describe_machine(device: torch.device, *other_devices: torch.device) -> Mach
     environment |= {name: os.environ[name] for name in _FLAGS if name in os.environ}
     software = cuda_libraries() if device.type == "cuda" else {}
     return Machine(host_name(), identity, [cpu(), *accelerators], environment, system(), software, [], others)
+
+
+def process_as_launched(device: torch.device, without: str) -> dict[str, object]:
+    """What it takes to start another process that computes as this one does. `without` names a variable to drop."""
+    variables = {name: value for name, value in os.environ.items() if name != without}
+    how: dict[str, object] = {"python": sys.executable, "directory": os.getcwd(), "variables": variables}
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    return how | {"cores": sorted(cores), "device": str(device)}
 
 
 def cuda_libraries() -> dict[str, str]:

@@ -35,6 +35,11 @@ class Block(NamedTuple):
     def nbytes(self) -> int:
         return sum(each.end - each.start for each in self.inputs.values())
 
+    @property
+    def computing(self) -> list[int]:
+        """The positions of the operators that can be run again."""
+        return [position for position, each in enumerate(self.operators) if each.kind is Kind.COMPUTE]
+
 
 def block_of(log: Sequence[Operator], target: View) -> Block:
     """If it is too large, an optimizer's operators are cut down to the parameters that lead to the probe."""

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from pairing.attribution.attributions import Attribution
+from pairing.attribution.attributions import Attribution, attributions_of
+from pairing.attribution.conclusions import Convicted
 from pairing.attribution.operator_tests import OperatorTest
 from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
@@ -84,6 +85,15 @@ class Judgement:
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]
+
+
+def culprit_of(state: RunState, found: Convicted | None, attribution: int | None) -> Culprit | None:
+    """Of a conviction by the tests on a saved call. `attribution` is their number."""
+    if not (found and attribution):
+        return None
+    evidence = tuple(Evidence(kind, found.role, {found.rank}, said) for kind, said in found.evidence.items())
+    tests = attributions_of(state).all[attribution - 1]
+    return Culprit(found.role, (found.host,), found.rank, found.device, found.core, evidence, False, tests)
 
 
 def is_out_of_service(state: RunState, culprit: Culprit) -> bool:

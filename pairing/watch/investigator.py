@@ -9,6 +9,7 @@ from pathlib import Path
 import structlog
 
 from pairing.attribution.attributions import Attribution, Stage, attributions_of
+from pairing.attribution.conclusions import Conclusion, Convicted, lead_to_trust
 from pairing.attribution.operator_tests import lone_core
 from pairing.attribution.progress import Conversation, Progress, TesterId
 from pairing.attribution.reproducer import next_folder
@@ -22,10 +23,9 @@ from pairing.report.summary import headline
 from pairing.sampling.routes import Route
 from pairing.store.folder import Journal
 from pairing.verdict.rules import judge
-from pairing.watch.conclusions import Conclusion, lead_to_trust
-from pairing.watch.investigation import Investigation
+from pairing.watch.hit_investigation import HitInvestigation
 from pairing.watch.messages import Order
-from pairing.watch.watch_events import Concluded, Convicted, Deferred, Hit, OnFault
+from pairing.watch.watch_events import Concluded, Deferred, Hit, OnFault
 from pairing.watch.watched_nodes import TesterAddress, WatchedNode, witnesses_for
 
 log = structlog.get_logger()
@@ -41,7 +41,7 @@ class Investigator:
         self._journal, self._nodes, self._on_fault = journal, nodes, on_fault
         self._queue: list[Hit] = []
         self._deferred: list[Hit] = []
-        self._current: tuple[Investigation, Conversation] | None = None
+        self._current: tuple[HitInvestigation, Conversation] | None = None
         self._assemblers: dict[TesterId, Assembler] = defaultdict(Assembler)
         self._heard = 0.0
         self._settled: set[tuple[object, ...]] = set()
@@ -126,7 +126,7 @@ class Investigator:
             for message in in_parts(request, rank, place):
                 node.connection.post(message)
 
-        investigation: Investigation | None = None
+        investigation: HitInvestigation | None = None
         state, nodes = self._journal.state, list(self._nodes.values())
         mismatch = Mismatch(step=hit.step, ordinal=0, rank=hit.rank, phase=hit.phase, site=hit.site)
         start = Attribution(number=len(attributions_of(state).all) + 1, mismatch=mismatch, ranks=(hit.rank,))
@@ -134,7 +134,9 @@ class Investigator:
         suspect = TesterAddress(self._nodes[hit.node], hit.rank, hit.place if is_a_gpu else None)
         progress = Progress(start, record, parse_duration(state.job.attribution_budget))
         needs_a_rate = self._on_fault == "correct"
-        investigation = Investigation(hit, suspect, witnesses_for(suspect, nodes), progress, needs_a_rate=needs_a_rate)
+        investigation = HitInvestigation(
+            hit, suspect, witnesses_for(suspect, nodes), progress, needs_a_rate=needs_a_rate
+        )
         held = [each.device.id for each in suspect.node.ranks.values()]
         held += [
             each.device.id for witness in witnesses_for(suspect, nodes)[:3] for each in witness.node.ranks.values()
@@ -168,7 +170,7 @@ class Investigator:
             for each in self._nodes.values():
                 each.order(Order(what="release"))
 
-    def _on_conclusion(self, investigation: Investigation, conclusion: Conclusion) -> Path:
+    def _on_conclusion(self, investigation: HitInvestigation, conclusion: Conclusion) -> Path:
         hit, state, found = investigation.hit, self._journal.state, investigation.progress.found
         folder = self._journal.folder.path / next_folder(attributions_of(state).all, found.number)
         if not hit.number and conclusion.outcome == "not-reproduced":
@@ -199,7 +201,7 @@ class Investigator:
             self._try_again_later(hit)
         return folder
 
-    def _dismiss(self, hit: Hit, investigation: Investigation) -> None:
+    def _dismiss(self, hit: Hit, investigation: HitInvestigation) -> None:
         """A healthy kernel does that too, so this route cannot check it. Unless float64 saw a fault that has passed."""
         bounds = investigation.bounds
         if hit.route is Route.FLOAT64 and bounds and bounds.beyond == 0:

@@ -1,10 +1,12 @@
 """What a watch's processes tell one another and do not store: rank and agent, agent and coordinator, and testers."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from pairing.attribution.requests import Parcel
+from pairing.attribution.requests import Parcel, RawCall
+from pairing.attribution.tester_process import HowToLaunch
 from pairing.hardware.inventory import Device
 from pairing.probe.keys import Phase
 from pairing.record import Record
@@ -14,16 +16,6 @@ from pairing.watch.watch_events import Acted, Checking, Hit, JobEnded, NodeCheck
 
 WATCHER = "watcher"
 """A node's role in its `Hello`, which no other kind of coordinator admits."""
-
-
-class HowToLaunch(Record):
-    """A tester gets its rank's Python and environment. This never leaves the node."""
-
-    python: str
-    directory: str
-    variables: dict[str, str]
-    cores: list[int]
-    device: str
 
 
 class RankHello(Record):
@@ -58,6 +50,12 @@ class CallFile(Record):
     device: Device | None
     """If it is not the rank's first."""
     place: int | None
+
+    def read(self, folder: Path, *, is_to_be_judged: bool) -> RawCall:
+        data = (folder / self.file).read_bytes()
+        return RawCall(
+            description=self.description, layouts=self.tensors, is_to_be_judged=is_to_be_judged, tensors=data
+        )
 
 
 class Recomputed(Record):
@@ -130,14 +128,3 @@ class Order(Record):
 
 class FetchCase(Parcel):
     number: int
-
-
-class RawCall(Parcel):
-    """From an agent to a tester, with the bytes of the file. It answers with an `OperatorCase`, or `Bounds`."""
-
-    call: CallFile
-    is_to_be_judged: bool
-
-
-class HasNans(Parcel):
-    """In place of `Bounds`, for a sample whose inputs already do."""

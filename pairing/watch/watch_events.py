@@ -7,9 +7,9 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from pairing.attribution.operator_tests import OperatorTest
+from pairing.attribution.conclusions import Convicted, Outcome
 from pairing.hardware.inventory import Device
-from pairing.probe.keys import Phase, Role
+from pairing.probe.keys import Phase
 from pairing.record import Event, Fact, Record
 from pairing.sampling.routes import Route
 from pairing.store.handshake import Joined
@@ -17,7 +17,6 @@ from pairing.store.state import Part, RunState
 from pairing.watch.job.channel import Check
 
 OnFault = Literal["stop", "continue", "correct"]
-Outcome = Literal["faulty", "diverged", "software", "not-reproduced", "undecided"]
 
 
 class WatchBegan(Fact):
@@ -84,16 +83,6 @@ class Hit(FromNode, Fact):
     """The number of its core or GPU."""
     case: int | None = None
     """The node's number for the saved call."""
-
-
-class Convicted(Record):
-    role: Role
-    """In the attribution. The witness can turn out to be the one that errs."""
-    host: str
-    rank: int
-    device: Device
-    core: int | None = None
-    evidence: dict[OperatorTest, str]
 
 
 class Concluded(Fact):

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pairing.attribution.attributions import attributions_of
 from pairing.sampling.routes import Route
 from pairing.store.state import RunState
 from pairing.text import count
-from pairing.verdict.judgement import Culprit, Evidence, Judgement, Verdict
+from pairing.verdict.judgement import Judgement, Verdict, culprit_of
 from pairing.verdict.rules import Rules, sentence
 from pairing.watch.job.channel import Check
 from pairing.watch.watch_events import Acted, Concluded, Deferred, Hit, JobEnded, NodeChecked, WatchBegan, WatchState
@@ -40,14 +39,6 @@ class Suspicion(NamedTuple):
 def suspicions_of(state: RunState) -> list[Suspicion]:
     concluded = {each.hit: each for each in state.all(Concluded)}
     return [Suspicion(hit, concluded.get(hit.number)) for hit in state.all(Hit)]
-
-
-def culprit_in(state: RunState, concluded: Concluded) -> Culprit | None:
-    if not ((found := concluded.convicted) and concluded.attribution):
-        return None
-    evidence = tuple(Evidence(kind, found.role, {found.rank}, said) for kind, said in found.evidence.items())
-    attribution = attributions_of(state).all[concluded.attribution - 1]
-    return Culprit(found.role, (found.host,), found.rank, found.device, found.core, evidence, False, attribution)
 
 
 def num_checks(state: RunState) -> int:
@@ -85,7 +76,7 @@ class WatchRules(Rules):
         """Of one that was concluded to be `faulty` or `diverged`."""
         assert suspicion.concluded
         reason = f"{sentence(suspicion.describe())} {sentence(suspicion.concluded.detail)}"
-        if not (culprit := culprit_in(self._state, suspicion.concluded)):
+        if not (culprit := culprit_of(self._state, suspicion.concluded.convicted, suspicion.concluded.attribution)):
             action = "this host or its software computes wrongly; run the reproducer on another node to learn which"
             return Judgement(Verdict.DIVERGED, f"{reason} Nobody is accused.{self._aside()}", action)
         on_that_device = (each.hit for each in self._suspicions if each.outcome != "software")

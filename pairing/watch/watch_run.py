@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import structlog
 from grpc import StatusCode
 
+from pairing.attribution.conclusions import Outcome
 from pairing.pair.coordinator.router import Connection, PeerId, Refusal, Router
 from pairing.pair.coordinator.runs import TICK_SECONDS, Stops, end_of
 from pairing.pair.coordinator.runs import Check as Inspection
@@ -32,7 +33,6 @@ from pairing.watch.watch_events import (
     Hit,
     JobEnded,
     NodeChecked,
-    Outcome,
     Unwatched,
     WatchBegan,
     WatchState,

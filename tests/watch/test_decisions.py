@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pairing.attribution.attributions import Attribution, Float64Check, IsolatedOperator, Tries
+from pairing.attribution.conclusions import conclude, lead_to_trust
 from pairing.attribution.requests import Bounds
 from pairing.cli.watch import parse_share
 from pairing.compare.mismatch import Mismatch
@@ -15,7 +16,6 @@ from pairing.errors import UsageError
 from pairing.probe.keys import Phase, Role
 from pairing.store.events import Step
 from pairing.watch import watch_run
-from pairing.watch.conclusions import conclude, lead_to_trust
 from pairing.watch.job.budget import Budget
 from pairing.watch.messages import Weights
 from pairing.watch.replica_vote import ReplicaVote

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim import Optimizer
 
-from pairing.hardware.environment import describe_machine, identify
+from pairing.hardware.environment import describe_machine, identify, process_as_launched
 from pairing.hardware.gpus import gpu_module, is_gpu
 from pairing.probe.digest import Digests, notes_on_digests
 from pairing.probe.tensors import dtype_name, memory_of, unobserved
@@ -25,7 +25,7 @@ from pairing.sampling.stopwatch import Stopwatch
 from pairing.script.probes.names import Names
 from pairing.script.probes.sink import rank_and_world
 from pairing.watch.job.budget import Budget
-from pairing.watch.job.channel import FAULTY_EXIT_CODE, Channel, Check, Settings
+from pairing.watch.job.channel import FAULTY_EXIT_CODE, WATCH_VARIABLE, Channel, Check, Settings
 from pairing.watch.job.correction import Corrector
 from pairing.watch.job.recompute_check import RecomputeCheck
 from pairing.watch.job.replica_digests import ReplicaDigests
@@ -192,8 +192,7 @@ class RankWatch:
     def _introduce(self) -> None:
         (rank, num_ranks), machine = rank_and_world(), describe_machine(self._device)
         machine.notes.extend(notes_on_digests(self._device))
-        launch: dict[str, object] = {"python": sys.executable, "directory": os.getcwd(), "variables": dict(os.environ)}
-        launch |= {"cores": sorted(os.sched_getaffinity(0)), "device": str(self._device)}
+        launch = process_as_launched(self._device, without=WATCH_VARIABLE)
         self.channel.send("hello", rank=rank, num_ranks=num_ranks, machine=asdict(machine), launch=launch)
 
     def _report(self, num_steps: int) -> None:

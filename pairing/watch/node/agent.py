@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from pairing.attribution.requests import Bounds, Parcel, Problem
+from pairing.attribution.requests import Bounds, HasNans, Parcel, Problem
+from pairing.attribution.tester_process import TesterProcess
 from pairing.hardware.inventory import Device, host_name
 from pairing.operators.vetted import is_vetted
 from pairing.pair.protocol import pairing_pb2 as pb
@@ -24,18 +25,15 @@ from pairing.watch.messages import (
     Correcting,
     FetchCase,
     GaveUp,
-    HasNans,
     Order,
     RankHello,
     RankMessage,
     RankTotals,
-    RawCall,
     Recomputed,
     Weights,
 )
 from pairing.watch.node.rank_lines import RankLine, RankLines
 from pairing.watch.node.sample_judge import SampleJudge
-from pairing.watch.node.testers import TesterProcess
 from pairing.watch.watch_events import Acted, Checking, Hit, NodeChecked, Unwatched
 
 _ROOM_FOR_A_TESTER = 2 << 30
@@ -218,9 +216,7 @@ class Agent:
             return partial(tester.ask, request)
         try:
             call = self._hits[request.number][1]
-            return partial(
-                tester.ask, RawCall(call=call, is_to_be_judged=False, tensors=(self._folder / call.file).read_bytes())
-            )
+            return partial(tester.ask, call.read(self._folder, is_to_be_judged=False))
         except (KeyError, OSError):
             return partial(Problem, detail="its saved inputs are gone")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from pairing.attribution.requests import Parcel, Problem
-from pairing.watch.messages import CallFile, HowToLaunch, RawCall
-from pairing.watch.node.testers import TesterProcess
+from pairing.attribution.tester_process import HowToLaunch, TesterProcess
+from pairing.watch.messages import CallFile
 
 _SHARE_OF_THE_BUDGET = 0.25
 """Of one core."""
@@ -43,8 +43,7 @@ class SampleJudge:
         while True:
             (sample, then), began = self._queue.get(), time.monotonic()
             try:
-                raw = RawCall(call=sample, is_to_be_judged=True, tensors=(self._folder / sample.file).read_bytes())
-                answer = tester.ask(raw)
+                answer = tester.ask(sample.read(self._folder, is_to_be_judged=True))
             except OSError as error:
                 answer = Problem(detail=f"its file cannot be read ({error.strerror})")
             then(answer)

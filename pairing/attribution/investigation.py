@@ -1,50 +1,66 @@
-"""Hands one hit's saved call to attribution. Like that, it is a generator that does no I/O."""
+"""Tests one saved call where there is no pair: against a witness if one is to be had, and otherwise alone.
+
+Like all of attribution, it is a generator that does no I/O.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Generic, Protocol, Self, TypeVar
 
 from pairing.attribution.arbitration import Effort, arbitrate
 from pairing.attribution.attributions import Attribution, IsolatedOperator, Stage
+from pairing.attribution.conclusions import Conclusion, Varies, conclude, odd_core_and_witness, varying_devices
 from pairing.attribution.operator_tests import has_erred_again, own_counts
-from pairing.attribution.progress import Nondeterministic, Obstacle, Progress, Steps, TesterId, ask_one
+from pairing.attribution.progress import CLEAN_TRIES, Nondeterministic, Obstacle, Progress, Steps, TesterId, ask_one
 from pairing.attribution.reproducer import write_lone_reproducer, write_reproducer
 from pairing.attribution.requests import Bounds, CheckAlone, OperatorCase, Repeat, Repeated
 from pairing.operators.vetted import is_vetted
 from pairing.probe.keys import Role
-from pairing.sampling.routes import Route
-from pairing.watch.conclusions import Conclusion, conclude, odd_core_and_witness, varying_devices
-from pairing.watch.messages import FetchCase
-from pairing.watch.watch_events import Hit
-from pairing.watch.watched_nodes import TesterAddress
 
 _MOST_WITNESSES = 3
 _RUNS_OF_A_SCREEN = 200
-"""For a hit by another route, which stands for a fault that comes at every call."""
+"""For a fault that would come at every call."""
 _RUNS_FOR_A_VERDICT, _RUNS_FOR_A_RATE = 100, 1000
 _FEWEST_RACES = 5
 
 
-class Investigation:
+class TesterPlace(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    def _replace(self, *, place: int) -> Self:
+        """The same rank's tester on one core."""
+
+
+_Address = TypeVar("_Address", bound=TesterPlace)
+
+
+class Investigation(Generic[_Address]):
+    """A subclass says where the call comes from."""
+
     def __init__(
         self,
-        hit: Hit,
-        suspect: TesterAddress,
-        witnesses: Sequence[TesterAddress],
+        suspect: _Address,
+        witnesses: Sequence[_Address],
         progress: Progress[Attribution],
         *,
-        needs_a_rate: bool,
+        is_intermittent: bool = True,
+        needs_a_rate: bool = False,
+        likely_core: int | None = None,
     ) -> None:
-        self.hit, self.progress = hit, progress
-        self.addresses: dict[TesterId, TesterAddress] = {}
+        self.progress, self.is_intermittent = progress, is_intermittent
+        self.addresses: dict[TesterId, _Address] = {}
         self.testers: Mapping[Role, TesterId] = {}
         """Those of the latest attempt."""
         self.bounds: Bounds | None = None
         self.obstacle = ""
         """What kept it from any conclusion."""
-        self._suspect, self._witnesses = suspect, witnesses[:_MOST_WITNESSES]
-        fewest = _RUNS_FOR_A_RATE if needs_a_rate else _RUNS_FOR_A_VERDICT
-        self._effort = Effort(fewest_runs=fewest) if hit.route is Route.REPEAT else Effort(_RUNS_OF_A_SCREEN, fewest)
+        self._suspect, self._witnesses, self._likely_core = suspect, witnesses[:_MOST_WITNESSES], likely_core
+        self._fewest_runs = _RUNS_FOR_A_RATE if needs_a_rate else _RUNS_FOR_A_VERDICT
+
+    def fetch(self, suspect: TesterId) -> Steps[tuple[OperatorCase, IsolatedOperator]]:
+        raise NotImplementedError
 
     def steps(self, held: Sequence[str], on_conclusion: Callable[[Conclusion], Path]) -> Steps[None]:
         """`on_conclusion` gives the reproducer's folder. It comes first, so that a job is stopped sooner."""
@@ -64,11 +80,8 @@ class Investigation:
         self.progress.store(stage=Stage.DONE)
 
     def _test(self, held: Sequence[str]) -> Steps[Conclusion]:
-        hit, progress = self.hit, self.progress
-        case = yield from ask_one(
-            self._tester(Role.SUSPECT, self._suspect), FetchCase(number=hit.case or 0), OperatorCase
-        )
-        operator = IsolatedOperator.of(case.call.name, hit.source, hit.rank, case.call.inputs)
+        progress = self.progress
+        case, operator = yield from self.fetch(self._tester(Role.SUSPECT, self._suspect))
         progress.store(stage=Stage.ARBITRATING, operator=operator)
         for witness in self._witnesses:
             try:
@@ -81,7 +94,7 @@ class Investigation:
         else:
             yield from self._arbitrate(case, held, self._suspect)
             is_enough = is_vetted(operator.name, operator.dtype) and varying_devices(progress.found, Role.SUSPECT)
-            if not is_enough and (cores := odd_core_and_witness(progress.found, hit.place)):
+            if not is_enough and (cores := odd_core_and_witness(progress.found, self._likely_core)):
                 yield from self._arbitrate(case, held, *(self._suspect._replace(place=core) for core in cores))
 
         if is_vetted(operator.name, operator.dtype) and conclude(progress.found, None).evidence.keys() <= {
@@ -91,19 +104,21 @@ class Investigation:
             with suppress(Obstacle):
                 self.bounds = yield from ask_one(self.testers[Role.SUSPECT], usual, Bounds)
         conclusion = conclude(progress.found, self.bounds)
-        if conclusion.outcome == "not-reproduced" and hit.route is Route.REPEAT and (yield from self._races()):
-            return Conclusion("software", f"{operator.name} varies unless torch's deterministic algorithms are on")
+        if conclusion.outcome == "not-reproduced" and self.is_intermittent and (yield from self._races()):
+            seen = f"{operator.name} varies unless torch's deterministic algorithms are on"
+            return Conclusion("software", seen, varies=Varies.UNLESS_DETERMINISTIC)
         return conclusion
 
-    def _tester(self, role: Role, address: TesterAddress) -> TesterId:
+    def _tester(self, role: Role, address: _Address) -> TesterId:
         self.addresses[tester := TesterId(role, address.rank)] = address
         return tester
 
-    def _arbitrate(self, case: OperatorCase, held: Sequence[str], *addresses: TesterAddress) -> Steps[None]:
+    def _arbitrate(self, case: OperatorCase, held: Sequence[str], *addresses: _Address) -> Steps[None]:
         self.testers = {role: self._tester(role, each) for role, each in zip(reversed(Role), addresses, strict=False)}
         self.progress.count(tries=(), float64={}, shuffles={}, differences={})
         self.progress.start_the_clock()
-        yield from arbitrate(self.progress, case, list(self.testers.values()), held, self._effort)
+        effort = Effort(CLEAN_TRIES if self.is_intermittent else _RUNS_OF_A_SCREEN, self._fewest_runs)
+        yield from arbitrate(self.progress, case, list(self.testers.values()), held, effort)
 
     def _races(self) -> Steps[bool]:
         as_in_the_job = Repeat(runs=_RUNS_OF_A_SCREEN, seconds=2, is_deterministic=False)

@@ -11,14 +11,23 @@ from subprocess import DEVNULL, Popen
 import pairing
 from pairing.attribution.requests import Parcel, Problem
 from pairing.process import describe_exit
-from pairing.watch.job.channel import WATCH_VARIABLE
-from pairing.watch.messages import HowToLaunch
+from pairing.record import Record
 
 # The job's environment may lack Pairing and its dependencies. Ours come last, so that the job's torch is the one.
 _WITH_OUR_PATH = (
     "import json, runpy, sys; home, *ours = json.loads(sys.argv.pop(1)); sys.path += ours; "
     "sys.path.insert(0, home); import pairing; del sys.path[0]; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 )
+
+
+class HowToLaunch(Record):
+    """As `process_as_launched` gives it. It never leaves the node."""
+
+    python: str
+    directory: str
+    variables: dict[str, str]
+    cores: list[int]
+    device: str
 
 
 class TesterProcess:
@@ -54,11 +63,10 @@ class TesterProcess:
         python = [self._launch.python, "-P", "-c", _WITH_OUR_PATH]
         python.append(json.dumps([str(Path(pairing.__file__).parents[1]), *sys.path]))
         task = json.dumps([theirs.fileno(), self._device, self._cores, python])
-        variables = {name: value for name, value in self._launch.variables.items() if name != WATCH_VARIABLE}
         with theirs:
             self._process = Popen(
                 [*python, Path(__file__).with_name("tester_main.py"), task],
-                env=variables,
+                env=self._launch.variables,
                 cwd=self._launch.directory,
                 pass_fds=[theirs.fileno()],
                 stdin=DEVNULL,

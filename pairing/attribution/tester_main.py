@@ -9,21 +9,20 @@ from multiprocessing.connection import Connection
 import torch
 from torch import Tensor
 
-from pairing.attribution.requests import Capture, OperatorCase, Parcel
+from pairing.attribution.requests import Capture, HasNans, OperatorCase, Parcel, RawCall
 from pairing.attribution.tester import Logged, OperatorTester, judge_alone
 from pairing.operators.bound import BoundOperator, to_safetensors
 from pairing.operators.repro import decode
 from pairing.probe.tensors import memory_of
-from pairing.watch.messages import HasNans, RawCall
 
 
 def _open(raw: RawCall, device: torch.device) -> Parcel:
     tensors, rest = [], memoryview(raw.tensors)
-    for dtype, shape in raw.call.tensors:
+    for dtype, shape in raw.layouts:
         tensors.append(tensor := torch.empty(shape, dtype=decode({"torch": dtype}, (), device)))
         memory_of(tensor)[:], rest = rest[: tensor.nbytes], rest[tensor.nbytes :]
-    num_inputs = len(raw.call.description["inputs"])
-    call = BoundOperator.here(raw.call.description, tensors[:num_inputs], device)
+    num_inputs = len(raw.description["inputs"])
+    call = BoundOperator.here(raw.description, tensors[:num_inputs], device)
     has_nans = any(each.isnan().any() for each in call.values)
     if raw.is_to_be_judged:
         return HasNans() if has_nans else judge_alone(call, tensors[num_inputs:])
@@ -39,11 +38,12 @@ def _without_nans(tensor: Tensor) -> Tensor:
 
 
 def _no_job(_: Capture) -> Logged:
-    raise ValueError("a watch's tester has no job to compute again")
+    raise ValueError("a tester in a process of its own has no job to compute again")
 
 
 def serve(descriptor: int, device_name: str, cores: list[int], python: list[str]) -> None:
-    os.sched_setaffinity(0, cores)
+    if cores:
+        os.sched_setaffinity(0, cores)
     torch.set_num_threads(1)
     pipe, device = Connection(descriptor), torch.device(device_name)
     tester = OperatorTester(device, _no_job, python)

@@ -1,7 +1,8 @@
-"""What the tests on a hit's saved call show, with a witness or without one."""
+"""What the tests on a saved call show, with a witness or without one."""
 
 import math
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
 from pairing.attribution.attributions import Attribution, OperatorFindings, Tries
 from pairing.attribution.in_words import describe_outcome
@@ -18,13 +19,23 @@ from pairing.attribution.operator_tests import (
     tests_against,
 )
 from pairing.attribution.requests import Bounds
+from pairing.hardware.inventory import Device
 from pairing.operators.vetted import is_vetted
 from pairing.probe.keys import Role
+from pairing.record import Record
 from pairing.text import count
-from pairing.watch.watch_events import Outcome
 
 _CHANCE_OF_A_WRONG_CORRECTION = 1e-9
 _SHORTEST_LEAD, _LONGEST_LEAD = 3, 64
+Outcome = Literal["faulty", "diverged", "software", "not-reproduced", "undecided"]
+
+
+class Varies(Enum):
+    """When an operator varies on healthy hardware."""
+
+    WITH_THREADS = auto()
+    UNLESS_DETERMINISTIC = auto()
+    ALWAYS = auto()
 
 
 class Conclusion(NamedTuple):
@@ -32,6 +43,18 @@ class Conclusion(NamedTuple):
     detail: str
     culprit: Role | None = None
     evidence: dict[OperatorTest, str] = {}
+    varies: Varies = Varies.ALWAYS
+    """If it is software."""
+
+
+class Convicted(Record):
+    role: Role
+    """In the attribution. The witness can turn out to be the one that errs."""
+    host: str
+    rank: int
+    device: Device
+    core: int | None = None
+    evidence: dict[OperatorTest, str]
 
 
 def conclude(found: Attribution, bounds: Bounds | None) -> Conclusion:
@@ -41,7 +64,7 @@ def conclude(found: Attribution, bounds: Bounds | None) -> Conclusion:
     if convicted := _by_a_witness(found, name):
         return convicted
     if is_a_race(found):
-        return Conclusion("software", sign_of_software(found) or "")
+        return Conclusion("software", sign_of_software(found) or "", varies=Varies.WITH_THREADS)
     if varies := varying_devices(found, Role.SUSPECT):
         counts, theirs = ResultCounts.of(varies), own_counts(found, Role.REFERENCE)
         odd = sum(each.runs - ResultCounts.of([each]).by_digest.most_common(1)[0][1] for each in varies)
