@@ -6,8 +6,10 @@ from functools import partial
 from pairing.script.hooks.file_access import watch_files
 from pairing.script.hooks.imports import AfterImport, import_our_xxhash
 from pairing.script.hooks.signals import Signals
+from pairing.script.hooks.threads import watch_threads
 from pairing.script.launch.instruments import LaunchOptions, Pin
-from pairing.script.launch.observations import Observations
+from pairing.script.launch.observations import Observations, Turn
+from pairing.script.lines.line_log import LineLog
 from pairing.script.pins.clock import watch_the_clock
 from pairing.script.pins.draws import DrawLog
 from pairing.script.pins.leftovers import Leftovers
@@ -20,9 +22,13 @@ def start() -> None:
     pin_before_torch(options)
     leftovers = Leftovers(options, observations)
     watch_files(options, observations)
-    if options.logs_draws or Pin.CLOCK in options.pins:
-        watch_the_clock(observations, is_stopped=Pin.CLOCK in options.pins)
-    draw_log = DrawLog(observations) if options.logs_draws else None
+    if not (options.connects or options.is_a_diff):
+        watch_threads(observations)
+    lines, draw_log = LineLog(options.scratch.folder) if options.logs_lines else None, None
+    if lines or Pin.CLOCK in options.pins:
+        watch_the_clock(lines, options.pins.stopped_clocks if Pin.CLOCK in options.pins else ())
+    if options.logs_draws:
+        draw_log = DrawLog(observations, lines, map(Turn._make, options.pins.held_turns))
     (signals := Signals()).listen()
     AfterImport("torch", lambda _: _attach(options, leftovers, signals, draw_log)).__enter__()
 

@@ -90,6 +90,24 @@ class OperatorFindings(Record):
     """How one result of that side departs from one of the other's."""
     reproducer: Reproducer | None = None
 
+    def swapped(self) -> Self:
+        """With each side in the other's role."""
+        tries = tuple(each.model_copy(update={"role": each.role.peer}) for each in self.tries)
+        checks = {
+            role: each.model_copy(update={"beyond": _swapped(each.beyond)}) for role, each in self.float64.items()
+        }
+        by_role = {
+            "kernels": self.kernels,
+            "float64": checks,
+            "shuffles": self.shuffles,
+            "differences": self.differences,
+        }
+        return self.model_copy(update={"tries": tries} | {name: _swapped(each) for name, each in by_role.items()})
+
+
+def _swapped(by_role: Any) -> dict[Role, Any]:
+    return {role.peer: value for role, value in by_role.items()}
+
 
 class Attribution(OperatorFindings, Event):
     event: Literal["attribution"] = "attribution"

@@ -105,7 +105,7 @@ class Investigation(Generic[_Address]):
                 self.bounds = yield from ask_one(self.testers[Role.SUSPECT], usual, Bounds)
         conclusion = conclude(progress.found, self.bounds)
         if conclusion.outcome == "not-reproduced" and self.is_intermittent and (yield from self._races()):
-            seen = f"{operator.name} varies unless torch's deterministic algorithms are on"
+            seen = f"on equal inputs, {operator.name} varies unless torch's deterministic algorithms are on"
             return Conclusion("software", seen, varies=Varies.UNLESS_DETERMINISTIC)
         return conclusion
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pairing.attribution.requests import Repeat, Results
-from pairing.hardware.gpus import gpu_id, gpu_module
+from pairing.hardware.gpus import gpu_id, gpu_module, gpus_like
 from pairing.hardware.inventory import cpu, physical_cores, usable_cores
 from pairing.operators import repro
 from pairing.operators.blocks import MAX_KEPT_BYTES
@@ -45,9 +45,7 @@ class TrialDevice(NamedTuple):
 
 def places_for(work: Repeatable, own: torch.device, request: Repeat) -> list[TrialDevice]:
     if work.device_kind != "cpu":
-        model_of, numbers = gpu_module().get_device_name, range(gpu_module().device_count())
-        gpus = [torch.device(own.type, number) for number in numbers if number != own.index]
-        others = [TrialDevice(each, gpu_id(each), False) for each in gpus if model_of(each) == model_of(own)]
+        others = [TrialDevice(each, gpu_id(each), False) for each in gpus_like(own)]
         others = [each for each in others if request.on_other_devices and each.id not in request.held]
         return [TrialDevice(own, gpu_id(own), True), *others]
     device, name, usable = torch.device("cpu"), cpu().id, usable_cores()

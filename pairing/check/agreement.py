@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pairing.check import causes
+from pairing.check.shared_generators import shared_generator
 from pairing.check.subjects import Runs, last_step_of
 from pairing.compare.mismatch import Mismatch
 from pairing.script.launch.flaws import Unsettled, first_with_an_effect, unequal_buffers
@@ -13,8 +14,8 @@ from pairing.script.launch.runner import Outcome
 from pairing.store.diagnoses import Flawed, Warned
 from pairing.store.from_streams import StreamPair
 
-MAX_SETTLING = 25
-"""The launches that `shared_flaws` takes to bisect a thousand buffers and a thousand listings."""
+MAX_SETTLING = 27
+"""The launches that `shared_flaws` takes to bisect a thousand buffers and a thousand listings, and try a race."""
 
 
 def files_that_differ(pair: StreamPair, earlier: Mapping[str, str], later: Outcome) -> Iterator[Warned]:
@@ -52,6 +53,7 @@ def shared_flaws(outcome: Outcome, launch: Launch) -> Iterator[Flawed | Warned]:
     """Those that take a rerun to show."""
     yield from unequal_buffers(outcome, launch)
     yield from _unsorted_listing(outcome, launch)
+    yield from shared_generator(outcome, launch)
 
 
 def _unsorted_listing(outcome: Outcome, launch: Launch) -> Iterator[Flawed | Warned]:

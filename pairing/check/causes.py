@@ -6,7 +6,10 @@ from pairing.store.diagnoses import Cause
 RECOMPUTATION, UNKNOWN = "recomputation", "unknown"
 GENERATOR_STATE, ARRIVAL_ORDER, DATA_POSITION = "generator-state", "arrival-order", "data-position"
 LISTING, NOT_RESUMED = "unsorted-listing", "not-resumed"
+MEMORY_LAYOUT, REDUCTION_ORDER, SHARED_GENERATOR = "memory-layout", "reduction-order", "shared-generator"
 HYPERPARAMETER, OPTIMIZER_STATE, MODEL_STATE = "hyperparameter", "optimizer-state", "model-state"
+FEWEST_FOR_AN_ORDER = 3
+"""Of ranks. Two numbers have the same sum in either order."""
 
 _EXPLANATIONS: dict[str, tuple[str, str]] = {
     Pin.TORCH: ("torch's generator is used before it is seeded", "call torch.manual_seed(0) before building the model"),
@@ -32,7 +35,6 @@ _EXPLANATIONS: dict[str, tuple[str, str]] = {
         "this run did not resume: it began with the trace's initial weights",
         "make it load its checkpoint, and fail if that is missing",
     ),
-    UNKNOWN: ("the cause was not found", "look for clocks, process ids, threads and outside state at that line"),
 }
 
 
@@ -42,11 +44,5 @@ def cause(kind: str, confirmed: bool, evidence: str = "") -> Cause:
 
 
 def observed(kind: str, detail: str, fix: str) -> Cause:
-    """A difference in state that both runs recorded, and that fed the tensor."""
+    """It was seen to differ between the runs, and to feed the tensor."""
     return Cause(kind=kind, detail=detail, confirmed=True, fix=fix)
-
-
-def varying(operator: str | None) -> Cause:
-    """One machine cannot tell a library's doing from a defect's."""
-    fix = "use another algorithm for that call; if it repeats on another machine, pair this one with that one"
-    return Cause(kind=UNKNOWN, detail=f"{operator} gave another result for equal inputs", confirmed=False, fix=fix)

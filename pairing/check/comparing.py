@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pairing.check.agreement import cache_read_by, files_that_differ, reads_of_an_earlier_run, shared_flaws
 from pairing.check.check_options import CheckOptions, parse_vary
+from pairing.check.device_tests import DeviceTests
 from pairing.check.diagnosis import diagnose, first_guess
 from pairing.check.reruns import Reruns
 from pairing.check.subjects import Runs, Subject, run_until_different
@@ -85,7 +86,9 @@ def check_determinism(
             if not options.no_diagnose:
                 tell(f"run {runs.number} differs from run 1; rerunning to find out why")
                 deadline = time.monotonic() + parse_duration(options.diagnose_budget)
-                found = diagnose(runs, attach, Reruns(subject, runs.number, deadline, tell))
+                found = diagnose(
+                    runs, attach, Reruns(subject, runs.number, deadline, tell), DeviceTests(journal, deadline, tell)
+                )
         elif runs.other and not runs.has_failed:
             found = chain(
                 reads_of_an_earlier_run(runs.other),

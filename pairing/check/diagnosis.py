@@ -1,35 +1,43 @@
 """Finds the operator, the line and the cause of each divergence, by rerunning up to it.
 
-A cause is confirmed if a rerun with that one source pinned no longer shows the divergence, and that was no luck: the
-runs recorded the source to differ where the divergence began, or enough reruns agree. The pin then stays, and the
-search goes on to the next divergence. A cause whose divergence comes back meanwhile is withdrawn.
+Two logged reruns show where it begins, and the operator or line there may show its cause by itself. Otherwise a cause
+is confirmed if a rerun with that one source pinned no longer shows the divergence, and that was no luck: the runs
+recorded the source to differ where the divergence began, or enough reruns agree. The pin then stays, and the search
+goes on to the next divergence. A cause that rests on its pin is withdrawn if its divergence comes back meanwhile.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from pairing.check import causes, placing
 from pairing.check.agreement import cache_read_by
-from pairing.check.candidates import PIN_OF, LoggedRuns
 from pairing.check.causes import cause
 from pairing.check.confirmation import Trials
+from pairing.check.device_tests import DeviceTests
+from pairing.check.interrogation import Answer, interrogate
+from pairing.check.line_origin import LineOrigin
+from pairing.check.logged_runs import PIN_OF, LoggedRuns, log_two_reruns
 from pairing.check.reruns import Reruns, is_gone, up_to
+from pairing.check.shared_generators import race_in
 from pairing.check.state_causes import Explanation
 from pairing.check.subjects import Runs, last_step_of
-from pairing.compare.generator_states import have_other_seeds
+from pairing.check.unexplained import from_the_logs, from_the_probe
+from pairing.compare.generator_states import TORCH, have_other_seeds
 from pairing.compare.recorded_state import Item, entries
 from pairing.compare.streams import StreamId
 from pairing.probe.keys import Phase, Role
 from pairing.script.launch.instruments import Compiled, LaunchOptions, Pin, Tracing
 from pairing.script.launch.observations import Seen, read_observations
 from pairing.script.launch.runner import Outcome
+from pairing.script.lines.visits import Did
 from pairing.store.diagnoses import Cause, Diagnosed
 from pairing.store.from_streams import StreamMismatch
 from pairing.store.kinds import RunKind
 
-_LOGGED_TRIES, _PLAIN_TRIES = 3, 4
+_PLAIN_TRIES = 4
 """For a divergence to come again."""
 _CHANCE_TO_SUGGEST = 0.05
 # These say more than that a variable named in --vary matters.
@@ -47,23 +55,25 @@ def first_guess(divergence: StreamMismatch, runs: Runs) -> Diagnosed:
     elif in_state := Explanation(runs.pair(), divergence, RunKind.CHECK).causes():
         guess = in_state[0].model_copy(update={"confirmed": False})
     else:
-        guess = cause(Pin.DATA if divergence.mismatch.phase is Phase.INPUT else causes.UNKNOWN, False)
+        guess = from_the_probe(divergence.mismatch)
     return Diagnosed(mismatch=divergence.mismatch, cause=guess, source=divergence.source)
 
 
-def diagnose(runs: Runs, attach: LaunchOptions, reruns: Reruns) -> Iterator[Diagnosed]:
+def diagnose(runs: Runs, attach: LaunchOptions, reruns: Reruns, tests: DeviceTests) -> Iterator[Diagnosed]:
     """If it is cut short, what it has learned so far comes last."""
     searches: list[_Search] = []
     try:
         with suppress(TimeoutError):
-            _search_in_turn(searches, runs, attach, reruns)
+            _search_in_turn(searches, runs, attach, reruns, tests)
     except KeyboardInterrupt:
         yield from (found for each in searches for found in each.findings("the search was interrupted"))
         raise
     yield from (found for each in searches for found in each.findings("the budget for reruns ran out"))
 
 
-def _search_in_turn(searches: "list[_Search]", runs: Runs, attach: LaunchOptions, reruns: Reruns) -> None:
+def _search_in_turn(
+    searches: "list[_Search]", runs: Runs, attach: LaunchOptions, reruns: Reruns, tests: DeviceTests
+) -> None:
     while divergences := runs.pair(attach.limit.step).first_divergence():
         if any(each.has_come_back() for each in searches):
             return
@@ -71,7 +81,7 @@ def _search_in_turn(searches: "list[_Search]", runs: Runs, attach: LaunchOptions
         last_step = attach.limit.step or (None if runs.pair().output_mismatches() else last_step_of(runs.first))
         attach = attach.up_to(last_step, divergences[0].process)
         searches.append(search := _Search(divergences[0], runs, attach, reruns))
-        search.run()
+        search.run(tests)
         if not search.pins or search.has_cleared_the_rest:
             return
         attach = search.with_its_pins(attach)
@@ -88,24 +98,30 @@ class _Search:
         self._onwards, self._attach = attach, up_to(divergence, attach)
         self._found, self._remarks = first_guess(divergence, runs), list[str]()
         self._trials, self._on_trial = Trials(divergence, runs, self._attach, reruns), list[Pin]()
+        self._answer: Answer | None = None
+        self._line: LineOrigin | None = None
 
-    def run(self) -> None:
+    def run(self, tests: DeviceTests) -> None:
         if not (self._divergence.recomputed or self._try_hiding_leftovers() or self._try_generators()):
             if self._runs.first.is_compiled and not self._divergence.mismatch.is_saved:
                 self._look_inside_compiled_code()
-            self._try_pins()
+            logged = self._read_logs()
+            if not (logged and self._interrogate(logged, tests)):
+                self._try_pins(logged)
         self._is_done = True
 
     def with_its_pins(self, attach: LaunchOptions) -> LaunchOptions:
-        return _pinned(attach, self.pins, self._runs.first)
+        return _pinned(attach, self.pins, self._runs.first, self._line)
 
     def has_come_back(self) -> bool:
         return bool(self.pins) and self._trials.has_come_back(self.with_its_pins(self._attach))
 
     def findings(self, if_cut_short: str) -> Iterator[Diagnosed]:
         found, remarks, score = [self._found.cause], list(self._remarks), self._trials.score
-        if self.has_come_back():
-            found = [cause(causes.UNKNOWN, False)]
+        if self._answer:
+            found = [self._answer.cause] if self._answer.cause else []
+        elif self.has_come_back():
+            found = [from_the_probe(self._divergence.mismatch)]
             remarks.append(f"it came back with {', '.join(self.pins)} pinned, so that is not its cause")
         elif self.pins:
             found = list(map(self._cause_of, self.pins))
@@ -122,6 +138,10 @@ class _Search:
             return self._found.cause.model_copy(update={"confirmed": True})
         read = cache_read_by(self._runs.other) if pin is Pin.LEFTOVER and self._runs.other else None
         found = cause(pin, True, read or "")
+        if pin is Pin.DATA and self._line and self._line.visit.noted(Did.SEEDED_BY_SYSTEM):
+            return causes.observed(
+                pin, "a private generator is made with no seed", "give it one: no global seed reaches it"
+            )
         if pin is Pin.DATA and read_observations(self._runs.first.folder, Seen.LISTED):
             return found.model_copy(update={"fix": f"sort directory listings, and {found.fix}"})
         return found
@@ -130,7 +150,7 @@ class _Search:
         self._found = self._found.model_copy(update=fields)
 
     def _with(self, pins: list[Pin]) -> LaunchOptions:
-        return _pinned(self._attach, pins, self._runs.first)
+        return _pinned(self._attach, pins, self._runs.first, self._line)
 
     def _confirm(self, pins: list[Pin]) -> bool:
         self._on_trial = pins
@@ -162,7 +182,10 @@ class _Search:
         return [pin for pin in self._reruns.subject.pins if pin not in done]
 
     def _try_generators(self) -> bool:
+        """Weights are drawn from torch's. If its seed comes only afterwards, the recorded states are equal."""
         differing = self._generators_that_differ()
+        if self._divergence.mismatch.phase is Phase.INIT:
+            differing.setdefault(Pin.TORCH, TORCH)
         pins = (pin for pin in self._untried_pins() if differing.get(pin) in PIN_OF)
         return any(self._try_generator(differing[pin], pin) for pin in pins)
 
@@ -172,27 +195,28 @@ class _Search:
         assert other
         # Under a log of operators, torch would run compiled code eagerly, and so round otherwise than run 1.
         trace_to = [] if first.is_compiled else placing.targets(divergence, Role.SUSPECT)
-        attach = replace(_pinned(self._onwards, [pin], first), tracing=Tracing(trace_to, goes_on=True))
+        attach = _pinned(self._onwards, [pin], first)
+        attach = attach if first.is_compiled else attach.logging(Tracing(trace_to, goes_on=True))
         pinned = self._reruns.against(first, attach, f"starting {name} as in run 1")
         if not (pinned.other and is_gone(divergence, pinned)):
             return False
-        measured = Tracing(trace_to, measure_against=str(pinned.other.folder))
-        logged = replace(self._attach, tracing=measured, logs_draws=True).with_pins(compiled=Compiled.EAGER)
-        plain = self._reruns.launch(logged, "finding the line that draws")
+        measured = self._attach.logging(Tracing(trace_to, measure_against=str(pinned.other.folder)))
+        plain = self._reruns.launch(measured.with_pins(compiled=Compiled.EAGER), "finding the line that draws")
+        logged = LoggedRuns(divergence, pinned.other, plain)
         draws = [each for each in placing.draws_of(divergence, plain) if each.generator == name]
         # Another seed gives a third value. A difference that comes now and then often gives the same one again.
-        if place := placing.place_of(divergence, pinned.other, plain):
-            self._learn(**place.fields())
+        if place := logged.place:
             if place.is_arithmetic or place.digest == divergence.mismatch.suspect_digest:
                 return False
         elif trace_to or any(is_gone(divergence, Runs(each, plain, 0)) for each in (first, other)):
             return False
-        if place and not (place.shows(pin) or placing.follows_a_draw(divergence, place, draws)):
+        if place and not (logged.shows(pin) or placing.follows_a_draw(divergence, place, draws)):
             like_the_later = _pinned(self._attach, [pin], other)
             again = self._reruns.against(other, like_the_later, f"starting {name} as in the later run")
             if not is_gone(divergence, again):
                 return False
-        if not self._found.op:
+        self._learn(**logged.fields())
+        if not (self._found.op or logged.line):
             self._learn(source=draws[0].line if draws else None)
         self.pins, self.has_cleared_the_rest = [pin], not pinned.pair(self._onwards.limit.step).first_divergence()
         return True
@@ -212,17 +236,44 @@ class _Search:
             graph = placing.graph_at(placed[0], by_graph.first)
             self._remarks.append(f"{how}, and it begins in {graph}" if graph else how)
 
-    def _try_pins(self) -> None:
+    def _read_logs(self) -> LoggedRuns | None:
+        if self._runs.first.is_compiled and self._attach.pins.compiled == Compiled.AS_IS:
+            return None  # A log would make it run eagerly.
+        logged = log_two_reruns(self._divergence, self._attach, self._reruns)
+        self._learn(**logged.fields())
+        self._line = logged.line
+        is_arithmetic = logged.place and logged.place.is_arithmetic  # Whatever else differs has not fed it.
+        if (seen := from_the_logs(logged)) and (is_arithmetic or self._found.cause.kind == causes.UNKNOWN):
+            self._learn(cause=seen)
+        return logged
+
+    def _interrogate(self, logged: LoggedRuns, tests: DeviceTests) -> bool:
+        """Whether that settles it."""
+        launch = partial(self._reruns.launch, doing="holding a thread back")
+        if not (answer := interrogate(logged, tests, partial(race_in, self._attach, launch))):
+            return False
+        self._learn(**answer.fields, cause=answer.cause or self._found.cause)
+        self._remarks += filter(None, [answer.ruled_out])
+        if answer.is_final:
+            self._answer, self.pins = answer, [answer.pin] if answer.pin in self._untried_pins() else []
+        return answer.is_final
+
+    def _try_pins(self, logged: LoggedRuns | None) -> None:
         """Finds the fewest that remove the divergence, trying the likeliest first."""
-        logged = self._log_operators()
-        if not logged.place and self._trials.agree_so_far(self._attach, "running it again", _PLAIN_TRIES):
+        if not (logged and logged.differ) and self._trials.agree_so_far(self._attach, "running it again", _PLAIN_TRIES):
             self._remarks.append(f"it did not recur in {_PLAIN_TRIES} reruns")
             return
-        if logged.place and logged.place.is_arithmetic:  # Whatever else differs has not fed it.
-            self._learn(cause=causes.varying(self._found.op))
         is_seen_in_state = self._found.cause.kind in _SEEN_IN_STATE
-        first = [Pin.ENVIRONMENT] if is_seen_in_state else []
-        candidates = logged.candidates(self._untried_pins(), self._generators_that_differ(), first)
+        first, differing = [Pin.ENVIRONMENT] if is_seen_in_state else [], self._generators_that_differ()
+        if is_seen_in_state and self._line and self._line.visit.noted(Did.WAITED):
+            candidates = first if Pin.ENVIRONMENT in self._untried_pins() else []  # No pin orders other threads.
+        elif logged:
+            candidates = logged.candidates(self._untried_pins(), differing, first)
+        else:
+            unseen = (
+                pin for pin in self._untried_pins() if pin in differing or pin not in (*PIN_OF.values(), Pin.CLOCK)
+            )
+            candidates = sorted(unseen, key=lambda pin: pin not in (*first, *differing))
 
         def suffice(pins: list[Pin]) -> bool:
             return self._trials.agree_so_far(self._with(pins), f"pinning {', '.join(pins)}")
@@ -233,37 +284,21 @@ class _Search:
             if (pins := fewest_that_suffice(candidates, suffice)) in tried:
                 break
             tried.append(pins)
-            is_shown = logged.place and all(map(logged.place.shows, pins))
+            is_shown = logged and all(map(logged.shows, pins))
             if suffice(pins) and (is_shown or pins == first or self._confirm(pins)):
                 self.pins = pins
-        if Pin.CLOCK in self.pins:
-            self._learn(source=logged.clock_line or self._found.source, op=None)
-        elif is_seen_in_state and self.pins in ([], first):
-            self._confirm_state(logged.runs)
+        if is_seen_in_state and self.pins in ([], first):
+            self._confirm_state(logged)
         elif candidates and not (self.pins or self._trials.score):
-            self._remarks.append("no pin removes it")
+            self._remarks.append(f"pins ruled out {', '.join(candidates)}")
 
-    def _log_operators(self) -> LoggedRuns:
-        divergence, attach = self._divergence, self._attach
-        if self._runs.first.is_compiled and attach.pins.compiled == Compiled.AS_IS:  # A log would make it run eagerly.
-            return LoggedRuns(None)
-        attach = replace(attach, logs_draws=True, tracing=Tracing(placing.targets(divergence, Role.REFERENCE)))
-        ours = self._reruns.launch(attach, "logging operators", as_first=True)
-        measured = Tracing(placing.targets(divergence, Role.SUSPECT), measure_against=str(ours.folder))
-        for _ in range(_LOGGED_TRIES if measured.targets else 1):
-            logged = self._reruns.against(ours, replace(attach, tracing=measured), "logging operators")
-            if place := placing.place_of(divergence, ours, logged.other or ours):
-                self._learn(**place.fields())
-                break
-        return LoggedRuns(logged, place)
-
-    def _confirm_state(self, logged: Runs | None) -> None:
+    def _confirm_state(self, logged: LoggedRuns | None) -> None:
         """It has recurred, and has no earlier cause. A generator's state must also be traced to a draw."""
         is_generator, extra_draw = self._found.cause.kind == causes.GENERATOR_STATE, None
-        if is_generator and logged and logged.other:
-            extra_draw = placing.line_of_the_extra_draw(self._divergence, logged.first, logged.other)
+        if is_generator and logged:
+            extra_draw = placing.line_of_the_extra_draw(self._divergence, logged.ours, logged.theirs)
         if extra_draw:
-            self._learn(source=extra_draw, op=None)
+            self._learn(source=extra_draw, op=None, op_source=None)
         if is_confirmed := bool(extra_draw) or not is_generator:
             self._trials.score = None
         elif self.pins and not self._confirm(self.pins):
@@ -271,9 +306,12 @@ class _Search:
         self._learn(cause=self._found.cause.model_copy(update={"confirmed": is_confirmed}))
 
 
-def _pinned(attach: LaunchOptions, pins: list[Pin], like: Outcome) -> LaunchOptions:
+def _pinned(attach: LaunchOptions, pins: list[Pin], like: Outcome, line: LineOrigin | None = None) -> LaunchOptions:
     starts = {pin.value: like.options.scratch.folder for pin in pins if pin in PIN_OF.values()}
-    return attach.with_pins(names=[*attach.pins.names, *pins], starts_as=attach.pins.starts_as | starts)
+    stopped = [*attach.pins.stopped_clocks, *(line.clock_lines if line and Pin.CLOCK in pins else ())]
+    return attach.with_pins(
+        names=[*attach.pins.names, *pins], starts_as=attach.pins.starts_as | starts, stopped_clocks=stopped
+    )
 
 
 def fewest_that_suffice(candidates: list[Pin], suffice: Callable[[list[Pin]], bool]) -> list[Pin]:

@@ -1,12 +1,21 @@
 """Reads logged reruns for where a divergence begins: its operator, the line that drew, or its compiled graph."""
 
 import json
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 from pairing.compare.mismatch import Difference
 from pairing.compare.streams import GRAPH, StreamId
-from pairing.operators.logged import Origin, allocates, origins, read_operators, target_file
+from pairing.operators.logged import (
+    Operator,
+    Origin,
+    allocates,
+    computes,
+    is_collective,
+    origins,
+    read_operators,
+    target_file,
+)
 from pairing.probe.keys import Phase, Role
 from pairing.script.launch.instruments import Pin
 from pairing.script.launch.observations import Seen, read_observations
@@ -17,10 +26,15 @@ _MOST_ORIGINS = 20
 
 
 class Beginning(NamedTuple):
+    rank: int
     origins: list[Origin]
     difference: Difference | None
     digest: int
-    """Of the probe, in the later of the two launches."""
+    """Of the probe, in the later of the two launches. So are the operators, and the visits in which they ran."""
+    operators: list[Operator]
+    visits: list[int | None]
+    num_ranks_in_collective: int = 0
+    """Those on which it begins at a collective that was given equal inputs."""
 
     @property
     def origin(self) -> Origin | None:
@@ -31,22 +45,30 @@ class Beginning(NamedTuple):
         """Then all that fed those operators was equal."""
         return bool(self.origins) and all(each.is_arithmetic for each in self.origins)
 
+    @property
+    def is_in_a_collective(self) -> bool:
+        return bool(self.origins) and all(x.inputs_equal and is_collective(x.operator.name) for x in self.origins)
+
     def shows(self, pin: Pin) -> bool:
         """Whether the difference was seen to begin at that source, so that its removal by the pin is no luck."""
         return any(_begins_at(pin, origin) for origin in self.origins if origin.is_same_call)
 
+    def visit_that_made(self, memory: int) -> int | None:
+        uses = (any(view.memory == memory for view in (*each.inputs, *each.outputs)) for each in self.operators)
+        return next(compress(self.visits, uses), None)
+
     def fields(self) -> dict[str, object]:
-        """Of a `Diagnosed`."""
+        """Of a `Diagnosed`. An operator that only passed a difference on is not named."""
         if not (origin := self.origin):
             return {"difference": self.difference}
         operator = origin.operator if origin.is_same_call else origin.other
-        name = None if origin.is_unseen else operator.name
-        return {"difference": self.difference, "op": name, "source": operator.source}
+        is_named = computes(operator) and not origin.is_unseen and (origin.inputs_equal or not origin.is_same_call)
+        return {"difference": self.difference, "op": operator.name if is_named else None, "source": operator.source}
 
 
 def _begins_at(pin: Pin, origin: Origin) -> bool:
     ours, theirs = origin.operator, origin.other
-    if pin in (Pin.TORCH, Pin.CLOCK):
+    if pin is Pin.TORCH:
         return ours.generator != theirs.generator
     if pin is Pin.THREADS:
         return origin.inputs_equal and ours.arguments == theirs.arguments and ours.flags != theirs.flags
@@ -62,23 +84,29 @@ class Draw(NamedTuple):
 
 
 def targets(divergence: StreamMismatch, role: Role) -> list[list[int]]:
-    """The probe to log operators up to, if both runs have one."""
-    mismatch = divergence.mismatch
-    target = [divergence.process, mismatch.rank, mismatch.step, mismatch.ordinal_on(role)]
-    return [] if mismatch.only_on or mismatch.is_saved else [target]
+    """The probes to log operators up to, if both runs have them."""
+    if divergence.mismatch.only_on or divergence.mismatch.is_saved:
+        return []
+    return [[divergence.process, each.rank, each.step, each.ordinal_on(role)] for each in divergence.on_each_rank]
 
 
 def place_of(divergence: StreamMismatch, ours: Outcome, theirs: Outcome) -> Beginning | None:
-    """None unless two logged launches differ at that probe."""
-    rank = divergence.mismatch.rank
+    """None unless two logged launches differ at that probe. A rank that only received the difference comes last."""
+    places = [place for each in divergence.on_each_rank if (place := _place_on(each.rank, ours, theirs))]
+    place = min(places, key=lambda each: each.is_in_a_collective, default=None)
+    return place and place._replace(num_ranks_in_collective=sum(each.is_in_a_collective for each in places))
+
+
+def _place_on(rank: int, ours: Outcome, theirs: Outcome) -> Beginning | None:
     if not all(target_file(each.folder, rank).exists() for each in (ours, theirs)):
         return None
     (our_log, right), (their_log, wrong) = (read_operators(each.folder, rank) for each in (ours, theirs))
-    if right.digest == wrong.digest:
+    if right.values == wrong.values and right.shape == wrong.shape:
         return None
     target = json.loads(target_file(theirs.folder, rank).read_text())
     difference = Difference.model_validate(target["difference"]) if "difference" in target else None
-    return Beginning(list(islice(origins(our_log, their_log, right), _MOST_ORIGINS)), difference, target["digest"])
+    found = list(islice(origins(our_log, their_log, right), _MOST_ORIGINS))
+    return Beginning(rank, found, difference, target["digest"], their_log, target["visits"])
 
 
 def draws_of(divergence: StreamMismatch, outcome: Outcome) -> list[Draw]:

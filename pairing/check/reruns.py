@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pairing.check.subjects import Runs, Subject
 from pairing.script.launch.instruments import LaunchOptions, Pin, Pins, Probing
 from pairing.script.launch.runner import Outcome
-from pairing.store.from_streams import StreamMismatch
+from pairing.store.from_streams import StreamMismatch, StreamPair
 
 MAX_RERUNS = 60
 _Conditions = tuple[frozenset[str], frozenset[tuple[str, str]], str]
@@ -35,7 +35,8 @@ class Reruns:
             raise TimeoutError
         self.count += 1
         self.tell(f"rerun {self.count}: {doing}")
-        attach = replace(attach, probing=Probing()).with_pins(is_lenient=self.pins_leniently)
+        probing, faults = Probing(without=attach.probing.without), replace(attach.faults, attempt=self.count)
+        attach = replace(attach, probing=probing, faults=faults).with_pins(is_lenient=self.pins_leniently)
         outcome = self.subject.run(1 if as_first else self.number, attach, self.deadline)
         if outcome.failure and Pin.OPERATOR in attach.pins and not (self.pins_leniently or attach.pins.deterministic):
             self.pins_leniently = True  # The operator that torch refused need not be the one that differs.
@@ -74,11 +75,10 @@ def up_to(divergence: StreamMismatch, attach: LaunchOptions) -> LaunchOptions:
 
 def is_gone(divergence: StreamMismatch, runs: Runs) -> bool:
     """Both reruns got as far as the divergence, and agree up to and including it."""
-    if runs.has_failed:
-        return False
-    stream, mismatch = (divergence.process, divergence.mismatch.rank), divergence.mismatch
-    pair = runs.pair(mismatch.step)
-    remaining = pair.first_mismatches() + (pair.output_mismatches() if mismatch.is_saved else [])
-    return all(
-        each.mismatch.position > mismatch.position for each in remaining if (each.process, each.mismatch.rank) == stream
-    )
+    return not runs.has_failed and agree_up_to(divergence, runs.pair(divergence.mismatch.step))
+
+
+def agree_up_to(divergence: StreamMismatch, pair: StreamPair) -> bool:
+    positions = {(divergence.process, each.rank): each.position for each in divergence.on_each_rank}
+    remaining = pair.first_mismatches() + (pair.output_mismatches() if divergence.mismatch.is_saved else [])
+    return all(each.mismatch.position > positions.get((each.process, each.mismatch.rank), ()) for each in remaining)

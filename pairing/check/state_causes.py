@@ -8,12 +8,14 @@ from pairing.check import causes, lookup
 from pairing.check.causes import observed
 from pairing.compare.generator_states import describe_difference, have_other_seeds
 from pairing.compare.mismatch import Mismatch
+from pairing.compare.placement import Placement
 from pairing.compare.recorded_state import Item, Moment, State, entries
 from pairing.compare.streams import COPY, Stream, StreamId
 from pairing.probe.keys import Phase, Role
 from pairing.store.diagnoses import Cause
 from pairing.store.from_streams import StreamMismatch, StreamPair
 from pairing.store.kinds import RunKind
+from pairing.text import count
 
 _MOST_LISTED = 3
 
@@ -26,6 +28,8 @@ class Explanation:
         self._identity, self._is_check = StreamId(divergence.process, divergence.mismatch.rank), kind is RunKind.CHECK
         self._our_name, self._their_name = map(kind.name_of, Role)
         self._is_in_both = self._identity in pair.reference and self._identity in pair.suspect
+        self._passes_skipped = pair.passes_skipped(self._identity)
+        self._num_ranks = len(divergence.on_each_rank)
         self._states = cache(self._read_states)
 
     def causes(self) -> list[Cause]:
@@ -33,7 +37,8 @@ class Explanation:
         if not self._is_in_both:
             return []
         if (role := self._mismatch.only_on) and self._has_ended(role.peer):  # Its state is then of an earlier step.
-            return []
+            is_a_batch = self._offset and self._mismatch.phase is Phase.INPUT
+            return list(self._batch(self._mismatch)) if is_a_batch else []
         found = list(self._feeding(self._mismatch))
         if self._offset and self._mismatch.phase is not Phase.INIT:
             first = self._offset + 1
@@ -50,6 +55,18 @@ class Explanation:
         found = early | self._differing(Item.GENERATOR, mismatch.step, Moment.END)
         return {name: states for name, states in found.items() if all(states)}
 
+    def placements_that_differ(self) -> dict[str, tuple[Placement, Placement]]:
+        """A trace that has none recorded most likely had torch's own alignment."""
+        if not self._is_in_both:
+            return {}
+        ours, theirs = (entries(each, Item.PLACEMENT) for each in self._states(self._mismatch.step, Moment.END))
+        found = {}
+        for name, placement in ((name, Placement.parse(text)) for name, text in theirs.items()):
+            recorded = Placement.parse(ours[name]) if name in ours else placement._replace(misalignment=0)
+            if recorded != placement and (name in ours or not ours):
+                found[name] = recorded, placement
+        return found
+
     @property
     def _streams(self) -> tuple[Stream, Stream]:
         return self._pair.reference[self._identity], self._pair.suspect[self._identity]
@@ -64,6 +81,8 @@ class Explanation:
 
     def _differing(self, item: Item, step: int, moment: Moment) -> dict[str, tuple[Any, Any]]:
         """What a stream has not recorded is unknown, and no difference."""
+        if self._passes_skipped and (step, moment) == (self._offset + 1, Moment.START):  # They begin at other batches.
+            return {}
         ours, theirs = (entries(each, item) for each in self._states(step, moment))
         return {name: (ours[name], theirs[name]) for name in ours if theirs.get(name, ours[name]) != ours[name]}
 
@@ -79,10 +98,32 @@ class Explanation:
             yield from self._buffers(step, only=mismatch.site)
             yield from self._optimizer_state()
             yield from self._settings(step)
+        elif phase is Phase.REDUCED and (of_the_sum := [*self._lost_gradient(mismatch), *self._buckets(step)]):
+            yield of_the_sum[0]
         else:
             yield from self._loss_scale(step) if phase is not Phase.FORWARD or mismatch.site == "loss" else ()
             yield from self._buffers(step)
             yield from self._generators(step, drawn_in=((step, Moment.START), (step, Moment.END)))
+
+    def _lost_gradient(self, mismatch: Mismatch) -> Iterator[Cause]:
+        if self._passes_skipped and mismatch.step == self._offset + 1:
+            passes = count(self._passes_skipped, "backward pass", "backward passes")
+            detail = (
+                f"it resumed after {passes} of step {mismatch.step}, and its own gradients are right, "
+                f"so the gradient that {mismatch.site} had accumulated by then was lost"
+            )
+            fix = "save and restore each parameter's .grad, or save only right after the optimizer's step"
+            yield observed(causes.OPTIMIZER_STATE, detail, fix)
+
+    def _buckets(self, step: int) -> Iterator[Cause]:
+        found = self._differing(Item.BUCKETS, step, Moment.UPDATE)
+        for ours, theirs in found.values() if self._num_ranks >= causes.FEWEST_FOR_AN_ORDER else ():
+            detail = (
+                f"all {self._num_ranks} ranks computed equal gradients, and DDP summed them in another order: "
+                f"its buckets were {theirs} in the {self._their_name}, and {ours} in the {self._our_name}"
+            )
+            fix = "pass find_unused_parameters=True to DDP in both runs, so that it never rebuilds its buckets"
+            yield observed(causes.REDUCTION_ORDER, detail, fix)
 
     def _weights(self) -> Iterator[Cause]:
         steps, are_all = lookup.steps_with_the_loaded_weights(self._pair.reference, self._pair.suspect)
@@ -104,7 +145,11 @@ class Explanation:
         goes_on_alike = all(one == other for one, other in zip(their_digests[here:], our_digests[there:], strict=False))
         is_shifted = goes_on_alike and mismatch.reference_digest not in their_digests[here:]
         detail = f"at step {mismatch.step}, the {self._their_name} has step {steps[0]}'s batch"
-        if self._offset or is_shifted:
+        if self._offset and 1 < steps[0] <= self._offset == mismatch.step - 1:
+            detail += f", though it has the weights of step {self._offset}"
+            fix = "if the checkpoint is written in the background, copy the weights first"
+            yield observed(causes.DATA_POSITION, detail, f"restore the data loader's position; or {fix}")
+        elif self._offset or is_shifted:
             fix = "restore the data loader's position and epoch" if self._offset else "start both at the same batch"
             yield observed(causes.DATA_POSITION, detail, fix)
         else:

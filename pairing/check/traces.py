@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -10,16 +11,19 @@ from pathlib import Path
 
 import structlog
 
+from pairing.check.against_trace import AgainstTrace, without_reruns
 from pairing.check.agreement import files_that_differ, shared_flaws
-from pairing.check.causes import NOT_RESUMED, UNKNOWN, cause
+from pairing.check.causes import NOT_RESUMED, cause
+from pairing.check.check_events import LossGap, OddRun, ResumedFrom
 from pairing.check.comparing import checked_launch, end_study, study
+from pairing.check.device_tests import DeviceTests
 from pairing.check.lookup import find_step_offset, steps_with_the_loaded_weights
-from pairing.check.state_causes import Explanation
+from pairing.check.reruns import Reruns, agree_up_to
 from pairing.check.subjects import Command, failures_of_first_run
 from pairing.compare.mismatch import Divergence, Mismatch, first_divergence
 from pairing.compare.streams import TRACE_LINK, Extra, read_streams
 from pairing.compare.trace import Manifest, Trace, begin_trace, is_unfinished, keep_finished_steps, write_trace
-from pairing.config.comparison import earliest
+from pairing.config.comparison import Comparison, earliest
 from pairing.config.network import ServerOptions
 from pairing.errors import UsageError
 from pairing.pair.coordinator.server import RunContext
@@ -29,11 +33,13 @@ from pairing.record import Event
 from pairing.script.launch.instruments import LaunchOptions, Limit
 from pairing.script.launch.relaunch import Launch, replay_launch
 from pairing.script.launch.runner import Outcome
-from pairing.store.diagnoses import Cause, Covered, Diagnosed, Flawed
-from pairing.store.events import Ended, Replayed, Started
+from pairing.store.diagnoses import Covered, Diagnosed, Flawed
+from pairing.store.events import Ended, Replayed, Started, Step
 from pairing.store.folder import Journal
 from pairing.store.from_streams import StreamMismatch, StreamPair, last_finished_step, num_passes, recorded_events
+from pairing.store.handshake import in_environment
 from pairing.store.kinds import RunKind
+from pairing.store.state import RunState
 from pairing.text import count
 from pairing.verdict.judgement import Verdict
 from pairing.verdict.rules import judge
@@ -81,25 +87,63 @@ def _record_command(path: Path, manifest: Manifest, started: Started, out: Path 
     return journal
 
 
-def verify_job(trace: Trace, started: Started, out: Path | None, progress: RunContext) -> Journal:
+def verify_job(trace: Trace, started: Started, out: Path | None, progress: RunContext, *, reruns: bool) -> Journal:
     with study(started, out) as (journal, scratch):
-        (streams := scratch / "streams").mkdir()
-        alone = _train_recording(Started(job=started.job, kind=RunKind.RECORD), scratch / "run", streams, progress)
-        shutil.copytree(alone.folder.logs, journal.folder.logs, dirs_exist_ok=True)
-        ending = alone.state.ended or Ended(cut_short="it did not end")
-        pair = StreamPair(trace.streams, read_streams(streams), started.job.max_steps, 0, bool(ending.cut_short))
-        for event in pair.events():
-            journal.record(event)
-        if alone.state.failure:
-            journal.record(alone.state.failure.model_copy(update={"role": Role.SUSPECT}))
+
+        def run(job: Comparison, name: str) -> tuple[RunState, StreamPair]:
+            (streams := scratch / f"{name}-streams").mkdir()
+            alone = _train_recording(Started(job=job, kind=RunKind.RECORD), scratch / name, streams, progress)
+            shutil.copytree(alone.folder.logs, journal.folder.logs / name.removeprefix("run"), dirs_exist_ok=True)
+            is_cut_short = not alone.state.ended or bool(alone.state.ended.cut_short)
+            return alone.state, StreamPair(trace.streams, read_streams(streams), job.max_steps, 0, is_cut_short)
+
+        state, pair = run(started.job, "run")
+        _record_comparison(journal, pair)
+        if state.failure:
+            journal.record(state.failure.model_copy(update={"role": Role.SUSPECT}))
+        ending = state.ended or Ended(cut_short="it did not end")
+        is_diverged = judge(journal.state).verdict is Verdict.DIVERGED and not (pair.is_cut_short or state.failure)
+        if reruns and is_diverged and (divergences := pair.first_divergence()):
+            state, again = run(started.job.run_again_up_to(divergences[0].mismatch.step), "again")
+            if not (state.failure or again.is_cut_short):
+                for event in _odd_job(journal.state, divergences[0], pair, again):
+                    journal.record(event)
         journal.record(ending)
     return journal
 
 
+def _odd_job(state: RunState, divergence: StreamMismatch, first: StreamPair, again: StreamPair) -> Iterator[Event]:
+    step = divergence.mismatch.step
+    if agree_up_to(divergence, again):
+        yield OddRun(role=Role.SUSPECT, reruns=1, is_a_sighting=True)
+    elif agree_up_to(divergence, replace(again, reference=first.suspect)):
+        is_unchanged = not state.handshake.differences(in_environment)
+        yield OddRun(role=Role.REFERENCE, reruns=1, is_a_sighting=is_unchanged and step > 1)
+    else:
+        yield Replayed(step=step, role=Role.SUSPECT, unrepeated=(divergence.mismatch.rank,))
+
+
+def _record_comparison(journal: Journal, pair: StreamPair) -> None:
+    """With the widest gap between the losses, which is all that a trace can tell of a difference's size."""
+    gaps: list[LossGap] = []
+    partial_step = pair.step_offset + 1 if pair.passes_skipped(min(pair.reference)) else None
+    for event in pair.events():
+        journal.record(event)
+        if not (isinstance(event, Step) and journal.state.findings.first) or event.step == partial_step:
+            continue
+        if len({repr(loss) for loss in event.losses.values()}) == len(Role):
+            gaps = [max([*gaps, LossGap(step=event.step, losses=event.losses)], key=lambda each: each.width)]
+    for gap in gaps:
+        journal.record(gap)
+
+
 def verify_command(
-    trace: Trace, started: Started, out: Path | None, again: Manifest, step_offset: int | None
+    trace: Trace, started: Started, out: Path | None, again: Manifest, step_offset: int | None, budget: float
 ) -> Journal:
-    """`again` describes this run, as the trace's manifest does the recorded one. With no offset, it is looked for."""
+    """`again` describes this run, as the trace's manifest does the recorded one. With no offset, it is looked for.
+
+    `budget` is the seconds that reruns may take.
+    """
     recorded, given = trace.manifest, step_offset or 0
     if (limit := recorded.job.step_limit) and limit <= given:
         raise UsageError(f"--step-offset {step_offset} is past the trace's {limit} steps")
@@ -111,7 +155,10 @@ def verify_command(
         outcome = command.run(2, _launch_like(trace, again, earliest(limit and limit - given, again.job.step_limit)))
         offset = find_step_offset(trace.streams, outcome.streams) if step_offset is None else step_offset
         pair, shortfall = _pair_with(trace, outcome, offset, again.job.step_limit)
-        for event in [*(pair.events() if outcome.streams else ()), *outcome.failed(Role.SUSPECT)]:
+        if outcome.streams:
+            _record_comparison(journal, pair)
+        resumed = [ResumedFrom(step=offset, passes=pair.passes_skipped(min(trace.streams)))] if offset else []
+        for event in [*resumed, *outcome.failed(Role.SUSPECT)]:
             journal.record(event)
         notes = [f"--step-offset auto found step {offset}"] if step_offset is None else []
         notes += [f"the trace's job failed or was killed after step {limit}"] if recorded.is_cut_short else []
@@ -125,7 +172,7 @@ def verify_command(
         elif step_offset is None and not offset and (start := _start_from_scratch(trace, outcome, divergences)):
             found = [start]
         elif divergences:
-            found = _explain(pair, divergences[0])
+            found = _explain(journal, pair, outcome, command, budget)
         elif not outcome.failure:
             whole = {} if offset else recorded.files  # A resumed run writes only a part of each log.
             found = chain(files_that_differ(pair, whole, outcome), shared_flaws(outcome, partial(command.run, 2)))
@@ -184,10 +231,9 @@ def _repeat(launch: Launch, outcome: Outcome, first: Divergence, offset: int) ->
     return Replayed(step=step, role=Role.SUSPECT, unrepeated=unrepeated.ranks if unrepeated else ())
 
 
-def _explain(pair: StreamPair, divergence: StreamMismatch) -> list[Diagnosed]:
-    causes = Explanation(pair, divergence, RunKind.VERIFY).causes()
-    if not causes and pair.step_offset:
-        detail = "the resumed run differs, though no state that the trace records does"
-        fix = "check that it restores its place in the data, and every private generator"
-        causes = [Cause(kind=UNKNOWN, detail=detail, confirmed=False, fix=fix)]
-    return [Diagnosed(mismatch=divergence.mismatch, cause=each, source=divergence.source) for each in causes]
+def _explain(journal: Journal, pair: StreamPair, outcome: Outcome, command: Command, budget: float) -> Iterable[Event]:
+    divergence, deadline = pair.first_divergence()[0], time.monotonic() + budget
+    if not budget or outcome.failure:
+        return without_reruns(pair, divergence)
+    reruns, changes = Reruns(command, 2, deadline, log.info), journal.state.handshake.differences(in_environment)
+    return AgainstTrace(pair, divergence, outcome, reruns, changes).events(DeviceTests(journal, deadline, log.info))

@@ -23,6 +23,7 @@ from pairing.cli.flags import (
 )
 from pairing.compare.trace import Manifest, check_traceable, check_writable, open_trace
 from pairing.config.comparison import earliest, updated
+from pairing.config.options import parse_duration
 from pairing.config.presets import for_trace, with_config
 from pairing.errors import UsageError
 from pairing.store.events import Started
@@ -100,11 +101,15 @@ def verify(
     compare: tuple[str, ...] = (),
     strict: bool = False,
     vary: tuple[str, ...] = (),
+    no_diagnose: bool = False,
+    diagnose_budget: str = _DEFAULTS.diagnose_budget,
     flags: TraceJobFlags = TRACE_JOB,
     output: OutputFlags = OUTPUT,
     command: UserCommand = (),
 ) -> int:
-    """Run again, here and now, against a stored trace. The built-in job's options come from the trace.
+    """Run again, here and now, against a stored trace: `pairing verify --trace FILE -- python train.py`.
+
+    A trace of the built-in job takes no command, and has that job's options.
 
     Args:
         trace: A file from `pairing record`.
@@ -112,13 +117,17 @@ def verify(
         compare: A file that the command writes, and that must be the same as when it was recorded. Repeatable.
         strict: A warning about the script gives `diverged`.
         vary: A difference in environment that must not matter, such as OMP_NUM_THREADS or torch. Repeatable.
+        no_diagnose: Skip the reruns that find the odd run, the operator, the line and the cause.
+        diagnose_budget: The most time to spend on those reruns.
     """
     from pairing.check.agreement import MAX_SETTLING
+    from pairing.check.reruns import MAX_RERUNS
     from pairing.check.traces import verify_command, verify_job
     from pairing.cli import terminal
 
     if not re.fullmatch(r"\+?\d+|auto", step_offset := step_offset.strip().lower()):
         raise UsageError(f"--step-offset {step_offset}: give a step from 0, or auto")
+    budget = 0 if no_diagnose else parse_duration(diagnose_budget)
     stored, offset = open_trace(trace), None if step_offset == "auto" else int(step_offset)
     recorded = stored.manifest
     if recorded.command and not command:
@@ -132,7 +141,9 @@ def verify(
         limit = {"max_steps": earliest(recorded.job.max_steps, job.max_steps)}
         job = updated(recorded.job, **not_repeated | job.model_dump(exclude_unset=True) | limit)
     check_traceable(job)
-    job = terminal.preflight(job, command, RunKind.VERIFY, most_launches=1 + MAX_SETTLING)
+    job = terminal.preflight(
+        job, command, RunKind.VERIFY, most_launches=1 + (MAX_SETTLING if no_diagnose else MAX_RERUNS)
+    )
     names = tuple(item.partition("=")[0] for item in vary)
     started = Started(
         kind=RunKind.VERIFY,
@@ -145,5 +156,5 @@ def verify(
     if command:
         files = tuple(dict.fromkeys(recorded.compare + compare))
         again = recorded.model_copy(update={"job": job, "command": command, "compare": files})
-        return terminal.conclude(verify_command(stored, started, output.out, again, offset), output)
-    return terminal.conclude(verify_job(stored, started, output.out, terminal.progress), output)
+        return terminal.conclude(verify_command(stored, started, output.out, again, offset, budget), output)
+    return terminal.conclude(verify_job(stored, started, output.out, terminal.progress, reruns=bool(budget)), output)

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
+from cyclopts.help import DefaultFormatter, HelpPanel
+from rich.console import Console, ConsoleOptions
 
 from pairing.config.comparison import Comparison, ComparisonOptions, PresetOptions, RoundCount, RunOptions, StepOptions
 from pairing.config.job import InputOptions, NodeOptions, RoundOptions, TrainingOptions
@@ -42,11 +44,23 @@ def _flags(title: str) -> Parameter:
     return Parameter(name="*", group=GROUPS[title])
 
 
+def _show_those_for_a_trace(console: Console, options: ConsoleOptions, panel: HelpPanel) -> None:
+    panel.entries = [each for each in panel.entries if not _FOR_A_TRACE.isdisjoint(each.names)]
+    DefaultFormatter()(console, options, panel)
+
+
+_FOR_A_TRACE = {"--steps", "--max-steps", "--allow", "--inject", "--device"}
+_OF_A_TRACE = Parameter(name="*", group=Group("Run", sort_key=1, help_formatter=_show_those_for_a_trace))
+
+
+class _GroupsOfFlags:
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(group, name) for group in vars(self).values() for name in group.model_fields_set}
+
+
 @Parameter(name="*")
 @dataclass(frozen=True)
-class TraceJobFlags:
-    """For a job that a trace decides, which takes no preset."""
-
+class JobFlags(_GroupsOfFlags):
     run: Annotated[RunOptions, _flags("Run")] = field(default_factory=RunOptions)
     step: Annotated[StepOptions, _flags("Run")] = field(default_factory=StepOptions)
     count: Annotated[RoundCount, _flags("Run")] = field(default_factory=RoundCount)
@@ -55,15 +69,22 @@ class TraceJobFlags:
     training: Annotated[TrainingOptions, _flags("Training")] = field(default_factory=TrainingOptions)
     comparison: Annotated[ComparisonOptions, _flags("Comparison")] = field(default_factory=ComparisonOptions)
     node: Annotated[NodeOptions, _flags("On each node")] = field(default_factory=NodeOptions)
-
-    def given(self) -> dict[str, Any]:
-        return {name: getattr(group, name) for group in vars(self).values() for name in group.model_fields_set}
+    preset: Annotated[PresetOptions, _flags("Run")] = field(default_factory=PresetOptions)
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
-class JobFlags(TraceJobFlags):
-    preset: Annotated[PresetOptions, _flags("Run")] = field(default_factory=PresetOptions)
+class TraceJobFlags(_GroupsOfFlags):
+    """For a job that a trace decides. It takes no preset, and its help leaves out what the trace already says."""
+
+    run: Annotated[RunOptions, _OF_A_TRACE] = field(default_factory=RunOptions)
+    step: Annotated[StepOptions, _OF_A_TRACE] = field(default_factory=StepOptions)
+    count: Annotated[RoundCount, _OF_A_TRACE] = field(default_factory=RoundCount)
+    rounds: Annotated[RoundOptions, _OF_A_TRACE] = field(default_factory=RoundOptions)
+    inputs: Annotated[InputOptions, _OF_A_TRACE] = field(default_factory=InputOptions)
+    training: Annotated[TrainingOptions, _OF_A_TRACE] = field(default_factory=TrainingOptions)
+    comparison: Annotated[ComparisonOptions, _OF_A_TRACE] = field(default_factory=ComparisonOptions)
+    node: Annotated[NodeOptions, _OF_A_TRACE] = field(default_factory=NodeOptions)
 
 
 SecurityFlags = Annotated[Security, _flags("Security")]

@@ -96,19 +96,23 @@ def report(
     return 0
 
 
-def history(*folders: Path, as_json: JsonFlag = False, csv: bool = False) -> int:
+def history(*folders: Path, as_json: JsonFlag = False, csv: bool = False, note: tuple[str, str] | None = None) -> int:
     """List each device's record, from the run folders under these paths. A later match never clears a conviction.
 
     Args:
         folders: Run folders, or folders that hold them at any depth.
         as_json: Print one object, with `devices`, `damaged` and `drills`.
         csv: Print a row for each device in each run.
+        note: DEVICE TEXT: add a note to that device's record, such as "card replaced". It clears nothing.
     """
     from pairing.fleet import history_views
-    from pairing.fleet.device_records import read_history
+    from pairing.fleet.device_records import read_history, record_named
+    from pairing.fleet.notes import add_note
 
     if not folders or (as_json and csv):
         raise UsageError("give --json or --csv, not both" if folders else "name a folder that holds run folders")
+    if note:
+        add_note(folders[0], record_named(read_history(folders, lambda _: None)[0], note[0]).name, note[1])
     damaged: list[str] = []
     records, num_drills = read_history(folders, damaged.append)
     for problem in damaged:

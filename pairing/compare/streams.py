@@ -211,6 +211,10 @@ class Stream:
                     context = Context(CallKind(call), is_received, *inputs)
                     yield Probe(key, line["ordinal"] + offset, elements, signature, digest, context)
 
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.ending and COMPILED in self.ending.notes)
+
     def step_ends(self) -> Iterator[StepEnd]:
         return (StepEnd(**each) for each in self._entries("step_end"))
 

@@ -1,7 +1,7 @@
 """The options of a run, whatever its workload: how long it is, how it is compared, and what follows a mismatch."""
 
 from enum import StrEnum
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, ValidationError
 
@@ -109,6 +109,11 @@ class Comparison(ComparisonOptions, RoundCount, StepOptions, RunOptions, PresetO
     @property
     def duration_seconds(self) -> float | None:
         return parse_duration(self.duration) if self.duration else None
+
+    def run_again_up_to(self, step: int) -> Self:
+        """A planted fault that strikes only a first attempt is no part of another."""
+        lasting = (spec for spec in self.inject if (x := parse_fault(spec)).persistent or x.probability or x.op)
+        return self.model_copy(update={"max_steps": max(step, 1), "inject": tuple(lasting)})
 
     def faults_for(self, role: Role, *, paired: bool) -> list[str]:
         """The specifications that strike this side."""

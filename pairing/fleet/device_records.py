@@ -1,22 +1,23 @@
 """Each device's record, read from run folders. Nothing is stored."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pairing.errors import UsageError
+from pairing.fleet.notes import Note, read_notes
 from pairing.fleet.run_folders import check_whole, run_folders
 from pairing.hardware.inventory import Device, usable_cores
 from pairing.report.run_view import RunView, Tested, view_for
 from pairing.report.status import read_run
 from pairing.verdict.judgement import Culprit, Judgement, Verdict
-from pairing.verdict.warnings import deciding_flaws
 
 ON_A_FAULTY_HOST, NOT_ACCUSED = "on-faulty-host", "not-accused"
 _FOLDERS_IN_A_TASK, _MOST_PROCESSES = 100, 8
+_MOST_NAMED = 8
 _GRAVEST_FIRST = (Verdict.FAULTY, ON_A_FAULTY_HOST, Verdict.DIVERGED, Verdict.MATCH)
 
 
@@ -45,6 +46,11 @@ class DeviceRecord:
     device: Device
     entries: list[Entry]
     """The oldest first."""
+    notes: Sequence[Note] = ()
+
+    def goes_by(self, name: str) -> bool:
+        uuid = self.device.id if self.device.id.startswith("GPU-") else self.name
+        return name.strip().casefold() in (self.name.casefold(), uuid.casefold())
 
     @property
     def verdict(self) -> str:
@@ -61,15 +67,25 @@ class DeviceRecord:
 def read_history(paths: Iterable[Path], on_damage: Callable[[str], object]) -> tuple[list[DeviceRecord], int]:
     """The gravest first, and with the number of drills that were left out."""
     runs: dict[tuple[object, ...], list[tuple[Device, Entry]]] = {}
-    num_drills = 0
-    for run in _read_all(list(run_folders(paths, on_damage))):
+    num_drills, note_files = 0, list[Path]()
+    for run in _read_all(list(run_folders(paths, on_damage, note_files.append))):
         if run.damage:
             on_damage(run.damage)
         num_drills += run.is_a_drill
         # A copy of a folder, or one that was resumed elsewhere, is the same run.
         same_run = tuple(sorted({(each.time, each.host, device.id) for device, each in run.entries}))
         runs[same_run] = max(runs.get(same_run, run.entries), run.entries, key=_weight)
-    return _by_device([each for entries in runs.values() for each in entries]), num_drills
+    records = _by_device([each for entries in runs.values() for each in entries])
+    notes = read_notes(note_files, on_damage)
+    return [replace(each, notes=[x for x in notes if each.goes_by(x.device)]) for each in records], num_drills
+
+
+def record_named(records: Sequence[DeviceRecord], name: str) -> DeviceRecord:
+    found = [each for each in records if each.name == name] or [each for each in records if each.goes_by(name)]
+    if len(found) != 1:
+        known = ", ".join(each.name for each in (found or records)[:_MOST_NAMED]) or "none"
+        raise UsageError(f"--note: {len(found) or 'no'} devices there have the name {name}; there are {known}")
+    return found[0]
 
 
 class _Run(NamedTuple):
@@ -105,8 +121,7 @@ def _weight(entries: list[tuple[Device, Entry]]) -> tuple[bool, int]:
 
 
 def _entries(view: RunView, folder: Path) -> Iterable[tuple[Device, Entry]]:
-    """A flaw of a script is about its software."""
-    if not view.rules.tests_hardware or deciding_flaws(view.state):
+    if not view.rules.goes_on_record:
         return ()
     found: dict[tuple[int | None, str, str], tuple[Device, Entry]] = {}  # Both sides may have run on one device.
     all_tested = list(view.tested())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
 from pairing.fleet.device_records import DeviceRecord, Entry
+from pairing.fleet.notes import Note
 from pairing.report.exports import inert
 from pairing.report.facts import as_table
 from pairing.text import printable
@@ -29,7 +30,7 @@ _OF_RUN: dict[str, Callable[[Entry], object]] = {
 }
 
 
-def _date(entry: Entry) -> str:
+def _date(entry: Entry | Note) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.time))
 
 
@@ -67,27 +68,30 @@ def _overview(record: DeviceRecord) -> dict[str, Any]:
 
 
 def as_json(record: DeviceRecord) -> dict[str, Any]:
-    return _overview(record) | {"runs": [_of_run(entry) for entry in record.entries]}
+    notes = [{"date": _date(note), "text": note.text} for note in record.notes]
+    return _overview(record) | {"notes": notes, "runs": [_of_run(entry) for entry in record.entries]}
 
 
 def write_csv(records: Sequence[DeviceRecord], file: TextIO) -> None:
     """A row for each device in each run."""
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow((*_OF_DEVICE, *_OF_RUN))
+    writer.writerow((*_OF_DEVICE, *_OF_RUN, "notes"))
     for record in records:
-        writer.writerows(map(inert, (*_of_device(record), *_of_run(entry).values())) for entry in record.entries)
+        notes = "; ".join(f"{_date(note)} {note.text}" for note in record.notes)
+        writer.writerows(map(inert, (*_of_device(record), *_of_run(entry).values(), notes)) for entry in record.entries)
 
 
 def as_lines(records: Sequence[DeviceRecord]) -> Iterator[str]:
-    """A row for each device, and then the runs of each that was ever in doubt."""
+    """A row for each device, and then the notes and runs of each that was ever in doubt or has a note."""
     header = ("device", "model", "standing", "hosts", "first", "last", "compared", "verdicts")
     yield from as_table([header, *map(_row, records)])
     for record in records:
-        if record.verdict not in (Verdict.MATCH, Verdict.INCONCLUSIVE):
+        if record.notes or record.verdict not in (Verdict.MATCH, Verdict.INCONCLUSIVE):
             shown = [each for place, each in enumerate(reversed(record.entries)) if each.wrong or place < _RUNS_SHOWN]
             left_out = len(record.entries) - len(shown)
             aside = f" ({left_out:,} older runs with no error are left out)" if left_out else ""
             yield f"\n{printable(record.name)}: {_standing(record)}{aside}"
+            yield from (f"  {_date(note)}  note: {printable(note.text)}" for note in reversed(record.notes))
             yield from (f"  {line}" for line in as_table(map(_run_row, reversed(shown))))
     sightings = [(record.name, *_run_row(each)) for record in records for each in record.entries if each.is_sighting]
     if sightings:

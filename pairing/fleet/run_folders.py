@@ -6,13 +6,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from pairing.errors import UsageError
+from pairing.fleet.notes import NOTES_FILE
 from pairing.store.state import RunState
 
 _DEEPEST = 100
 _START_OF_A_RESULT = re.compile(rb'\{\s*"format": \d+,\s*"verdict": "?([\w-]+)')
 
 
-def run_folders(paths: Iterable[Path], on_damage: Callable[[str], object]) -> Iterator[Path]:
+def run_folders(
+    paths: Iterable[Path], on_damage: Callable[[str], object], on_notes: Callable[[Path], object]
+) -> Iterator[Path]:
     """Each once, however many links lead to it. A sweep speaks for its own pairings."""
     seen: set[tuple[int, int]] = set()
 
@@ -30,6 +33,8 @@ def run_folders(paths: Iterable[Path], on_damage: Callable[[str], object]) -> It
         is_a_run = "events.jsonl" in entries or (
             "result.json" in entries and ("logs" in entries or stored_verdict(folder) is not None)
         )
+        if NOTES_FILE in entries:
+            on_notes(folder / NOTES_FILE)
         if is_a_run:
             yield folder
         for name in sorted(name for name, entry in entries.items() if _may_be_a_folder(entry)):

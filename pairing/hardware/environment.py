@@ -62,6 +62,8 @@ def describe_machine(device: torch.device, *other_devices: torch.device) -> Mach
         "threads": str(torch.get_num_threads()),
         "CPU capability": torch.backends.cpu.get_cpu_capability(),
     }
+    if flushes_to_zero():
+        environment["flush-to-zero"] = "on"
     if is_gpu(device.type):
         environment |= {"driver": driver, "CUDA": str(torch.version.cuda)}
     elif device.type == "xla":
@@ -74,6 +76,11 @@ def describe_machine(device: torch.device, *other_devices: torch.device) -> Mach
     environment |= {name: os.environ[name] for name in _FLAGS if name in os.environ}
     software = cuda_libraries() if device.type == "cuda" else {}
     return Machine(host_name(), identity, [cpu(), *accelerators], environment, system(), software, [], others)
+
+
+def flushes_to_zero() -> bool:
+    """`torch.set_flush_denormal` turns that on for a thread, and so may loading a library built with -ffast-math."""
+    return sys.float_info.min / 2 == 0
 
 
 def process_as_launched(device: torch.device, without: str) -> dict[str, object]:

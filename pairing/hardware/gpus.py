@@ -63,3 +63,12 @@ def spare_bytes(device: torch.device) -> int:
     gpu = gpu_module()
     free: int = gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) - gpu.max_memory_allocated(device)
     return max(free, 0)
+
+
+def gpus_like(device: torch.device) -> list[torch.device]:
+    """The others of its model that this process can see. A CPU has none."""
+    if not is_gpu(device.type):
+        return []
+    model_of = gpu_module().get_device_name
+    others = (torch.device(device.type, each) for each in range(gpu_module().device_count()) if each != device.index)
+    return [each for each in others if model_of(each) == model_of(device)]

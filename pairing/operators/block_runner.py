@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pairing.operators import repro
-from pairing.operators.blocks import ALIGNMENT, Block
+from pairing.operators.blocks import Block
 from pairing.operators.bound import BoundOperator, conditions_here
 from pairing.operators.description import ComparedOutput, OperatorCall, TensorLayout
 from pairing.operators.logged import Kind, Operator, View
@@ -52,17 +52,13 @@ class BlockRunner:
         description = OperatorCall(
             **operator._asdict()
             | {
-                "inputs": list(map(_layout, operator.inputs)),
+                "inputs": list(map(TensorLayout.of, operator.inputs)),
                 "outputs": _outputs(operator, memory.run_one(operator, inputs)),
                 "device": kind,
             },
             **conditions_here(repro.device_of(kind, device)),
         )
         return BoundOperator(description, values)
-
-
-def _layout(view: View) -> TensorLayout:
-    return TensorLayout(**view._asdict() | {"offset": view.offset % (ALIGNMENT // view.item_bytes)})
 
 
 def _outputs(operator: Operator, results: list[Tensor]) -> list[ComparedOutput]:

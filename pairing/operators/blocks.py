@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pairing.operators.logged import Kind, Operator, View, is_list_wise
@@ -39,6 +40,11 @@ class Block(NamedTuple):
     def computing(self) -> list[int]:
         """The positions of the operators that can be run again."""
         return [position for position, each in enumerate(self.operators) if each.kind is Kind.COMPUTE]
+
+
+def block_file(folder: Path, rank: int) -> Path:
+    """Each of its inputs lies beside it, with the number of its memory for a suffix."""
+    return folder / f"block-{rank}.json"
 
 
 def block_of(log: Sequence[Operator], target: View) -> Block:

@@ -2,11 +2,13 @@
 
 import base64
 import zlib
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pairing.operators.blocks import ALIGNMENT
+from pairing.operators.logged import View
 from pairing.record import Record
 
 
@@ -16,6 +18,11 @@ class TensorLayout(Record):
     stride: list[int]
     offset: int
     device: str
+
+    @classmethod
+    def of(cls, view: View) -> Self:
+        offset = view.offset + view.skew // view.item_bytes
+        return cls(**view._asdict() | {"offset": offset % (ALIGNMENT // view.item_bytes)})
 
 
 class ComparedOutput(Record):

@@ -8,6 +8,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+CPU_ALIGNMENT = 64
+"""In bytes. torch aligns the memory that it allocates so, but NumPy's and a mapped file's may lie anywhere."""
+
 
 class View(NamedTuple):
     """A tensor, as a place in memory and the digest of what lay there."""
@@ -22,6 +25,14 @@ class View(NamedTuple):
     offset: int
     item_bytes: int
     device: str
+    skew: int = 0
+    """How many bytes past an aligned address its storage begins."""
+    values: int = 0
+    """The digest of its elements in their own order, whatever their order in memory."""
+
+    @property
+    def misalignment(self) -> int:
+        return (self.skew + self.offset * self.item_bytes) % CPU_ALIGNMENT
 
     @property
     def span(self) -> tuple[int, int]:
@@ -90,6 +101,15 @@ class Origin(NamedTuple):
     def is_unseen(self) -> bool:
         return Kind.UNSEEN in (self.operator.kind, self.other.kind)
 
+    def unequal_layouts(self) -> list[int]:
+        """The positions of inputs that have equal values, and other strides or another alignment."""
+        return [
+            position
+            for position, (one, other) in enumerate(zip(self.operator.inputs, self.other.inputs, strict=False))
+            if (one.values, one.dtype, one.shape) == (other.values, other.dtype, other.shape)
+            and (one.stride, one.misalignment) != (other.stride, other.misalignment)
+        ]
+
     def unequal_arguments(self) -> list[str]:
         """All else that fed it, in words."""
         ours, theirs = (each.arguments | each.flags for each in (self.operator, self.other))
@@ -106,6 +126,12 @@ def _layouts(operator: Operator) -> list[tuple[object, ...]]:
 def allocates(operator: str) -> bool:
     """Whether an operator returns memory that nothing has written to."""
     return operator.startswith(("aten.empty", "aten.new_empty"))
+
+
+def computes(operator: Operator) -> bool:
+    """Otherwise it only passes on values that were there: it makes a view, or brings them in from outside torch."""
+    is_an_entry = operator.name.startswith(("aten.lift_fresh", "aten.set_"))
+    return operator.kind in (Kind.COMPUTE, Kind.OPAQUE) and not is_an_entry
 
 
 def is_list_wise(operator: str) -> bool:
@@ -137,7 +163,10 @@ def read_operators(folder: Path, rank: int) -> tuple[list[Operator], View]:
 
 
 def _differing(ours: list[View], theirs: list[View]) -> list[View]:
-    return [one for one, other in zip(ours, theirs, strict=False) if one.digest != other.digest]
+    pairs = zip(ours, theirs, strict=False)
+    return [
+        one for one, other in pairs if one.digest != other.digest and not (one.values and one.values == other.values)
+    ]
 
 
 def origins(ours: Sequence[Operator], theirs: Sequence[Operator], target: View) -> Iterator[Origin]:

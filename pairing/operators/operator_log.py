@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from pairing.hardware.environment import flushes_to_zero
 from pairing.operators.arguments import OperatorArguments
 from pairing.operators.blocks import MAX_KEPT_BYTES, Block, BlockInput
-from pairing.operators.logged import Kind, Operator, View
+from pairing.operators.logged import CPU_ALIGNMENT, Kind, Operator, View
 from pairing.probe.callers import innermost_line
 from pairing.probe.digest import digest
 from pairing.probe.dispatch import OperatorMode
@@ -86,14 +87,14 @@ class OperatorLog(OperatorMode):
     def arrive(self, tensor: Tensor) -> View:
         """Ends the log at a probe's tensor. Call it unobserved."""
         self.is_on = False
-        self._note_unseen_write(target := self._view(tensor), self._line())
+        self._note_unseen_write(target := self._view(tensor), self.line())
         return target
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # torch 2.9 adds a detach for each dispatch mode, which would put two runs' logs out of step.
         if not self.is_on or operator is torch.ops.aten.detach.default or torch.utils.data.get_worker_info():
             return operator(*args, **kwargs)
-        line = self._line()
+        line = self.line()
         with unobserved():
             call = OperatorArguments(operator, args, kwargs)
             inputs = [self._view(each, is_read=index not in call.unread) for index, each in enumerate(call.tensors)]
@@ -135,13 +136,21 @@ class OperatorLog(OperatorMode):
         if (memory := self._memories.get(storage := tensor.untyped_storage())) is None:
             memory = self._memories[storage] = next(self._numbers)
         layout = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset()), tensor.element_size()
-        view = View(memory, 0, dtype_name(tensor), *layout, tensor.device.type)
-        # FSDP frees the memory under tensors that it is not using.
-        is_there = view.span[1] <= len(storage)
-        return view._replace(digest=digest_in_memory_order(tensor)) if is_read and is_there else view
+        skew = storage.data_ptr() % CPU_ALIGNMENT if tensor.is_cpu else 0
+        view = View(memory, 0, dtype_name(tensor), *layout, tensor.device.type, skew)
+        if not is_read or view.span[1] > len(storage):  # FSDP frees the memory under tensors that it is not using.
+            return view
+        in_memory = digest_in_memory_order(tensor)
+        return view._replace(
+            digest=in_memory, values=in_memory if tensor.is_contiguous() else digest(tensor.reshape(-1))
+        )
 
-    def _line(self) -> str | None:
-        return self._lines.of_operator(operators_line()) if self._notes_lines else None
+    def line(self) -> str | None:
+        """A custom backward pass, or a hook, has a line of its own."""
+        if not self._notes_lines:
+            return None
+        own = torch._C._current_autograd_node() and innermost_line(_TORCH, inside="_engine_run_backward")
+        return own or self._lines.of_operator(operators_line())
 
 
 def digest_in_memory_order(tensor: Tensor) -> int:
@@ -150,4 +159,5 @@ def digest_in_memory_order(tensor: Tensor) -> int:
 
 
 def kernel_flags() -> dict[str, Any]:
-    return {"threads": torch.get_num_threads()} | {name: attrgetter(name)(torch.backends) for name in _FLAGS}
+    own = {"threads": torch.get_num_threads(), "flush_denormal": flushes_to_zero()}
+    return own | {name: attrgetter(name)(torch.backends) for name in _FLAGS}

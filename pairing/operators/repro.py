@@ -155,6 +155,9 @@ def conditions(flags: dict[str, Any], core: int | None, threads: int = 1) -> Ite
         torch.set_deterministic_debug_mode("error")
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
+        if (flushes := sys.float_info.min / 2 == 0) != flags.get("flush_denormal", flushes):
+            stack.callback(torch.set_flush_denormal, flushes)
+            torch.set_flush_denormal(not flushes)
         if core is not None:
             stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
             os.sched_setaffinity(0, {core})

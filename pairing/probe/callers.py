@@ -18,7 +18,11 @@ _KEEP_THEIR_OWN_FILES = re.compile(r"importlib|/logging/|/(linecache|tokenize|te
 
 
 def line_of(frame: FrameType) -> str:
-    return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+    return line_at(frame.f_code.co_filename, frame.f_lineno)
+
+
+def line_at(file: str, number: int) -> str:
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{number}"
 
 
 def text_of(line: str) -> str:
@@ -28,13 +32,17 @@ def text_of(line: str) -> str:
 
 
 def is_users(file: str) -> bool:
-    return not (file.startswith(_OURS) or _PACKAGE.match(file) or _is_standard(file) or "/torchinductor_" in file)
+    return not (file.startswith(_OURS) or _PACKAGE.match(file) or is_standard(file) or "/torchinductor_" in file)
 
 
-def innermost_line(left_out: tuple[str, ...] = ()) -> str | None:
-    """Outside Pairing, the standard library and those folders. It may be a library's."""
-    outside = (frame for frame in _callers() if not frame.f_code.co_filename.startswith(left_out))
-    return next((line_of(frame) for frame in outside if not _is_standard(frame.f_code.co_filename)), None)
+def innermost_line(left_out: tuple[str, ...] = (), inside: str = "") -> str | None:
+    """Outside Pairing, the standard library and those folders. It may be a library's.
+
+    `inside` names a function whose callers do not count.
+    """
+    frames = takewhile(lambda frame: frame.f_code.co_name != inside, _callers())
+    outside = (frame for frame in frames if not frame.f_code.co_filename.startswith(left_out))
+    return next((line_of(frame) for frame in outside if not is_standard(frame.f_code.co_filename)), None)
 
 
 def users_line() -> str | None:
@@ -69,5 +77,5 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_standard(file: str) -> bool:
+def is_standard(file: str) -> bool:
     return file.startswith((_STANDARD_LIBRARY, "<frozen")) and not _PACKAGE.match(file)

@@ -78,6 +78,8 @@ class CallKind(StrEnum):
     TRAINING = "training"
     NO_GRAD = "no-grad"
     RECOMPUTATION = "recomputation"
+    BESIDE_COMPILED = "beside-compiled"
+    """No stream has it. It marks a call that the other side lacks, where one of the two has compiled code."""
 
 
 class Context(NamedTuple):

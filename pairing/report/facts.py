@@ -36,18 +36,20 @@ def describe_device(device: Device) -> str:
     return ", ".join(filter(None, (device.id, *details)))
 
 
-def culprit_row(culprit: Culprit) -> tuple[str, str]:
+def culprit_row(culprit: Culprit, name: str = "") -> tuple[str, str]:
+    """With no name, it goes by its role and its host."""
     where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
     core = "" if culprit.core is None else f", core {culprit.core}{' alone' if culprit.attribution else ''}"
-    return "culprit", f"the {culprit.role}, {culprit.host or 'host not known'}, {where}{core}"
+    by_role = f"the {culprit.role}, {culprit.host or 'host not known'}"
+    return "culprit", f"{name or by_role}, {where}{core}"
 
 
 def diagnosis_rows(found: Diagnosed) -> Iterator[tuple[str, str]]:
     cause = found.cause
-    if found.op:
-        yield "operator", f"{found.op} at {found.source or 'an unknown line'}"
-    elif found.source:
+    if found.source and (found.op_source or not found.op):
         yield "line", found.source
+    if found.op:
+        yield "operator", f"{found.op} at {found.op_source or found.source or 'an unknown line'}"
     if found.is_from_eager_rerun:
         yield "placed", "by a rerun without torch.compile"
     if difference := found.difference:

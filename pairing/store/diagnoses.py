@@ -22,7 +22,7 @@ class Warned(Fact):
     """Something that may be wrong with a script, though its runs agree."""
 
     event: Literal["warned"] = "warned"
-    kind: Allowable
+    kind: Literal[Allowable, "shared-generator"]
     detail: str
     source: str | None = None
 
@@ -58,6 +58,9 @@ class Diagnosed(Event):
     cause: Cause
     op: str | None = None
     source: str | None = None
+    """The line at fault."""
+    op_source: str | None = None
+    """The operator's, if that is another."""
     difference: Difference | None = None
     is_from_eager_rerun: bool = False
     """Its mismatch lies inside compiled code, where the runs themselves had no probe."""

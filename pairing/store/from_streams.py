@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from heapq import merge
-from itertools import chain, groupby, islice, takewhile, zip_longest
+from itertools import groupby, islice, takewhile, zip_longest
 from operator import itemgetter
 from typing import Any
 
 from pairing.compare.alignment import align
 from pairing.compare.mismatch import WHOLE_STAGE, Mismatch, first_divergence
+from pairing.compare.overlap import beside_compiled_code, passes_before_resume, resumed
 from pairing.compare.saved import unequal_saves
 from pairing.compare.streams import COPY, StepEnd, Stream, StreamId
 from pairing.compare.tallies import Tallies
@@ -34,6 +35,12 @@ class StreamMismatch:
     """The run differs from itself: a checkpointed block was recomputed differently."""
     source: str | None = None
     """The line that saved it."""
+    together: tuple[Mismatch, ...] = ()
+    """If it is the first divergence: those of all ranks that differ there."""
+
+    @property
+    def on_each_rank(self) -> tuple[Mismatch, ...]:
+        return self.together or (self.mismatch,)
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,8 @@ class StreamPair:
         found = self.first_mismatches() or self.output_mismatches()
         found = [each for each in found if each.process == found[0].process]
         first = first_divergence(each.mismatch for each in found)
-        return [each for each in found if first and each.mismatch in first.mismatches]
+        together = first.mismatches if first else ()
+        return [replace(each, together=together) for each in found if each.mismatch in together]
 
     def events(self) -> Iterator[Event]:
         sides = {Role.REFERENCE: self.reference, Role.SUSPECT: self.suspect}
@@ -112,14 +120,31 @@ class StreamPair:
     def _is_wanted(self, step: int) -> bool:
         return self.last_step is None or step <= self.last_step
 
-    def _tallies(self, identity: StreamId) -> Iterator[tuple[int, Tallies]]:
+    def passes_skipped(self, identity: StreamId) -> int:
+        """Of the first step after the offset."""
+        if not (self.step_offset and identity in self.reference and identity in self.suspect):
+            return 0
+        return passes_before_resume(self.reference[identity], self.suspect[identity], self.step_offset)
+
+    def _probes(self, identity: StreamId) -> tuple[Iterator[Probe], Iterator[Probe]]:
         streams = self.reference.get(identity), self.suspect.get(identity)
         reference, suspect = (iter(stream or ()) for stream in streams)
         if not all(stream.knows_calls for stream in streams if stream):
             reference, suspect = map(_without_calls, reference), map(_without_calls, suspect)
         if self.step_offset:
-            reference, suspect = _resumed(reference, streams[1] or (), self.step_offset)
+            reference, suspect = resumed(reference, streams[1] or (), self.step_offset, self.passes_skipped(identity))
             suspect = suspect if streams[0] and streams[0].knows_calls else map(_without_calls, suspect)
+        return reference, suspect
+
+    def _tallies(self, identity: StreamId) -> Iterator[tuple[int, Tallies]]:
+        streams = self.reference.get(identity), self.suspect.get(identity)
+        reference, suspect = self._probes(identity)
+        if all(each and each.ending for each in streams) and any(each and each.is_compiled for each in streams):
+            ours_again, theirs_again = self._probes(identity)
+            reference, suspect = (
+                beside_compiled_code(reference, theirs_again),
+                beside_compiled_code(suspect, ours_again),
+            )
         ends = streams[1].step_ends() if streams[1] and self.is_cut_short else ()
         last_whole = max((end.step + self.step_offset for end in ends if end.complete), default=-1)
         for step, pairs in groupby(align(reference, suspect), key=lambda pair: pair.probe.key.step):
@@ -140,29 +165,6 @@ def saved_mismatch(step: int, rank: int, site: str) -> Mismatch:
 
 def _without_calls(probe: Probe) -> Probe:
     return probe._replace(context=probe.context._replace(call=CallKind.TRAINING))
-
-
-def _resumed(reference: Iterator[Probe], suspect: Iterable[Probe], offset: int) -> tuple[Iterator[Probe], ...]:
-    """The resumed run's initial weights are compared with the unbroken run's after step `offset`."""
-    weights: dict[str, int] = {}
-    for probe in reference:
-        if probe.key.step > offset:
-            reference = chain([probe], reference)
-            break
-        if probe.key.phase in (Phase.INIT, Phase.UPDATE) and not probe.key.occurrence:
-            weights[probe.key.site] = probe.digest
-
-    def shifted() -> Iterator[Probe]:
-        return (probe._replace(key=probe.key._replace(step=probe.key.step + offset)) for probe in suspect)
-
-    # A second model first runs in a later step, but it too was loaded.
-    initial = (each for each in shifted() if each.key.phase is Phase.INIT)
-    loaded = [
-        each._replace(digest=weights.get(each.key.site, 0))
-        for each in initial
-        if each.key.step == offset or each.key.site in weights
-    ]
-    return merge(loaded, reference, key=lambda probe: probe.key.step), shifted()
 
 
 def _step_ends(role: Role, streams: Streams, offset: int = 0) -> Iterator[tuple[int, tuple[Role, StepEnd]]]:

@@ -122,7 +122,7 @@ class _NodeRules:
                 f"it gave the value of {peer}, which repeated its own.{' It was seen once.' if found.seen_once else ''}"
             )
         else:
-            evidence = f"It was the {found.role} in a pair with {peer}. {pairing.ended.reason}"
+            evidence = f"It was paired with {peer}. {pairing.with_names(pairing.ended.reason)}"
         core = node.core if found.core is None else found.core
         culprit = Culprit(found.role, (node.host or "",), found.rank, found.device, core, (), found.seen_once, None)
         reason = f"{self._vote_on(node)} {evidence}"
@@ -163,8 +163,8 @@ class _NodeRules:
             reason += f" Paired with {pairings[-1].peer_of(node).title} it matched, so nobody is accused."
             action = self._rounds.after_a_match
         else:
-            reason += f" It was paired with {pairings[-1].peer_of(node).title}. {ended.reason}"
-            action = ended.action
+            reason += f" It was paired with {pairings[-1].peer_of(node).title}. {pairings[-1].with_names(ended.reason)}"
+            action = pairings[-1].with_names(ended.action)
         return Judgement(Verdict.DIVERGED, reason, action)
 
     def _failure(self, node: Node) -> Judgement | None:

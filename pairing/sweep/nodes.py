@@ -1,5 +1,6 @@
 """A sweep's events, and what they add up to: its nodes, their dissent, and the pairings that followed."""
 
+import re
 import sys
 import time
 from collections import Counter
@@ -15,6 +16,8 @@ from pairing.probe.keys import Role
 from pairing.record import Event, Record
 from pairing.store.handshake import Joined
 from pairing.store.state import Part, RunState
+
+_ROLE = re.compile(r"\b[Tt]he (reference|suspect)\b")
 
 
 class NodeConnected(Event):
@@ -160,6 +163,10 @@ class Pairing:
 
     def role_of(self, node: Node) -> Role:
         return Role.SUSPECT if self.nodes[Role.SUSPECT] is node else Role.REFERENCE
+
+    def with_names(self, text: str) -> str:
+        """In a tie the roles are arbitrary, and the reference may be the bad node. So a sweep speaks of nodes."""
+        return _ROLE.sub(lambda found: self.nodes[Role(found[1])].title, text)
 
     def peer_of(self, node: Node) -> Node:
         return self.nodes[self.role_of(node).peer]

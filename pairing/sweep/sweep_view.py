@@ -10,7 +10,7 @@ from typing import Any
 from pairing.attribution.operator_tests import ErrorRate
 from pairing.errors import UsageError
 from pairing.record import Event, Record
-from pairing.report.facts import as_table
+from pairing.report.facts import as_table, culprit_row
 from pairing.report.liveness import Liveness, Present
 from pairing.report.metrics import HOST_LABELS
 from pairing.report.panels import Hyperlink, Table, Tile
@@ -94,9 +94,12 @@ class SweepView(RunView):
         return verdict is not Verdict.MATCH and (verdict is not Verdict.INCONCLUSIVE or bool(node.failure))
 
     def blame_rows(self) -> Rows:
-        yield from super().blame_rows()
-        if gravest := self._outcome(next(iter(self._judged))):
-            yield from gravest.facts
+        node = next(iter(self._judged))
+        if culprit := self.judgement.culprit:
+            yield culprit_row(culprit, node.title)
+        if gravest := self._outcome(node):
+            with_names = self._deciding[node].with_names
+            yield from ((with_names(name), with_names(text)) for name, text in gravest.facts)
 
     def answer_panels(self, now: Present) -> Iterable[Table]:
         rows, is_whole = list[tuple[str | Hyperlink, ...]](), self.state.ended and not self.state.ended.cut_short

@@ -21,6 +21,7 @@ from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.warnings import RunWarning, advice_on_a_lone_crash, deciding_flaws, warnings_about_the_script
 
 MAKE_ROOM = "give the run a folder that it can write to, with room to spare, and run it again"
+TRY_THE_REPRODUCER = "this host or its software computes wrongly; run the reproducer on another node to learn which"
 _FOLLOWS_FROM = {"OMP_NUM_THREADS": "threads", "MKL_NUM_THREADS": "threads", "ATEN_CPU_CAPABILITY": "CPU capability"}
 
 
@@ -58,7 +59,7 @@ def beyond_rounding(state: RunState, node: int | None = None) -> Judgement | Non
 
 class Rules:
     sides: ClassVar[str] = "the sides"
-    tests_hardware: ClassVar[bool] = False
+    tests_hardware = False
     """Otherwise it is of software, or compares nothing."""
 
     def __init__(self, state: RunState) -> None:
@@ -67,6 +68,11 @@ class Rules:
     def judge(self) -> Judgement:
         """The first rule that applies."""
         raise NotImplementedError
+
+    @property
+    def goes_on_record(self) -> bool:
+        """Whether it says anything of its devices. A flaw of a script is about its software."""
+        return self.tests_hardware and not deciding_flaws(self._state)
 
     def hosts(self, judgement: Judgement) -> str:
         """Those that a verdict is about."""

@@ -15,7 +15,7 @@ HARDWARE_LOGS = "its hardware logs (dmesg, Xid and ECC errors)"
 
 @dataclass(frozen=True)
 class RunWarning:
-    kind: Literal["same-device", "side-failed", "unmatched-probes", Allowable]
+    kind: Literal["same-device", "side-failed", "unmatched-probes", "shared-generator", Allowable]
     detail: str
     source: str | None = None
     """A line of the user's script."""
@@ -73,7 +73,8 @@ def advice_on_a_lone_crash(failed: Failed) -> str | None:
 def _unmatched_probes(state: RunState) -> Iterator[RunWarning]:
     for step, (role, site, tensors) in state.findings.unmatched.values():
         detail = (
-            f"only the {state.kind.name_of(role)} has {tensors:,} of its tensors, from calls without gradients or "
-            f"from recomputations, so those were not compared; the first is at step {step}, {site}"
+            f"only the {state.kind.name_of(role)} has {tensors:,} of its tensors, from calls without gradients, "
+            f"recomputations or code that the other compiled, so those were not compared; "
+            f"the first is at step {step}, {site}"
         )
         yield RunWarning("unmatched-probes", detail)

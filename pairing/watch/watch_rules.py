@@ -7,7 +7,7 @@ from pairing.sampling.routes import Route
 from pairing.store.state import RunState
 from pairing.text import count
 from pairing.verdict.judgement import Judgement, Verdict, culprit_of
-from pairing.verdict.rules import Rules, sentence
+from pairing.verdict.rules import TRY_THE_REPRODUCER, Rules, sentence
 from pairing.watch.job.channel import Check
 from pairing.watch.watch_events import Acted, Concluded, Deferred, Hit, JobEnded, NodeChecked, WatchBegan, WatchState
 
@@ -77,8 +77,7 @@ class WatchRules(Rules):
         assert suspicion.concluded
         reason = f"{sentence(suspicion.describe())} {sentence(suspicion.concluded.detail)}"
         if not (culprit := culprit_of(self._state, suspicion.concluded.convicted, suspicion.concluded.attribution)):
-            action = "this host or its software computes wrongly; run the reproducer on another node to learn which"
-            return Judgement(Verdict.DIVERGED, f"{reason} Nobody is accused.{self._aside()}", action)
+            return Judgement(Verdict.DIVERGED, f"{reason} Nobody is accused.{self._aside()}", TRY_THE_REPRODUCER)
         on_that_device = (each.hit for each in self._suspicions if each.outcome != "software")
         steps = [each.step for each in on_that_device if (each.host, each.device) == (culprit.host, culprit.device)]
         first = min(steps, default=suspicion.hit.step)

@@ -1,25 +1,16 @@
 """Causes that are named from the state that the runs recorded, and what is seen beyond the optimizer."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
 from pairing.check.reruns import Reruns
 from pairing.errors import UsageError
 from tests.support.programs import SCRIPTS
+from tests.support.scripts import line_at
 
 TRAINER = ("--", sys.executable, SCRIPTS / "trainer.py")
 VARIED = ("--vary", "VARIED=a,b")
-
-
-def line_at(source):
-    file, _, number = source.rpartition(":")
-    return Path(file).read_text().splitlines()[int(number) - 1]
-
-
-def launches(run):
-    return len(list((run.folder / "logs").iterdir()))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +38,8 @@ def test_the_step_offset_is_found_and_losses_are_without_their_scale(command_her
     printed = list(map(float, (whole.folder / "logs/launch-1.log").read_text().split()))
     assert whole.result["workers"]["reference"]["losses"] == printed
     run = command_here("verify", "--trace", "t", "--step-offset", "Auto", *TRAINER, "resume")
-    assert run.code == 0 and "auto found step 3" in run.stdout and "nothing to fix" not in run.stdout
+    assert run.code == 0 and "auto found step 3" in run.stdout and not run.result["warnings"]
+    assert "resumes exactly, after step 3" in run.stdout.splitlines()[0]
     early = command_here("verify", "--trace", "t", "--step-offset", "2", *TRAINER, "resume", out="early")
     assert early.code == 10 and "the weights are those of step 3" in early.result["reason"]
     with pytest.raises(UsageError, match="or auto"):
@@ -75,7 +67,7 @@ def test_a_cause_is_confirmed_with_its_line(command_here, habit, options, kind, 
     )
     assert not line or line in line_at(run.result["first_divergence"]["source"])
     assert "directory" not in run.stdout and "rerun 2: " in run.stderr
-    assert launches(run) == 4 or not kind.startswith("unseeded")
+    assert run.launches == 4 or not kind.startswith("unseeded")
 
 
 @pytest.mark.parametrize(

@@ -120,3 +120,9 @@ def test_help_is_grouped_by_subject_with_the_common_options_first(capsys):
     text = capsys.readouterr().out
     places = [text.index(words) for words in ("─ Run ─", "--duration", "─ Model and data ─", "─ Training ─", "--beta2")]
     assert places == sorted(places)
+
+
+def test_the_help_of_verify_leaves_out_what_a_trace_decides(capsys):
+    dispatch(["verify", "--help"])
+    text = capsys.readouterr().out
+    assert "--allow" in text and "--max-steps" in text and "--lr" not in text and "--mode" not in text

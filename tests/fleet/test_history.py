@@ -7,6 +7,7 @@ import pytest
 
 from pairing.cli.main import dispatch
 from pairing.config.job import Job
+from pairing.errors import UsageError
 from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
 from pairing.report.result import result_json
@@ -176,3 +177,19 @@ def test_released_folders_are_read_and_a_cpu_goes_by_its_host(history):
 def test_a_released_conviction_stands(history):
     (device,) = by_name(history, path=ROOT / "tests/stored/release-484982f/runs/script-cold").values()
     assert device["verdict"] == "faulty"
+
+
+def test_a_note_stands_in_its_devices_record_and_clears_nothing(tmp_path, history):
+    store(tmp_path / "2026/a", 1, [*on("node-1", serial="S1"), *FAULT, Ended()])
+    history("--note", "gpu-X", "=card replaced\x1b", path=tmp_path / "2026")
+    with (tmp_path / "2026/pairing-notes.jsonl").open("a") as file:
+        file.write("typed by hand")
+    history("--note", "S1", "back in service")
+    found = json.loads(history("--json"))
+    (device,) = (each for each in found["devices"] if each["notes"])
+    assert (device["device"], device["verdict"]) == ("S1", "faulty") and "line 3 is no note" in found["damaged"][0]
+    assert [each["text"] for each in device["notes"]] == ["=card replaced\x1b", "back in service"]
+    assert "note: =card replaced\\x1b" in history() and "back in service" in history("--csv")
+    for device, text in (("S2", "no such card"), ("S1", " "), ("S1", "x" * 1001)):
+        with pytest.raises(UsageError, match="--note"):
+            history("--note", device, text)

@@ -43,6 +43,10 @@ class Run:
     def digests(self):
         return {side["final_digest"] for side in self.result["workers"].values()}
 
+    @property
+    def launches(self):
+        return len(list((self.folder / "logs").iterdir()))
+
     def events(self, kind):
         return [event for event in RunFolder(self.folder).events() if event.event == kind]
 

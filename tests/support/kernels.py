@@ -24,7 +24,8 @@ class Defect:
     """lowest, mantissa, exponent or sign for a flipped bit; zero; or nan."""
     tie: str = "position"
     """position: one element. lane: every 16th. values: a range of them. dtype: one element, in bfloat16 alone.
-    core: one element, on `core` alone. threads: one element, with several threads alone."""
+    core: one element, on `core` alone. threads: one element, with several threads alone.
+    alignment: one element, if the first argument is not aligned, as a healthy kernel may round otherwise."""
     core: int = 0
 
     def environment(self):
@@ -32,10 +33,11 @@ class Defect:
         folder = Path(__file__).parents[1] / "scripts" / "defective"
         return {"PYTHONPATH": str(folder), "DEFECT": json.dumps(asdict(self))}
 
-    def applies_to(self, output):
+    def applies_to(self, output, first):
         applies = {
             "dtype": output.dtype is torch.bfloat16,
             "core": _LIBC.sched_getcpu() == self.core,
+            "alignment": torch.is_tensor(first) and first.data_ptr() % 64,
             "threads": torch.get_num_threads() > 1,
         }
         return output.is_floating_point() and output.numel() > 8 and applies.get(self.tie, True)
@@ -78,7 +80,7 @@ def planted(defect, is_here=lambda: True, rng=None):
         output = args if result is None else result
         while isinstance(output, tuple | list):
             output = output[0] if output else None
-        if output is not None and is_here() and defect.applies_to(output) and rng.random() < defect.rate:
+        if output is not None and is_here() and defect.applies_to(output, args[0]) and rng.random() < defect.rate:
             with torch._C._DisableTorchDispatch():
                 defect.strike(output)
         return result

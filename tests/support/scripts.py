@@ -78,3 +78,8 @@ for step in range(1, {steps} + 1):
 {after}
 """)
     return "--", sys.executable, path
+
+
+def line_at(source):
+    file, _, number = source.rpartition(":")
+    return Path(file).read_text().splitlines()[int(number) - 1]

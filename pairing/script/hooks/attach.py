@@ -22,10 +22,11 @@ from pairing.script.hooks.torch_hooks import hooked
 from pairing.script.launch.instruments import LaunchOptions
 from pairing.script.pins.draws import DrawLog
 from pairing.script.pins.leftovers import Leftovers
-from pairing.script.pins.torch_pins import TorchDraws, pin_torch
+from pairing.script.pins.torch_pins import logging_draws, pin_torch
 from pairing.script.probes.call_sampler import CallSampler
 from pairing.script.probes.module_calls import Entered
 from pairing.script.probes.operator_trace import OperatorTrace
+from pairing.script.probes.probe_visits import ProbeVisits
 from pairing.script.probes.sink import Join, Sink, rank_and_world
 from pairing.script.probes.source import Source
 
@@ -84,9 +85,10 @@ def attach_to_process(
         for inherited in sources:
             inherited.abandon()
         sources.append(make_source(options, partial(leave_process, options), open_sink))
-        sources[-1].emitter.subscribe(leftovers)
+        sources[-1].emitter.subscribe(leftovers, *([ProbeVisits(lines, sources[-1].clock, options)] if lines else []))
 
     sources: list[Source] = []
+    lines = draw_log.lines if draw_log else None
     start_afresh()
     os.register_at_fork(after_in_child=start_afresh)
     signals.follow(lambda: sources[-1].clock.step)
@@ -94,14 +96,14 @@ def attach_to_process(
     # Collecting the stack would unhook, and that fails once Python is shutting down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(stack := ExitStack()))
     stack.enter_context(hooked(lambda: sources[-1], options.probing.without))
-    trace = stack.enter_context(OperatorTrace(options, rank_and_world()[0])) if options.tracing.targets else None
+    trace = stack.enter_context(OperatorTrace(options, rank_and_world()[0], lines)) if options.tracing.targets else None
 
     def place() -> tuple[int, int] | None:
         return None if trace and trace.target else (rank_and_world()[0], sources[-1].clock.step)
 
     if draw_log:
         draw_log.follow(place)
-        stack.enter_context(TorchDraws(draw_log))
+        stack.enter_context(logging_draws(draw_log))
 
 
 class _Stop(BaseException):

@@ -128,6 +128,12 @@ class Pins:
     """Lines whose directory listings are to come in reverse."""
     equalized_buffers: list[str] = field(default_factory=list)
     """As each step begins, the replicas of these take the first one's value."""
+    stopped_clocks: list[str] = field(default_factory=list)
+    """With `Pin.CLOCK`, the lines for which the clock stands still."""
+    placements: dict[str, str] = field(default_factory=dict)
+    """By their names in the recorded state: how some weights and inputs are to lie in memory."""
+    held_turns: list[list[Any]] = field(default_factory=list)
+    """Each a `Turn` whose earlier draw is to wait for its later one."""
 
     def __contains__(self, pin: Pin) -> bool:
         return pin in self.names
@@ -150,6 +156,8 @@ class Tracing:
     """Otherwise the launch ends there."""
     measure_against: str = ""
     """The folder of an earlier such launch, to measure that probe's tensor against."""
+    stores_block: bool = False
+    """With that, it also repeats the operators that led to the probe there, and stores them with their inputs."""
     keep_block_of: str = ""
     """Or the folder of one whose block's inputs are to be kept, for the attribution that the process then joins."""
 
@@ -166,7 +174,9 @@ class LaunchOptions:
     faults: Faults = Faults()
     tracing: Tracing = Tracing()
     logs_draws: bool = False
-    """Note the lines that draw from a generator, or seed one from the clock."""
+    """Note the lines that draw from a global generator."""
+    logs_lines: bool = False
+    """Also trace the script's own lines, with their variables."""
     joins_a_pair: bool = False
     follows_lineage: bool = False
     """A pair's first launch needs that. Its reruns do too, since torch then takes other routes through operators."""
@@ -187,6 +197,10 @@ class LaunchOptions:
     def connects(self) -> bool:
         """Whether its ranks talk to a coordinator."""
         return self.joins_a_pair or bool(self.tracing.keep_block_of)
+
+    def logging(self, tracing: Tracing) -> "LaunchOptions":
+        """With every log that a diagnosis reads."""
+        return replace(self, tracing=tracing, logs_draws=True, logs_lines=True)
 
     def up_to(self, step: int | None, from_process: int | None = None) -> "LaunchOptions":
         process = self.limit.from_process if from_process is None else from_process

@@ -4,7 +4,7 @@ import json
 import os
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 FILE = "observed.log"
 _MOST_NOTED = 20_000
@@ -25,13 +25,41 @@ class Seen(StrEnum):
     FETCHED_WITH = "fetched with"
     """The command line of a program such as curl."""
     LISTED = "listed"
-    SEEDED_BY_CLOCK = "seeded by clock"
     SEEDED_BY_SYSTEM = "seeded by system"
     """The line that made a private generator with no seed."""
     FIRST_DREW = "first drew"
     """A global generator, and a checksum of its state as a process first drew from it."""
     DREW = "drew"
     """The generator, the line, the rank, the step, and how often that line has drawn in it."""
+    RAN_A_THREAD = "ran a thread"
+    """The script's own code ran in one, or started one."""
+    TOOK_A_TURN = "took a turn"
+    """A `Turn`."""
+    HELD_BACK = "held back"
+    """A `Hold`, and its `Turn`."""
+
+
+class Turn(NamedTuple):
+    """One thread drew from a global generator, and the next draw was another thread's."""
+
+    rank: int
+    generator: str
+    thread: str
+    number: int
+    """Among that thread's draws."""
+    line: str
+    next_thread: str
+    next_line: str
+
+
+class Hold(StrEnum):
+    """What came of holding a draw back."""
+
+    OVERTAKEN = "overtaken"
+    AWAITED = "awaited"
+    """The other thread waited, so something orders the two."""
+    IGNORED = "ignored"
+    """The other thread neither drew nor waited."""
 
 
 class Observations:

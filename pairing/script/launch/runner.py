@@ -16,7 +16,7 @@ from typing import BinaryIO
 import xxhash
 
 import pairing
-from pairing.compare.streams import COMPILED, TRACE_LINK, Stream, StreamId, read_streams
+from pairing.compare.streams import TRACE_LINK, Stream, StreamId, read_streams
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import Failure, UsageError, file_errors
 from pairing.operators.logged import target_file
@@ -122,7 +122,7 @@ class Outcome:
 
     @property
     def is_compiled(self) -> bool:
-        return any(stream.ending and COMPILED in stream.ending.notes for stream in self.streams.values())
+        return any(stream.is_compiled for stream in self.streams.values())
 
     @property
     def leftovers(self) -> list[str]:

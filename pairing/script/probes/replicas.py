@@ -63,13 +63,16 @@ def _is_torchs_norm(module: nn.Module) -> bool:
     return isinstance(module, _NormBase) and type(module).__module__.startswith("torch.")
 
 
+def ddp_wrappers(names: Names) -> list[nn.parallel.DistributedDataParallel]:
+    return [each for each in names.modules if isinstance(each, nn.parallel.DistributedDataParallel)]
+
+
 def _under_ddp(names: Names) -> Iterator[tuple[int, list[list[int]]]]:
-    for wrapper in names.modules:
-        if isinstance(wrapper, nn.parallel.DistributedDataParallel):
-            ranks = dist.get_process_group_ranks(wrapper.process_group)
-            for name, parameter in wrapper.module.named_parameters():
-                if name not in wrapper.parameters_to_ignore:
-                    yield id(parameter), [ranks]
+    for wrapper in ddp_wrappers(names):
+        ranks = dist.get_process_group_ranks(wrapper.process_group)
+        for name, parameter in wrapper.module.named_parameters():
+            if name not in wrapper.parameters_to_ignore:
+                yield id(parameter), [ranks]
 
 
 def _replicated(parameter: Tensor) -> Iterator[list[int]]:

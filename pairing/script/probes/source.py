@@ -25,6 +25,7 @@ from pairing.script.probes.gradients import GradientProbes, InputGradients
 from pairing.script.probes.lineage import Lineage
 from pairing.script.probes.module_calls import Calls, Entered, InputDigests
 from pairing.script.probes.names import Names
+from pairing.script.probes.placements import Placements
 from pairing.script.probes.side_records import Recomputations, Saves
 from pairing.script.probes.sink import Sink
 from pairing.script.probes.state_log import StateLog
@@ -67,6 +68,8 @@ class Source:
         )
         steps = StepSampler(log, names, clock, digests, self.traffic, options.pins.equalized_buffers)
         emitter.subscribe(steps, self.saves, self.recomputations, self._gradients, Finiteness(clock, digests))
+        if not (options.joins_a_pair or options.is_a_diff):
+            emitter.subscribe(Placements(log, options.pins.placements))
         if Extra.INPUT_GRADIENTS not in options.probing.without:
             emitter.subscribe(InputGradients(self._gradients))
         if Extra.COPIES not in options.probing.without:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,7 +17,7 @@ from pairing.script.probes.generators import generator_states
 from pairing.script.probes.module_calls import Entered
 from pairing.script.probes.names import Names
 from pairing.script.probes.observer import Observer, Parameters
-from pairing.script.probes.replicas import equalize_buffers, replica_groups
+from pairing.script.probes.replicas import ddp_wrappers, equalize_buffers, replica_groups
 from pairing.script.probes.state_log import StateLog
 from pairing.script.probes.step_clock import StepClock
 from pairing.script.probes.traffic import Traffic
@@ -32,6 +32,7 @@ class StepSampler(Observer):
         self._num_with_state: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._before_recomputing: dict[str, tuple[nn.Module, str, Digest]] = {}
         self._rewritten: dict[str, list[tuple[Digest, Digest]]] = defaultdict(list)
+        self._wrappers: WeakSet[nn.parallel.DistributedDataParallel] = WeakSet()
         self._is_open, self._started, self._collectives = False, 0, traffic.count()
 
     def on_open(self) -> None:
@@ -64,6 +65,7 @@ class StepSampler(Observer):
         note(Item.LOSS_SCALE, "the loss scale", lambda: repr(clock.last_scale) if clock.last_scale else None)
         if optimizer not in self._num_with_state:  # What it holds before its first step was loaded.
             self._num_with_state[optimizer] = -1
+            self._wrappers = WeakSet(ddp_wrappers(self._names))
             is_isolated = self._traffic.count() == self._collectives
             for (item, site), groups in replica_groups(self._names, parameters, is_isolated=is_isolated).items():
                 note(item, site, groups)
@@ -71,6 +73,8 @@ class StepSampler(Observer):
                 parts = _parts(optimizer.state.get(parameter, {}))
                 loaded = [(key, dtype_name(each), self._digests.add(each)) for key, each in parts]
                 note(Item.LOADED, site, partial(_delivered, loaded))
+        for wrapper in self._wrappers:
+            note(Item.BUCKETS, "DDP", "rebuilt" if wrapper._has_rebuilt_buckets else "as first built")
         if parameters and (count := optimizer.state.get(parameters[0][1], {}).get("step")) is not None:
             note(Item.STEP_COUNT, name, self._small(count))
         self._write(clock.step, Moment.UPDATE)
