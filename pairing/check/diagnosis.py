@@ -85,7 +85,8 @@ def _search_in_turn(
         if not search.pins or search.has_cleared_the_rest:
             return
         attach = search.with_its_pins(attach)
-        runs = reruns.both(attach, "looking for a further cause")
+        done = reruns.so_far(attach)
+        runs = Runs(done[0], done[1], reruns.number) if done[1:] else reruns.both(attach, "looking for a further cause")
 
 
 class _Search:
@@ -276,7 +277,10 @@ class _Search:
             candidates = sorted(unseen, key=lambda pin: pin not in (*first, *differing))
 
         def suffice(pins: list[Pin]) -> bool:
-            return self._trials.agree_so_far(self._with(pins), f"pinning {', '.join(pins)}")
+            """Reruns that are expected to agree go on to the end, and so also show whether there is a further cause."""
+            is_likely = logged and pins and all(map(logged.shows, pins))
+            attach = _pinned(self._onwards if is_likely else self._attach, pins, self._runs.first, self._line)
+            return self._trials.agree_so_far(attach, f"pinning {', '.join(pins)}")
 
         tried: list[list[Pin]] = [[]]
         # A pin that agreed by luck fails its trial, and the search goes on.

@@ -36,11 +36,19 @@ def unrestored_variable(index: VisitIndex, start: Visit) -> Unrestored | None:
     for visit in _feeding(index, start):
         for name, read in visit.reads.items():
             if visit.line in in_the_loop and name in updates and read.kind not in _IN_THE_TRACE:
-                writers = index.writers(visit, name)
+                writers = _writers_that_changed(index, visit, name)
                 is_from_setup = writers and all(each.line not in in_the_loop for each in writers)
                 if is_from_setup and not any(_loads(each) for writer in writers for each in _feeding(index, writer)):
                     return Unrestored(name, updates[name], writers[0].line)
     return None
+
+
+def _writers_that_changed(index: VisitIndex, visit: Visit, name: str) -> list[Visit]:
+    """Not a line such as `x = saved.get("x", x)` that kept its value."""
+    writers = index.writers(visit, name)
+    while len(writers) == 1 and name in (only := writers[0]).reads and only.reads[name][0] == only.writes.get(name):
+        writers = index.writers(only, name)
+    return writers
 
 
 def line_that_restored(index: VisitIndex, cause: Cause) -> str | None:

@@ -16,13 +16,15 @@ _VARIED = ("--vary", "VARIED=a,b")
 # By kind of cause: the flags, the script and its mistake.
 _MISTAKES = {
     "unseeded-torch": ((), "flawed.py", "torch"),
+    "unseeded-torch, seeded late": ((), "flawed.py", "late"),
     "unseeded-python": ((), "flawed.py", "python"),
     "unseeded-numpy": ((), "flawed.py", "numpy"),
     "leftover-state": ((), "flawed.py", "leftover"),
     "hash-order": ((), "flawed.py", "hash"),
     "data": ((), "flawed.py", "data"),
     "uninitialized-memory": ((), "flawed.py", "memory"),
-    "nondeterministic-op": ((), "flawed.py", "operator"),
+    "nondeterministic-op": (("--runs", "20"), "flawed.py", "accumulate"),
+    "nondeterministic-op, outside torch's operators": ((), "flawed.py", "operator"),
     "threads": (("--vary", "OMP_NUM_THREADS=1,2"), "flawed.py", "threads"),
     "clock-seed": ((), "trainer.py", "clock"),
     "generator-state": (_VARIED, "trainer.py", "evaluation"),
@@ -54,8 +56,10 @@ def launches(_: Settings) -> Iterator[Ratio]:
                 mistake,
             ]
             cause = json.loads(subprocess.run(line, cwd=folder, capture_output=True).stdout)["cause"]
-            found = kind if (cause["kind"], cause["confirmed"]) == (kind, True) else f"{kind}, NOT FOUND"
-            target = "≤ 4" if kind.startswith("unseeded") else "report"
+            found = (
+                kind if (cause["kind"], cause["confirmed"]) == (kind.partition(",")[0], True) else f"{kind}, NOT FOUND"
+            )
+            target = "≤ 4" if kind.startswith("unseeded") else "≤ 8"
             yield f"launches in all to confirm {found}", target, [len(list(Path(folder, "run/logs").iterdir()))]
 
 

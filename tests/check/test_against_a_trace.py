@@ -161,7 +161,7 @@ def test_flush_to_zero_is_part_of_the_environment(command_here, tmp_path):
     assert run.code == 12 and "flush-to-zero" in run.result["reason"]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_spike_under_ddp_is_traced_to_one_rank_of_the_recording(tmp_path):
     job = (
         "--",

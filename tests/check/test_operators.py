@@ -15,7 +15,9 @@ from tests.support.scripts import line_at, written_script
 
 pytestmark = pytest.mark.slow
 CORES = physical_cores(usable_cores())
-WIDE = "model = torch.nn.Sequential(torch.nn.Linear(3, 16), torch.nn.Tanh())\noptimizer = torch.optim.SGD(model.parameters(), lr=0.1)"
+WIDE = """model = torch.nn.Sequential(torch.nn.Linear(3, 16), torch.nn.Tanh())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)"""
+EXTENDED = pytest.mark.extended
 
 
 def devices_in(folder, capsys):
@@ -23,7 +25,7 @@ def devices_in(folder, capsys):
     return json.loads(capsys.readouterr().out)["devices"]
 
 
-@pytest.mark.parametrize(("op", "rate", "steps"), [("aten.tanh.default", 0.5, 20), ("aten.mm.default", 0.02, 400)])
+@pytest.mark.parametrize(("op", "rate", "steps"), [("aten.tanh.default", 0.5, 20), pytest.param("aten.mm.default", 0.02, 400, marks=EXTENDED)])
 def test_a_check_on_a_bad_chip_ends_as_a_watch_would(tmp_path, capsys, op, rate, steps):
     defect = Defect(op, rate, "lowest").environment()
     run = pairing("check", *written_script(tmp_path, WIDE, steps=steps), out=tmp_path / "run", env=defect)
@@ -34,7 +36,7 @@ def test_a_check_on_a_bad_chip_ends_as_a_watch_would(tmp_path, capsys, op, rate,
     assert subprocess.run(reproducer, capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize(("tie", "code"), [("position", 10), ("core", 11)])
+@pytest.mark.parametrize(("tie", "code"), [pytest.param("position", 10, marks=EXTENDED), ("core", 11)])
 def test_a_verify_on_a_chip_that_errs_every_time_does_not_blame_the_recording(tmp_path, tie, code):
     if tie == "core" and len(CORES) < 2:
         pytest.skip("it takes two cores")
@@ -60,12 +62,14 @@ def test_an_operator_that_varies_with_threads_is_software_and_takes_few_launches
 
 def test_a_kernel_that_the_script_replaces_convicts_no_device(command_here, tmp_path):
     before = f"{WIDE}\nimport runpy\nkernels = runpy.run_path({str(SCRIPTS.parent / 'support/kernels.py')!r})\n"
-    before += "(planted := kernels['planted'](kernels['Defect']('aten.tanh.default', 0.5), rng=random.SystemRandom())).__enter__()"
+    before += "defect = kernels['Defect']('aten.tanh.default', 0.5)\n"
+"(planted := kernels['planted'](defect, rng=random.SystemRandom())).__enter__()"
     run = command_here("check", *written_script(tmp_path, before, steps=20))
     assert (run.code, run.result["first_divergence"]["op"]) == (10, "aten.tanh.default"), run.stdout
     assert "in the script's own process, and in none in a new one" in run.result["cause"]["detail"]
 
 
+@EXTENDED
 def test_equal_values_at_another_alignment_are_named_with_the_line_that_placed_them(tmp_path):
     before = f"{WIDE}\nskip = int(os.environ['PAIRING_RUN']) - 1\n"
     before += (

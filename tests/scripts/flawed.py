@@ -10,9 +10,11 @@ import numpy
 import torch
 
 flaws = sys.argv[1:]
-if "torch" not in flaws:
+if "torch" not in flaws and "late" not in flaws:
     torch.manual_seed(0)
 model, inputs, state = torch.nn.Linear(8, 8), torch.ones(8), Path("state.pt")
+if "late" in flaws:
+    torch.manual_seed(0)
 if "leftover" in flaws and state.exists():
     model.load_state_dict(torch.load(state))
 if "python" in flaws:
@@ -28,6 +30,8 @@ if "memory" in flaws:
     inputs = torch.stack([torch.empty(8) for _ in range(200)])
 if "threads" in flaws:
     inputs = inputs * torch.randn(1 << 20).mul(1e3).sum()
+if "accumulate" in flaws:  # With several threads, this really does add with atomics.
+    inputs = torch.zeros(8).index_put_((torch.randint(8, (1 << 21,)),), torch.randn(1 << 21), accumulate=True)
 if "operator" in flaws:  # As an atomic add does, on hardware that has one.
     inputs = inputs + (0 if torch.are_deterministic_algorithms_enabled() else os.getpid())
 if "attention" in flaws:  # As flash attention does, which a warning alone leaves as it is.
