@@ -60,7 +60,8 @@ SCRIPTS = {
     "loader": (LOADER.replace("WORKERS", "0"), "unknown"),
     "worker": (LOADER.replace("WORKERS", "1"), "unknown"),
     "alias": (
-        "config = {'gains': [1.0]}\ngains = config['gains']\ngains.append(os.getpid())  # FAULT\nscale = sum(config['gains'])",
+        "config = {'gains': [1.0]}\ngains = config['gains']\ngains.append(os.getpid())  # FAULT\n"
+        "scale = sum(config['gains'])",
         "unknown",
     ),
     "branch taken later": ("if os.environ['PAIRING_RUN'] == '2':  # FAULT\n    scale = 2.0", "unknown"),

@@ -25,7 +25,10 @@ def devices_in(folder, capsys):
     return json.loads(capsys.readouterr().out)["devices"]
 
 
-@pytest.mark.parametrize(("op", "rate", "steps"), [("aten.tanh.default", 0.5, 20), pytest.param("aten.mm.default", 0.02, 400, marks=EXTENDED)])
+@pytest.mark.parametrize(
+    ("op", "rate", "steps"),
+    [("aten.tanh.default", 0.5, 20), pytest.param("aten.mm.default", 0.02, 400, marks=EXTENDED)],
+)
 def test_a_check_on_a_bad_chip_ends_as_a_watch_would(tmp_path, capsys, op, rate, steps):
     defect = Defect(op, rate, "lowest").environment()
     run = pairing("check", *written_script(tmp_path, WIDE, steps=steps), out=tmp_path / "run", env=defect)
@@ -63,7 +66,7 @@ def test_an_operator_that_varies_with_threads_is_software_and_takes_few_launches
 def test_a_kernel_that_the_script_replaces_convicts_no_device(command_here, tmp_path):
     before = f"{WIDE}\nimport runpy\nkernels = runpy.run_path({str(SCRIPTS.parent / 'support/kernels.py')!r})\n"
     before += "defect = kernels['Defect']('aten.tanh.default', 0.5)\n"
-"(planted := kernels['planted'](defect, rng=random.SystemRandom())).__enter__()"
+    before += "(planted := kernels['planted'](defect, rng=random.SystemRandom())).__enter__()"
     run = command_here("check", *written_script(tmp_path, before, steps=20))
     assert (run.code, run.result["first_divergence"]["op"]) == (10, "aten.tanh.default"), run.stdout
     assert "in the script's own process, and in none in a new one" in run.result["cause"]["detail"]
