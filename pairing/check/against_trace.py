@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from pairing.check import causes
 from pairing.check.agreement import cache_read_by
+from pairing.check.alone.device_tests import DeviceTests
+from pairing.check.alone.stored_block import StoredBlock
 from pairing.check.check_events import OddRun
-from pairing.check.device_tests import DeviceTests
 from pairing.check.diagnosis import diagnose
 from pairing.check.interrogation import SAME_LAYOUT, answer_from, at_the_misplaced_input
-from pairing.check.logged_runs import LoggedRuns, logging_for
+from pairing.check.lines.unrestored import line_that_restored, unrestored_variable
+from pairing.check.lines.visit_index import VisitIndex
+from pairing.check.logged_runs import LoggedRuns, log_from_outside, logging_for
 from pairing.check.reruns import Reruns, agree_up_to, is_gone
 from pairing.check.state_causes import Explanation
-from pairing.check.stored_block import StoredBlock
 from pairing.check.subjects import Runs
 from pairing.check.unexplained import from_the_probe, unknown
-from pairing.check.unrestored import line_that_restored, unrestored_variable
-from pairing.check.visit_index import VisitIndex
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.streams import MODULE, SCRIPT
 from pairing.operators.logged import is_collective
@@ -151,6 +151,8 @@ class AgainstTrace:
     def _after_an_odd_one(self, role: Role, rerun: Outcome, tests: DeviceTests) -> None:
         """Both reruns agree with the other."""
         mismatch = self._own.mismatch
+        if self._outcome.is_compiled:
+            rerun = log_from_outside(self._own, self._attach, self._reruns).theirs
         stored = StoredBlock.read(rerun.folder, mismatch.rank)
         has_a_lead = self._name_the_line(rerun, stored) if role is Role.REFERENCE else False
         if self._changed_code and role is Role.REFERENCE:
@@ -172,6 +174,9 @@ class AgainstTrace:
             is_computed and agreed_before and not has_a_lead and (self._is_unchanged or role is Role.SUSPECT)
         )
         self._odd = OddRun(role=role, reruns=_RERUNS, is_a_sighting=is_a_sighting)
+        if is_a_sighting:
+            fix = "soak that node; if it stays clean, look for something that the script does only now and then"
+            self._learn(cause=unknown(self._found.cause.detail, fix))
 
     def _name_the_line(self, rerun: Outcome, stored: StoredBlock | None) -> bool:
         """Whether the script's software gives a reason for the difference."""

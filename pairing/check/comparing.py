@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 
 from pairing.check.agreement import cache_read_by, files_that_differ, reads_of_an_earlier_run, shared_flaws
+from pairing.check.alone.device_tests import DeviceTests
 from pairing.check.check_options import CheckOptions, parse_vary
-from pairing.check.device_tests import DeviceTests
 from pairing.check.diagnosis import diagnose, first_guess
 from pairing.check.reruns import Reruns
 from pairing.check.subjects import Runs, Subject, run_until_different

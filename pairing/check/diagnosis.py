@@ -6,32 +6,32 @@ recorded the source to differ where the divergence began, or enough reruns agree
 goes on to the next divergence. A cause that rests on its pin is withdrawn if its divergence comes back meanwhile.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from pairing.check import causes, placing
 from pairing.check.agreement import cache_read_by
+from pairing.check.alone.device_tests import DeviceTests
 from pairing.check.causes import cause
 from pairing.check.confirmation import Trials
-from pairing.check.device_tests import DeviceTests
 from pairing.check.interrogation import Answer, interrogate
-from pairing.check.line_origin import LineOrigin
-from pairing.check.logged_runs import PIN_OF, LoggedRuns, log_two_reruns
+from pairing.check.lines.line_origin import LineOrigin
+from pairing.check.logged_runs import PIN_OF, LoggedRuns, log_from_outside, log_two_reruns
+from pairing.check.pins import fewest_that_suffice, pinned
 from pairing.check.reruns import Reruns, is_gone, up_to
 from pairing.check.shared_generators import race_in
 from pairing.check.state_causes import Explanation
 from pairing.check.subjects import Runs, last_step_of
 from pairing.check.unexplained import from_the_logs, from_the_probe
+from pairing.check.unseeded import unseeded
 from pairing.compare.generator_states import TORCH, have_other_seeds
 from pairing.compare.recorded_state import Item, entries
 from pairing.compare.streams import StreamId
-from pairing.probe.keys import Phase, Role
-from pairing.script.launch.instruments import Compiled, LaunchOptions, Pin, Tracing
+from pairing.probe.keys import Phase
+from pairing.script.launch.instruments import Compiled, LaunchOptions, Pin
 from pairing.script.launch.observations import Seen, read_observations
-from pairing.script.launch.runner import Outcome
 from pairing.script.lines.visits import Did
 from pairing.store.diagnoses import Cause, Diagnosed
 from pairing.store.from_streams import StreamMismatch
@@ -107,12 +107,12 @@ class _Search:
             if self._runs.first.is_compiled and not self._divergence.mismatch.is_saved:
                 self._look_inside_compiled_code()
             logged = self._read_logs()
-            if not (logged and self._interrogate(logged, tests)):
+            if not self._interrogate(logged or log_from_outside(self._divergence, self._attach, self._reruns), tests):
                 self._try_pins(logged)
         self._is_done = True
 
     def with_its_pins(self, attach: LaunchOptions) -> LaunchOptions:
-        return _pinned(attach, self.pins, self._runs.first, self._line)
+        return pinned(attach, self.pins, self._runs.first, self._line)
 
     def has_come_back(self) -> bool:
         return bool(self.pins) and self._trials.has_come_back(self.with_its_pins(self._attach))
@@ -151,7 +151,7 @@ class _Search:
         self._found = self._found.model_copy(update=fields)
 
     def _with(self, pins: list[Pin]) -> LaunchOptions:
-        return _pinned(self._attach, pins, self._runs.first, self._line)
+        return pinned(self._attach, pins, self._runs.first, self._line)
 
     def _confirm(self, pins: list[Pin]) -> bool:
         self._on_trial = pins
@@ -187,40 +187,12 @@ class _Search:
         differing = self._generators_that_differ()
         if self._divergence.mismatch.phase is Phase.INIT:
             differing.setdefault(Pin.TORCH, TORCH)
-        pins = (pin for pin in self._untried_pins() if differing.get(pin) in PIN_OF)
-        return any(self._try_generator(differing[pin], pin) for pin in pins)
-
-    def _try_generator(self, name: str, pin: Pin) -> bool:
-        """The commonest cause takes two launches: one that starts a generator as run 1 did, and one that does not."""
-        divergence, first, other = self._divergence, self._runs.first, self._runs.other
-        assert other
-        # Under a log of operators, torch would run compiled code eagerly, and so round otherwise than run 1.
-        trace_to = [] if first.is_compiled else placing.targets(divergence, Role.SUSPECT)
-        attach = _pinned(self._onwards, [pin], first)
-        attach = attach if first.is_compiled else attach.logging(Tracing(trace_to, goes_on=True))
-        pinned = self._reruns.against(first, attach, f"starting {name} as in run 1")
-        if not (pinned.other and is_gone(divergence, pinned)):
-            return False
-        measured = self._attach.logging(Tracing(trace_to, measure_against=str(pinned.other.folder)))
-        plain = self._reruns.launch(measured.with_pins(compiled=Compiled.EAGER), "finding the line that draws")
-        logged = LoggedRuns(divergence, pinned.other, plain)
-        draws = [each for each in placing.draws_of(divergence, plain) if each.generator == name]
-        # Another seed gives a third value. A difference that comes now and then often gives the same one again.
-        if place := logged.place:
-            if place.is_arithmetic or place.digest == divergence.mismatch.suspect_digest:
-                return False
-        elif trace_to or any(is_gone(divergence, Runs(each, plain, 0)) for each in (first, other)):
-            return False
-        if place and not (logged.shows(pin) or placing.follows_a_draw(divergence, place, draws)):
-            like_the_later = _pinned(self._attach, [pin], other)
-            again = self._reruns.against(other, like_the_later, f"starting {name} as in the later run")
-            if not is_gone(divergence, again):
-                return False
-        self._learn(**logged.fields())
-        if not (self._found.op or logged.line):
-            self._learn(source=draws[0].line if draws else None)
-        self.pins, self.has_cleared_the_rest = [pin], not pinned.pair(self._onwards.limit.step).first_divergence()
-        return True
+        for pin in (pin for pin in self._untried_pins() if differing.get(pin) in PIN_OF):
+            if found := unseeded(differing[pin], self._divergence, self._runs, self._onwards, self._reruns):
+                self._learn(**found.fields)
+                self.pins, self.has_cleared_the_rest = [pin], found.is_the_only_cause
+                return True
+        return False
 
     def _look_inside_compiled_code(self) -> None:
         """If an eager rerun differs too, the search goes on with that."""
@@ -279,7 +251,7 @@ class _Search:
         def suffice(pins: list[Pin]) -> bool:
             """Reruns that are expected to agree go on to the end, and so also show whether there is a further cause."""
             is_likely = logged and pins and all(map(logged.shows, pins))
-            attach = _pinned(self._onwards if is_likely else self._attach, pins, self._runs.first, self._line)
+            attach = pinned(self._onwards if is_likely else self._attach, pins, self._runs.first, self._line)
             return self._trials.agree_so_far(attach, f"pinning {', '.join(pins)}")
 
         tried: list[list[Pin]] = [[]]
@@ -294,7 +266,8 @@ class _Search:
         if is_seen_in_state and self.pins in ([], first):
             self._confirm_state(logged)
         elif candidates and not (self.pins or self._trials.score):
-            self._remarks.append(f"pins ruled out {', '.join(candidates)}")
+            has_failed = any(each.failure for each in self._reruns.so_far(self._with(candidates)))
+            self._remarks.append("a pinned rerun failed" if has_failed else f"pins ruled out {', '.join(candidates)}")
 
     def _confirm_state(self, logged: LoggedRuns | None) -> None:
         """It has recurred, and has no earlier cause. A generator's state must also be traced to a draw."""
@@ -308,26 +281,3 @@ class _Search:
         elif self.pins and not self._confirm(self.pins):
             self.pins = []
         self._learn(cause=self._found.cause.model_copy(update={"confirmed": is_confirmed}))
-
-
-def _pinned(attach: LaunchOptions, pins: list[Pin], like: Outcome, line: LineOrigin | None = None) -> LaunchOptions:
-    starts = {pin.value: like.options.scratch.folder for pin in pins if pin in PIN_OF.values()}
-    stopped = [*attach.pins.stopped_clocks, *(line.clock_lines if line and Pin.CLOCK in pins else ())]
-    return attach.with_pins(
-        names=[*attach.pins.names, *pins], starts_as=attach.pins.starts_as | starts, stopped_clocks=stopped
-    )
-
-
-def fewest_that_suffice(candidates: list[Pin], suffice: Callable[[list[Pin]], bool]) -> list[Pin]:
-    """Usually one pin; several where their causes meet in one probe. Earlier candidates are preferred."""
-    if candidates and suffice(candidates[:1]):
-        return candidates[:1]
-    if len(candidates) < 2 or not suffice(candidates):
-        return []
-    needed: list[Pin] = []
-    while candidates:
-        # The shortest prefix that suffices ends in a pin that is needed.
-        last = bisect_left(range(len(candidates) - 1), True, key=lambda n: suffice([*needed, *candidates[: n + 1]]))
-        needed.append(candidates[last])
-        candidates = candidates[:last] if last and not suffice(needed) else []
-    return needed

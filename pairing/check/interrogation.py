@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from pairing.attribution.conclusions import Varies
 from pairing.check import causes
-from pairing.check.device_tests import DeviceTests, Tested
+from pairing.check.alone.device_tests import DeviceTests, Tested
+from pairing.check.alone.stored_block import StoredBlock
 from pairing.check.logged_runs import PIN_OF, LoggedRuns
 from pairing.check.shared_generators import Race
-from pairing.check.stored_block import StoredBlock
 from pairing.check.unexplained import unknown
 from pairing.compare.mismatch import Difference
 from pairing.compare.placement import Placement

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pairing.check import placing
-from pairing.check.line_origin import LineOrigin, line_origin
+from pairing.check.lines.line_origin import LineOrigin, line_origin
+from pairing.check.lines.visit_index import VisitIndex
 from pairing.check.placing import Beginning
 from pairing.check.reruns import Reruns, is_gone
 from pairing.check.subjects import Runs
-from pairing.check.visit_index import VisitIndex
 from pairing.compare import generator_states
 from pairing.operators.logged import Kind, allocates, is_collective
 from pairing.probe.keys import Role
-from pairing.script.launch.instruments import LaunchOptions, Pin, Tracing
+from pairing.script.launch.instruments import Compiled, LaunchOptions, Pin, Tracing
 from pairing.script.launch.observations import Seen, read_observations
 from pairing.script.launch.runner import Outcome
 from pairing.script.lines.visits import Did, Visit
@@ -150,3 +150,10 @@ def log_two_reruns(divergence: StreamMismatch, attach: LaunchOptions, reruns: Re
         if (logged := LoggedRuns(divergence, ours, theirs)).differ:
             break
     return logged
+
+
+def log_from_outside(divergence: StreamMismatch, attach: LaunchOptions, reruns: Reruns) -> LoggedRuns:
+    """Compiled code runs eagerly here, with just the probes that it had. So it may round otherwise."""
+    eager, doing = attach.with_pins(compiled=Compiled.EAGER_FROM_OUTSIDE), "logging the operators of compiled code"
+    ours = reruns.launch(logging_for(divergence, eager, Role.SUSPECT), doing)
+    return LoggedRuns(divergence, ours, reruns.launch(logging_for(divergence, eager, Role.SUSPECT, ours), doing))

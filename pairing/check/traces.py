@@ -13,10 +13,10 @@ import structlog
 
 from pairing.check.against_trace import AgainstTrace, without_reruns
 from pairing.check.agreement import files_that_differ, shared_flaws
+from pairing.check.alone.device_tests import DeviceTests
 from pairing.check.causes import NOT_RESUMED, cause
 from pairing.check.check_events import LossGap, OddRun, ResumedFrom
 from pairing.check.comparing import checked_launch, end_study, study
-from pairing.check.device_tests import DeviceTests
 from pairing.check.lookup import find_step_offset, steps_with_the_loaded_weights
 from pairing.check.reruns import Reruns, agree_up_to
 from pairing.check.subjects import Command, failures_of_first_run

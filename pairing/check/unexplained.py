@@ -1,7 +1,7 @@
 """What to say of a divergence that no known cause explains: what was seen, and the next step that follows from it."""
 
 from pairing.check.causes import UNKNOWN
-from pairing.check.line_origin import LineOrigin
+from pairing.check.lines.line_origin import LineOrigin
 from pairing.check.logged_runs import LoggedRuns
 from pairing.compare.mismatch import Mismatch
 from pairing.operators.logged import Origin, allocates, computes

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pairing.check.diagnosis import fewest_that_suffice
+from pairing.check.pins import fewest_that_suffice
 from pairing.script.launch.instruments import Pin
 from tests.support.programs import ROOT, SCRIPTS
 

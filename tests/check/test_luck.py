@@ -80,7 +80,7 @@ def diagnosed(script, folder):
 @pytest.fixture(autouse=True)
 def own_process(monkeypatch):
     """Listing this process's many modules would be most of a launch's time, and no tester would have its fault."""
-    monkeypatch.setattr("pairing.check.stored_block.StoredBlock.read", lambda *_: None)
+    monkeypatch.setattr("pairing.check.alone.stored_block.StoredBlock.read", lambda *_: None)
     monkeypatch.setattr("pairing.script.probes.sink.loaded_software", dict)
     state = random.getstate()
     with torch.random.fork_rng(devices=[]):

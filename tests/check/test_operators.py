@@ -39,6 +39,14 @@ def test_a_check_on_a_bad_chip_ends_as_a_watch_would(tmp_path, capsys, op, rate,
     assert subprocess.run(reproducer, capture_output=True).returncode == 0
 
 
+@EXTENDED
+def test_so_does_one_whose_compiled_code_errs_too_seldom_for_a_rerun_to_meet(tmp_path):
+    before = f"{WIDE}\nmodel = torch.compile(model, backend='eager')"
+    defect = Defect("aten.tanh.default", 0.004).environment()
+    run = pairing("check", "--runs", 9, *written_script(tmp_path, before, steps=300), out=tmp_path / "run", env=defect)
+    assert (run.code, run.result["attribution"]["op"]) == (11, "aten.tanh.default"), run.stdout
+
+
 @pytest.mark.parametrize(("tie", "code"), [pytest.param("position", 10, marks=EXTENDED), ("core", 11)])
 def test_a_verify_on_a_chip_that_errs_every_time_does_not_blame_the_recording(tmp_path, tie, code):
     if tie == "core" and len(CORES) < 2:

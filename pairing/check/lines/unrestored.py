@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pairing.check import causes
-from pairing.check.visit_index import VisitIndex
+from pairing.check.lines.visit_index import VisitIndex
 from pairing.compare.generator_states import NUMPY, PYTHON, TORCH
 from pairing.script.lines.visits import Did, Kind, Visit
 from pairing.store.diagnoses import Cause

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from pairing.check.visit_index import VisitIndex
+from pairing.check.lines.visit_index import VisitIndex
 from pairing.compare.generator_states import PYTHON
 from pairing.script.lines.visits import RETURNED, Did, Kind, Visit
 

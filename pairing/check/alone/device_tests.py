@@ -14,8 +14,8 @@ from pairing.attribution.progress import Obstacle, Progress, Steps, TesterId
 from pairing.attribution.reproducer import next_folder
 from pairing.attribution.requests import Parcel
 from pairing.attribution.tester_process import TesterProcess
+from pairing.check.alone.stored_block import BlockInvestigation, Place, StoredBlock
 from pairing.check.check_events import Miscomputed
-from pairing.check.stored_block import BlockInvestigation, Place, StoredBlock
 from pairing.compare.mismatch import Mismatch
 from pairing.operators.logged import Operator
 from pairing.probe.keys import Role

@@ -1,0 +1,1 @@
+"""Runs the operators that led to a divergence alone, in new processes."""
