@@ -52,6 +52,7 @@ class LineLog:
         self.fingerprints = Fingerprints(folder)
         self.step: Callable[[], int | None] = lambda: 0
         """It gives None for a step that is of no interest."""
+        self.is_in_a_kernel: Callable[[], bool] = lambda: False
         self._folder, self._stack, self._numbers, self._latest = folder, _Stack(), count(), -1
         self._counts: Counter[tuple[Statement, int]] = Counter()
         self._open()
@@ -103,6 +104,8 @@ class LineLog:
             return None
         if isinstance(treatment, Did):
             self.note(treatment)
+            return None
+        if self.is_in_a_kernel():
             return None
         self._stack.calls.append(call := _Call(self.visit))
 

@@ -1,5 +1,6 @@
 """Joins the log of a script's lines to torch: to its steps, its probes and its tensors."""
 
+import torch
 from torch import Tensor
 
 from pairing.probe.digest import Digest, digest
@@ -21,6 +22,7 @@ class ProbeVisits(Observer):
         self._step = options.tracing.targets[0][2] if options.tracing.targets else options.limit.step
         """The one in question. With none, it is the script's end."""
         lines.step, lines.fingerprints.of_tensor = self._step_of_interest, _sample_digests
+        lines.is_in_a_kernel = _is_in_a_kernel
 
     def _step_of_interest(self) -> int | None:
         step = self._clock.step
@@ -29,6 +31,12 @@ class ProbeVisits(Observer):
     def on_probe(self, key: ProbeKey, tensor: Tensor, context: Context, digest: Digest) -> None:
         if self._step in (key.step, None):
             self._lines.note(Did.PROBED, key.rank, key.step, self._clock.ordinal - 1)
+
+
+def _is_in_a_kernel() -> bool:
+    """One may be written in Python. A logged rerun's dispatch modes are off only there, and in Pairing's own code."""
+    is_off = torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
+    return is_off or not torch._C._len_torch_dispatch_stack()
 
 
 def _sample_digests(tensor: Tensor) -> list[int]:
