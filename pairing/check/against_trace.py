@@ -9,8 +9,8 @@ from pairing.check.alone.device_tests import DeviceTests
 from pairing.check.alone.stored_block import StoredBlock
 from pairing.check.check_events import OddRun
 from pairing.check.diagnosis import diagnose
-from pairing.check.interrogation import SAME_LAYOUT, answer_from, at_the_misplaced_input
-from pairing.check.lines.unrestored import line_that_restored, unrestored_variable
+from pairing.check.interrogation import answer_from, at_the_misplaced_input
+from pairing.check.lines.unrestored import unrestored_variable, where_it_is_restored
 from pairing.check.lines.visit_index import VisitIndex
 from pairing.check.logged_runs import LoggedRuns, log_from_outside, logging_for
 from pairing.check.reruns import Reruns, agree_up_to, is_gone
@@ -129,7 +129,7 @@ class AgainstTrace:
             index = VisitIndex(
                 self._reruns.launch(logged, "finding the line that restores it"), self._own.mismatch.rank
             )
-            self._learn(source=line_that_restored(index, self._found.cause))
+            self._learn(**where_it_is_restored(index, self._found.cause))
 
     def _try_the_traces_layout(self) -> bool:
         moved = Explanation(self._pair, self._divergence, RunKind.VERIFY).placements_that_differ()
@@ -144,7 +144,7 @@ class AgainstTrace:
         name = min(moved, key=lambda each: not each.startswith(site))
         how = moved[name][1].against(moved[name][0], "new run", "trace")
         detail = f"the values are equal, but {name} {how}; laid out as in the trace, a rerun gives the trace's bits"
-        self._learn(cause=causes.observed(causes.MEMORY_LAYOUT, detail, SAME_LAYOUT))
+        self._learn(cause=causes.layout(detail, *moved[name]))
         self._learn(**at_the_misplaced_input(LoggedRuns(self._own, pinned, plain)))
         return True
 
@@ -170,12 +170,15 @@ class AgainstTrace:
         if role is Role.REFERENCE and not (is_computed and (agreed_before or not has_a_lead)):
             self._remarks.append("this run repeats itself")
             return
-        is_a_sighting = (
-            is_computed and agreed_before and not has_a_lead and (self._is_unchanged or role is Role.SUSPECT)
-        )
-        self._odd = OddRun(role=role, reruns=_RERUNS, is_a_sighting=is_a_sighting)
-        if is_a_sighting:
-            fix = "soak that node; if it stays clean, look for something that the script does only now and then"
+        is_sudden = is_computed and agreed_before and not has_a_lead and (self._is_unchanged or role is Role.SUSPECT)
+        # A setting or a counter can take effect in any step too. But that would not single out some of the ranks.
+        is_a_sighting = is_sudden and (role is Role.SUSPECT or len(self._own.on_each_rank) < len(rerun.by_rank()))
+        self._odd = OddRun(role=role, reruns=_RERUNS, is_sudden=is_sudden, is_a_sighting=is_a_sighting)
+        if is_sudden:
+            same = "restored all of its state" if self._pair.step_offset else "had the same arguments and files"
+            fix = f"if this run {same}, pair the recording's node with a healthy one"
+            if is_a_sighting:
+                fix = "soak that node; if it stays clean, look for something that the script does only now and then"
             self._learn(cause=unknown(self._found.cause.detail, fix))
 
     def _name_the_line(self, rerun: Outcome, stored: StoredBlock | None) -> bool:
@@ -188,7 +191,7 @@ class AgainstTrace:
         self._learn(source=self._found.source or last or (visit.line if visit else None))
         if self._pair.step_offset and visit and (lost := unrestored_variable(index, visit)):
             detail = (
-                f"{lost.variable} feeds it, and changes at {lost.changed_at} as the script trains; "
+                f"{lost.variable} is read on the way to it, and changes at {lost.changed_at} as the script trains; "
                 f"this run began with its value from {lost.begun_at}, and from nothing that it loaded"
             )
             self._learn(

@@ -1,5 +1,6 @@
 """Each kind of cause, in words, with its fix."""
 
+from pairing.compare.placement import Placement
 from pairing.script.launch.instruments import Pin
 from pairing.store.diagnoses import Cause
 
@@ -16,7 +17,10 @@ _EXPLANATIONS: dict[str, tuple[str, str]] = {
     Pin.PYTHON: ("Python's random module is used before it is seeded", "call random.seed(0) at the start"),
     Pin.NUMPY: ("NumPy's global generator is used before it is seeded", "call numpy.random.seed(0) at the start"),
     Pin.CLOCK: ("a generator is seeded from the clock", "give it a fixed seed"),
-    Pin.HASH: ("the order of a set, or a string's hash, changes the result", "sort it, or set PYTHONHASHSEED=0"),
+    Pin.HASH: (
+        "the order of a set, or a string's hash, changes the result",
+        "sort the set, use a stable hash such as zlib.crc32, or set PYTHONHASHSEED=0",
+    ),
     Pin.DATA: ("the input differs between runs", "seed every private generator, such as numpy.random.default_rng()"),
     Pin.MEMORY: ("memory is read before it is written", "use torch.zeros in place of torch.empty, or fill it"),
     Pin.OPERATOR: (
@@ -46,3 +50,11 @@ def cause(kind: str, confirmed: bool, evidence: str = "") -> Cause:
 def observed(kind: str, detail: str, fix: str) -> Cause:
     """It was seen to differ between the runs, and to feed the tensor."""
     return Cause(kind=kind, detail=detail, confirmed=True, fix=fix)
+
+
+def layout(detail: str, ours: Placement, theirs: Placement) -> Cause:
+    if ours.strides != theirs.strides:
+        return observed(MEMORY_LAYOUT, detail, "make the same .contiguous() or .to(memory_format=…) call in both runs")
+    return observed(
+        MEMORY_LAYOUT, detail, "copy it into memory of torch's own in both runs, as clone() or copy_() does"
+    )

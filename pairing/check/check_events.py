@@ -32,8 +32,10 @@ class OddRun(Fact):
     event: Literal["odd-run"] = "odd-run"
     role: Role
     reruns: int
-    is_a_sighting: bool
+    is_sudden: bool
     """The same site agreed in an earlier step, and nothing points to the software."""
+    is_a_sighting: bool
+    """Nor would another setting or state explain it, so it goes on the device's record."""
 
 
 class LossGap(Fact):

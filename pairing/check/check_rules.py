@@ -120,8 +120,10 @@ class VerifyRules(CheckRules):
         state, names = self._state, {Role.REFERENCE: "the recording", Role.SUSPECT: "this run"}
         which, agree = f"{names[odd.role]} is the odd one", "agree" if odd.reruns > 1 else "agrees"
         seen = f"{which}: {count(odd.reruns, 'rerun')} here {agree} with {names[odd.role.peer]}"
-        seen += "" if odd.is_a_sighting else ", so it had a one-off fault, or other code, arguments or state"
+        seen += "" if odd.is_a_sighting else ", so it had a one-off fault, or other arguments, files or state"
         seen += f"; {why}" if state.findings.diagnoses else ""
+        if odd.is_sudden and not odd.is_a_sighting:
+            return seen, f"{which}; {state.findings.diagnoses[0].cause.fix}"
         if not odd.is_a_sighting:
             is_a_script = not (state.workload.is_deterministic or self._resumed)
             return seen, f"{action}; after a change, {advice_to_diff(state, {})}" if is_a_script else action

@@ -42,6 +42,11 @@ class VerifyView(RunView):
             ours, theirs = gap.losses[Role.SUSPECT], gap.losses[Role.REFERENCE]
             yield "size", f"the losses differ most at step {gap.step:,}: {ours:.9g} here, and {theirs:.9g} in the trace"
 
+    def about(self) -> object:
+        odd, first = self.state.last(OddRun), self.state.findings.first
+        is_of_the_trace = odd and odd.role is Role.REFERENCE and not self.state.workload.is_deterministic
+        return (first.mismatch.key, first.mismatch.reference_digest) if first and is_of_the_trace else None
+
     def tested(self) -> Iterable[Tested]:
         """A script's odd result says nothing of the other side, nor of its other ranks."""
         state, odd = self.state, self.state.last(OddRun)

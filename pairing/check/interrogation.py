@@ -18,7 +18,6 @@ from pairing.script.launch.instruments import Pin
 from pairing.script.launch.observations import Seen, read_observations
 from pairing.store.diagnoses import Cause
 
-SAME_LAYOUT = "copy it into a new tensor, with clone(memory_format=torch.contiguous_format), or load it by copying"
 _SEED_CALLS = {Pin.PYTHON: "random.seed", Pin.NUMPY: "numpy.random.seed", Pin.TORCH: "torch.manual_seed"}
 
 
@@ -78,9 +77,10 @@ def _layout(logged: LoggedRuns, tests: DeviceTests) -> Answer | None:
     if position is None or not tests.depends_on_layout(stored, place.rank, position, origin.operator):
         return None
     ours, theirs = origin.operator.inputs[inputs[0]], origin.other.inputs[inputs[0]]
-    how = _placement(theirs, ours).against(_placement(ours, theirs), "later run", "first")
+    first, later = _placement(ours, theirs), _placement(theirs, ours)
+    how = later.against(first, "later run", "first")
     detail = f"{origin.operator.name} was given equal values, and rounds otherwise because an input {how}"
-    return Answer(causes.observed(causes.MEMORY_LAYOUT, detail, SAME_LAYOUT), at_the_misplaced_input(logged))
+    return Answer(causes.layout(detail, first, later), at_the_misplaced_input(logged))
 
 
 def _placement(view: View, other: View) -> Placement:

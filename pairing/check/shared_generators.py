@@ -16,7 +16,7 @@ from pairing.script.lines.visits import MAIN_THREAD
 from pairing.store.diagnoses import Cause, Flawed, Warned
 
 _MOST_HELD, _MOST_OF_A_KIND = 6, 2
-_FIX = "give each thread a generator of its own, with a seed"
+_FIX = "give each thread or task a generator of its own, with a seed"
 
 
 class Race(NamedTuple):
@@ -33,7 +33,8 @@ class Race(NamedTuple):
 
     def __str__(self) -> str:
         lines = " and ".join(dict.fromkeys([self.turn.line, self.turn.next_line]))
-        return f"two threads draw from {self.turn.generator}, at {lines}, and nothing orders them"
+        orders = "orders" if self.was_overtaken else "was seen to order"
+        return f"two threads draw from {self.turn.generator}, at {lines}, and nothing {orders} them"
 
     def cause(self) -> Cause:
         return observed(SHARED_GENERATOR, f"{self}: with one held back, the tensors change", _FIX)

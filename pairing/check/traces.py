@@ -115,10 +115,10 @@ def verify_job(trace: Trace, started: Started, out: Path | None, progress: RunCo
 def _odd_job(state: RunState, divergence: StreamMismatch, first: StreamPair, again: StreamPair) -> Iterator[Event]:
     step = divergence.mismatch.step
     if agree_up_to(divergence, again):
-        yield OddRun(role=Role.SUSPECT, reruns=1, is_a_sighting=True)
+        yield OddRun(role=Role.SUSPECT, reruns=1, is_sudden=True, is_a_sighting=True)
     elif agree_up_to(divergence, replace(again, reference=first.suspect)):
-        is_unchanged = not state.handshake.differences(in_environment)
-        yield OddRun(role=Role.REFERENCE, reruns=1, is_a_sighting=is_unchanged and step > 1)
+        is_sudden = step > 1 and not state.handshake.differences(in_environment)
+        yield OddRun(role=Role.REFERENCE, reruns=1, is_sudden=is_sudden, is_a_sighting=is_sudden)
     else:
         yield Replayed(step=step, role=Role.SUSPECT, unrepeated=(divergence.mismatch.rank,))
 

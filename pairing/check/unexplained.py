@@ -81,13 +81,17 @@ def _at_a_line(line: LineOrigin) -> Cause:
     else:
         detail = f"the runs go different ways after {at}" if line.is_a_branch else f"the difference begins at {at}"
     habits = {
+        "makes a seed": (line.makes_a_seed, "use a fixed number for that seed"),
         "reads the clock": (visit.noted(Did.READ_THE_CLOCK), "keep the clock out of the computation"),
-        "runs in several threads": (line.num_threads > 1, "have the threads hand over their results in a fixed order"),
+        "runs in several threads": (
+            line.collects_from_threads,
+            "have the threads hand over their results in a fixed order",
+        ),
         "waits for another thread or process": (visit.noted(Did.WAITED), "take their results in a fixed order"),
         "reads a file": (visit.noted(Did.READ_A_FILE), "check that the file is the same in every run"),
     }
     seen = next((habit for habit, (is_seen, _) in habits.items() if is_seen), None)
-    does = " and ".join(filter(None, [calls and f"calls {calls}", seen]))
+    does = ", and ".join(filter(None, [calls and f"calls {calls}", seen]))
     fix = f"find which of {calls} varies, and seed it, sort its result or store it" if calls else f"look at {at}"
     if calls and len(visit.calls) == 1:
         fix = f"make {calls} give the same in every run: seed it, sort its result, or store that"

@@ -112,7 +112,8 @@ def history(*folders: Path, as_json: JsonFlag = False, csv: bool = False, note: 
     if not folders or (as_json and csv):
         raise UsageError("give --json or --csv, not both" if folders else "name a folder that holds run folders")
     if note:
-        add_note(folders[0], record_named(read_history(folders, lambda _: None)[0], note[0]).name, note[1])
+        device = record_named(read_history(folders, lambda _: None)[0], note[0])
+        add_note(next(filter(Path.is_dir, folders)), device.name, note[1])
     damaged: list[str] = []
     records, num_drills = read_history(folders, damaged.append)
     for problem in damaged:

@@ -29,6 +29,7 @@ from pairing.script.script_workload import Script
 from pairing.store.folder import Journal
 from pairing.store.kinds import RunKind
 from pairing.store.state import RunState
+from pairing.text import count
 from pairing.verdict.rules import judge, rules_of
 
 _MISMATCHES_LOGGED = 5
@@ -52,7 +53,9 @@ def configure_logs(*, quiet: bool = False) -> None:
 
 def announce_launches(command: tuple[str, ...], most: int) -> None:
     check_command(command)
-    log.info(f"the command will be launched up to {most} times", trackers_turned_off=" ".join(trackers_turned_off()))
+    log.info(
+        f"the command will be launched up to {count(most, 'time')}", trackers_turned_off=" ".join(trackers_turned_off())
+    )
 
 
 def spinner(doing: str) -> AbstractContextManager[object]:

@@ -66,14 +66,14 @@ class DeviceRecord:
 
 def read_history(paths: Iterable[Path], on_damage: Callable[[str], object]) -> tuple[list[DeviceRecord], int]:
     """The gravest first, and with the number of drills that were left out."""
-    runs: dict[tuple[object, ...], list[tuple[Device, Entry]]] = {}
+    runs: dict[object, list[tuple[Device, Entry]]] = {}
     num_drills, note_files = 0, list[Path]()
     for run in _read_all(list(run_folders(paths, on_damage, note_files.append))):
         if run.damage:
             on_damage(run.damage)
         num_drills += run.is_a_drill
         # A copy of a folder, or one that was resumed elsewhere, is the same run.
-        same_run = tuple(sorted({(each.time, each.host, device.id) for device, each in run.entries}))
+        same_run = run.about or tuple(sorted({(each.time, each.host, device.id) for device, each in run.entries}))
         runs[same_run] = max(runs.get(same_run, run.entries), run.entries, key=_weight)
     records = _by_device([each for entries in runs.values() for each in entries])
     notes = read_notes(note_files, on_damage)
@@ -92,6 +92,7 @@ class _Run(NamedTuple):
     entries: list[tuple[Device, Entry]]
     is_a_drill: bool = False
     damage: str = ""
+    about: object = None
 
 
 def _read_all(folders: list[Path]) -> Iterator[_Run]:
@@ -109,7 +110,7 @@ def _read(folder: Path) -> _Run:
             return _Run([], is_a_drill=True)
         view = view_for(state)
         check_whole(folder, state, view.judgement.verdict)
-        return _Run(list(_entries(view, folder)))
+        return _Run(list(_entries(view, folder)), about=view.about())
     except UsageError as error:
         return _Run([], damage=f"{error}" if str(folder) in str(error) else f"{folder}: {error}")
     except Exception:  # Events that each parse can contradict one another in any way, and the other folders count.

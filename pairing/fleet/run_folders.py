@@ -44,9 +44,12 @@ def run_folders(
                 yield from under(folder / name, depth + 1)
 
     for path in paths:
-        if not path.is_dir():
+        if path.name == NOTES_FILE:  # As `runs/*` has it.
+            on_notes(path)
+        elif path.is_dir():
+            yield from under(path, 0)
+        else:
             raise UsageError(f"{path} is not a folder")
-        yield from under(path, 0)
 
 
 def _may_be_a_folder(entry: "os.DirEntry[str]") -> bool:

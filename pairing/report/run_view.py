@@ -175,6 +175,10 @@ class RunView:
         role = self.state.kind.roles[-1]
         return [self._side(role, self.state.hosts(role))]
 
+    def about(self) -> object:
+        """Several runs that are about the same one thing count once in a device's record."""
+        return None
+
     def commands(self, trace: Path) -> str:
         """Those that run the same again."""
         return f"{public_line(self.state.started.command_line)}\n"

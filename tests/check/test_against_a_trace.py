@@ -106,14 +106,17 @@ def test_so_they_do_for_the_built_in_job(command_here, odd, recorded, verified):
     assert (run.code, run.result["odd_run"]) == (10, odd)
 
 
-def test_an_odd_recording_is_a_sighting_and_a_changed_script_is_no_part_of_a_devices_record(
-    command_here, tmp_path, history
-):
+def test_only_an_odd_result_that_no_setting_could_explain_is_a_sighting(command_here, tmp_path, history):
     glitch = "loss = loss * (2 if step == 3 and os.environ['PAIRING_RUN'] == '1' else 1)"
     command_here("record", "--trace", "t", *written_script(tmp_path, each_step=glitch), out="recorded")
     changed = command_here("verify", "--trace", "t", *written_script(tmp_path, "scale = 2"), out="changed")
     assert changed.code == 10 and "the script changed" in changed.stdout and not history()
-    assert command_here("verify", "--trace", "t", *written_script(tmp_path, each_step=glitch)).code == 10
+    same = command_here("verify", "--trace", "t", *written_script(tmp_path, each_step=glitch), out="same")
+    assert same.result["odd_run"] == "trace" and "same arguments and files" in same.stdout and not history()
+    once = written_script(tmp_path, each_step="loss = loss * (2 if step == 3 and not os.system('rm glitch') else 1)")
+    command_here("record", "--trace", "steady", *once, out="recorded again")
+    (tmp_path / "glitch").touch()
+    assert command_here("verify", "--trace", "steady", *once).result["odd_run"] == "new run"
     assert [(each["verdict"], each["sightings"]) for each in history()] == [("diverged", 1)]
 
 

@@ -39,6 +39,25 @@ def produce():
 threading.Thread(target=produce).start()
 scale = ready.get()
 """
+WORKER_SEED = """
+class Noise(torch.utils.data.Dataset):
+    __len__ = lambda self: 1
+    def __getitem__(self, _):
+        return self.rng.random()
+def start_worker(number):
+    info = torch.utils.data.get_worker_info()
+    seed = os.getpid() + number  # FAULT
+    info.dataset.rng = numpy.random.default_rng(seed)
+for batch in torch.utils.data.DataLoader(Noise(), num_workers=1, worker_init_fn=start_worker):
+    scale = batch.float()
+"""
+TIMED = """
+def prepare():
+    start = time.perf_counter()
+    value = os.getpid() % 1000  # FAULT
+    return {"value": value, "took": time.perf_counter() - start}
+scale = prepare()["value"]
+"""
 SCRIPTS = {
     "shuffle": (
         "rows = list(range(99))\nrandom.shuffle(rows)  # FAULT\nfirst = rows[:9]\nscale = hash(tuple(first)) / 2**64",
@@ -56,6 +75,8 @@ SCRIPTS = {
         "def now():\n    return time.time_ns() % 2**31  # FAULT\nstamp = now()\ntorch.manual_seed(stamp)",
         "clock-seed",
     ),
+    "duration beside it": (TIMED, "unknown"),
+    "worker's seed": (WORKER_SEED, "unknown"),
     "thread": (THREAD, "unknown"),
     "loader": (LOADER.replace("WORKERS", "0"), "unknown"),
     "worker": (LOADER.replace("WORKERS", "1"), "unknown"),
@@ -154,9 +175,29 @@ worker.join()
 """
 
 
-@pytest.mark.parametrize("use", ["random.random()", "torch.rand(())"])
+LOCKED = (
+    "import threading\nlock = threading.Lock()\ndef locked():\n    with lock:\n        return random.random()  # FAULT"
+)
+REPLYING = """
+import queue, threading
+asked, answered = queue.SimpleQueue(), queue.SimpleQueue()
+def serve():
+    while asked.get():
+        answered.put(torch.rand(()))
+threading.Thread(target=serve, daemon=True).start()
+for _ in range(2):
+    asked.put(True)
+    scale = answered.get() + torch.rand(())
+"""
+
+
+def test_threads_that_wait_for_each_other_in_native_code_are_ordered(command_here, tmp_path):
+    assert command_here("check", "--strict", *written_script(tmp_path, REPLYING, steps=1)).code == 0
+
+
+@pytest.mark.parametrize("use", ["random.random()", "torch.rand(())", "locked()"])
 def test_two_threads_that_share_a_generator_diverge_though_the_runs_agree(command_here, tmp_path, use):
-    run = command_here("check", *written_script(tmp_path, two_threads(use) + "scale = mine", steps=1))
+    run = command_here("check", *written_script(tmp_path, LOCKED + two_threads(use) + "scale = mine", steps=1))
     assert (run.code, run.result["cause"]["kind"], run.result["cause"]["confirmed"]) == (10, "shared-generator", True)
     assert "FAULT" in line_at(run.result["causes"][0]["source"])
 

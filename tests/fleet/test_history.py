@@ -190,6 +190,7 @@ def test_a_note_stands_in_its_devices_record_and_clears_nothing(tmp_path, histor
     assert (device["device"], device["verdict"]) == ("S1", "faulty") and "line 3 is no note" in found["damaged"][0]
     assert [each["text"] for each in device["notes"]] == ["=card replaced\x1b", "back in service"]
     assert "note: =card replaced\\x1b" in history() and "back in service" in history("--csv")
+    assert dispatch(["history", *map(str, tmp_path.iterdir())]) == 0
     for device, text in (("S2", "no such card"), ("S1", " "), ("S1", "x" * 1001)):
         with pytest.raises(UsageError, match="--note"):
             history("--note", device, text)

@@ -32,8 +32,8 @@ class LineOrigin:
     has_its_own_generators: bool = False
     """It ran in a process that does not have that generator's state from the rank's."""
     makes_a_seed: bool = False
-    num_threads: int = 1
-    """That ran this line."""
+    collects_from_threads: bool = False
+    """Several threads run it, and it changes a value that it reads."""
     set_up_by: Visit | None = None
     """It called a method of a library's object that this line uses, and whose state cannot be seen."""
 
@@ -68,6 +68,8 @@ class _Slice:
     def origin_from(self, start: Visit) -> LineOrigin:
         """Depth first. A lead may end at an argument, and so back at its caller, and then the next one is tried."""
         pending, seen, fallback = [(start, False)], set[Visit](), start
+        timers: list[LineOrigin] = []
+        """A duration often travels beside the data. So any other origin comes before these, and so does a later one."""
         while pending:
             visit, makes_a_seed = pending.pop()
             if visit in seen:
@@ -81,12 +83,16 @@ class _Slice:
                 pending.append((seed[0], True))
                 continue
             leads, given = list(self._leads(visit)), self._differing_reads(visit)
-            if not (leads or given):
+            if not leads and (draws := visit.noted(Did.DREW)) and self._runs_in_several_threads(visit):
+                return self._draw(visit, draws[0][0], is_unseeded=False)  # The same numbers, but for other tasks.
+            if not (leads or given) and visit.noted(Did.READ_THE_CLOCK) and not makes_a_seed:
+                timers.append(self._origin(visit, makes_a_seed=False))
+            elif not (leads or given):
                 return self._origin(visit, makes_a_seed=makes_a_seed)
             if not given or (not leads and self._theirs.is_main(visit)):
                 fallback = visit
             pending += [(each, makes_a_seed) for each in reversed(leads)]
-        return self._origin(fallback, makes_a_seed=False)
+        return max(timers, key=lambda each: each.visit.number) if timers else self._origin(fallback, makes_a_seed=False)
 
     def _origin(self, visit: Visit, *, makes_a_seed: bool) -> LineOrigin:
         set_ups = (each.changed_in[-1] for each in visit.reads.values() if each.kind is Kind.OPAQUE and each.changed_in)
@@ -98,8 +104,13 @@ class _Slice:
             is_a_branch=_is_a_parting(visit, self._theirs, self._ours),
             was_given=next(iter(self._differing_reads(visit)), None),
             makes_a_seed=makes_a_seed,
-            num_threads=len({(each.process, each.thread) for each in self._theirs.helpers if each.line == visit.line}),
+            collects_from_threads=self._runs_in_several_threads(visit)
+            and not visit.writes.keys().isdisjoint(visit.reads),
         )
+
+    def _runs_in_several_threads(self, visit: Visit) -> bool:
+        alike = (each for each in self._theirs.helpers if (each.process, each.line) == (visit.process, visit.line))
+        return any(each.thread != visit.thread for each in alike)
 
     def _draw(self, visit: Visit, generator: str, *, is_unseeded: bool) -> LineOrigin:
         is_forked = bool(self._theirs.processes[visit.process].forked_from)

@@ -1,13 +1,13 @@
 """Reads the lines of a resumed run for where it restored a part of its state, and for a variable that it did not."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from pairing.check import causes
 from pairing.check.lines.visit_index import VisitIndex
 from pairing.compare.generator_states import NUMPY, PYTHON, TORCH
-from pairing.script.lines.visits import Did, Kind, Visit
+from pairing.script.lines.visits import RETURNED, Did, Kind, Visit
 from pairing.store.diagnoses import Cause
 
 _MOST_VISITS = 2000
@@ -22,7 +22,7 @@ class Unrestored(NamedTuple):
 
 
 def unrestored_variable(index: VisitIndex, start: Visit) -> Unrestored | None:
-    """The nearest that fed that visit, that the loop changes, and that began afresh.
+    """The nearest that fed that visit or a branch before it, that the loop changes, and that began afresh.
 
     A trace knows nothing of a script's own variables, so this is a lead, and no proof.
     """
@@ -33,12 +33,13 @@ def unrestored_variable(index: VisitIndex, start: Visit) -> Unrestored | None:
         for name, fingerprint in each.writes.items()
         if each.step and name in each.reads and each.reads[name].fingerprint != fingerprint
     }
-    for visit in _feeding(index, start):
+    branches = (each for each in reversed(index.main) if each.number < start.number and each.noted(Did.BRANCHED))
+    for visit in chain(_feeding(index, [start]), _feeding(index, [x for x in branches if x.line in in_the_loop])):
         for name, read in visit.reads.items():
             if visit.line in in_the_loop and name in updates and read.kind not in _IN_THE_TRACE:
                 writers = _writers_that_changed(index, visit, name)
                 is_from_setup = writers and all(each.line not in in_the_loop for each in writers)
-                if is_from_setup and not any(_loads(each) for writer in writers for each in _feeding(index, writer)):
+                if is_from_setup and not any(_was_loaded(index, each) for each in writers):
                     return Unrestored(name, updates[name], writers[0].line)
     return None
 
@@ -51,31 +52,38 @@ def _writers_that_changed(index: VisitIndex, visit: Visit, name: str) -> list[Vi
     return writers
 
 
-def line_that_restored(index: VisitIndex, cause: Cause) -> str | None:
-    """For a generator, it is the first line that drew after that, if one did before the training began."""
+def where_it_is_restored(index: VisitIndex, cause: Cause) -> dict[str, object]:
+    """The fields of a `Diagnosed`. A generator's line is the first that drew after that, if one did before training."""
     setup = [each for each in index.main if not each.step]
-    if cause.kind == causes.GENERATOR_STATE:
-        generator = next((each for each in (TORCH, PYTHON, NUMPY) if cause.detail.startswith(each)), None)
-        seeds = [each for each in setup if generator in dict(each.noted(Did.SEEDED))]
-        later = (each for each in setup if seeds and each.number > seeds[-1].number)
-        draws = [each for each in later if generator in dict(each.noted(Did.DREW))]
-        was_restored = seeds and any(map(_loads, _feeding(index, seeds[-1])))
-        return next((each.line for each in (*(draws if was_restored else ()), *seeds[-1:])), None)
-    for visit in reversed(setup):
-        loaded = (name for name, read in visit.reads.items() if read.kind is _LOADED_INTO.get(cause.kind))
-        if any(f"{name}.load_state_dict" in visit.calls for name in loaded):
-            return visit.line
-    return None
+    if cause.kind != causes.GENERATOR_STATE:
+        return {"source": next((each.line for each in reversed(setup) if _restores(each, cause.kind)), None)}
+    generator = next((each for each in (TORCH, PYTHON, NUMPY) if cause.detail.startswith(f"{each} differs")), None)
+    seed = next((each for each in reversed(setup) if generator in dict(each.noted(Did.SEEDED))), None)
+    if seed and _was_loaded(index, seed):
+        draws = (each for each in setup if each.number > seed.number and generator in dict(each.noted(Did.DREW)))
+        return {"source": next(draws, seed).line}
+    fix = "save its state in the checkpoint, and restore it: this run did not set it from anything that it loaded"
+    return {"source": seed and seed.line, "cause": cause.model_copy(update={"fix": fix})} if generator else {}
 
 
-def _feeding(index: VisitIndex, start: Visit) -> Iterator[Visit]:
-    """Breadth first: the visit, those that it called or was called by, and those that made what they read."""
-    found, seen = [start], {start}
+def _restores(visit: Visit, kind: str) -> bool:
+    loaded = (name for name, read in visit.reads.items() if read.kind is _LOADED_INTO.get(kind))
+    return any(f"{name}.load_state_dict" in visit.calls for name in loaded)
+
+
+def _was_loaded(index: VisitIndex, visit: Visit) -> bool:
+    return any(map(_loads, _feeding(index, [visit])))
+
+
+def _feeding(index: VisitIndex, starts: list[Visit]) -> Iterator[Visit]:
+    """Breadth first: those visits, the ones that returned to them, and the ones that made what they read."""
+    found, seen = list(starts), set(starts)
     for visit in islice(found, _MOST_VISITS):
         yield visit
-        names = (name for name, read in visit.reads.items() if read.kind not in _IN_THE_TRACE)
-        writers = (each for name in names for each in index.writers(visit, name))
-        for each in (*writers, *index.called_by(visit), index.numbered(visit.caller, visit.process)):
+        writers = [index.writers(visit, name) for name, read in visit.reads.items() if read.kind not in _IN_THE_TRACE]
+        caller = None if all(writers) else index.numbered(visit.caller, visit.process)  # One of them is an argument.
+        returned = (each for each in index.called_by(visit) if RETURNED in each.writes)
+        for each in (*chain.from_iterable(writers), *returned, caller):
             if each and each not in seen:
                 seen.add(each)
                 found.append(each)

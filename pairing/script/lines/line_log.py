@@ -10,10 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
-from types import FrameType, ModuleType
+from types import FrameType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from pairing.probe.callers import is_standard, is_users, line_at
+from pairing.probe.callers import is_importing_a_library, is_standard, is_users, line_at
 from pairing.script.lines.fingerprints import Fingerprints
 from pairing.script.lines.statements import Name, Statement, statements_of
 from pairing.script.lines.visits import RETURNED, Did, Kind, visits_file
@@ -39,6 +39,8 @@ class _Call:
     """None if the visit is not logged."""
     before: dict[str, tuple[int, str]] = field(default_factory=dict)
     """The id and the fingerprint of each variable that it reads."""
+    targets: dict[str, object] = field(default_factory=dict)
+    """Of `if a: b = c` on one line, which may assign nothing: the values of its targets before it."""
     noted: set[tuple[object, ...]] = field(default_factory=set)
 
 
@@ -93,10 +95,9 @@ class LineLog:
         os.write(self._descriptor, json.dumps(entry).encode() + b"\n")
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("os.listdir", "os.scandir"):
-            self.note(Did.LISTED)
-        elif event == "open" and not arguments[2] & os.O_WRONLY:
-            self.note(Did.READ_A_FILE)
+        is_a_read = event == "open" and not arguments[2] & os.O_WRONLY
+        if (is_a_read or event in ("os.listdir", "os.scandir")) and not is_importing_a_library():
+            self.note(Did.READ_A_FILE if is_a_read else Did.LISTED)
 
     def _on_call(self, frame: FrameType, _event: str, _value: object) -> _Trace | None:
         """Also when a generator resumes."""
@@ -134,12 +135,17 @@ class LineLog:
         call.before, call.noted = {name: (id(values[name]), reads[name].fingerprint) for name in reads}, set()
         place = threading.current_thread().name, step, line_at(frame.f_code.co_filename, statement.line)
         self._write("begin", call.number, *place, call.caller, previous, list(statement.calls), reads)
+        if statement.is_a_branch:
+            self.note(Did.BRANCHED)
+            call.targets = dict(filter(None, (_look_up(frame, name) for name in statement.assigns)))
 
     def _end(self, call: _Call, frame: FrameType, returned: object = None) -> None:
         if call.number is None or not (statement := call.statement):
             return
         values = dict(filter(None, (_look_up(frame, name) for name in (*statement.reads, *statement.assigns))))
-        assigned = {".".join(name) for name in statement.assigns}
+        assigned, targets, call.targets = {".".join(name) for name in statement.assigns}, call.targets, {}
+        for name in (name for name in targets if values.get(name) is targets[name] and name not in call.before):
+            values.pop(name, None)
         writes, given = {}, " ".join(fingerprint for _, fingerprint in call.before.values())
         is_a_setup_call = not (assigned or returned is not None or self.step()) and self._counts[statement, 0] == 1
         for name, value in (values if returned is None else values | {RETURNED: returned}).items():
@@ -185,4 +191,12 @@ def _attributes_of(value: object) -> Any:
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
-        return {}
+        slots = ((name, each) for name, each in vars(type(value)).items() if isinstance(each, MemberDescriptorType))
+        return {name: each for name, slot in slots for each in _filled(slot, value)}
+
+
+def _filled(slot: MemberDescriptorType, owner: object) -> list[object]:
+    try:
+        return [slot.__get__(owner)]
+    except AttributeError:
+        return []

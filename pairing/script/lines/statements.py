@@ -19,6 +19,7 @@ class Statement:
     reads: dict[Name, None] = field(default_factory=dict)
     assigns: dict[Name, None] = field(default_factory=dict)
     calls: dict[str, None] = field(default_factory=dict)
+    is_a_branch: bool = False
 
 
 @cache
@@ -33,6 +34,7 @@ def statements_of(file: str) -> dict[int, Statement]:
         statement, parts = by_line.setdefault(node.lineno, Statement(node.lineno)), list(_header(node))
         for part in parts:
             _add(statement, part, frozenset())
+        statement.is_a_branch |= isinstance(node, ast.If | ast.Match)
         if isinstance(node, ast.AugAssign) and (name := _name_of(node.target)):
             statement.reads[name] = None
         last = max((getattr(each, "end_lineno", 0) for part in parts for each in ast.walk(part)), default=0)

@@ -28,6 +28,7 @@ class Did(StrEnum):
     """It made a private generator with no seed."""
     READ_THE_CLOCK = "read the clock"
     """The line that did."""
+    BRANCHED = "branched"
     LISTED = "listed"
     READ_A_FILE = "read a file"
     WAITED = "waited"

@@ -28,7 +28,8 @@ _COUNTED_ONE_BY_ONE = 64
 class DrawLog:
     def __init__(self, observations: Observations, lines: LineLog | None, held: Iterable[Turn]) -> None:
         self.follow(lambda: (int(os.environ.get("RANK") or 0), 0))
-        self.lines, self._observations, self._turns = lines, observations, Turns(observations, held)
+        self.lines, self._observations = lines, observations
+        self._turns = Turns(observations, held, lambda: (self._place() or (0, 0))[0])
         self._counts: Counter[tuple[object, ...]] = Counter()
         self._have_drawn: set[tuple[int, str]] = set()
         get_state = random.getstate
@@ -44,7 +45,7 @@ class DrawLog:
     def note(self, generator: str, state: Callable[[], int]) -> None:
         """Call it before the draw. The state at a process's first tells whether the generator was seeded in time."""
         if (place := self._place()) and (line := users_line()):
-            self._turns.before_draw(place[0], generator, line)
+            self._turns.before_draw(generator, line)
             self._counts[key := (generator, line, *place)] += 1
             if (count := self._counts[key]) <= _COUNTED_ONE_BY_ONE or count.bit_count() == 1:
                 self._observations.note(Seen.DREW, *key, count)

@@ -1,40 +1,91 @@
 """In a rerun, notes where threads take turns at a global generator, and can hold one back to see what orders them."""
 
+import queue
 import re
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from pairing.probe.callers import is_standard
+from pairing.probe.callers import is_standard, is_users
 from pairing.script.launch.observations import Hold, Observations, Seen, Turn
 
 _LONGEST_HOLD, _SECONDS_THAT_SHOW_A_WAIT, _POLL_SECONDS = 3, 0.3, 0.01
 _WHERE_THREADS_WAIT = re.compile(r"/(threading|queue|selectors)\.py$|/(multiprocessing|concurrent)/")
 
 
+class _Lock:
+    def __init__(self, real: Any, before_it_is_taken: Callable[[], None]) -> None:
+        self._real, self._before = real, before_it_is_taken
+
+    def acquire(self, *args: Any, **kwargs: Any) -> Any:
+        self._before()
+        return self._real.acquire(*args, **kwargs)
+
+    __enter__ = acquire
+
+    def __exit__(self, *_: object) -> None:
+        self._real.release()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
 class Turns:
-    def __init__(self, observations: Observations, held: Iterable[Turn]) -> None:
-        self._observations, self._held = observations, {each[:4]: each for each in held}
+    def __init__(self, observations: Observations, held: Iterable[Turn], rank: Callable[[], int]) -> None:
+        self._observations, self._held, self._rank = observations, list(held), rank
+        self._is_holding = False
+        if self._held:
+            self._hold_before_locks()
+            vars(queue)["SimpleQueue"] = vars(queue)[
+                "_PySimpleQueue"
+            ]  # A thread that waits in C code does not show it.
         self._counts: Counter[tuple[str, str]] = Counter()
         self._latest: dict[str, tuple[str, int, str]] = {}
         """By generator: the thread, the number and the line of a draw."""
 
-    def before_draw(self, rank: int, generator: str, line: str) -> None:
+    def before_draw(self, generator: str, line: str) -> None:
         if (thread := threading.current_thread().name).startswith("Dummy-"):  # Autograd's, which its caller waits for.
             return
+        self._hold_if_next(generator)
         self._counts[generator, thread] = number = self._counts[generator, thread] + 1
-        if turn := self._held.get((rank, generator, thread, number)):
-            self._observations.note(Seen.HELD_BACK, self._hold(turn), *turn)
         latest, self._latest[generator] = self._latest.get(generator), (thread, number, line)
         if latest and latest[0] != thread:
-            self._observations.note(Seen.TOOK_A_TURN, *Turn(rank, generator, *latest, thread, line))
+            self._observations.note(Seen.TOOK_A_TURN, *Turn(self._rank(), generator, *latest, thread, line))
 
     def forget(self) -> None:
         """A forked child has generators of its own."""
         self._latest.clear()
-        self._held = {}
+        self._held = []
+
+    def _hold_if_next(self, generator: str | None = None) -> None:
+        """One at a time, since two that wait for each other keep their order. One change of order is enough."""
+        thread = threading.current_thread().name
+        for turn in self._held:
+            is_next = (turn.rank, turn.thread, turn.number - 1) == (
+                self._rank(),
+                thread,
+                self._counts[turn.generator, thread],
+            )
+            if is_next and generator in (None, turn.generator) and not self._is_holding:
+                self._is_holding = True
+                self._observations.note(Seen.HELD_BACK, hold := self._hold(turn), *turn)
+                self._held = [] if hold is Hold.OVERTAKEN else [each for each in self._held if each != turn]
+                self._is_holding = False
+                return
+
+    def _hold_before_locks(self) -> None:
+        """A lock around a draw orders nothing, but no thread could overtake one that is held inside it."""
+
+        def holding(real: Callable[[], Any]) -> Callable[[], Any]:
+            def make() -> Any:
+                return _Lock(real(), self._hold_if_next) if is_users(sys._getframe(1).f_code.co_filename) else real()
+
+            return make
+
+        vars(threading).update(Lock=holding(threading.Lock), RLock=holding(threading.RLock))
 
     def _hold(self, turn: Turn) -> Hold:
         latest, began = self._latest.get(turn.generator), time.monotonic()
