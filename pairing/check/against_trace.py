@@ -10,7 +10,7 @@ from pairing.check.alone.stored_block import StoredBlock
 from pairing.check.check_events import OddRun
 from pairing.check.diagnosis import diagnose
 from pairing.check.interrogation import answer_from, at_the_misplaced_input
-from pairing.check.lines.unrestored import unrestored_variable, where_it_is_restored
+from pairing.check.lines.unrestored import RESTORED_BY_A_LINE, unrestored_variable, where_it_is_restored
 from pairing.check.lines.visit_index import VisitIndex
 from pairing.check.logged_runs import LoggedRuns, log_from_outside, logging_for
 from pairing.check.reruns import Reruns, agree_up_to, is_gone
@@ -58,7 +58,8 @@ class AgainstTrace:
         self._own = replace(divergence, mismatch=own[0], together=own)
         """As this run numbers its steps and probes."""
         # One step further, a resumed run shows which of its variables the loop changes.
-        self._attach = as_rerun(outcome.options, own[0].step + bool(pair.step_offset))
+        last = own[0].step + bool(pair.step_offset)
+        self._attach = as_rerun(outcome.options, min(last, outcome.options.limit.step or last))
         (self._found, *self._further), self._remarks = without_reruns(pair, divergence), list[str]()
         self._odd: OddRun | None = None
 
@@ -89,7 +90,8 @@ class AgainstTrace:
     def _search(self, tests: DeviceTests) -> Outcome | None:
         """Gives a rerun that is unlike this run, if the script does not repeat itself."""
         if self._found.cause.confirmed:
-            self._find_where_it_restores()
+            if self._own.mismatch.phase is not Phase.REDUCED:  # No line restores a gradient that was lost.
+                self._find_where_it_restores()
             return None
         if self._try_the_traces_layout():
             return None
@@ -123,13 +125,12 @@ class AgainstTrace:
         return agree_up_to(self._divergence, pair)
 
     def _find_where_it_restores(self) -> None:
-        kinds = causes.GENERATOR_STATE, causes.MODEL_STATE, causes.OPTIMIZER_STATE
-        if self._pair.step_offset and self._found.cause.kind in kinds and self._own.mismatch.phase is not Phase.REDUCED:
+        found = [self._found, *self._further]
+        if self._pair.step_offset and any(each.cause.kind in RESTORED_BY_A_LINE for each in found):
             logged = self._attach.up_to(1).logging(Tracing()).with_pins(compiled=Compiled.EAGER)
-            index = VisitIndex(
-                self._reruns.launch(logged, "finding the line that restores it"), self._own.mismatch.rank
-            )
-            self._learn(**where_it_is_restored(index, self._found.cause))
+            rerun = self._reruns.launch(logged, "finding the line that restores it")
+            index = VisitIndex(rerun, self._own.mismatch.rank)
+            self._found, *self._further = (x.model_copy(update=where_it_is_restored(index, x.cause)) for x in found)
 
     def _try_the_traces_layout(self) -> bool:
         moved = Explanation(self._pair, self._divergence, RunKind.VERIFY).placements_that_differ()

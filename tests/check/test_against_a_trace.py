@@ -184,3 +184,31 @@ def test_a_spike_under_ddp_is_traced_to_one_rank_of_the_recording(tmp_path):
     )
     assert (run.code, run.first, run.result["odd_run"]) == (10, (14, 1, "forward", "0"), "trace"), run.stdout
     assert "rank 1" in run.stdout.splitlines()[0]
+
+
+DRAWING = """import random, sys, torch
+torch.manual_seed(0), random.seed(0)  # never
+net = torch.nn.Linear(2, 2)
+optimizer, start = torch.optim.SGD(net.parameters(), 0.1), 2 * len(sys.argv[1:])
+if start:
+    weights, state = torch.load("saved.pt", weights_only=False)
+    net.load_state_dict(weights)
+if "early" in sys.argv:
+    random.setstate(state)
+    name = random.random()  # early
+for step in range(start, 4):
+    net(torch.ones(2) * random.random() + step).sum().backward(), optimizer.step(), optimizer.zero_grad()
+    if step == 1:
+        torch.save((net.state_dict(), random.getstate()), "saved.pt")
+"""
+
+
+@pytest.mark.parametrize(("mistake", "fix"), [("never", "save its state"), ("early", "restore the generator last")])
+def test_a_generator_that_is_restored_too_early_is_told_from_one_that_never_is(command_here, tmp_path, mistake, fix):
+    (tmp_path / "train.py").write_text(DRAWING)
+    command = "--", sys.executable, "train.py"
+    command_here("record", "--trace", "t", *command, out="recorded")
+    run = command_here("verify", "--trace", "t", "--step-offset", "auto", *command, mistake)
+    assert fix in run.result["cause"]["fix"] and mistake in line_at(run.result["first_divergence"]["source"]), (
+        run.stdout
+    )

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.scripts import line_at, written_script
 
-TIMERS = "began, name = time.time(), f'run-{os.getpid()}'\n"
-"""They differ before anything else does, and feed no tensor."""
+TIMERS = "import weakref; began, name, dead = time.time(), f'run-{os.getpid()}', weakref.proxy(set())\n"
+"""They differ before anything else does, and feed no tensor. The last raises when it is looked at."""
 LOADER = """
 class Rows(torch.utils.data.Dataset):
     def __init__(self):

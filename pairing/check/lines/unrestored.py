@@ -13,6 +13,7 @@ from pairing.store.diagnoses import Cause
 _MOST_VISITS = 2000
 _IN_THE_TRACE = (Kind.MODULE, Kind.OPTIMIZER)
 _LOADED_INTO = {causes.MODEL_STATE: Kind.MODULE, causes.OPTIMIZER_STATE: Kind.OPTIMIZER}
+RESTORED_BY_A_LINE = (causes.GENERATOR_STATE, *_LOADED_INTO)
 
 
 class Unrestored(NamedTuple):

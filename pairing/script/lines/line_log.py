@@ -7,13 +7,14 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
 from types import FrameType, MemberDescriptorType, ModuleType
 from typing import Any
 
-from pairing.probe.callers import is_importing_a_library, is_standard, is_users, line_at
+from pairing.probe.callers import is_standard, is_users, line_at, line_that_asked
 from pairing.script.lines.fingerprints import Fingerprints
 from pairing.script.lines.statements import Name, Statement, statements_of
 from pairing.script.lines.visits import RETURNED, Did, Kind, visits_file
@@ -96,7 +97,7 @@ class LineLog:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         is_a_read = event == "open" and not arguments[2] & os.O_WRONLY
-        if (is_a_read or event in ("os.listdir", "os.scandir")) and not is_importing_a_library():
+        if (is_a_read or event in ("os.listdir", "os.scandir")) and line_that_asked():
             self.note(Did.READ_A_FILE if is_a_read else Did.LISTED)
 
     def _on_call(self, frame: FrameType, _event: str, _value: object) -> _Trace | None:
@@ -112,10 +113,13 @@ class LineLog:
 
         def on_event(frame: FrameType, event: str, value: object) -> _Trace:
             if event == "line" and (statement := treatment.get(frame.f_lineno)) not in (None, call.statement):
-                self._end(call, frame)
-                self._begin(call, frame, statement)
+                with suppress(Exception):  # A proxy may raise when it is looked at. That must not fail the script.
+                    self._end(call, frame)
+                with suppress(Exception):
+                    self._begin(call, frame, statement)
             elif event == "return":
-                self._end(call, frame, value)
+                with suppress(Exception):
+                    self._end(call, frame, value)
                 if self._stack.calls and self._stack.calls[-1] is call:
                     self._stack.calls.pop()
             return on_event
