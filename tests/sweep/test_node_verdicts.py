@@ -140,3 +140,11 @@ def test_a_node_with_gpus_loads_them_all_unless_told_otherwise():
 def test_a_sweep_shows_its_planned_rounds_before_any_worker_has_joined():
     state = RunState(Started(job=Comparison(), kind=RunKind.SWEEP, nodes=["a", "b"]))
     assert view_for(state).progress() == (0, 40, "nodes: 2 not joined")
+
+
+def test_a_bad_node_that_had_the_references_part_in_a_tie_goes_by_its_name():
+    words = {"reason": "The reference errs, and the suspect does not.", "facts": [("on the reference", "wrong")]}
+    swept = Swept({"good": "oo", "bad": "xx"})
+    assert swept.pair(lambda *names: convicting(["bad"])(*names) | words) == ["goodbad"]
+    text = summary(swept.state)
+    assert "bad errs, and good does not" in text and "on bad" in text and "reference" not in text
