@@ -88,7 +88,7 @@ def own_process(monkeypatch):
     random.setstate(state)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_at_most_one_of_200_diagnoses_confirms_a_wrong_cause(tmp_path):
     outcomes = Counter()
     for seed in range(200):

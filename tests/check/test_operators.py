@@ -47,7 +47,8 @@ def test_so_does_one_whose_compiled_code_errs_too_seldom_for_a_rerun_to_meet(tmp
     assert (run.code, run.result["attribution"]["op"]) == (11, "aten.tanh.default"), run.stdout
 
 
-@pytest.mark.parametrize(("tie", "code"), [pytest.param("position", 10, marks=EXTENDED), ("core", 11)])
+@EXTENDED
+@pytest.mark.parametrize(("tie", "code"), [("position", 10), ("core", 11)])
 def test_a_verify_on_a_chip_that_errs_every_time_does_not_blame_the_recording(tmp_path, tie, code):
     if tie == "core" and len(CORES) < 2:
         pytest.skip("it takes two cores")

@@ -123,6 +123,7 @@ def test_what_cannot_be_diffed_is_refused_with_the_reason(tmp_path, line, proble
     assert run.code == 2 and problem in run.stderr and not list(tmp_path.iterdir())
 
 
+@pytest.mark.extended
 def test_the_advice_after_a_changed_environment_is_a_diff_that_runs(tmp_path):
     (tmp_path / "train.py").write_text(
         f"import runpy\nrunpy.run_path({str(CHANGED[1])!r})['train']('convnet', steps=2)"

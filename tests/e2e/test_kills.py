@@ -35,6 +35,7 @@ def test_a_sweeps_killed_worker_takes_its_script_with_it(cluster, tmp_path):
     cluster.processes["coordinator"].kill(), cluster.assert_all_end(10)
 
 
+@pytest.mark.extended
 def test_a_pairs_worker_that_is_killed_in_a_rerun_takes_that_with_it(cluster, tmp_path):
     command = written_script(tmp_path, "if os.system('mkdir once'): Path('rerun').touch(), time.sleep(600)")
     cluster.coordinator(*BRIEF, *inject("site=0,step=2"))

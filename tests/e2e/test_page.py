@@ -52,6 +52,7 @@ def test_a_mismatch_is_investigated_then_blamed_and_filters_work_once_the_run_ha
     assert not page.problems and all(url.startswith((origin, "data:", "blob:")) for url in page.requests_made)
 
 
+@pytest.mark.extended
 def test_a_frozen_reference_is_named_on_the_page_in_status_and_in_the_report(page, cluster):
     open_live(page, cluster, "coordinator", *LONG), start_workers(cluster)
     expect(page.locator("#status")).to_have_text("No mismatch so far")

@@ -22,6 +22,7 @@ def test_a_pipeline_repeats_with_no_warning_and_its_loss_is_the_last_stages(tmp_
     assert 4 * 1.5 < run.result["workers"]["suspect"]["losses"][0] < 4 * 3
 
 
+@pytest.mark.extended
 def test_in_lock_step_a_fault_stays_within_its_stage_under_all_three_kinds_of_parallelism(tmp_path):
     faults = inject("site=1.act,step=2,rank=1,bit=30", "site=*.input,phase=backward,step=3,rank=6,bit=30")
     command = (*ranks(8), "--tp", "2", "--dp", "2")

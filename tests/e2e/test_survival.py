@@ -37,6 +37,7 @@ def test_a_signal_is_a_clean_stop_with_a_result(cluster, number):
     assert run.code == 13 and number.name in run.result["reason"] and "Traceback" not in run.stderr
 
 
+@pytest.mark.extended
 def test_memory_stays_flat_while_one_side_lags(cluster):
     cluster.coordinator(*ENDLESS), cluster.worker("reference")
     cluster.worker("suspect", env={"PYTHONPATH": str(SCRIPTS / "broken"), "BROKEN": "lag"})

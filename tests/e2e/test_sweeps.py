@@ -73,6 +73,7 @@ def test_just_the_bad_nodes_among_five_are_convicted_and_marked(cluster, defects
         assert (cluster.out / run.result["reproducer"] / "repro.py").exists()
 
 
+@pytest.mark.extended
 @needs_two_cores
 def test_one_bad_core_is_named_and_a_trace_of_a_healthy_host_tests_a_lone_one(tmp_path):
     core, trace = max(os.sched_getaffinity(0)), tmp_path / "healthy.trace"
