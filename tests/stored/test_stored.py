@@ -99,7 +99,7 @@ def test_every_kind_of_run_keeps_its_result_and_its_warnings():
         then = json.loads((folder / "result.json").read_text()) | CORRECTED.get(folder.name, {})
         now = json.loads(result_json(RunState.of(RunFolder(folder).events())))
         jsonschema.validate(now, SCHEMA)
-        for node in [then, *then.get("nodes", ())]:  # A later release may word them better.
+        for node in [then, *then.get("nodes", ()), *now.get("nodes", ())]:  # A later release may word them better.
             del node["reason"]
         assert holds(now, {"warnings": []} | then), folder
 
