@@ -63,6 +63,7 @@ def test_a_verify_on_a_chip_that_errs_every_time_does_not_blame_the_recording(tm
     assert code == 10 or (run.result["culprit"]["role"], run.result["culprit"]["core"]) == ("suspect", CORES[0])
 
 
+@EXTENDED
 def test_an_operator_that_varies_with_threads_is_software_and_takes_few_launches(command_here, tmp_path, capsys):
     before = "torch.set_num_threads(2)\nrows, values = torch.randint(4, (400_000,)), torch.randn(400_000)\n"
     before += "scale = sum(torch.zeros(4).index_put_((rows,), values, accumulate=True) for _ in range(20))[:3]  # FAULT"

@@ -83,6 +83,7 @@ def test_the_action_passes_actionlint(tmp_path):
     assert subprocess.run([program("actionlint"), ".github/workflows/determinism.yml"], cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.extended
 def test_stock_frameworks_give_no_warning(tmp_path):
     run = check(tmp_path, "--strict", "--", sys.executable, SCRIPTS / "frameworks.py")
     assert (run.code, run.result["warnings"], run.result["steps"]) == (0, [], 6), run.stdout

@@ -46,7 +46,8 @@ def test_a_fault_that_meets_no_probe_lists_the_sites(tmp_path):
     assert run.code == 2 and "sites include weight, bias, Linear" in run.stderr
 
 
-@pytest.mark.parametrize(("habit", "code"), [pytest.param("eager", 11, marks=pytest.mark.extended), ("compiled", 10)])
+@pytest.mark.extended
+@pytest.mark.parametrize(("habit", "code"), [("eager", 11), ("compiled", 10)])
 def test_following_a_scripts_operators_changes_neither_its_graphs_nor_its_bits(tmp_path, habit, code):
     """A passing fault is convicted where they could be followed."""
     command = sys.executable, SCRIPTS / "features.py", habit

@@ -165,6 +165,7 @@ def test_a_host_list_is_swept(slurm, tmp_path):
     assert "float32, bfloat16, float16" in result["rounds_covered"]
 
 
+@pytest.mark.extended
 def test_the_same_watch_line_on_every_node_stops_the_job_and_names_its_bad_one(slurm, tmp_path):
     defect = Defect(SILU).environment()
     breaks = f'[ "$SLURMD_NODENAME" = flagged ] && export {shlex.join(map("=".join, defect.items()))}; exec "$@"'

@@ -51,6 +51,7 @@ def test_memory_stays_flat_while_one_side_lags(cluster):
     assert (cluster.folder / "suspect.err").read_text().count("after the reference had computed it") >= 130
 
 
+@pytest.mark.extended
 def test_a_frozen_rank_is_named_at_the_timeout_and_a_slow_one_is_not_cut_off(cluster):
     cluster.pair(*ENDLESS, "--tp", "2", "--timeout", "5s")
     rank = cluster.ranks("suspect")[1]

@@ -117,6 +117,7 @@ def test_a_users_script_is_swept(cluster):
     assert run.result["first_divergence"]["op"] == SILU
 
 
+@pytest.mark.extended
 def test_nodes_that_are_dead_frozen_absent_odd_or_without_the_token_hold_nobody_up(cluster, monkeypatch):
     monkeypatch.setenv("PAIRING_TOKEN", "right")
     environments = {

@@ -123,6 +123,7 @@ print(wrong[-1], step)
 """
 
 
+@pytest.mark.extended
 def test_a_convicted_operator_is_corrected_so_that_the_weights_move_as_on_a_healthy_device(tmp_path):
     command = sys.executable, "-c", FOLLOWS_A_HEALTHY_TWIN
     run = watch(tmp_path, command, *EAGER, "--on-fault", "correct", defect=Defect(SILU, rate=0.2))

@@ -15,7 +15,7 @@ from tests.support.defective_pairs import SILU
 from tests.support.kernels import Defect
 from tests.support.watching import FOR_EVER, HEALTHY_JOBS, LIFTED, job, watch_two_nodes
 
-IN_CI = ("dropout", "ddp checkpoint")
+IN_CI = ("ddp checkpoint",)
 VARIES = ("unseeded dropout", "race")
 UNTIL_TOLD = """
 import os, sys, time, torch
