@@ -46,6 +46,10 @@ class Conclusion(NamedTuple):
     varies: Varies = Varies.ALWAYS
     """If it is software."""
 
+    @property
+    def is_miscomputed(self) -> bool:
+        return self.outcome in ("faulty", "diverged")
+
 
 class Convicted(Record):
     role: Role

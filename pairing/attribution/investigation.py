@@ -73,7 +73,7 @@ class Investigation(Generic[_Address]):
             return
         folder = on_conclusion(conclusion)
         try:
-            if conclusion.outcome in ("faulty", "diverged"):
+            if conclusion.is_miscomputed:
                 yield from self._reproduce(conclusion.culprit or Role.SUSPECT, folder)
         except Obstacle as obstacle:
             self.progress.store(obstacle=obstacle.why)

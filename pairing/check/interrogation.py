@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pairing.attribution.conclusions import Varies
 from pairing.check import causes
-from pairing.check.alone.device_tests import DeviceTests, Tested
+from pairing.check.alone.device_tests import DeviceTests, TestedOperator
 from pairing.check.alone.stored_block import StoredBlock
 from pairing.check.logged_runs import PIN_OF, LoggedRuns
 from pairing.check.shared_generators import Race
@@ -138,10 +138,10 @@ def _operator(logged: LoggedRuns, tests: DeviceTests) -> Answer | None:
     return None
 
 
-def answer_from(tested: Tested, stored: StoredBlock) -> Answer:
+def answer_from(tested: TestedOperator, stored: StoredBlock) -> Answer:
     (conclusion, operator), detail = tested, tested.conclusion.detail
     fields: dict[str, object] = {"op": operator.name, "source": operator.source, "op_source": None} if operator else {}
-    if tested.is_miscomputed:
+    if conclusion.is_miscomputed:
         return Answer(None)
     if conclusion.outcome == "software":
         pin = {Varies.WITH_THREADS: Pin.THREADS, Varies.UNLESS_DETERMINISTIC: Pin.OPERATOR}.get(conclusion.varies)

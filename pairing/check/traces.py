@@ -125,16 +125,18 @@ def _odd_job(state: RunState, divergence: StreamMismatch, first: StreamPair, aga
 
 def _record_comparison(journal: Journal, pair: StreamPair) -> None:
     """With the widest gap between the losses, which is all that a trace can tell of a difference's size."""
-    gaps: list[LossGap] = []
+    widest: LossGap | None = None
     partial_step = pair.step_offset + 1 if pair.passes_skipped(min(pair.reference)) else None
     for event in pair.events():
         journal.record(event)
         if not (isinstance(event, Step) and journal.state.findings.first) or event.step == partial_step:
             continue
         if len({repr(loss) for loss in event.losses.values()}) == len(Role):
-            gaps = [max([*gaps, LossGap(step=event.step, losses=event.losses)], key=lambda each: each.width)]
-    for gap in gaps:
-        journal.record(gap)
+            gap = LossGap(step=event.step, losses=event.losses)
+            if not widest or gap.width > widest.width:
+                widest = gap
+    if widest:
+        journal.record(widest)
 
 
 def verify_command(

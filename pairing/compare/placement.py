@@ -9,7 +9,7 @@ class Placement(NamedTuple):
     misalignment: int = 0
     """In bytes past a multiple of 64."""
     strides: tuple[int, ...] = ()
-    """None for a contiguous tensor."""
+    """Empty for a contiguous tensor."""
 
     def __str__(self) -> str:
         return " ".join(map(str, (self.misalignment, *self.strides)))

@@ -26,13 +26,9 @@ _SECONDS_UNTIL_STUCK = 600
 _T = TypeVar("_T")
 
 
-class Tested(NamedTuple):
+class TestedOperator(NamedTuple):
     conclusion: Conclusion
     operator: IsolatedOperator | None
-
-    @property
-    def is_miscomputed(self) -> bool:
-        return self.conclusion.outcome in ("faulty", "diverged")
 
 
 class DeviceTests:
@@ -47,21 +43,21 @@ class DeviceTests:
         except Obstacle:
             return False
 
-    def investigate(self, stored: StoredBlock, mismatch: Mismatch, position: int | None) -> Tested:
+    def investigate(self, stored: StoredBlock, mismatch: Mismatch, position: int | None) -> TestedOperator:
         """As a watch tests a hit. Only a host that computes wrongly gets an attribution on record."""
         self._tell("running its operators alone, in a new process, on each core or device")
         journal, rank = self._journal, mismatch.rank
         concluded: list[Conclusion] = []
 
         def record(found: Attribution) -> None:
-            if concluded and Tested(concluded[0], None).is_miscomputed:
+            if concluded and concluded[0].is_miscomputed:
                 journal.record(found.swapped() if concluded[0].culprit is Role.REFERENCE else found)
 
         def on_conclusion(conclusion: Conclusion) -> Path:
             folder = journal.folder.path / next_folder(attributions_of(journal.state).all, start.number)
             concluded.append(conclusion)
             progress.store()
-            if Tested(conclusion, None).is_miscomputed:
+            if conclusion.is_miscomputed:
                 journal.record(self._miscomputed(stored, investigation, conclusion))
             return folder
 
@@ -71,7 +67,7 @@ class DeviceTests:
         held = [each.id for each in (stored.device, *stored.other_gpus.values())]
         _converse(stored, investigation.steps(held, on_conclusion), investigation.addresses)
         untested = Conclusion("not-reproduced", investigation.obstacle)
-        return Tested(concluded[0] if concluded else untested, progress.found.operator)
+        return TestedOperator(concluded[0] if concluded else untested, progress.found.operator)
 
     def _miscomputed(
         self, stored: StoredBlock, investigation: BlockInvestigation, conclusion: Conclusion
