@@ -173,6 +173,18 @@ def judge_alone(call: BoundOperator, outputs: Sequence[Tensor], *, wants_bounds:
     )
 
 
+def case_without_nans(call: BoundOperator) -> ask.OperatorCase:
+    return _inputs_of(BoundOperator(call.description, list(map(_without_nans, call.values))))
+
+
+def _without_nans(tensor: Tensor) -> Tensor:
+    """No test can say which of two NaNs is right. Positive values suit every argument, such as a second moment."""
+    if not tensor.is_floating_point():
+        return tensor
+    others = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).add(0.1).to(tensor.dtype)
+    return others.where(tensor.isnan(), tensor)
+
+
 def _inputs_of(call: BoundOperator) -> ask.OperatorCase:
     return ask.OperatorCase(call=call.description, tensors=to_safetensors("input", call.values))
 

@@ -7,11 +7,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import torch
-from torch import Tensor
 
-from pairing.attribution.requests import Capture, HasNans, OperatorCase, Parcel, RawCall
-from pairing.attribution.tester import Logged, OperatorTester, judge_alone
-from pairing.operators.bound import BoundOperator, to_safetensors
+from pairing.attribution.requests import Capture, HasNans, Parcel, RawCall
+from pairing.attribution.tester import Logged, OperatorTester, case_without_nans, judge_alone
+from pairing.operators.bound import BoundOperator
 from pairing.operators.repro import decode
 from pairing.probe.tensors import memory_of
 
@@ -26,15 +25,7 @@ def _open(raw: RawCall, device: torch.device) -> Parcel:
     has_nans = any(each.isnan().any() for each in call.values)
     if raw.is_to_be_judged:
         return HasNans() if has_nans else judge_alone(call, tensors[num_inputs:])
-    return OperatorCase(call=call.description, tensors=to_safetensors("input", map(_without_nans, call.values)))
-
-
-def _without_nans(tensor: Tensor) -> Tensor:
-    """No test can say which of two NaNs is right. Positive values suit every argument, such as a second moment."""
-    if not tensor.is_floating_point():
-        return tensor
-    others = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).add(0.1).to(tensor.dtype)
-    return others.where(tensor.isnan(), tensor)
+    return case_without_nans(call)
 
 
 def _no_job(_: Capture) -> Logged:

@@ -37,8 +37,8 @@ class _Logging(Tap):
             log.note_probe(tensor)
         return tensor
 
-    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
-        return self._hardware.around_matmul(key, compute, inputs, weight)
+    def around_matmul(self, key: ProbeKey, compute: Compute, *operands: Tensor) -> Compute:
+        return self._hardware.around_matmul(key, compute, *operands)
 
 
 def capture(trainer: Trainer, hardware: Tap, request: Capture) -> Logged:

@@ -64,6 +64,10 @@ class Flow:
     def path(self, site: str, compute: Compute) -> Tensor:
         return self.tap.around_path(self.key(Phase.FORWARD, site), compute)()
 
+    def block(self, site: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+        self.tap.at_block(self.key(Phase.FORWARD, site), inputs, outputs := self.probe(site, outputs))
+        return outputs
+
     def enter(self, site: str, shard: Tensor) -> Tensor:
         """Into a tensor-parallel layer: [S/tp, B, H] to [S, B, H]."""
         return self.probe(site, GatherSequence.apply(shard, self.mesh.tp), forward=False)

@@ -140,8 +140,8 @@ def check_options(job: Job, kind: RunKind) -> None:
         raise UsageError("--allow is for findings about a command; the built-in job has none")
     if job.guard and kind is RunKind.PAIR:
         raise UsageError("--guard is for a run with no partner; use `pairing train`")
-    if job.guard and (job.checkpoint_every or job.device == "xla"):
-        raise UsageError("--guard goes with neither --checkpoint-every nor --device xla")
+    if job.guard and job.device == "xla":
+        raise UsageError("--guard does not run on --device xla")
     if "shadow-replica" in job.guard and (job.sam_rho or job.save_models or job.eval_data):
         raise UsageError("--guard shadow-replica goes with none of --sam-rho, --save-models and --eval-data")
     if "gradient-scaling" in job.guard and job.dtype == "float16":

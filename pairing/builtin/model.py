@@ -28,9 +28,9 @@ class Llama:
         for layer in range(self.architecture.num_layers):
             attention, mlp = f"layers.{layer}.attention", f"layers.{layer}.mlp"
             inputs = flow.enter(attention, self._norm(f"{attention}_norm", x))
-            x = x + flow.leave(attention, self._attention(attention, inputs, rotation, batch.mask, flow))
-            inputs = flow.enter(mlp, self._norm(f"{mlp}_norm", x))
-            x = flow.probe(f"layers.{layer}", x + flow.leave(mlp, self._mlp(mlp, inputs, flow)))
+            mixed = x + flow.leave(attention, self._attention(attention, inputs, rotation, batch.mask, flow))
+            inputs = flow.enter(mlp, self._norm(f"{mlp}_norm", mixed))
+            x = flow.block(f"layers.{layer}", x, mixed + flow.leave(mlp, self._mlp(mlp, inputs, flow)))
         head = self.weights["embed.weight" if self.architecture.tied else "head.weight"]
         inputs = flow.enter("head", self._norm("norm", x))
         return flow.probe("head", F.linear(inputs, head[: len(self._vocabulary(flow))]), backward=False)

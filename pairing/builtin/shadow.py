@@ -14,7 +14,7 @@ from pairing.guards.guard import Guard, Guardable
 from pairing.guards.stepper import GUARDS, GuardedStepper
 from pairing.probe.digest import Digest, Digests
 from pairing.probe.keys import Phase
-from pairing.probe.loop import Gradients
+from pairing.probe.loop import Gradients, Totals
 from pairing.probe.tap import Tap, Tensors
 
 
@@ -39,7 +39,7 @@ class ShadowReplica(Guard):
             digests.launch()
         return tensors
 
-    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients) -> bool:
+    def after_compute(self, trainer: Guardable, step: int, gradients: Gradients, totals: Totals) -> bool:
         mine = torch.tensor([[int(each) >> 1 for each in self._taken]], device=gradients.loss.device)
         assert isinstance(trainer, Trainer)
         gathered = trainer.mesh.dp_with_spare.all_gather(mine)

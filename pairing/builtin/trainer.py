@@ -15,7 +15,7 @@ from pairing.builtin.weights import initial_weights
 from pairing.builtin.zero import ShardedAdamW, States
 from pairing.config.job import Job
 from pairing.probe.keys import Phase
-from pairing.probe.loop import Gradients, sum_of_squares
+from pairing.probe.loop import Gradients, Totals, sum_of_squares
 from pairing.probe.tap import Tap, Tensors
 from pairing.probe.tensors import is_lazy
 from pairing.probe.transfers import start_work, to_device
@@ -25,6 +25,8 @@ FLOAT16_LOSS_SCALE = 1024.0
 
 
 class Trainer:
+    drops_overflows = was_changed = False
+
     def __init__(self, job: Job, inputs: JobInputs, mesh: Mesh, device: torch.device, tap: Tap) -> None:
         self.job, self.inputs, self.mesh, self.device = job, inputs, mesh, device
         self.group, self.world, self.replicas = mesh.all_ranks, mesh.world, mesh.dp
@@ -118,6 +120,10 @@ class Trainer:
     def gather_weights(self) -> None:
         self.optimizer.gather(self.optimizer.masters, into=self.model.weights)
         start_work(self.device)  # On XLA, each attempt at the next step is then the same graph.
+
+    def totals(self, gradients: Gradients) -> Totals:
+        loss, square = self.world.sum(torch.stack([gradients.loss, gradients.square])).tolist()
+        return Totals(loss, math.sqrt(square))
 
     def moments(self) -> list[tuple[Tensor, Tensor]]:
         return [self.optimizer.state_of(name)[1:] for name in self.optimizer.masters]

@@ -3,18 +3,8 @@
 import math
 from typing import Literal
 
-from pairing.attribution.conclusions import Convicted
 from pairing.probe.keys import Role
 from pairing.record import Fact
-
-
-class Miscomputed(Fact):
-    """This host computes an operator wrongly. If no device is convicted, its software may be at fault."""
-
-    event: Literal["miscomputed"] = "miscomputed"
-    detail: str
-    attribution: int
-    convicted: Convicted | None = None
 
 
 class ResumedFrom(Fact):

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
+from pairing.attribution.this_host import Miscomputed
 from pairing.check.causes import UNKNOWN
-from pairing.check.check_events import Miscomputed, OddRun, ResumedFrom
+from pairing.check.check_events import OddRun, ResumedFrom
 from pairing.compare.streams import MODULE, SCRIPT
 from pairing.probe.keys import Role
 from pairing.store.handshake import Differences
 from pairing.store.state import RunState
 from pairing.text import count
 from pairing.verdict.diff_advice import advice_to_diff
-from pairing.verdict.judgement import Judgement, Verdict, culprit_of
-from pairing.verdict.rules import TRY_THE_REPRODUCER, Rules, sentence
+from pairing.verdict.judgement import Judgement, Verdict
+from pairing.verdict.rules import Rules, judge_miscomputed
 from pairing.verdict.warnings import RunWarning, shared_hardware, warnings_about_the_script
 
 
@@ -44,12 +45,8 @@ class CheckRules(Rules):
         )
 
     def _miscomputed(self) -> Judgement | None:
-        if not (found := self._state.last(Miscomputed)):
-            return None
-        reason = f"{self._where_they_differ()}. {sentence(found.detail)}"
-        if culprit := culprit_of(self._state, found.convicted, found.attribution):
-            return Judgement(Verdict.FAULTY, reason, "take it out of service", culprit)
-        return Judgement(Verdict.DIVERGED, f"{reason} Nobody is accused.", TRY_THE_REPRODUCER)
+        found = self._state.last(Miscomputed)
+        return judge_miscomputed(self._state, found, f"{self._where_they_differ()}.") if found else None
 
     def _explain_divergence(self) -> tuple[str, str]:
         if diagnoses := self._state.findings.diagnoses:

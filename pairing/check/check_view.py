@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
-from pairing.check.check_events import LossGap, Miscomputed, OddRun
+from pairing.attribution.this_host import Miscomputed
+from pairing.check.check_events import LossGap, OddRun
 from pairing.check.check_rules import sighted_ranks
 from pairing.probe.keys import Role
 from pairing.record import Record

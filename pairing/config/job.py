@@ -12,7 +12,14 @@ DEFAULT_STEPS = DEFAULT_ROUNDS = 20
 STEPS_PER_ROUND = 2
 MAX_RANKS = 1024
 GuardName = Literal[
-    "qk-recompute", "residual-gain", "gradient-scaling", "update-monitor", "loss-spike", "shadow-replica", "abft"
+    "qk-recompute",
+    "residual-gain",
+    "gradient-scaling",
+    "update-monitor",
+    "loss-spike",
+    "gradient-spike",
+    "shadow-replica",
+    "abft",
 ]
 GUARD_NAMES: tuple[GuardName, ...] = get_args(GuardName)
 RoundType = Literal["float32", "bfloat16", "float16", "operators"]

@@ -1,9 +1,14 @@
 """The guards' alarms, and the verdict on a run that has no partner."""
 
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Literal, Self
 
+from pydantic import model_validator
+
+from pairing.compare.mismatch import Divergence
 from pairing.probe.keys import Phase, Role, layer_of
-from pairing.record import Event, Fact
+from pairing.record import Event, Fact, Record
 from pairing.store.events import Failed, Step
 from pairing.store.series import Cell
 from pairing.store.state import Part, RunState
@@ -12,19 +17,74 @@ from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import Rules
 from pairing.verdict.warnings import describe_side
 
+Outcome = Literal["corruption", "repeated", "skipped", "unresolved"]
+_OUTCOMES = dict.fromkeys(
+    ("repeated", "skipped"), "it repeated, so it was the data or the optimizer, and nobody is accused"
+)
+_OUTCOMES |= {"corruption": "the replay differed, so it was corruption", "unresolved": "unresolved"}
 
-class Alarm(Fact):
-    """A guard's alarm, and what the replay made of it."""
 
-    event: Literal["alarm"] = "alarm"
-    step: int
-    guard: str
-    outcome: Literal["corruption", "repeated", "skipped", "unresolved"]
+class Answer(Record):
+    """What the replays made of an alarm."""
+
+    outcome: Outcome
     """Only corruption, a replay that differed, accuses anyone. Skipped is repeated, with the batch dropped."""
     fault_step: int | None = None
     rank: int | None = None
     phase: Phase | None = None
     site: str | None = None
+    detail: str = ""
+    """What else was seen, or why it is unresolved."""
+    operator: str | None = None
+    """The one that erred again when it was tested alone."""
+    reproducer: str | None = None
+    """Its folder, within the run's."""
+    batch_rank: int | None = None
+    """Of an alarm that repeats: the rank whose batch stands out. That accuses nobody."""
+    micro_batch: int | None = None
+    not_finite: str | None = None
+    """The first layer, or other tensor, that is not finite."""
+
+    @classmethod
+    def at(cls, found: Divergence) -> Self:
+        place = {"fault_step": found.mismatch.step, "phase": found.mismatch.phase, "site": found.mismatch.site}
+        return cls(outcome="corruption", rank=found.rank, **place)
+
+    def describe(self) -> str:
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        place = f" at step {self.fault_step}{rank}, {self.phase} {self.site}" if self.site else rank
+        whose = "" if self.batch_rank is None else f"rank {self.batch_rank}'s micro-batch {self.micro_batch} stands out"
+        first = self.not_finite and f"{self.not_finite} is the first that is not finite"
+        return "; ".join(filter(None, (_OUTCOMES[self.outcome] + place, whose, first, self.detail)))
+
+
+class _Raised(Record):
+    step: int
+    guard: str
+
+
+class Alarm(Answer, _Raised, Fact):
+    """A guard's alarm, with its answer."""
+
+    event: Literal["alarm"] = "alarm"
+    batch_skipped: bool = False
+    """No update was made in this step."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"batch_skipped": fields.get("outcome") == "skipped"} | fields
+
+    def describe(self) -> str:
+        return super().describe() + ("; the batch was skipped" if self.batch_skipped else "")
+
+
+def alarm_lines(alarms: Iterable[Alarm]) -> list[str]:
+    """Guards that got the same answer in one step share a line."""
+    guards: dict[tuple[int, str], list[str]] = defaultdict(list)
+    for alarm in alarms:
+        guards[alarm.step, alarm.describe()].append(alarm.guard)
+    return [f"step {step:,}, {' and '.join(names)}: {answer}" for (step, answer), names in guards.items()]
 
 
 class AlarmPlaces(Part):
@@ -45,7 +105,7 @@ class AlarmPlaces(Part):
 
 def was_skipped(state: RunState, step: int) -> bool:
     """Whether a guard dropped that batch, so that its loss did no harm."""
-    return any((alarm.step, alarm.outcome) == (step, "skipped") for alarm in state.all(Alarm))
+    return any(alarm.step == step and alarm.batch_skipped for alarm in state.all(Alarm))
 
 
 def steps_caught(state: RunState) -> set[int]:

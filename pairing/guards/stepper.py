@@ -1,127 +1,254 @@
-"""Takes guarded steps. An alarm leads to a replay, and only a replay that differs accuses anyone."""
+"""Takes guarded steps. An alarm leads to replays, and only a replay that differs accuses anyone."""
 
+import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from pairing.compare.mismatch import Divergence, Mismatch, first_divergence
 from pairing.compare.replay import Attempt, Replay
-from pairing.guards.alarms import Alarm
-from pairing.guards.anomalies import GradientScaling, LossSpike, ResidualGain, UpdateMonitor
+from pairing.guards.alarms import Alarm, Answer
+from pairing.guards.anomalies import GradientScaling, GradientSpike, LossSpike, ResidualGain, UpdateMonitor
 from pairing.guards.guard import Guard, Guardable
 from pairing.guards.redundancy import Abft, QkRecompute
+from pairing.guards.replays import Replays, Seen
 from pairing.probe.collectives import Group
-from pairing.probe.keys import Phase, Probe, ProbeKey
-from pairing.probe.loop import Gradients, Stepper
+from pairing.probe.keys import Probe
+from pairing.probe.loop import Gradients, Stepper, Totals
 from pairing.probe.prober import Prober
-from pairing.probe.tap import Chain, Tap
+from pairing.probe.tap import Chain, Tap, Tensors
 
 GUARDS: dict[str, type[Guard]] = {
-    guard.name: guard for guard in (QkRecompute, ResidualGain, GradientScaling, UpdateMonitor, LossSpike, Abft)
+    guard.name: guard
+    for guard in (QkRecompute, ResidualGain, GradientScaling, GradientSpike, UpdateMonitor, LossSpike, Abft)
 }
 MAX_ATTEMPTS = 4
 
 
+class _PromptProber(Prober):
+    """A tensor may be written to as soon as it has been probed, as by an all-reduce."""
+
+    def together(self, tensors: Tensors) -> Tensors:
+        tensors = super().together(tensors)
+        self._digests.launch()
+        return tensors
+
+
 @dataclass
-class _Attempt:
-    probes: list[Probe]
-    raised: list[Guard]
-    gradients: Gradients
+class StepAttempt:
+    step: int
+    hardware: Tap
+    guards: Sequence[Guard]
+    probes: list[Probe] = field(default_factory=list)
+    gradients: Gradients = field(init=False)
+    totals: Totals = field(init=False)
+    seen: Seen = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prober = _PromptProber(self.probes.append)
+        self.tap = Chain(self.hardware, *self.guards, self.prober)
 
 
 class GuardedStepper(Stepper[Any]):
     """Every rank of a run takes the same path through this, since each decision is made on gathered values."""
 
-    def __init__(self, guards: Sequence[Guard], running: Sequence[Guard] | None = None) -> None:
+    max_replays = MAX_ATTEMPTS - 1
+
+    def __init__(
+        self, guards: Sequence[Guard], running: Sequence[Guard] | None = None, snapshot_every: int = 1
+    ) -> None:
         """With `running`, this rank runs only those of the `guards`, and the other ranks run the rest."""
         self.alarms: list[Alarm] = []
         """Those of the latest step."""
-        self._guards, self._running = guards, guards if running is None else running
-        self._looks_back = any(guard.looks_back for guard in self._guards)
-        self._before: dict[int, Any] = {}
-        """The state before this step and, unless it was skipped, before the last."""
-        self._last_probes: list[Probe] = []
+        self.guards = {guard.name: guard for guard in guards}
+        self._running = guards if running is None else running
+        self._snapshot_every = snapshot_every if any(guard.looks_back for guard in guards) else 0
+        self._snapshots: dict[int, Any] = {}
+        """By the step that each was taken before. There are two only until the newer one's step stands."""
+        self._earlier: list[Probe] = []
+        """Of the steps since the older one."""
+        self._kept: StepAttempt | None = None
+
+    @property
+    def oldest_step(self) -> int | None:
+        """That a replay can go back to."""
+        return min(self._snapshots, default=None)
 
     def compute(self, trainer: Guardable, step: int, tap: Tap) -> Gradients:
-        if self._looks_back:
-            self._before = {key: state for key, state in self._before.items() if key == step - 1}
-            self._before[step] = trainer.snapshot()
-        latest = self._attempt(trainer, step, tap)
-        latest, self.alarms = self._replay(trainer, step, tap, latest) if latest.raised else (latest, [])
-        self._last_probes = latest.probes
-        return latest.gradients
+        attempt = self.begin(trainer, step, tap)
+        attempt.gradients = trainer.compute(step, attempt.tap)
+        return self.settle(trainer, attempt).gradients
+
+    def begin(self, trainer: Guardable, step: int, tap: Tap) -> StepAttempt:
+        """The caller computes its gradients, through its `tap`."""
+        for guard in self._running:
+            guard.begin(trainer, step)
+        return StepAttempt(step, tap, self._running)
+
+    def settle(self, trainer: Guardable, first: StepAttempt) -> StepAttempt:
+        """Checks a first attempt, and returns the attempt that is to stand."""
+        if self._check(trainer, first):
+            self._forget_snapshots()
+        if not first.seen.alarms and any(guard.checks_updates for guard in self.guards.values()):
+            self._update(trainer, first)
+        self._kept, self.alarms = first, []
+        if first.seen.alarms:
+            self._kept, replays = self._replay(trainer, first)
+            self.alarms = self._alarms_after(replays)
+        return self._kept
 
     def apply(self, trainer: Guardable, step: int, gradients: Gradients, tap: Tap) -> None:
-        if any(alarm.outcome == "skipped" for alarm in self.alarms):
-            trainer.restore(self._before.pop(step))
-        elif not self._looks_back:
-            trainer.apply(step, gradients, tap)
+        kept, self._kept = self._kept, None
+        assert kept
+        if any(alarm.batch_skipped for alarm in self.alarms):
+            self._forget_snapshots()
+        else:
+            if not kept.seen.is_applied:
+                self._update(trainer, kept)
+            if step in self._snapshots:
+                self._snapshots, self._earlier = {step: self._snapshots[step]}, []
+            self._earlier += kept.probes if self._snapshots else ()
         for guard in self._running:
             guard.accept()
 
-    def _attempt(self, trainer: Guardable, step: int, tap: Tap) -> _Attempt:
-        probes: list[Probe] = []
-        guards, prober = self._running, Prober(probes.append)
-        for guard in guards:
-            guard.begin(trainer, step)
-        gradients = trainer.compute(step, Chain(tap, *guards, prober))
-        raised = {guard for guard in guards if guard.after_compute(trainer, step, gradients)}
-        if self._looks_back:  # There is a snapshot to undo this with.
-            trainer.apply(step, gradients, Chain(tap, prober))
-            raised |= {guard for guard in guards if guard.after_apply(trainer, step)}
-        prober.resolve(step)
-        flags = trainer.group.gather_integers([guard in raised for guard in self._guards], gradients.loss.device)
-        return _Attempt(probes, list(compress(self._guards, flags.any(0).tolist())), gradients)
+    def memory(self) -> str:
+        """What the guards have learned, as JSON. Snapshots are no part of it."""
+        return json.dumps({guard.name: guard.memory() for guard in self._running})
 
-    def _replay(self, trainer: Guardable, step: int, tap: Tap, first: _Attempt) -> tuple[_Attempt, list[Alarm]]:
-        """Replays until some result has occurred twice. That one is kept, and the first attempt compared with it."""
-        ranks, device = trainer.group, first.gradients.loss.device
-        goes_back, latest, is_resolved = step - 1 in self._before, first, False
+    def recall(self, memory: str) -> None:
+        self._forget_snapshots()
+        stored = json.loads(memory)
+        for guard in (each for each in self._running if each.name in stored):
+            guard.recall(stored[guard.name])
+
+    def _forget_snapshots(self) -> None:
+        self._snapshots, self._earlier = {}, []
+
+    def _check(self, trainer: Guardable, attempt: StepAttempt) -> bool:
+        """Returns whether the trainer was changed on any rank."""
+        step, totals = attempt.step, trainer.totals(attempt.gradients)
+        raised = [guard for guard in self._running if guard.after_compute(trainer, step, attempt.gradients, totals)]
+        attempt.prober.resolve(step)
+        flags = not math.isfinite(totals.loss), not math.isfinite(totals.norm), trainer.was_changed
+        alarms, (lost_loss, lost_norm, was_changed) = self._agree(trainer, attempt, raised, *flags)
+        is_grave = lost_loss or any(self.guards[name].skips or self.guards[name].is_proof for name in alarms)
+        is_overflow = trainer.drops_overflows and lost_norm and not is_grave
+        attempt.totals, attempt.seen = totals, Seen(alarms, not (lost_loss or lost_norm), is_overflow)
+        return was_changed
+
+    def _update(self, trainer: Guardable, attempt: StepAttempt) -> None:
+        step, oldest = attempt.step, self.oldest_step
+        if (
+            self._snapshot_every
+            and step not in self._snapshots
+            and step - (oldest or -math.inf) >= self._snapshot_every
+        ):
+            self._snapshots[step] = trainer.snapshot()
+        probing = [attempt.prober] if self._snapshot_every else []
+        trainer.apply(step, attempt.gradients, Chain(attempt.hardware, *probing))
+        attempt.prober.resolve(step)
+        attempt.seen = attempt.seen._replace(is_applied=True)
+        if any(guard.checks_updates for guard in self.guards.values()):
+            raised = [guard for guard in self._running if guard.after_apply(trainer, step)]
+            attempt.seen = attempt.seen._replace(alarms=attempt.seen.alarms | self._agree(trainer, attempt, raised)[0])
+
+    def _agree(
+        self, trainer: Guardable, attempt: StepAttempt, raised: list[Guard], *flags: bool
+    ) -> tuple[dict[str, list[int]], list[bool]]:
+        """The ranks on which each guard raised the alarm, and whether each further flag is set on any."""
+        mine = [*(guard in raised for guard in self.guards.values()), *flags]
+        columns = trainer.group.gather_integers(mine, attempt.gradients.loss.device).T.tolist()
+        ranks = [[rank for rank, is_set in enumerate(column) if is_set] for column in columns]
+        alarms = {name: each for name, each in zip(self.guards, ranks, strict=False) if each}
+        return alarms, list(map(bool, ranks[len(self.guards) :]))
+
+    def _replay(self, trainer: Guardable, first: StepAttempt) -> tuple[StepAttempt, Replays]:
+        """First this step alone. If the alarm stays, an earlier update may have been wrong."""
+        first.gradients.shards.clear()  # Or each replay would need room for its own beside them.
+        if not first.seen.is_applied:
+            kept, replays = self._repeat(trainer, first, since=None)
+            is_proof = any(self.guards[name].is_proof for name in first.seen.alarms)
+            if not (self._snapshots and first.seen.is_alarming and replays.alarm_always_came) or is_proof:
+                return kept, replays
+            del kept
+        looked_back = self._look_back(trainer, first)
+        self._forget_snapshots()
+        return looked_back
+
+    def _look_back(self, trainer: Guardable, first: StepAttempt) -> tuple[StepAttempt, Replays]:
+        since = min(self._snapshots)
+        self._snapshots = {since: self._snapshots[since]}
+        return self._repeat(trainer, first, since)
+
+    def _repeat(self, trainer: Guardable, first: StepAttempt, since: int | None) -> tuple[StepAttempt, Replays]:
+        ranks, replays, latest = trainer.group, Replays(first.step, since, first.seen), first
 
         def compute_again() -> Attempt:
             nonlocal latest
-            earlier: list[Probe] = []
-            if goes_back:
-                trainer.restore(self._before[step - 1])
-                earlier = self._attempt(trainer, step - 1, tap).probes
-                self._before[step] = trainer.snapshot()
-            elif self._looks_back:
-                trainer.restore(self._before[step])
-            latest = self._attempt(trainer, step, tap)
-            return {ranks.rank: earlier + latest.probes}
+            latest.gradients.shards.clear()
+            latest, probes = self._compute_again(trainer, first, replays)
+            return {ranks.rank: probes}
 
-        def has_occurred_twice(replay: Replay) -> bool:
-            nonlocal is_resolved
-            *earlier, last = replay.checksums
-            is_resolved = bool(ranks.gather_integers([each == last for each in earlier], device).all(0).any())
-            return is_resolved
+        def is_enough(replay: Replay) -> bool:
+            checksum = sum(ranks.gather_objects(replay.checksums[-1]))
+            departure = first_among(ranks, replay.differences[-1])
+            replays.later.append(latest.seen._replace(departure=departure, checksum=checksum))
+            return self._is_enough(replays)
 
-        probes = self._last_probes + first.probes if goes_back else first.probes
-        replay = Replay({ranks.rank: probes}).run(compute_again, MAX_ATTEMPTS - 1, until=has_occurred_twice)
-        found = first_among(ranks, device, replay.differences[-1], probes) if is_resolved else None
-        place: dict[str, Any] = {}
-        if found:
-            place = {"fault_step": found.mismatch.step, "rank": found.rank}
-            place |= found.mismatch.model_dump(include={"phase", "site"})
-        alarms = []
-        for guard in first.raised:
-            # An alarm that goes away though the results agree came from a fault in the guard's own arithmetic.
-            is_corruption = bool(found) or guard not in latest.raised
-            if_repeated = "unresolved" if guard.is_proof else "skipped" if guard.skips else "repeated"
-            outcome = "unresolved" if not is_resolved else "corruption" if is_corruption else if_repeated
-            alarms.append(Alarm(step=step, guard=guard.name, outcome=outcome, **place))
-        return latest, alarms
+        probes = [*(self._earlier if since else ()), *first.probes]
+        Replay({ranks.rank: probes}).run(compute_again, self.max_replays, until=is_enough)
+        return latest, replays
+
+    def _compute_again(
+        self, trainer: Guardable, first: StepAttempt, replays: Replays
+    ) -> tuple[StepAttempt, list[Probe]]:
+        """As far as the first attempt went. With the probes of every step that was computed."""
+        probes: list[Probe] = []
+        if replays.since:
+            trainer.restore(self._snapshots[replays.since])
+        for step in range(replays.since or first.step, first.step + 1):
+            attempt = self.begin(trainer, step, first.hardware)
+            attempt.gradients = trainer.compute(step, attempt.tap)
+            self._check(trainer, attempt)
+            if step < first.step or first.seen.is_applied:
+                self._update(trainer, attempt)
+            probes += attempt.probes
+        return attempt, probes
+
+    def _is_enough(self, replays: Replays) -> bool:
+        return replays.last_occurred_twice
+
+    def _answer(self, replays: Replays, guard: Guard) -> Answer:
+        """For a step that is deterministic by construction."""
+        if not replays.last_occurred_twice:
+            return Answer(outcome="unresolved", detail=f"no result occurred twice in {MAX_ATTEMPTS} attempts")
+        if replays.last.departure:
+            return Answer.at(replays.last.departure)
+        return answer_on_equal_bits(replays, guard)
+
+    def _alarms_after(self, replays: Replays) -> list[Alarm]:
+        last, alarms = replays.last, []
+        is_harmful = not last.is_finite or any(self.guards[name].skips for name in last.alarms)
+        skips = last.is_alarming and is_harmful and not last.is_applied
+        for name in replays.first.alarms:
+            answer = self._answer(replays, self.guards[name])
+            outcome = "skipped" if skips and answer.outcome == "repeated" else answer.outcome
+            facts = vars(answer) | {"outcome": outcome, "batch_skipped": skips}
+            alarms.append(Alarm(step=replays.step, guard=name, **facts))
+        return alarms
 
 
-def first_among(ranks: Group, device: torch.device, mine: list[Mismatch], probes: list[Probe]) -> Divergence | None:
-    """The first divergence of a whole group. Its ranks take the same probes, so they exchange only positions."""
-    keys = {(probe.key.step, probe.ordinal): probe.key for probe in probes}
-    positions = ranks.gather_integers(mine[0].position if mine else (-1, -1), device).tolist()
-    found = []
-    for rank, (step, ordinal) in enumerate(positions):
-        key = keys.get((step, ordinal), ProbeKey(step, 0, Phase.UPDATE, "", 0, rank))  # A spare takes no update.
-        found += [Mismatch(**key._replace(rank=rank)._asdict(), ordinal=ordinal)] if step >= 0 else []
-    return first_divergence(found)
+def answer_on_equal_bits(replays: Replays, guard: Guard) -> Answer:
+    if guard.name not in replays.last.alarms:
+        ranks = replays.first.alarms[guard.name]
+        detail = "the check itself gave another result on equal values"
+        return Answer(outcome="corruption", rank=ranks[0] if len(ranks) == 1 else None, detail=detail)
+    if guard.is_proof:
+        return Answer(outcome="unresolved", detail="the check failed each time, which no data can cause")
+    return Answer(outcome="repeated")
+
+
+def first_among(ranks: Group, mine: list[Mismatch]) -> Divergence | None:
+    """The first divergence of a whole group, from each rank's own."""
+    return first_divergence(each for listed in ranks.gather_objects(mine[:1]) for each in listed)

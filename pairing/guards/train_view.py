@@ -1,13 +1,13 @@
 """What the outputs show of a run with no partner, and of its guards."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 from pairing.config.job import as_job
-from pairing.guards.alarms import Alarm, steps_caught
+from pairing.guards.alarms import Alarm, Outcome, alarm_lines, steps_caught
 from pairing.record import Record
 from pairing.report.liveness import Present
 from pairing.report.panels import Card
@@ -16,37 +16,49 @@ from pairing.store.state import RunState
 from pairing.text import count
 
 _ALARMS_SHOWN = 8
-_OUTCOMES = {
-    "corruption": "the replay differed, so it was corruption",
-    "repeated": "it repeated, so it was the data or the optimizer, and nobody is accused",
-    "skipped": "it repeated, so it was the data or the optimizer; the batch was skipped, and nobody is accused",
-    "unresolved": "replays did not clear it, and the last result was kept; pair this node",
-}
 
 
 class _Fields(Record):
     alarms: list[Alarm] = []
 
 
-class TrainView(RunView):
-    title, result_fields = "unpaired training", _Fields
-    csv_headers = {"alarms": ("step", "guard", "outcome", "fault_step", "rank", "phase", "site")}
+class AlarmsView(RunView):
+    """A subclass says which guards there are."""
 
-    def __init__(self, state: RunState) -> None:
+    result_fields = _Fields
+    csv_headers = {"alarms": tuple(name for name in Alarm.model_fields if name != "event")}
+
+    def __init__(self, state: RunState, guards: Sequence[str]) -> None:
         super().__init__(state)
-        self._guards, self._alarms = as_job(state.job).guard, state.all(Alarm)
+        self._guards, self._alarms = guards, state.all(Alarm)
         self.heat = "alarms" if self._guards else None
 
     def answer_rows(self) -> Rows:
         if self._guards:
             yield "guards", f"{', '.join(self._guards)}: {count(len(self._alarms), 'alarm')}"
-        for alarm in self._alarms[-_ALARMS_SHOWN:]:
-            rank = "" if alarm.rank is None else f", rank {alarm.rank}"
-            place = f" at step {alarm.fault_step}{rank}, {alarm.phase} {alarm.site}" if alarm.site else ""
-            yield "alarm", f"step {alarm.step}, {alarm.guard}: {_OUTCOMES[alarm.outcome]}{place}"
+        yield from (("alarm", line) for line in alarm_lines(self._alarms)[-_ALARMS_SHOWN:])
 
     def answer_panels(self, now: Present) -> Iterable[Card]:
         return [Card("Alarms", list(self.answer_rows()))] if self._alarms else []
+
+    def fields(self) -> dict[str, Any]:
+        return {"alarms": [each.model_dump(exclude={"event"}) for each in self._alarms]} if self._guards else {}
+
+    def measures(self) -> Iterable[Measure]:
+        counts = Counter[tuple[str, ...]](dict.fromkeys(product(self._guards, get_args(Outcome)), 0))
+        counts.update((alarm.guard, alarm.outcome) for alarm in self._alarms)
+        if self._guards:
+            yield Measure("alarms_total", "Guards' alarms, by what their replay showed.", ("guard", "outcome"), counts)
+
+    def csv_rows(self) -> Iterable[tuple[str, Iterable[object]]]:
+        return (("alarms", each.model_dump(exclude={"event"}).values()) for each in self._alarms)
+
+
+class TrainView(AlarmsView):
+    title = "unpaired training"
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state, as_job(state.job).guard)
 
     def finding(self, final: Present) -> Present | None:
         if not (caught := steps_caught(self.state)):
@@ -55,15 +67,3 @@ class TrainView(RunView):
         reason = f"The guards caught a wrong computation in {share} steps, first in step {min(caught):,}."
         reason += f" {final.reason}" if self.state.ended and self.state.ended.cut_short else ""
         return replace(final, status="alarm", reason=reason, action="pair this node with a healthy one")
-
-    def fields(self) -> dict[str, Any]:
-        return {"alarms": [each.model_dump(exclude={"event"}) for each in self._alarms]} if self._guards else {}
-
-    def measures(self) -> Iterable[Measure]:
-        counts = Counter[tuple[str, ...]](dict.fromkeys(product(self._guards, _OUTCOMES), 0))
-        counts.update((alarm.guard, alarm.outcome) for alarm in self._alarms)
-        if self._guards:
-            yield Measure("alarms_total", "Guards' alarms, by what their replay showed.", ("guard", "outcome"), counts)
-
-    def csv_rows(self) -> Iterable[tuple[str, Iterable[object]]]:
-        return (("alarms", each.model_dump(exclude={"event"}).values()) for each in self._alarms)

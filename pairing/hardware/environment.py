@@ -4,12 +4,12 @@ import ctypes
 import os
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import torch
 
 import pairing
-from pairing.hardware.gpus import gpu_id, gpu_module, is_gpu
+from pairing.hardware.gpus import gpu_id, gpu_module, gpus_like, is_gpu
 from pairing.hardware.inventory import Device, System, cpu, gpus, host_name, system
 
 KERNEL_VARIABLES = (
@@ -89,6 +89,12 @@ def process_as_launched(device: torch.device, without: str) -> dict[str, object]
     how: dict[str, object] = {"python": sys.executable, "directory": os.getcwd(), "variables": variables}
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     return how | {"cores": sorted(cores), "device": str(device)}
+
+
+def where_it_computes(device: torch.device, without: str) -> dict[str, object]:
+    """The fields of a `ThisHost`."""
+    others = {each.index: asdict(identify(each)) for each in gpus_like(device)}
+    return {"launch": process_as_launched(device, without), "device": asdict(identify(device)), "other_gpus": others}
 
 
 def cuda_libraries() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from pairing.probe.transfers import to_host
 # torch 2.13 renames these, and warns at the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,13 @@ class Group:
     def gather_integers(self, values: Sequence[int], device: torch.device) -> Tensor:
         """[ranks, values], on the CPU."""
         return self.all_gather(torch.tensor([values], dtype=torch.int32, device=device)).cpu()
+
+    def gather_objects(self, value: _T) -> list[_T]:
+        """By rank. It takes two collectives, so it is for what is rare."""
+        gathered = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, value, self.processes)
+        return gathered
 
 
 ALONE = Group()

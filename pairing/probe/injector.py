@@ -39,7 +39,7 @@ class Injector(Tap):
     def discard(self, step: int) -> None:
         self._attempts.pop(step, None)
 
-    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
+    def around_matmul(self, key: ProbeKey, compute: Compute, *operands: Tensor) -> Compute:
         aimed = [
             (index, fault) for index, fault in enumerate(self._faults) if fault.names_a_matmul and fault.aims_at(key)
         ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ class Gradients:
     shards: dict[str, Tensor]
     loss: Tensor
     square: Tensor
+
+
+class Totals(NamedTuple):
+    """Of a whole step, and the same on every rank."""
+
+    loss: float
+    norm: float
+    """Of the gradient, before clipping."""
 
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:

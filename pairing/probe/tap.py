@@ -28,13 +28,16 @@ class Tap:
     def discard(self, step: int) -> None:
         """The attempt at a step that is not yet resolved began from wrong weights, and counts for nothing."""
 
-    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
-        """Wraps a linear layer's forward matmul. It lies between probes, so no digest is taken there."""
+    def around_matmul(self, key: ProbeKey, compute: Compute, *operands: Tensor) -> Compute:
+        """Wraps a linear layer's forward matmul, of its inputs, its weight and any bias. No digest is taken there."""
         return compute
 
     def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
         """Wraps the path from a block's input to its rotated queries, or keys."""
         return compute
+
+    def at_block(self, key: ProbeKey, inputs: Tensor, outputs: Tensor) -> None:
+        """The residual stream before a transformer block, and after it."""
 
 
 class Chain(Tap):
@@ -58,12 +61,16 @@ class Chain(Tap):
         for tap in self._taps:
             tap.discard(step)
 
-    def around_matmul(self, key: ProbeKey, compute: Compute, inputs: Tensor, weight: Tensor) -> Compute:
+    def around_matmul(self, key: ProbeKey, compute: Compute, *operands: Tensor) -> Compute:
         for tap in self._taps:
-            compute = tap.around_matmul(key, compute, inputs, weight)
+            compute = tap.around_matmul(key, compute, *operands)
         return compute
 
     def around_path(self, key: ProbeKey, compute: Compute) -> Compute:
         for tap in self._taps:
             compute = tap.around_path(key, compute)
         return compute
+
+    def at_block(self, key: ProbeKey, inputs: Tensor, outputs: Tensor) -> None:
+        for tap in self._taps:
+            tap.at_block(key, inputs, outputs)

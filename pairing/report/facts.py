@@ -112,7 +112,10 @@ def coverage_rows(state: RunState, judgement: Judgement) -> Iterator[tuple[str, 
         if (losses := state.training.losses[role]) and not state.job.has_rounds:
             spikes = state.training.spikes[role]
             note = f", {count(len(spikes), 'spike')} from step {spikes[0]}" if spikes else ""
-            yield f"{state.kind.name_of(role)} loss", f"{losses[0]:.4f} → {losses[-1]:.4f}{note}"
+            yield (
+                f"{state.kind.name_of(role)} loss" if state.compares else "loss",
+                f"{losses[0]:.4f} → {losses[-1]:.4f}{note}",
+            )
     if not state.compares and (digest := state.training.final_digests.get(Role.REFERENCE)):
         yield "final digest", digest
     if compared.tensors:

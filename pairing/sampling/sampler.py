@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,10 +29,12 @@ from pairing.sampling.stopwatch import Reading, Stopwatch
 MAX_HELD_BYTES = 1 << 30
 """Of copies and second results, for each rank. On a GPU it is also at most half of what the job has never needed."""
 _REROUTE_EVERY = 3
+_REPEATS_OF_A_SMALL_CALL, _SMALL_BYTES = 8, 1 << 18
 _SECONDS_FOR_A_CALL = 5e-6
 """What torch takes to hand a call to Python and back, which no clock in Python can see."""
 _TENSORS_IN_A_KEY = 3
 _LIBC = ctypes.CDLL(None)
+Calls = Literal["first", "all"]
 
 
 class Whence(NamedTuple):
@@ -69,7 +71,8 @@ class Sampler:
         self.checkable_share, self.checked_seconds = 0.0, 0.0
         self.unchecked: list[str] = []
         """The operators that took the most time of those that cannot be checked, each with the reason."""
-        self.is_updating = self._checks_first_calls = False
+        self.is_updating = False
+        self._unbudgeted: Calls | None = None
         self._muted: set[tuple[str, Route]] = set()
         self._overrides = KernelOverrides(device.type, self._on_call)
         self._thread, self._lock = threading.get_ident(), threading.Lock()
@@ -98,10 +101,10 @@ class Sampler:
         self._plan = self.table.plan(seconds, (in_focus or kernels).__contains__)
         self._begin({key.operator for key in self._plan})
 
-    def begin_first_calls(self, is_wanted: Callable[[str], bool]) -> None:
-        """With no budget: checks each distinct kernel of those operators once, by another route."""
-        self._checks_first_calls = True
-        self._begin([each for each in operators_with_kernels(self._device.type) if is_wanted(str(each))])
+    def begin_unbudgeted(self, calls: Calls, is_wanted: Callable[[str], bool]) -> None:
+        """Checks each distinct kernel of those operators by another route, and perhaps repeats every call too."""
+        self._unbudgeted, kind = calls, self._device.type
+        self._begin([x for x in operators_with_kernels(kind) if is_wanted(str(x)) and not why_unchecked(x, kind)])
 
     def finish(self) -> float:
         """Waits for the device, and reports what was found. Returns the seconds that the checks took from the job."""
@@ -118,7 +121,7 @@ class Sampler:
         return seconds
 
     def stand_down(self) -> None:
-        self._survey, self._plan, self._timings, self._checks_first_calls = None, {}, [], False
+        self._survey, self._plan, self._timings, self._unbudgeted = None, {}, [], None
         self._overrides.wrap(())
 
     def _begin(self, operators: Collection[Any]) -> None:
@@ -149,7 +152,7 @@ class Sampler:
         if threading.get_ident() != self._thread and torch._C._current_graph_task_id() < 0:
             self._overrides.keep(operator)
             return kernel(*args, **kwargs)
-        is_on = self._survey or self._plan or self._checks_first_calls
+        is_on = self._survey or self._plan or self._unbudgeted
         if not (is_on and self._lock.acquire(blocking=False)):  # One kernel may call another.
             self._hook_seconds += _SECONDS_FOR_A_CALL if self._survey else 0
             return kernel(*args, **kwargs)
@@ -188,7 +191,7 @@ class Sampler:
                 return self._time(self._survey, key, device, tensors, draws(operator, args, kwargs))
             if key not in self.table.kernels:
                 self.table.note(key, self._phase())
-            is_chosen = turn == 0 if self._checks_first_calls else turn in self._plan.get(key, ())
+            is_chosen = self._unbudgeted == "all" or turn in ((0,) if self._unbudgeted else self._plan.get(key, ()))
             return self._keep(key, device, kernel, args, kwargs) if is_chosen and key in self.table.kernels else None
 
     def _phase(self) -> Phase:
@@ -215,6 +218,8 @@ class Sampler:
         narrow = partial(one_entry, index=self._rng.randrange(record.entries), length=length)
         call = KeptCall(key.operator, kernel, narrow(args), kwargs)
         size = 2 * sum(map(span_bytes, call.inputs))
+        if self._unbudgeted == "all" and 2 * size > self._room:
+            self._digests.wait()  # That frees the earlier calls' copies.
         if not call.can_repeat or size > self._room:
             return None
         call.copy_inputs()
@@ -233,8 +238,11 @@ class Sampler:
     def _check(self, call: KeptCall, record: KernelRecord, outputs: list[Tensor], whence: Whence, size: int) -> None:
         if not outputs or size + 2 * sum(each.nbytes for each in outputs) > self._room:
             return
-        rotation = self._reroute(call, record, outputs, whence) if record.checks % _REROUTE_EVERY == 0 else None
+        is_rerouted = not record.checks if self._unbudgeted else record.checks % _REROUTE_EVERY == 0
+        rotation = self._reroute(call, record, outputs, whence) if is_rerouted else None
         times, record.checks, self._room = record.repeats, record.checks + 1, self._room - size
+        if self._unbudgeted == "all":
+            times = _REPEATS_OF_A_SMALL_CALL if size < _SMALL_BYTES else 2
         if rotation:
             self._run_again(call, outputs, whence, rotation)
         if not rotation or times > 1:

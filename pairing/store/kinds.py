@@ -26,10 +26,12 @@ class RunKind(StrEnum):
     """Every rank of the user's job is a suspect."""
     DIFF = "diff"
     """A pair whose bits are meant to differ."""
+    GUARDED = "guarded"
+    """A user's job that runs the guards itself."""
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        if self is RunKind.WATCH:
+        if self in (RunKind.WATCH, RunKind.GUARDED):
             return (Role.SUSPECT,)
         return (Role.REFERENCE,) if self in (RunKind.TRAIN, RunKind.RECORD, RunKind.SWEEP) else tuple(Role)
 
@@ -57,6 +59,7 @@ _RULES_AND_VIEW = {
     RunKind.SWEEP: ("sweep.node_verdicts:SweepRules", "sweep.sweep_view:SweepView"),
     RunKind.WATCH: ("watch.watch_rules:WatchRules", "watch.watch_view:WatchView"),
     RunKind.DIFF: ("diff.diff_rules:DiffRules", "diff.diff_view:DiffView"),
+    RunKind.GUARDED: ("guards.guarded_rules:GuardedRules", "guards.guarded_view:GuardedView"),
 }
 _WORKLOADS = {
     WorkloadKind.BUILT_IN: "builtin.job_workload:BuiltIn",

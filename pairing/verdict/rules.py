@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import ClassVar, get_args
 
 from pairing.attribution.attributions import BeyondRounding
+from pairing.attribution.this_host import Miscomputed
 from pairing.compare.criterion import CRITERIA
 from pairing.compare.mismatch import Mismatch
 from pairing.config.comparison import Allowable
@@ -17,7 +18,7 @@ from pairing.store.handshake import Differences, in_environment, in_job, listed,
 from pairing.store.state import RunState
 from pairing.text import count
 from pairing.verdict.diff_advice import advice_to_diff
-from pairing.verdict.judgement import Judgement, Verdict
+from pairing.verdict.judgement import Judgement, Verdict, culprit_of
 from pairing.verdict.warnings import RunWarning, advice_on_a_lone_crash, deciding_flaws, warnings_about_the_script
 
 MAKE_ROOM = "give the run a folder that it can write to, with room to spare, and run it again"
@@ -55,6 +56,13 @@ def beyond_rounding(state: RunState, node: int | None = None) -> Judgement | Non
     )
     reason += f"{wrong}, and is so again on the same inputs. Nobody is accused."
     return Judgement(Verdict.DIVERGED, reason, "this host or its software computes wrongly; pair it with another node")
+
+
+def judge_miscomputed(state: RunState, found: Miscomputed, how_it_showed: str) -> Judgement:
+    reason = f"{how_it_showed} {sentence(found.detail)}"
+    if culprit := culprit_of(state, found.convicted, found.attribution):
+        return Judgement(Verdict.FAULTY, reason, "take it out of service", culprit)
+    return Judgement(Verdict.DIVERGED, f"{reason} Nobody is accused.", TRY_THE_REPRODUCER)
 
 
 class Rules:

@@ -47,7 +47,9 @@ def test_a_run_folder_gives_its_result_again():
 def test_a_checkpoint_is_restored():
     state = RunState.of(RunFolder(Path("run")).events())
     trainer, saved = trainer_for(state.job), state.last(Checkpointed)
-    Checkpoints(Path("run/checkpoints"), "suspect-rank0", trainer).restore(saved.step, saved.digests["suspect"][0])
+    Checkpoints(Path("run/checkpoints"), "suspect-rank0", trainer, None).restore(
+        saved.step, saved.digests["suspect"][0]
+    )
     on_disk = load_file("run/checkpoints/suspect-rank0-step2.safetensors")
     assert all(tensor.equal(on_disk[name]) for name, tensor in trainer.state().items())
 

@@ -21,7 +21,7 @@ class Defect:
     rate: float = 1
     """The share of calls that it strikes."""
     error: str = "sign"
-    """lowest, mantissa, exponent or sign for a flipped bit; zero; or nan."""
+    """lowest, mantissa, exponent or sign for a flipped bit; zero; huge, which is 2¹⁵ or 2⁴⁷; or nan."""
     tie: str = "position"
     """position: one element. lane: every 16th. values: a range of them. dtype: one element, in bfloat16 alone.
     core: one element, on `core` alone. threads: one element, with several threads alone.
@@ -54,6 +54,8 @@ class Defect:
             struck.flat[5 :: 16 if self.tie == "lane" else bits.size] = True
         if self.error in ("zero", "nan"):
             bits[struck] = 0 if self.error == "zero" else 2 ** (width - 1) - 1
+        elif self.error == "huge":
+            bits[struck] = (30 if output.dtype is torch.float16 else 127 + 47) << mantissa
         else:
             bits[struck] ^= (
                 1 << {"lowest": 0, "mantissa": mantissa - 2, "exponent": mantissa + 1, "sign": width - 1}[self.error]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from safetensors.numpy import save
@@ -22,23 +22,18 @@ from pairing.attribution.requests import (
     Repeated,
     SendOperator,
 )
-from pairing.attribution.tester_process import HowToLaunch
-from pairing.hardware.inventory import Device
+from pairing.attribution.this_host import Place, ThisHost
 from pairing.operators.blocks import Block, block_file
 from pairing.operators.description import TensorLayout
 from pairing.operators.logged import Operator
 from pairing.operators.vetted import is_vetted
-from pairing.record import Record
 from pairing.text import count
 
 _RUNS_IN_EACH_LAYOUT, _MOST_JUDGED = 20, 12
 
 
-class StoredBlock(Record):
+class StoredBlock(ThisHost):
     block: Block
-    launch: HowToLaunch
-    device: Device
-    other_gpus: dict[int, Device]
     repeats: list[tuple[str, str | None, int, int]]
     """In the script's own process: each operator, its line, its odd results and its runs."""
     path: Path = Path()
@@ -77,17 +72,11 @@ class StoredBlock(Record):
         return len(results[0]) == len(results[1]) == 1 and results[0] != results[1]
 
 
-class Place(NamedTuple):
-    rank: int
-    place: int | None = None
-    """One core or GPU. With none, the rank's own."""
-
-
 class BlockInvestigation(Investigation[Place]):
     """The operator is the one that two logs singled out, or else one that varies as the block is repeated."""
 
     def __init__(self, stored: StoredBlock, rank: int, position: int | None, progress: Progress[Attribution]) -> None:
-        super().__init__(Place(rank), [Place(rank, each) for each in stored.other_gpus], progress)
+        super().__init__(*stored.places(rank), progress)
         self._stored, self._position = stored, position
 
     def fetch(self, suspect: TesterId) -> Steps[tuple[OperatorCase, IsolatedOperator]]:

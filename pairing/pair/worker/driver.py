@@ -5,7 +5,6 @@ import time
 import torch
 
 from pairing.builtin.checkpoint import Checkpoints
-from pairing.builtin.shadow import guarded_stepper
 from pairing.builtin.trainer import Trainer
 from pairing.compare.replay import Attempt, Replay
 from pairing.compare.streams import StepEnd
@@ -24,10 +23,12 @@ from pairing.probe.tap import Chain, Tap
 class Driver(Stepper[Trainer]):
     """The tap that it is given stands for the hardware, so it comes before the prober."""
 
-    def __init__(self, session: Session, trainer: Trainer, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, session: Session, trainer: Trainer, checkpoints: Checkpoints, guards: GuardedStepper | None
+    ) -> None:
         self._session, self._checkpoints, job = session, checkpoints, trainer.job
         # With no other side to wait for, guarded ranks decide on replays among themselves.
-        self._inner = guarded_stepper(job.guard, trainer) if job.guard else Stepper[Trainer]()
+        self._inner = guards or Stepper[Trainer]()
         # An update's digests may be read with the next step's, so that the device is waited for once a step.
         # The state that they describe lasts until the next decision, so it can still be fetched and overwritten.
         job_allows_it = job.mode is not Mode.LOCKSTEP and not (job.sam_rho or job.guard)

@@ -21,7 +21,7 @@ from pairing.builtin.operator_round import matmul_types
 from pairing.builtin.preflight import check_save_models
 from pairing.builtin.round_plan import OPERATORS
 from pairing.builtin.scores import save_and_score
-from pairing.builtin.shadow import trainer_class
+from pairing.builtin.shadow import guarded_stepper, trainer_class
 from pairing.builtin.state_check import StateCheck
 from pairing.builtin.trainer import Trainer
 from pairing.compare.streams import Ending, StepEnd, StreamWriter
@@ -94,7 +94,8 @@ def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, pyth
     hardware = Chain(session.progress, *faults) if (faults := planted_faults(plan)) else session.progress
     at_init = session.progress if plan.resume_step else Chain(hardware, session.prober)
     trainer = trainer_class(job, mesh)(job, inputs, mesh, device, at_init)
-    checkpoints = Checkpoints(job.checkpoint_dir or plan.checkpoints, f"{plan.role}-rank{rank}", trainer)
+    guards = guarded_stepper(job.guard, trainer) if job.guard else None
+    checkpoints = Checkpoints(job.checkpoint_dir or plan.checkpoints, f"{plan.role}-rank{rank}", trainer, guards)
     if plan.resume_step:
         checkpoints.restore(plan.resume_step, plan.resume_digests[rank])
     if session.side:
@@ -106,7 +107,7 @@ def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, pyth
     if not plan.resume_step:
         session.end_update(step=0)
 
-    for step, _ in train(trainer, count(plan.resume_step + 1), hardware, Driver(session, trainer, checkpoints)):
+    for step, _ in train(trainer, count(plan.resume_step + 1), hardware, Driver(session, trainer, checkpoints, guards)):
         if session.decision.last:
             _hand_over_final_models(trainer, session, step)
             break

@@ -3,15 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pairing.hardware.environment import identify, process_as_launched
-from pairing.hardware.gpus import gpus_like
+from pairing.hardware.environment import where_it_computes
 from pairing.operators.blocks import Block, BlockInput, block_file
 from pairing.operators.operator_log import digest_in_memory_order
 from pairing.probe.tensors import memory_of, unobserved
@@ -51,11 +49,6 @@ class BlockStore:
         path = block_file(folder, rank)
         for memory, each in block.inputs.items():
             path.with_suffix(f".{memory}").write_bytes(memory_of(kept[each]))
-        stored = {
-            "block": block,
-            "launch": process_as_launched(device, without=OPTIONS_VARIABLE),
-            "device": asdict(identify(device)),
-            "other_gpus": {each.index: asdict(identify(each)) for each in gpus_like(device)},
-            "repeats": [(*place, self._odd[place], runs) for place, runs in self._runs.items()],
-        }
+        repeats = [(*place, self._odd[place], runs) for place, runs in self._runs.items()]
+        stored = where_it_computes(device, without=OPTIONS_VARIABLE) | {"block": block, "repeats": repeats}
         path.write_text(json.dumps(stored))

@@ -1,0 +1,81 @@
+"""Keeps a guarded job's run folder. Rank 0 writes it, and no trouble with it ever stops a job that has begun."""
+
+import logging
+import sys
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from itertools import chain, count
+from pathlib import Path
+
+import torch
+
+from pairing.config.comparison import Comparison
+from pairing.errors import UsageError
+from pairing.guarded.options import Folder
+from pairing.guards.alarms import Alarm, alarm_lines
+from pairing.guards.guarded_rules import GuardsChosen
+from pairing.hardware.environment import describe_machine
+from pairing.probe.collectives import Group
+from pairing.probe.keys import Role, WorkloadKind
+from pairing.record import Event
+from pairing.report.result import result_json
+from pairing.store.events import Ended, Started, Step
+from pairing.store.folder import Journal, RunFolder, fresh_path
+from pairing.store.handshake import Joined
+from pairing.store.kinds import RunKind
+
+log = logging.getLogger("pairing")
+
+
+class RunLog:
+    def __init__(self, out: Folder, guards: Sequence[str], group: Group, device: torch.device, num_layers: int) -> None:
+        machine = describe_machine(device)
+        machine.environment["command"] = Path(sys.argv[0]).name or "python"
+        place = {"role": Role.SUSPECT, "rank": group.rank, "num_ranks": group.size, "num_layers": num_layers}
+        ranks = group.gather_objects(Joined.model_validate(asdict(machine) | place | {"workload": WorkloadKind.SCRIPT}))
+        self._journal: Journal | None = None
+        self._is_first_rank, self._since = group.rank == 0, time.perf_counter()
+        path, problem = _unused(Path(out)) if out else fresh_path(), ""
+        if self._is_first_rank:
+            try:
+                started = Started(job=Comparison(), kind=RunKind.GUARDED)
+                self._journal = Journal(RunFolder.create(path.absolute()), started, result_json)
+            except UsageError as error:
+                problem = str(error).removeprefix("--out ")
+        self.folder, problem = group.gather_objects((path.absolute(), problem))[0]
+        if problem and out:
+            raise ValueError(f"out={problem}")
+        if problem and self._is_first_rank:
+            log.warning("pairing: the alarms are not stored, since there is no run folder: %s", problem)
+        self.record([GuardsChosen(guards=tuple(guards)), *ranks])
+        self.close = weakref.finalize(self, _end, self._journal)
+
+    def record(self, events: Iterable[Event]) -> None:
+        if journal := self._journal:
+            for event in events:
+                journal.record(event)
+            if (ended := journal.state.ended) and ended.cut_short:
+                log.warning("pairing: alarms are no longer stored: %s", ended.cut_short)
+                self._journal = None
+
+    def record_step(self, step: int, loss: float, alarms: Sequence[Alarm]) -> None:
+        """A job that loads an earlier checkpoint repeats steps that are stored already."""
+        seconds, self._since = time.perf_counter() - self._since, time.perf_counter()
+        for line in alarm_lines(alarms) if self._is_first_rank else ():
+            log.warning("pairing: %s. See `pairing status %s`", line, self.folder)
+        self.record(alarms)
+        if self._journal and step > self._journal.state.training.steps:
+            self.record([Step(step=step, losses={Role.SUSPECT: loss}, seconds=seconds)])
+
+
+def _unused(out: Path) -> Path:
+    """A job that starts again may be on other hosts, so it gets a folder of its own, beside the last."""
+    paths = chain([out], (out.with_name(f"{out.name}-{number}") for number in count(2)))
+    return next(each for each in paths if not RunFolder(each).events_file.exists())
+
+
+def _end(journal: Journal | None) -> None:
+    if journal:
+        journal.record(Ended())
