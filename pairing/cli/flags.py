@@ -10,7 +10,7 @@ from rich.console import Console, ConsoleOptions
 
 from pairing.config.comparison import Comparison, ComparisonOptions, PresetOptions, RoundCount, RunOptions, StepOptions
 from pairing.config.job import InputOptions, NodeOptions, RoundOptions, TrainingOptions
-from pairing.config.network import Security, ServerOptions
+from pairing.config.network import PageOptions, Security, ServerOptions
 from pairing.config.options import Options
 from pairing.config.presets import with_config
 
@@ -88,6 +88,7 @@ class TraceJobFlags(_GroupsOfFlags):
 
 
 SecurityFlags = Annotated[Security, _flags("Security")]
+PageFlags = Annotated[PageOptions, _flags("Coordinator")]
 OutputFlags = Annotated[OutputOptions, _flags("Output")]
 ConfigFlag = Annotated[
     Path | None, Parameter(group=GROUPS["Run"], help="A TOML file of job options. Flags override it.")
@@ -110,3 +111,4 @@ class RunFlags:
 
 
 RUN, JOB, TRACE_JOB, OUTPUT, SECURITY = RunFlags(), JobFlags(), TraceJobFlags(), OutputOptions(), Security()
+PAGE = PageOptions()

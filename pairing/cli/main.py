@@ -38,7 +38,7 @@ def build_app() -> "App":
         "Test a node": [run.run, sweep.sweep, launch, run.coordinator, worker.worker, fleet.selftest],
         "Protect a real job": [watch.watch],
         "Test a script": [determinism.check, determinism.record, determinism.verify, diff.diff],
-        "Read a result": [results.status, results.report, results.history],
+        "Read a result": [results.status, results.serve, results.report, results.history],
         "Train without a partner": [run.train, campaign.campaign],
     }
     for order, (title, commands) in enumerate(subjects.items()):

@@ -1,4 +1,4 @@
-"""`pairing status`, `pairing report` and `pairing history`"""
+"""`pairing status`, `pairing serve`, `pairing report` and `pairing history`"""
 
 import json
 import os
@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pairing.cli.flags import JsonFlag
+from pairing.cli.flags import PAGE, JsonFlag, PageFlags
+from pairing.config.network import Security
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import UsageError, file_errors
 from pairing.text import printable
@@ -56,6 +57,25 @@ def _fetch(url: str) -> "Status":
     except (OSError, HTTPException, ValueError) as error:
         why = getattr(error, "reason", "it is not a Pairing coordinator")
         raise UsageError(f"no status from {url} ({why}); if the run has ended, name its folder") from error
+
+
+def serve(run_dir: Path, /, *, page: PageFlags = PAGE, token_file: Path | None = None) -> int:
+    """Serve the live page and the metrics of a run that has no coordinator, such as a guarded job, until Ctrl-C.
+
+    Args:
+        run_dir: The folder of a running or finished run.
+        token_file: A file that holds the token, in place of the PAIRING_TOKEN variable.
+    """
+    import asyncio
+
+    from pairing.cli.terminal import configure_logs
+    from pairing.pair.coordinator.publishing import publish_folder, stop_signals
+    from pairing.store.folder import RunFolder
+
+    configure_logs()
+    with stop_signals() as signals:
+        asyncio.run(publish_folder(RunFolder(run_dir), page, Security(token_file=token_file).token(), signals))
+    return 0
 
 
 def report(

@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from pairing.cli.flags import GROUPS, OUTPUT, SECURITY, OutputFlags, OutputOptions, SecurityFlags, UserCommand
-from pairing.config.network import PageOptions, listening_address
+from pairing.cli.flags import OUTPUT, PAGE, SECURITY, OutputFlags, OutputOptions, PageFlags, SecurityFlags, UserCommand
+from pairing.config.network import listening_address
 from pairing.errors import UsageError
 from pairing.hardware.inventory import HOST_VARIABLE, name_this_host
 from pairing.text import printable
 
 if TYPE_CHECKING:
     from pairing.watch.node.node_watch import NodeEnd
-
-_PAGE = PageOptions()
 
 
 def watch(
@@ -26,7 +24,7 @@ def watch(
     coordinator: str | None = None,
     host: str | None = None,
     no_token: bool = False,
-    page: Annotated[PageOptions, Parameter(name="*", group=GROUPS["Coordinator"])] = _PAGE,
+    page: PageFlags = PAGE,
     security: SecurityFlags = SECURITY,
     output: OutputFlags = OUTPUT,
     as_coordinator: Annotated[bool, Parameter(show=False)] = False,

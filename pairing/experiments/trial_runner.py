@@ -87,7 +87,7 @@ class TrialRunner:
 
     def findings(self, clean: TrialSteps, faulty: TrialSteps) -> dict[str, Any]:
         def first_of_all_ranks(mine: Iterator[Mismatch]) -> list[object] | None:
-            first = first_among(self.trainer.world, list(islice(mine, 1)))
+            first = first_among(self.trainer.world, self.trainer.device, list(islice(mine, 1)))
             return [first.mismatch.step, first.mismatch.phase, first.mismatch.site] if first else None
 
         pairs, changed = list(align(clean.probes, faulty.probes)), faulty.truth and faulty.truth.first_changed

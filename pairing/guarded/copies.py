@@ -1,6 +1,7 @@
 """Copies of what a step changes, to be put back before it is computed again."""
 
 import copy
+import math
 import random
 from collections.abc import Iterable
 from typing import Any
@@ -31,6 +32,9 @@ class Values:
                     overwrite(part, values)
                 else:
                     part.data = values.to(part.device, copy=True)
+
+    def are_finite(self) -> bool:
+        return is_finite(self._copies)
 
     def _parts(self) -> list[Tensor]:
         return [part for each in self._tensors for part in plain_parts(each)]
@@ -90,7 +94,7 @@ class Snapshot:
         self._state = _state_of(optimizer.state)
         trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
         self._values = Values([*trained, *tensors_in(list(self._state.values()))], "cpu")
-        self._scale = scaler.state_dict() if scaler else {}
+        self._scale, self.is_finite = scaler.state_dict() if scaler else {}, self._values.are_finite
 
     def put_back(self) -> None:
         self._optimizer.state.clear()
@@ -104,3 +108,11 @@ class Snapshot:
 def _state_of(state: dict[Tensor, Any]) -> dict[Tensor, Any]:
     """With the same tensors."""
     return {parameter: copy.copy(entries) for parameter, entries in state.items()}
+
+
+def is_finite(value: object) -> bool:
+    """Masks hold minus infinity on purpose."""
+    with unobserved():
+        parts = (part for each in tensors_in(value) for part in plain_parts(each))
+        live = (each for each in parts if each.is_floating_point() and each.numel() and each.untyped_storage().nbytes())
+        return all(each.max().item() < math.inf for each in live)

@@ -11,7 +11,6 @@ from pairing.guarded.run_log import RunLog
 from pairing.guarded.step_record import Pass
 from pairing.guarded.user_loop import UserLoop
 from pairing.guards.alarms import Alarm
-from pairing.probe.keys import layer_of
 from pairing.probe.tap import Tap
 
 _FORMAT = 1
@@ -21,11 +20,10 @@ class GuardedJob:
     """Each step is `begin_step`, then `add` for each pass that the caller runs, then `end_step`."""
 
     def __init__(self, loop: UserLoop, options: GuardOptions) -> None:
-        if len(set(loop.group.gather_objects((options.guards, options.snapshot_every)))) > 1:
+        if len(set(loop.of_all_ranks((options.guards, options.snapshot_every)))) > 1:
             raise ValueError("the ranks were given different guards, or another snapshot_every; give all the same")
         self.loop, self.steps_done, self.alarms = loop, 0, list[Alarm]()
-        num_layers = max((layer + 1 for layer in map(layer_of, loop.parameters) if layer is not None), default=0)
-        self._log = RunLog(options.out, options.guards, loop.group, loop.device, num_layers)
+        self._log = RunLog(options.out, options.guards, loop)
         self.folder: Path = self._log.folder
         self._stepper, self._computing = LoopStepper(loop, options, self.folder), ExitStack()
         self.is_in_a_step = False

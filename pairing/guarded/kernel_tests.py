@@ -83,7 +83,7 @@ class KernelTests:
             raise
         check.stop()
         self._suspect = self._suspect or check.varied() or (check.beyond_rounding() if in_float64 else None)
-        names = self._group.gather_objects(self._suspect and self._suspect.operator.name)
+        names = self._group.gather_objects(self._suspect and self._suspect.operator.name, self._device)
         self.failed = self.failed or next(((rank, name) for rank, name in enumerate(names) if name), None)
 
     def test(self, step: int, folder: Path) -> tuple[Tested | None, bool]:
@@ -101,7 +101,7 @@ class KernelTests:
             # The others must not wait in one collective for so long that it times out.
             while self._group.gather_integers([bool(wait(testing, 0).not_done)], self._device).any():
                 time.sleep(_SECONDS_BETWEEN_POLLS)
-        tested = self._group.gather_objects(testing[0].result() if testing else None)[rank]
+        tested = self._group.gather_objects(testing[0].result() if testing else None, self._device)[rank]
         assert tested
         self._tested.append(tested)
         return tested, True

@@ -36,7 +36,7 @@ class GuardCallback(FrameworkGuards, Callback):
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         if self._job:
-            self._job.loop.note_loss(loss)
+            _note_loss(self._job, loss)
 
     def on_after_backward(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.fit_loop._should_accumulate():
@@ -65,5 +65,10 @@ def _forward_and_backward(job: GuardedJob, trainer: Trainer, accumulates: bool, 
             stack.enter_context(strategy.block_backward_sync())
         if (output := strategy.training_step(*arguments)) is not None:
             loss = (output if isinstance(output, Tensor) else output["loss"]) / trainer.accumulate_grad_batches
-            job.loop.note_loss(loss)
-            module.backward(job.loop.scaler.scale(loss) if job.loop.scaler else loss)
+            _note_loss(job, loss := job.loop.scaler.scale(loss) if job.loop.scaler else loss)
+            module.backward(loss)
+
+
+def _note_loss(job: GuardedJob, loss: Tensor) -> None:
+    """Lightning's hook is given the loss once it is scaled."""
+    job.loop.note_loss(loss / job.loop.scaler.get_scale() if job.loop.scaler else loss)

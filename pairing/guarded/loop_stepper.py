@@ -43,7 +43,7 @@ class LoopStepper(GuardedStepper):
             doubt = "the step writes to its batch, so a replay has other inputs"
         else:
             doubt = "the attempts ran different operators" if len(loop.records[first.step].graphs) > 1 else ""
-        self._doubt = next(filter(None, loop.group.gather_objects(doubt)), None)
+        self._doubt = next(filter(None, loop.of_all_ranks(doubt)), None)
         self._tested, is_new = self._kernels.test(first.step, self._folder)
         if self._tested and is_new:
             self.findings += filter(None, (self._tested.attribution, self._tested.miscomputed))
@@ -51,6 +51,8 @@ class LoopStepper(GuardedStepper):
 
     def _look_back(self, trainer: Guardable, first: StepAttempt) -> tuple[StepAttempt, Replays]:
         """A look back that does not end the alarm must leave no trace, since those steps may not repeat."""
+        is_finite = first.seen.is_finite or self._snapshots[min(self._snapshots)].is_finite()
+        self._began_finite = all(self._loop.of_all_ranks(is_finite))
         present = Snapshot(self._loop.optimizer, self._loop.scaler, Buffers(self._loop.model))
         kept, replays = super()._look_back(trainer, first)
         if replays.all_agree or not replays.last.is_alarming:
@@ -86,7 +88,8 @@ class LoopStepper(GuardedStepper):
             return []
         alarms = super()._alarms_after(replays)
         if replays.first.is_overflow and not alarms[0].batch_skipped:
-            return [each for each in alarms if each.outcome == "corruption"]
+            # In a step that varies, a gradient near the limit overflows only now and then.
+            return [each for each in alarms if each.outcome == "corruption" or each.operator or replays.odd_first]
         if not (repeated := [each for each in alarms if each.outcome in ("repeated", "skipped")]):
             return alarms
         facts = self._what_stands_out(replays, is_skipped=repeated[0].batch_skipped)
@@ -99,6 +102,6 @@ class LoopStepper(GuardedStepper):
             with with_attribute(loop, "observer", values := OddValues(replays.step)), values.at_every_layer(loop):
                 loop.compute(replays.step, Tap())
         facts = values.facts(loop, is_of_the_loss="loss-spike" in replays.last.alarms)
-        if facts.get("not_finite") and "batch_rank" not in facts and not replays.since:
+        if facts.get("not_finite") and "batch_rank" not in facts and not (replays.since and self._began_finite):
             return facts | {"outcome": "unresolved", "detail": "the update that made it so cannot be computed again"}
         return facts

@@ -9,16 +9,14 @@ from dataclasses import asdict
 from itertools import chain, count
 from pathlib import Path
 
-import torch
-
 from pairing.config.comparison import Comparison
 from pairing.errors import UsageError
 from pairing.guarded.options import Folder
+from pairing.guarded.user_loop import UserLoop
 from pairing.guards.alarms import Alarm, alarm_lines
 from pairing.guards.guarded_rules import GuardsChosen
 from pairing.hardware.environment import describe_machine
-from pairing.probe.collectives import Group
-from pairing.probe.keys import Role, WorkloadKind
+from pairing.probe.keys import Role, WorkloadKind, layer_of
 from pairing.record import Event
 from pairing.report.result import result_json
 from pairing.store.events import Ended, Started, Step
@@ -30,11 +28,12 @@ log = logging.getLogger("pairing")
 
 
 class RunLog:
-    def __init__(self, out: Folder, guards: Sequence[str], group: Group, device: torch.device, num_layers: int) -> None:
-        machine = describe_machine(device)
+    def __init__(self, out: Folder, guards: Sequence[str], loop: UserLoop) -> None:
+        group, machine = loop.group, describe_machine(loop.device)
+        num_layers = max((layer + 1 for layer in map(layer_of, loop.parameters) if layer is not None), default=0)
         machine.environment["command"] = Path(sys.argv[0]).name or "python"
         place = {"role": Role.SUSPECT, "rank": group.rank, "num_ranks": group.size, "num_layers": num_layers}
-        ranks = group.gather_objects(Joined.model_validate(asdict(machine) | place | {"workload": WorkloadKind.SCRIPT}))
+        ranks = loop.of_all_ranks(Joined.model_validate(asdict(machine) | place | {"workload": WorkloadKind.SCRIPT}))
         self._journal: Journal | None = None
         self._is_first_rank, self._since = group.rank == 0, time.perf_counter()
         path, problem = _unused(Path(out)) if out else fresh_path(), ""
@@ -44,7 +43,7 @@ class RunLog:
                 self._journal = Journal(RunFolder.create(path.absolute()), started, result_json)
             except UsageError as error:
                 problem = str(error).removeprefix("--out ")
-        self.folder, problem = group.gather_objects((path.absolute(), problem))[0]
+        self.folder, problem = loop.of_all_ranks((path.absolute(), problem))[0]
         if problem and out:
             raise ValueError(f"out={problem}")
         if problem and self._is_first_rank:

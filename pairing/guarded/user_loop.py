@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from pairing.probe.loop import Gradients, Totals
 from pairing.probe.parts import plain_parts
 from pairing.probe.tap import Chain, Tap
 from pairing.probe.tensors import unobserved
+
+_T = TypeVar("_T")
 
 
 class UserLoop:
@@ -111,6 +114,9 @@ class UserLoop:
         return Totals(losses.mean().item(), norms.max().item() / (self.scaler.get_scale() if self.scaler else 1))
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None: ...
+
+    def of_all_ranks(self, value: _T) -> list[_T]:
+        return self.group.gather_objects(value, self.device)
 
     def drop_gradients(self) -> None:
         for each in self.parameters.values():

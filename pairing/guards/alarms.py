@@ -84,7 +84,7 @@ def alarm_lines(alarms: Iterable[Alarm]) -> list[str]:
     guards: dict[tuple[int, str], list[str]] = defaultdict(list)
     for alarm in alarms:
         guards[alarm.step, alarm.describe()].append(alarm.guard)
-    return [f"step {step:,}, {' and '.join(names)}: {answer}" for (step, answer), names in guards.items()]
+    return [f"step {step:,}, {', '.join(names)}: {answer}" for (step, answer), names in guards.items()]
 
 
 class AlarmPlaces(Part):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from pairing.compare.mismatch import Divergence, Mismatch, first_divergence
 from pairing.compare.replay import Attempt, Replay
 from pairing.guards.alarms import Alarm, Answer
@@ -168,7 +170,7 @@ class GuardedStepper(Stepper[Any]):
         first.gradients.shards.clear()  # Or each replay would need room for its own beside them.
         if not first.seen.is_applied:
             kept, replays = self._repeat(trainer, first, since=None)
-            is_proof = any(self.guards[name].is_proof for name in first.seen.alarms)
+            is_proof = all(self.guards[name].is_proof for name in first.seen.alarms)
             if not (self._snapshots and first.seen.is_alarming and replays.alarm_always_came) or is_proof:
                 return kept, replays
             del kept
@@ -191,8 +193,8 @@ class GuardedStepper(Stepper[Any]):
             return {ranks.rank: probes}
 
         def is_enough(replay: Replay) -> bool:
-            checksum = sum(ranks.gather_objects(replay.checksums[-1]))
-            departure = first_among(ranks, replay.differences[-1])
+            checksum = sum(ranks.gather_objects(replay.checksums[-1], device := first.gradients.loss.device))
+            departure = first_among(ranks, device, replay.differences[-1])
             replays.later.append(latest.seen._replace(departure=departure, checksum=checksum))
             return self._is_enough(replays)
 
@@ -249,6 +251,6 @@ def answer_on_equal_bits(replays: Replays, guard: Guard) -> Answer:
     return Answer(outcome="repeated")
 
 
-def first_among(ranks: Group, mine: list[Mismatch]) -> Divergence | None:
+def first_among(ranks: Group, device: torch.device, mine: list[Mismatch]) -> Divergence | None:
     """The first divergence of a whole group, from each rank's own."""
-    return first_divergence(each for listed in ranks.gather_objects(mine[:1]) for each in listed)
+    return first_divergence(each for listed in ranks.gather_objects(mine[:1], device) for each in listed)

@@ -1,5 +1,6 @@
 """A group of ranks, and collectives among them whose bits do not depend on timing or topology."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pairing.hardware.gpus import is_gpu
+from pairing.probe.tensors import memory_of
 from pairing.probe.transfers import to_host
 
 # torch 2.13 renames these, and warns at the old names.
@@ -66,12 +68,13 @@ class Group:
         """[ranks, values], on the CPU."""
         return self.all_gather(torch.tensor([values], dtype=torch.int32, device=device)).cpu()
 
-    def gather_objects(self, value: _T) -> list[_T]:
-        """By rank. It takes two collectives, so it is for what is rare."""
-        gathered = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(gathered, value, self.processes)
-        return gathered
+    def gather_objects(self, value: _T, device: torch.device) -> list[_T]:
+        """By rank. It takes two collectives, so it is for what is rare. torch's own would choose the device itself."""
+        if self.size == 1:
+            return [value]
+        longest = int(self.gather_integers([len(mine := pickle.dumps(value))], device).max())
+        padded = torch.frombuffer(bytearray(mine.ljust(longest)), dtype=torch.uint8)
+        return [pickle.loads(memory_of(row)) for row in self.all_gather(padded[None].to(device)).cpu()]
 
 
 ALONE = Group()

@@ -1,11 +1,12 @@
 """The run folder: append-only events, the result, samples of wrong values, and logs."""
 
 import fcntl
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from itertools import count
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -104,16 +105,21 @@ class RunFolder:
 
     def events(self) -> Iterator[Event]:
         """The stored events, less a last line that a kill or a full disk cut short."""
+        return iter(self.follow().__next__, None)
+
+    def follow(self) -> Iterator[Event | None]:
+        """It never ends, and gives None whenever no further event is stored yet."""
         if not self.events_file.is_file():
             raise UsageError(f"{self.path} is not a run folder: it has no events.jsonl, or that is no plain file")
         previous: Step | None = None
         order = _Order()
         with file_errors(str(self.events_file)), self.events_file.open("rb") as file:
-            for number, line in enumerate(iter(partial(file.readline, _LONGEST_EVENT), b""), start=1):
-                if len(line) == _LONGEST_EVENT:
-                    raise UsageError(f"{self.events_file}, line {number} is over {_LONGEST_EVENT >> 20} MiB long")
-                if not line.endswith(b"\n"):
-                    return
+            for number in count(1):
+                while not (line := file.readline(_LONGEST_EVENT)).endswith(b"\n"):
+                    if len(line) == _LONGEST_EVENT:
+                        raise UsageError(f"{self.events_file}, line {number} is over {_LONGEST_EVENT >> 20} MiB long")
+                    file.seek(-len(line), os.SEEK_CUR)
+                    yield None
                 try:
                     event = parse_event(line)
                 except ValidationError as error:

@@ -39,6 +39,7 @@ BENCHMARKS = {
     "launches": checks.launches,
     "check-memory": checks.memory,
     "guards": unpaired.guards,
+    "guarded": unpaired.own_loop,
     "watch": watch.eager,
     "watch-compiled": watch.compiled,
     "watch-ddp": watch.under_ddp,
@@ -57,7 +58,7 @@ WATCH_STUDIES = {
 }
 USUAL_PARTS = {
     "cpu": list(BENCHMARKS),
-    "cuda": ["pair", "faults", "param-sync", "digests", "script", "guards", "watch"],
+    "cuda": ["pair", "faults", "param-sync", "digests", "script", "guards", "guarded", "watch"],
     "xla": ["pair"],
 }
 

@@ -2,17 +2,19 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from scripts.benchmarks.runs import Ratio, Settings
 from scripts.benchmarks.turns import PAIRING, in_turns
 
+_LOOP = str(Path(__file__).with_name("llama_loop.py"))
 _TRAIN_SDC = [word for name in ("qk-recompute", "residual-gain", "gradient-scaling") for word in ("--guard", name)]
 
 
 def script(settings: Settings) -> Iterator[Ratio]:
     def loop(how: str) -> tuple[str, ...]:
-        return sys.executable, str(Path(__file__).with_name("llama_loop.py")), how, settings.device, "{out}"
+        return sys.executable, _LOOP, how, settings.device, "{out}"
 
     contenders = {
         "plain": settings.contender(loop("plain")),
@@ -37,3 +39,17 @@ def guards(settings: Settings) -> Iterator[Ratio]:
     }
     with in_turns(contenders, settings.rounds) as seconds:
         yield "a step with the three TrainSDC guards ÷ a plain one", "≤ 1.07", seconds["guarded"] / seconds["plain"]
+
+
+def own_loop(settings: Settings) -> Iterator[Ratio]:
+    """`Guarded` with its default guards. On a GPU, one rank."""
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
+    layouts = {"one rank": ("plain", ()), "DDP": ("ddp", torchrun), "FSDP2": ("fsdp", torchrun)}
+    for name, (how, launcher) in islice(layouts.items(), None if settings.device == "cpu" else 1):
+        plain, guarded = (
+            settings.contender((sys.executable, *launcher, _LOOP, each, settings.device, "{out}"))
+            for each in (how, f"{how}-guarded")
+        )
+        with in_turns({"plain": plain, "guarded": guarded}, settings.rounds) as seconds:
+            yield f"a `Guarded` step ÷ a plain one, {name}", "≤ 1.05", seconds["guarded"] / seconds["plain"]
+            yield f"its peak resident memory ÷ a plain rank's, {name}", "", [guarded.peak_bytes / plain.peak_bytes]

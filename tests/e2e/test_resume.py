@@ -48,3 +48,19 @@ def test_a_pair_restarts_by_itself_after_a_crash(cluster, unbroken):
     assert [warning["kind"] for warning in run.result["warnings"]] == ["same-device", "side-failed"]
     assert cluster.finish("suspect").code == 11
     assert not any("Traceback" in cluster.finish(name).stderr for name in cluster.processes)
+
+
+@pytest.mark.extended
+def test_a_killed_job_under_guard_resumes_to_the_same_digest_and_alarms(cluster, tmp_path):
+    guards = [word for name in ("loss-spike", "gradient-scaling", "shadow-replica") for word in ("--guard", name)]
+    spikes = (f"site=head,kind=scale,factor=30,rate=1,step={step},persistent=true" for step in (7, 11, 31))
+    job = (*QUICK, *guards, "--steps", "60", "--checkpoint-every", "5", *inject(*spikes, "site=head,kind=nan,step=50"))
+    cluster.start("train", "train", *job, "--out", cluster.out)
+    cluster.wait_for_step(8)
+    cluster.close()
+    resumed, unbroken = (
+        pairing("train", "--resume", cluster.out, out=cluster.out),
+        pairing("train", *job, out=tmp_path / "whole"),
+    )
+    assert (resumed.digests, resumed.result["alarms"]) == (unbroken.digests, unbroken.result["alarms"])
+    assert len(resumed.result["interruptions"]) == 1 and unbroken.result["alarms"][-1]["outcome"] == "corruption"

@@ -1,23 +1,20 @@
-import runpy
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from pairing.builtin.checkpoint import Checkpoints
 from pairing.builtin.shadow import guarded_stepper
 from pairing.config.job import Job
-from pairing.guarded import Guarded
 from pairing.guards.anomalies import best_power
 from pairing.guards.redundancy import fails_checksum
-from pairing.guards.stepper import MAX_ATTEMPTS
+from pairing.guards.stepper import GUARDS, MAX_ATTEMPTS
 from pairing.probe.digest import digest_of_all
 from pairing.probe.injector import Injector
 from pairing.probe.loop import train
 from pairing.store.kinds import RunKind
 from tests.support.memory import run_job
-from tests.support.programs import ROOT
 from tests.support.training import NO_TAP, train_job, trainer_for
 
 JOB = Job(steps=22, seq_len=16, batch_size=2)
@@ -41,7 +38,7 @@ def fault_free():
 
 def test_with_no_fault_the_guards_change_no_bit_and_accuse_nobody(fault_free):
     digest, alarms = guarded(
-        ["qk-recompute", "residual-gain", "update-monitor", "loss-spike", "abft", "gradient-scaling"]
+        ["qk-recompute", "residual-gain", "update-monitor", "loss-spike", "abft", "gradient-scaling", "gradient-spike"]
     )
     assert digest == fault_free and {alarm.outcome for alarm in alarms} <= {"repeated"}
 
@@ -53,6 +50,12 @@ def test_with_no_fault_the_guards_change_no_bit_and_accuse_nobody(fault_free):
         ("abft", "site=layers.2.mlp.up,bit=30", 20, "forward layers.2.mlp"),
         ("residual-gain", "site=layers.1.mlp,kind=scale,factor=50,rate=1", 20, "forward layers.1.mlp"),
         ("update-monitor", "site=layers.1.mlp,phase=backward,kind=inf", 20, "backward layers.1.mlp"),
+        (
+            "gradient-spike",
+            "site=layers.1.mlp,phase=backward,kind=scale,factor=1e3,rate=1",
+            20,
+            "backward layers.1.mlp",
+        ),
         ("gradient-scaling", "site=head,kind=inf", 20, "forward head"),
         ("loss-spike", "site=head,kind=scale,factor=30,rate=1", 20, "forward head"),
         ("loss-spike", "site=head.weight,phase=update,kind=scale,factor=30,rate=1", 21, "update head.weight"),
@@ -79,15 +82,6 @@ def test_a_checksum_that_fails_every_time_is_not_put_down_to_the_data():
     assert (alarm.outcome, alarm.rank) == ("unresolved", None)
 
 
-def test_scaling_refuses_float16_before_it_does_harm():
-    model = nn.Linear(2, 2)
-    steps = Guarded(model, torch.optim.AdamW(model.parameters()))
-    loss_of = torch.autocast("cpu", torch.float16)(lambda: model(torch.ones(2)).float().sum())
-    with pytest.raises(ValueError, match="float16"):
-        steps.step(loss_of), steps.step(loss_of)
-    assert model.weight.isfinite().all()
-
-
 def test_retries_are_bounded():
     injector = Injector(["site=layers.0.mlp.up,bit=30,probability=1"], seed=0)
     (alarm,) = alarms_of(["abft"], injector, trainer_for(JOB))
@@ -99,54 +93,21 @@ def test_retries_are_bounded():
     st.tuples(*[st.sampled_from([1, 3, 64, 700])] * 2),
     st.sampled_from([1e-20, 1e-3, 1, 1e12]),
     st.sampled_from([torch.randn, torch.rand, torch.ones]),
+    st.sampled_from([None, 1, -1]),
 )
-def test_the_checksum_passes_every_sound_matmul_and_fails_a_gross_error(dtype, shape, scale, fill):
+def test_the_checksum_passes_every_sound_matmul_and_fails_a_gross_error(dtype, shape, scale, fill, sign):
     torch.manual_seed(0)
     inputs, weight = (fill(5, shape[1]) * scale).to(dtype), (fill(*shape) * 1.1).to(dtype)
-    outputs = nn.functional.linear(inputs, weight)
-    assert not fails_checksum(inputs, weight, outputs)
-    outputs[2, 0] = 30 * outputs.abs().max() * shape[0] ** 0.5
-    assert fails_checksum(inputs, weight, outputs)
+    product = nn.functional.linear(inputs, weight)
+    bias = sign and sign * product[0]
+    outputs = nn.functional.linear(inputs, weight, bias)
+    assert not fails_checksum(inputs, weight, outputs, bias)
+    outputs[2, 0] = 60 * product.abs().max() * shape[0] ** 0.5
+    assert fails_checksum(inputs, weight, outputs, bias)
 
 
 def test_the_scale_sets_the_top_exponent_bit_and_leaves_room():
     assert best_power([torch.full((9,), 2.0**-20)]) >= 21 and best_power([torch.tensor([2.0**-20, 2.0**58])]) <= 2
-
-
-def test_a_users_loop_recovers_to_the_bits_of_a_plain_one():
-    def run(glitches, guard):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 1))
-        optimizer = torch.optim.AdamW(model.parameters())
-        schedule, steps = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 20), Guarded(model, optimizer)
-
-        def loss_of(inputs, step):
-            return (model(inputs) * glitches.pop(step, 1) - 3).square().mean()
-
-        for step in range(1, 16):
-            inputs = torch.randn(64, 4)
-            if guard:
-                steps.step(loss_of, inputs, step)
-            else:
-                optimizer.zero_grad(), loss_of(inputs, step).backward(), optimizer.step()
-            schedule.step()
-        return model.state_dict(), {alarm.step for alarm in steps.alarms if alarm.outcome == "corruption"}
-
-    (recovered, corrupt), (plain, _) = run({12: 1e4}, guard=True), run({}, guard=False)
-    torch.testing.assert_close(recovered, plain, rtol=0, atol=0)
-    assert corrupt == {12}
-
-
-def test_the_example_catches_its_fault(capsys):
-    runpy.run_path(str(ROOT / "examples/guarded_loop.py"))
-    assert "step 30: loss-spike, corruption" in capsys.readouterr().out
-
-
-def test_a_replay_with_no_snapshot_counts_its_batch_once():
-    model, glitches = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), [1, float("inf")]
-    steps = Guarded(model, torch.optim.SGD(model.parameters()), ["gradient-scaling"])
-    steps.step(lambda inputs: model(inputs).square().mean() * (glitches.pop() if glitches else 1), torch.randn(8, 4))
-    assert [alarm.outcome for alarm in steps.alarms] == ["corruption"] and model[1].num_batches_tracked == 1
 
 
 def test_a_shadow_replica_finds_a_fault_on_either_of_the_two_and_changes_no_bit(tmp_path):
@@ -172,3 +133,30 @@ def test_a_spare_agrees_with_the_others_on_a_fault_in_the_update(tmp_path):
     run = run_job(tmp_path, *faults, kind=RunKind.TRAIN, guard=["shadow-replica", "loss-spike"], steps=4)
     (alarm,) = (each for each in run.result["alarms"] if each["guard"] == "loss-spike" and each["step"] == 3)
     assert (alarm["outcome"], alarm["fault_step"], alarm["phase"]) == ("corruption", 2, "update")
+
+
+def test_a_gradient_that_is_not_finite_each_time_is_never_applied():
+    digest, (*_, alarm) = guarded(
+        ["gradient-spike"], "site=layers.1.mlp,phase=backward,kind=nan,step=22,persistent=true"
+    )
+    trainer = trainer_for(JOB)
+    list(train(trainer, range(1, 22), NO_TAP))
+    assert (alarm.step, alarm.outcome, digest) == (22, "skipped", digest_of_all(trainer.state().values()))
+
+
+def test_a_checkpoint_holds_what_the_guards_have_learned(tmp_path):
+    def start():
+        trainer = trainer_for(JOB)
+        stepper = guarded_stepper(list(GUARDS), trainer)
+        return trainer, stepper, Checkpoints(tmp_path, "rank0", trainer, stepper)
+
+    def finish(trainer, stepper):
+        spike = Injector(["site=head,kind=scale,factor=30,rate=1,step=20,persistent=true"], seed=0)
+        alarms = [x for _ in train(trainer, range(19, 22), spike, stepper) for x in stepper.alarms]
+        return alarms, stepper.memory(), digest_of_all(trainer.state().values())
+
+    (*first, saving), (*resumed, loading) = start(), start()
+    list(train(first[0], range(1, 19), NO_TAP, first[1]))
+    loading.restore(18, saving.save(18, keep=0))
+    (alarms, *_) = expected = finish(*first)
+    assert finish(*resumed) == expected and ("loss-spike", "skipped") in {(x.guard, x.outcome) for x in alarms}

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import subprocess
 import sys
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,8 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from pairing.guarded import Guarded
 from pairing.probe.digest import digest_of_all
 from tests.support.kernels import Defect, planted
+from tests.support.programs import ROOT
 
 WIDTH = 16
+ADDMM, MM, UPDATE = "aten.addmm.default", "aten.mm.default", "aten.addcdiv_.default"
 
 
 class Block(nn.Module):
@@ -56,6 +60,7 @@ class Setup:
     poison: tuple | None = None
     """Its step, rank and micro-batch, and the factor of that batch."""
     resume_at: int | None = None
+    until_an_alarm: bool = False
     options: dict = field(default_factory=dict)
 
 
@@ -145,6 +150,8 @@ def train_guarded(setup, out):
             with one_off(setup, step):
                 guarded.accumulate(loss_function(setup, parts[0]), batches_of(setup, step))
             schedule.step()
+            if setup.until_an_alarm and guarded.alarms:
+                break
             if step == setup.resume_at:
                 states = [each.state_dict() for each in (*parts, schedule, guarded)]
                 torch.save([states, torch.get_rng_state()], file := io.BytesIO())
@@ -154,12 +161,30 @@ def train_guarded(setup, out):
                     each.load_state_dict(state)
                 torch.set_rng_state(generator)
         alarms = [each.model_dump(mode="json") for each in guarded.alarms]
-        return {"weights": weights_of(parts[0]), "alarms": alarms, "state": guarded.state_dict()}
+        found = {"weights": weights_of(parts[0]), "scale": parts[2].get_scale()}
+        return found | {"alarms": alarms, "state": guarded.state_dict()}
 
 
 def compare(setup, out):
     healthy = replace(setup, fault=None)
     return train_guarded(setup, out) | {"healthy": train_plainly(healthy)}
+
+
+def answers(found, *fields):
+    return {(each["step"], each["outcome"], *map(each.get, fields)) for each in found["alarms"]}
+
+
+def on_ranks(folder, setups, num_ranks=2, env=None):
+    """Each job's result. The ranks must agree on all of it."""
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={num_ranks}"
+    jobs = json.dumps({name: vars(each) for name, each in setups.items()})
+    line = [*torchrun, "-m", __name__, str(folder), jobs]
+    done = subprocess.run(line, cwd=ROOT, env=os.environ | (env or {}), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-5000:]
+    first, *others = (json.loads((folder / f"rank{each}.json").read_text()) for each in range(num_ranks))
+    for name, found in first.items():
+        assert all(found | {"state": None} == each[name] | {"state": None} for each in others)
+    return first
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The coordinator's read-only HTTP side: the live page, its data, and the metrics."""
+"""A run's read-only HTTP side: the live page, its data, and the metrics."""
 
 import asyncio
 import hmac
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from aiohttp import BasicAuth, web
 from aiohttp.typedefs import Handler
@@ -22,7 +23,7 @@ from pairing.report.page_data import view_of
 from pairing.report.run_view import view_for
 from pairing.report.sharing import without_error_messages, without_output
 from pairing.report.status import Status, read_run
-from pairing.store.folder import Journal
+from pairing.store.state import RunState
 
 _OUTPUT_WITHHELD = "It may hold secrets or data, so it is not served without the token. See `pairing status RUN_DIR`."
 
@@ -60,10 +61,15 @@ class Site:
     """What a script printed or raised goes only to a caller with the token, since loopback is open to every user."""
 
     def __init__(
-        self, journal: Journal, liveness: Callable[[], Liveness], registry: CollectorRegistry, access: Access
+        self,
+        state: RunState,
+        folder: Path,
+        liveness: Callable[[], Liveness],
+        registry: CollectorRegistry,
+        access: Access,
     ) -> None:
-        self._state, self._liveness, self._registry, self._access = journal.state, liveness, registry, access
-        self._folder, self._has_ended = journal.folder.path.resolve(), asyncio.Event()
+        self._state, self._liveness, self._registry, self._access = state, liveness, registry, access
+        self._folder, self._has_ended = folder.resolve(), asyncio.Event()
         self.last_viewed = -float("inf")
 
     async def serve(self, listener: socket.socket) -> web.AppRunner:
