@@ -70,7 +70,11 @@ class OddValues(Tap):
 
     def _on_output(self, name: str, _: nn.Module, args: object, outputs: object) -> None:
         if torch._C._current_graph_task_id() < 0:
-            self._see(len(self._losses), f"the output of {name or 'the model'}", is_finite(outputs))
+            self._see(
+                len(self._losses),
+                f"the output of {'layer ' * name[:1].isdigit()}{name or 'the model'}",
+                is_finite(outputs),
+            )
 
     def _see(self, micro_batch: int, name: str, is_sound: bool) -> None:
         self._num_seen += 1

@@ -89,7 +89,8 @@ class UserLoop:
             shards = {name: plain_parts(each)[-1] for name, each in named.items()}
             if self.loss_scale != 1:
                 torch._foreach_mul_(list(shards.values()), 1 / self.loss_scale)
-        self._probe_all(Chain(tap, self.observer), Phase.REDUCED, named)
+        if self.group.size * len(self._losses) > 1:  # Otherwise they are the very ones that were just probed.
+            self._probe_all(Chain(tap, self.observer), Phase.REDUCED, named)
         self._norm = gradient_norm(self.parameters.values())
         loss = torch.stack([torch.zeros((), device=self.device), *self._losses]).sum()
         return Gradients(shards, loss, self._norm.double().square())

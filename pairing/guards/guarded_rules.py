@@ -55,7 +55,7 @@ class GuardedRules(Rules):
         first, steps = found[0], count(len({each.step for each in found}), "step")
         where = f" on rank {first.rank}" if first.rank is not None else ""
         reason = f"In {steps}, a first attempt gave a result that no replay gave, first in step {first.step:,}{where}. "
-        reason += "A replay took its place. No operator erred again when it was tested, so nobody is convicted."
+        reason += "A replay took its place. No operator was shown to err again, so nobody is convicted."
         return Judgement(Verdict.DIVERGED, reason, "pair this node with a healthy one")
 
     def _unresolved(self) -> Judgement | None:

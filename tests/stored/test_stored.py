@@ -35,6 +35,8 @@ def holds(now, then):
     """A later release may add fields, at any depth."""
     if isinstance(then, dict) and isinstance(now, dict):
         return all(name in now and holds(now[name], value) for name, value in then.items())
+    if isinstance(then, list) and isinstance(now, list):
+        return len(now) == len(then) and all(map(holds, now, then))
     return now == then
 
 

@@ -10,6 +10,8 @@ const STATES = {
   starting: ["…", "Nothing checked yet"],
   watching: ["▶", "Watching: no fault seen"],
   watched: ["■", "No fault seen in the samples"],
+  guarding: ["▶", "Guarding: no fault seen"],
+  guarded: ["■", "No fault seen by the guards"],
   suspicious: ["!", "A check failed"],
   unwatched: ["?", "Not watched"],
   stalled: ["‖", "Stalled"],
