@@ -97,6 +97,16 @@ class Alignment:
         self._places.pop(reference.ordinal, None)
         return Pair(reference, suspect, suspect.ordinal)
 
+    @property
+    def is_level(self) -> bool:
+        """No probe waits for a partner."""
+        return not any(self._waiting.values())
+
+    def pass_over(self, probes: list[Probe]) -> None:
+        """In place of `add`, for the suspect's probes that were each the reference's next, while the two were level."""
+        self._trains = self._trains or any(probe.key.phase in _OF_TRAINING for probe in probes)
+        self._end = probes[-1].ordinal + 1
+
     def finish(self) -> list[Pair]:
         """The probes that found no partner. Only a script that trains may evaluate or recompute on one side alone."""
 

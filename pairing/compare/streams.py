@@ -114,12 +114,15 @@ class StreamWriter:
         self._checksum = 0
         self._write(header | {"format": TRACE_FORMAT})
 
-    def add(self, probe: Probe) -> None:
-        if not probe.key.occurrence and probe.key.phase in _OF_WEIGHTS:
-            self.weights[probe.key.site] = probe.digest
-        self._run.append(probe)
-        if len(self._run) == _LONGEST_RUN:
+    def add(self, probes: list[Probe]) -> None:
+        self.weights.update(
+            {x.key.site: x.digest for x in probes if x.key.phase in _OF_WEIGHTS and not x.key.occurrence}
+        )
+        self._run += probes
+        while len(self._run) >= _LONGEST_RUN:
+            self._run, rest = self._run[:_LONGEST_RUN], self._run[_LONGEST_RUN:]
             self.flush()
+            self._run = rest
 
     def replace_header(self, header: dict[str, Any]) -> None:
         self._write({"header": header})
@@ -155,7 +158,19 @@ class StreamWriter:
         if not run:
             return
         line: dict[str, object] = {"step": run[0].key.step, "ordinal": run[0].ordinal}
-        keys: list[object] = [(*probe.key[1:5], probe.elements, probe.signature, *probe.context[:2]) for probe in run]
+        keys: list[object] = [
+            (
+                key.micro_batch,
+                key.phase,
+                key.site,
+                key.occurrence,
+                elements,
+                signature,
+                context.call,
+                context.is_received,
+            )
+            for key, _, elements, signature, _, context in run
+        ]
         if keys != self._keys:
             line["keys"] = self._keys = keys
         line["digests"] = [

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from pairing.compare.alignment import Pair
 from pairing.compare.criterion import EXACT, Criterion
 from pairing.compare.mismatch import Mismatch
-from pairing.probe.keys import Phase, Role, kind_of, layer_of
+from pairing.probe.keys import Phase, Probe, Role, kind_of, layer_of
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -85,6 +85,12 @@ class Tallies:
         self._mismatched[key.phase, kind_of(key.site), layer].add(1, wrong_elements, severity)
         if self.is_earliest(pair):
             self.first = pair.mismatch()
+
+    def count_equal(self, probes: list[Probe]) -> None:
+        for key, _, elements, _, _, _ in probes:
+            total = self._compared[key.phase, kind_of(key.site), None]
+            total.tensors += 1
+            total.elements += elements
 
     def is_earliest(self, pair: Pair) -> bool:
         """Whether a mismatch comes before all that have been counted."""

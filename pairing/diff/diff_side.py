@@ -98,10 +98,16 @@ class DiffSide(Side):
         duplicates, self._duplicates = self._duplicates, {}
         return duplicates
 
-    def _compare(self, probe: Probe, tensor: Tensor | None) -> None:
+    def _compare(self, probes: list[Probe], tensors: list[Tensor | None]) -> Tensors:
+        for probe, tensor in zip(probes, tensors, strict=True):
+            self._share(probe, tensor)
+        return {}
+
+    def _share(self, probe: Probe, tensor: Tensor | None) -> None:
         assert tensor is not None
         (original, label), self._own[probe.ordinal] = self._originals.popleft(), tensor
         self._publisher.publish(probe, Kept(tensor), is_free=True)
+        self._publisher.send_soon()
         pair, right = self._align(self._role, probe), tensor
         if self._role is Role.SUSPECT:
             right = self._to_go_on_with(probe, tensor, pair)

@@ -59,7 +59,7 @@ class TrialRunner:
         self, steps: range, hardware: Tap, *, lockstep: bool = False, truth: GroundTruth | None = None
     ) -> TrialSteps:
         taken = TrialSteps(truth)
-        prober = Prober(taken.probes.append, immediate=frozenset(Phase)) if lockstep and not self._guarded else None
+        prober = Prober(taken.probes.extend, immediate=frozenset(Phase)) if lockstep and not self._guarded else None
         for _, loss in train(self.trainer, steps, Chain(hardware, *filter(None, (truth, prober))), self._guarded):
             taken.alarms += self._guarded.alarms if self._guarded else []
             taken.losses.append(self.trainer.world.sum(loss).item())

@@ -48,7 +48,7 @@ class StepAttempt:
     seen: Seen = field(init=False)
 
     def __post_init__(self) -> None:
-        self.prober = _PromptProber(self.probes.append)
+        self.prober = _PromptProber(self.probes.extend)
         self.tap = Chain(self.hardware, *self.guards, self.prober)
 
 

@@ -41,6 +41,7 @@ def layout_of(dtype: torch.dtype, shape: torch.Size) -> Layout:
     return Layout(xxh3_64_intdigest(text), zlib.crc32(text), elements, memory.from_address)
 
 
+@cache
 def uses_lanes(device_kind: str) -> bool:
     return device_kind == "xla" or is_gpu(device_kind)
 
@@ -49,10 +50,8 @@ def algorithm(device_kind: str) -> str:
     return "lanes-2x32" if uses_lanes(device_kind) else "xxh3-64"
 
 
-def _xxh3(tensor: Tensor, layout: Layout | None = None) -> int:
-    seed, _, _, bytes_at = layout or layout_of(tensor.dtype, tensor.shape)
-    dense = tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.cpu().contiguous()
-    return xxh3_64_intdigest(bytes_at(dense.data_ptr()), seed)
+def _xxh3(tensor: Tensor) -> int:
+    return int(Digests().add(tensor.cpu().contiguous()))
 
 
 def _of_lanes(sums: list[int], seed: int) -> int:
@@ -94,9 +93,12 @@ class Digests:
 
     def add(self, tensor: Tensor, layout: Layout | None = None) -> Digest:
         """A caller that has the tensor's layout saves looking it up."""
-        if tensor.is_cpu or not uses_lanes(tensor.device.type):
-            return _xxh3(tensor, layout)
-        self._on(tensor.device).add(pending := _Pending(self, layout_of(tensor.dtype, tensor.shape).seed), tensor)
+        seed, _, _, bytes_at = layout or layout_of(tensor.dtype, tensor.shape)
+        if tensor.is_cpu and tensor.is_contiguous():
+            return xxh3_64_intdigest(bytes_at(tensor.data_ptr()), seed)
+        if not uses_lanes((device := tensor.device).type):
+            return _xxh3(tensor)
+        self._on(device).add(pending := _Pending(self, seed), tensor)
         return pending
 
     def number(self, tensor: Tensor) -> Callable[[], float]:
@@ -137,7 +139,7 @@ class _OnDevice:
         self._device = device
         self._digests: list[_Pending] = []
         self._sums: list[Tensor] = []
-        """Flat, with two for each digest."""
+        """With two numbers for each digest."""
         self._numbers: dict[_Pending, Tensor] = {}
 
     def add(self, pending: _Pending, tensor: Tensor) -> None:
@@ -172,10 +174,11 @@ class _OnGpu(_OnDevice):
         self._current_stream = partial(gpu_module().current_stream, device)
 
     def add(self, pending: _Pending, tensor: Tensor) -> None:
-        words = words_of(tensor)
-        kind = len(words), words.dtype
-        self._small[kind][pending] = words
-        if words.nbytes > _SMALL_BYTES or len(self._small[kind]) == _MOST_ROWS:
+        if (words := words_of(tensor)).nbytes > _SMALL_BYTES:
+            self._run({pending: words})
+            return
+        self._small[kind := (words.numel(), words.dtype)][pending] = words
+        if len(self._small[kind]) == _MOST_ROWS:
             self._run(self._small.pop(kind))
 
     def add_number(self, pending: _Pending, tensor: Tensor) -> None:
@@ -187,7 +190,7 @@ class _OnGpu(_OnDevice):
             self._run(self._small.popitem()[1])
 
     def _run(self, rows: dict[_Pending, Tensor]) -> None:
-        self._sums.append(self._lanes_of_rows(list(rows.values())).view(-1))
+        self._sums.append(self._lanes_of_rows(list(rows.values())))
         self._digests += rows
         self._streams.add(self._current_stream())
 

@@ -106,3 +106,7 @@ class Probe(NamedTuple):
     """A checksum of its shape and type, or 0 where that is not known."""
     digest: int
     context: Context = NO_CONTEXT
+
+
+new_tuple = tuple.__new__
+"""Makes a key, a context or a probe from all of its fields, in less than half the time that its class takes."""

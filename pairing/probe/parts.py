@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,19 @@ from pairing.probe.digest import Combined, Digests
 _DEEPEST = 8
 _HOLD_NONE = {type(None), bool, int, float, str}
 _ORDINARY_TYPES = {Tensor, nn.Parameter}
-_ordinary_keys: set[int] = set()
-"""The dispatch keys of tensors that were found to be their own one part. They tell every special kind but complex."""
+_REAL_TYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+_has_storage, _is_wrapped = torch._C._has_storage, torch._C._functorch.is_functorch_wrapped_tensor
 
 
-def tensors_in(value: object, depth: int = 0) -> list[Tensor]:
+def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+    # `isinstance` is slow to say no, and this is asked at every probe.
+    if (kind := type(value)) is Tensor:
+        return [value]
+    if (kind is tuple or kind is list) and _ORDINARY_TYPES.issuperset(map(type, value)):
+        return list(value)
     if isinstance(value, Tensor):
         return [value]
-    if depth == _DEEPEST or type(value) in _HOLD_NONE:
+    if depth == _DEEPEST or kind in _HOLD_NONE:
         return []
     if not isinstance(value, (tuple, list)):
         if isinstance(value, (dict, Mapping)):
@@ -46,19 +52,16 @@ def named_tensors_in(value: object) -> list[tuple[str, Tensor]]:
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """Views of the memory that holds a tensor's values; none if it has no values. Call it unobserved."""
-    if type(tensor) not in _ORDINARY_TYPES or tensor.is_complex():
-        return _unwrapped_parts(tensor)
-    if (keys := torch._C._dispatch_keys(tensor).raw_repr()) not in _ordinary_keys:
-        if len(parts := _unwrapped_parts(tensor)) != 1 or parts[0] is not tensor:
-            return parts
-        _ordinary_keys.add(keys)
-    return [tensor]
+    is_dense = type(tensor) in _ORDINARY_TYPES and tensor.dtype in _REAL_TYPES and _has_storage(tensor)
+    if is_dense and not (tensor.is_meta or tensor.is_nested or tensor.is_neg() or _is_wrapped(tensor)):
+        return [tensor]
+    return _unwrapped_parts(tensor)
 
 
 def _unwrapped_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or isinstance(tensor, torch._subclasses.FakeTensor):
         return []
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if _is_wrapped(tensor):
         return []
     if hasattr(tensor, "__tensor_flatten__"):  # DTensor and other wrappers.
         if hasattr(tensor, "trigger_wait"):  # The result of a collective that may still be running.

@@ -1,16 +1,18 @@
 """The tap that takes probes. Pairs, traces, checks, replays and guards all get theirs from it."""
 
-from collections import deque
 from collections.abc import Callable, Container
+from itertools import takewhile
 
 from torch import Tensor
 
-from pairing.probe.digest import Digest, Digests, Layout, layout_of
-from pairing.probe.keys import NO_CONTEXT, Context, Phase, Probe, ProbeKey
+from pairing.probe.digest import Digest, Digests, layout_of
+from pairing.probe.keys import NO_CONTEXT, Context, Phase, Probe, ProbeKey, new_tuple
 from pairing.probe.tap import Tap, Tensors
-from pairing.probe.tensors import is_lazy, replaceable
+from pairing.probe.tensors import is_lazy
 
-ProbeSink = Callable[[Probe], object]
+ProbeSink = Callable[[list[Probe]], object]
+"""It is given some probes of one step, in their order."""
+_UPDATE, _REDUCED = Phase.UPDATE, Phase.REDUCED
 
 
 class Prober(Tap):
@@ -24,33 +26,49 @@ class Prober(Tap):
         self, sink: ProbeSink, immediate: Container[Phase] = (Phase.INIT,), digests: Digests | None = None
     ) -> None:
         self._sink, self.immediate, self._digests = sink, immediate, digests or Digests()
-        self._unresolved: deque[tuple[ProbeKey, Layout, Digest, Context, Digest | None, Tensor | None]] = deque()
+        self.kept_phases: Container[Phase] = ()
+        """`_compare` needs the tensors of these."""
+        self.unresolved: list[Probe] = []
+        self._tensors: list[Tensor | None] = []
+        self._undelivered: list[tuple[int, Digest, Digest | None]] = []
+        """Those of the unresolved whose digests are still on a device: their place, digest and inputs."""
         self._step = self._ordinal = 0
 
     def __call__(self, key: ProbeKey, tensor: Tensor) -> Tensor:
         return self.together({key: tensor})[key]
 
     def together(self, tensors: Tensors) -> Tensors:
-        first = next(iter(tensors))
-        if first.phase is not Phase.UPDATE:  # The optimizer's state is overwritten in place.
-            tensors = {key: replaceable(tensor) for key, tensor in tensors.items()}
+        first, example = next(iter(tensors.items()))
+        # On XLA, a view is traced differently from the tensor that would overwrite it. A copy is not.
+        # The optimizer's state is overwritten in place.
+        if (is_traced := is_lazy(example)) and first.phase is not _UPDATE:
+            tensors = {key: tensor.clone() for key, tensor in tensors.items()}
         for key, tensor in tensors.items():
             self.add(key, tensor)
         if first.phase in self.immediate:
             return tensors | self.resolve(first.step)
-        if first.phase is Phase.UPDATE or (first.phase is Phase.REDUCED and not is_lazy(tensor)):
+        if first.phase is _UPDATE or (first.phase is _REDUCED and not is_traced):
             self._digests.launch()  # These are about to be written to.
         return tensors
 
     def add(self, key: ProbeKey, tensor: Tensor, context: Context = NO_CONTEXT, inputs: Digest | None = None) -> Digest:
         """Takes a probe, and leaves launching and resolving to the caller."""
         digest = self._digests.add(tensor, layout := layout_of(tensor.dtype, tensor.shape))
-        self._unresolved.append((key, layout, digest, context, inputs, tensor if self._keeps(key) else None))
+        if key.step != self._step:
+            self._step, self._ordinal = key.step, 0
+        if type(inputs) is int:
+            context, inputs = new_tuple(Context, (context.call, context.is_received, inputs)), None
+        if type(digest) is not int or inputs is not None:
+            self._undelivered.append((len(self.unresolved), digest, inputs))
+        self.unresolved.append(
+            new_tuple(Probe, (key, self._ordinal, layout.elements, layout.signature, digest, context))
+        )
+        self._tensors.append(tensor if key.phase in self.kept_phases else None)
+        self._ordinal += 1
         return digest
 
-    @property
-    def num_unresolved(self) -> int:
-        return len(self._unresolved)
+    def next_ordinal(self, step: int) -> int:
+        return self._ordinal if step == self._step else 0
 
     def wait(self, *figures: Tensor) -> list[float]:
         """Waits for the device once, for these and for every probe that has been taken."""
@@ -58,30 +76,30 @@ class Prober(Tap):
 
     def resolve(self, step: int) -> Tensors:
         self._digests.wait()
-        if step != self._step:
-            self._step, self._ordinal = step, 0
-        overwrites, unresolved = {}, self._unresolved
-        while unresolved and unresolved[0][0].step == step:
-            key, layout, digest, context, inputs, tensor = unresolved.popleft()
+        probes, tensors = self.unresolved, self._tensors
+        for place, digest, inputs in self._undelivered:
+            key, ordinal, elements, signature, _, context = probes[place]
             if inputs is not None:
-                context = Context(context.call, context.is_received, int(inputs))
-            self._sink(probe := Probe(key, self._ordinal, layout.elements, layout.signature, int(digest), context))
-            self._ordinal += 1
-            if (right := self._compare(probe, tensor)) is not None:
-                overwrites[key] = right
-        return overwrites
+                context = new_tuple(Context, (context.call, context.is_received, int(inputs)))
+            probes[place] = new_tuple(Probe, (key, ordinal, elements, signature, int(digest), context))
+        self.unresolved, self._tensors, self._undelivered = [], [], []
+        if probes and not probes[0].key.step == probes[-1].key.step == step:  # The next step has begun.
+            count = len(list(takewhile(lambda probe: probe.key.step == step, probes)))
+            self.unresolved, probes = probes[count:], probes[:count]
+            self._tensors, tensors = tensors[count:], tensors[:count]
+        if not probes:
+            return {}
+        self._sink(probes)
+        return self._compare(probes, tensors)
 
     def discard(self, step: int) -> None:
         self._digests.wait()
-        self._unresolved.clear()
+        self._ordinal -= len(self.unresolved)
+        self.unresolved, self._tensors, self._undelivered = [], [], []
 
-    def _keeps(self, key: ProbeKey) -> bool:
-        """Whether `_compare` needs this probe's tensor."""
-        return False
-
-    def _compare(self, probe: Probe, tensor: Tensor | None) -> Tensor | None:
-        """For the sides of a pair. If the tensor was wrong, returns the right one, which may be itself, mended."""
-        return None
+    def _compare(self, probes: list[Probe], tensors: list[Tensor | None]) -> Tensors:
+        """For the sides of a pair. For each tensor that was wrong, gives the right one, which may be itself, mended."""
+        return {}
 
 
 class NoProber(Prober):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DisableTorchFunction, _DisableTorchDispatch = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
 
 
 class unobserved:
@@ -17,14 +19,16 @@ class unobserved:
     __slots__ = "_dispatch", "_function", "_had_gradients"
 
     def __enter__(self) -> None:
-        self._function, self._dispatch = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self._function, self._dispatch = _DisableTorchFunction(), _DisableTorchDispatch()
         self._function.__enter__()
         self._dispatch.__enter__()
-        self._had_gradients = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        self._had_gradients = _is_grad_enabled()
+        if self._had_gradients:
+            _set_grad_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        torch._C._set_grad_enabled(self._had_gradients)
+        if self._had_gradients:
+            _set_grad_enabled(True)
         self._dispatch.__exit__(None, None, None)
         self._function.__exit__(None, None, None)
 
@@ -48,11 +52,6 @@ def memory_of(tensor: Tensor) -> memoryview:
 
 def dtype_name(of: Tensor | torch.dtype) -> str:
     return str(of.dtype if isinstance(of, Tensor) else of).removeprefix("torch.")
-
-
-def replaceable(tensor: Tensor) -> Tensor:
-    """On XLA, a view is traced differently from the tensor that would overwrite it. A copy is not."""
-    return tensor.clone() if is_lazy(tensor) else tensor
 
 
 def in_place_of(tensor: Tensor, values: Tensor) -> Tensor:

@@ -51,12 +51,14 @@ def blocks_of(tensor: Tensor) -> Iterator[Tensor]:
 class Kept:
     """A tensor whose digest has been read, for another thread to read later. With `copy`, the original may change."""
 
-    def __init__(self, tensor: Tensor, *, copy: bool = False) -> None:
+    __slots__ = "_copied", "device", "tensor"
+
+    def __init__(self, tensor: Tensor, copy: bool = False) -> None:
         self.device, self._copied = tensor.device, None
         if copy:
             tensor = tensor.cpu() if is_lazy(tensor) else tensor.detach().clone(memory_format=torch.contiguous_format)
-        if copy and is_gpu(self.device.type):
-            self._copied = gpu_module().current_stream(self.device).record_event()
+            if is_gpu(self.device.type):
+                self._copied = gpu_module().current_stream(self.device).record_event()
         self.tensor = tensor
 
     @contextmanager

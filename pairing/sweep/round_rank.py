@@ -28,7 +28,7 @@ def run_rounds(path: Path, plan: Plan, inputs: JobInputs, mesh: Mesh, device: to
     """It connects to nobody, and writes to a file that its worker reads. The device is waited for once a round."""
     job, probes = as_job(plan.job), list[Probe]()
     with planted_kernels(plan, mesh), path.open("ab", buffering=0) as file:
-        trainer, prober = RoundTrainer(job, inputs, mesh, device, Tap()), Prober(probes.append, immediate=())
+        trainer, prober = RoundTrainer(job, inputs, mesh, device, Tap()), Prober(probes.extend, immediate=())
         tap = Chain(*planted_faults(plan), prober)
         machine, identity = describe_rank(job, inputs, device)
         identity.pop("--round", None)  # A trace's rounds are the first ones, whether they are listed or counted.

@@ -17,7 +17,7 @@ from pairing.pair.worker.policies import Reference, Suspect, policy_for
 from pairing.probe.digest import Digests
 from pairing.probe.keys import Phase, ProbeKey
 from pairing.script.hooks.attach import attach_to_call
-from pairing.script.launch.instruments import LaunchOptions, Scratch
+from pairing.script.launch.instruments import LaunchOptions, Probing, Scratch
 from scripts.benchmarks.runs import Ratio, Settings
 
 _LAYERS, _TRIES = 32, 30
@@ -52,11 +52,14 @@ def _script_step() -> Callable[[], None]:
     return step
 
 
-def _in_a_script() -> float:
-    """As under `check` or `record`, with the hooks and the stream."""
+def _in_a_script(probing: Probing) -> float:
+    """With the hooks and the stream."""
     plain, checked = _least_seconds(_script_step()), []
     with tempfile.TemporaryDirectory() as folder:
-        attach_to_call(lambda: checked.append(_least_seconds(_script_step())), LaunchOptions(scratch=Scratch(folder)))
+        attach_to_call(
+            lambda: checked.append(_least_seconds(_script_step())),
+            LaunchOptions(scratch=Scratch(folder), probing=probing),
+        )
         (stream,) = read_streams(Path(folder)).values()
         return (checked[0] - plain) / sum(probe.key.step == 2 for probe in stream)
 
@@ -69,8 +72,8 @@ def _in_a_pair(mode: Mode) -> float:
 
     exchanges = [Exchange(partial(wire, 1 - side), 1 << 30, 0, print) for side in range(2)]
     policy, kept, tensor = policy_for(Comparison(mode=mode)), [], torch.ones(4)
-    reference = Reference(policy, kept.append, Digests(), exchanges[0].publisher)
-    suspect = Suspect(policy, kept.append, Digests(), exchanges[1].subscriber, print)
+    reference = Reference(policy, kept.extend, Digests(), exchanges[0].publisher)
+    suspect = Suspect(policy, kept.extend, Digests(), exchanges[1].subscriber, print)
 
     def keys(phase: Phase, per_layer: int, parts: int = 1) -> list[ProbeKey]:
         sites = (f"layers.{layer}.mlp.{each}" for layer in range(_LAYERS) for each in range(per_layer))
@@ -100,7 +103,9 @@ def host_time(settings: Settings) -> Iterator[Ratio]:
     paths = {
         f"the built-in job in a {mode} pair": partial(_in_a_pair, mode) for mode in (Mode.LOCKSTEP, Mode.PARAM_SYNC)
     }
-    for name, measure in (paths | {"a checked script": _in_a_script}).items():
+    paths["a script under `check`"] = partial(_in_a_script, Probing(reuses_digests=True))
+    paths["a script under `record`"] = partial(_in_a_script, Probing())
+    for name, measure in paths.items():
         rounds = [(measure(), _seconds_for_an_add()) for _ in range(settings.rounds)]
         yield f"host time for a probe ÷ a tiny `torch.add`: {name}", "report", [each / add for each, add in rounds]
     yield "that `torch.add`, in microseconds", "report", [add * 1e6 for _, add in rounds]

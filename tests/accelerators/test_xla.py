@@ -39,10 +39,12 @@ def test_the_digest_in_the_graph_is_that_of_the_plain_form(device, dtype):
 def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode, tmp_path, monkeypatch):
     from torch_xla.debug import metrics
 
-    def overwrite(prober, probe, tensor):
+    def overwrite(prober, probes, tensors):
         """Replaces one phase's tensors a step with their own values from the host, as a suspect does."""
-        is_due = probe.key.step > 3 and probe.key.phase in list(Phase)[probe.key.step - 4 : probe.key.step - 3]
-        return in_place_of(tensor, tensor.cpu()) if is_due and tensor is not None else None
+        prober.kept_phases, step = policy_for(job).overwritten, probes[0].key.step
+        due = list(Phase)[step - 4 : step - 3] if step > 3 else []
+        kept = ((probe.key, each) for probe, each in zip(probes, tensors, strict=True) if each is not None)
+        return {key: in_place_of(each, each.cpu()) for key, each in kept if key.phase in due}
 
     def end_compute(session, report, end_compute=Session.end_compute):
         figures.extend([report.loss, report.gradient_square])
@@ -50,7 +52,6 @@ def test_compilations_stop_and_an_overwrite_starts_none(device, model, mode, tmp
         return end_compute(session, report)
 
     job, figures, compilations = Job(model=model, init="random", seq_len=8, batch_size=2, steps=12, mode=mode), [], []
-    monkeypatch.setattr(Prober, "_keeps", lambda _, key: key.phase in policy_for(job).overwritten)
     monkeypatch.setattr(Prober, "_compare", overwrite)
     monkeypatch.setattr(Session, "end_compute", end_compute)
     assert run_job(tmp_path, kind=RunKind.TRAIN, **job.model_dump() | {"device": "xla"}).result["steps"] == 12

@@ -47,7 +47,7 @@ def unfinished(tmp_path_factory):
     writers, sizes = [StreamWriter(folder, rank, {}) for rank in (0, 1)], []
     for step in range(1, 5):
         for rank, writer in enumerate(writers):
-            writer.add(Probe(ProbeKey(step, 0, Phase.FORWARD, "site", 0, rank), 0, 1, 0, 10 * step + rank))
+            writer.add([Probe(ProbeKey(step, 0, Phase.FORWARD, "site", 0, rank), 0, 1, 0, 10 * step + rank)])
             writer.end_step(StepEnd(step, complete=True))
         sizes.append(path.stat().st_size)
     return path.read_bytes(), sizes

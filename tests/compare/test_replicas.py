@@ -33,7 +33,7 @@ def test_only_ranks_that_are_replicas_must_hold_the_same_weights(tmp_path, decla
                 {Phase.REDUCED: gradients[rank][number - 1], Phase.UPDATE: weight} if number else {Phase.INIT: weight}
             )
             for ordinal, (phase, letter) in enumerate(probes.items()):
-                writer.add(Probe(ProbeKey(number, 0, phase, "w", 0, rank), ordinal, 1, 0, ord(letter)))
+                writer.add([Probe(ProbeKey(number, 0, phase, "w", 0, rank), ordinal, 1, 0, ord(letter))])
             writer.flush()
         writer.close(Ending())
     assert unequal_replicas(first_processes(read_streams(tmp_path))) == (step and (step, "w", (0, 1)))

@@ -86,7 +86,7 @@ class Driver(Stepper[Trainer]):
 
         def compute_again() -> Attempt:
             probes: list[Probe] = []
-            prober = Prober(probes.append, policy_for(trainer.job).immediate)
+            prober = Prober(probes.extend, policy_for(trainer.job).immediate)
             self._attempt(trainer, order.step, tap, prober)
             prober.resolve(order.step)
             return {session.rank: probes}

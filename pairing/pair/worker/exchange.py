@@ -10,9 +10,9 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice, takewhile, zip_longest
+from itertools import chain, count, filterfalse, islice, repeat, takewhile
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,12 +30,13 @@ Send = Callable[[PeerMessage], None]
 Defer = Callable[[Callable[[], None]], None]
 T = TypeVar("T")
 
-# A burst of probes leaves as one message, at the price of the subscriber lagging by this much.
+# Digests leave no more often than this, so a burst of probes is one message.
 _LINGER_SECONDS = 0.004
 _MAX_BATCH = 10_000
 _MAX_DESCRIPTORS = 100_000
 _BLOCKS_IN_FLIGHT = 16
 _FETCH_ATTEMPTS = 3
+_DESCRIPTOR_FIELDS = [field.name for field in PeerMessage.Descriptor.DESCRIPTOR.fields]
 
 
 class DamagedTensor(ConnectionError):
@@ -72,8 +73,11 @@ class _Served:
 class Publisher:
     def __init__(self, send: Send, window_bytes: int, on_main_thread: Defer) -> None:
         self._send, self._window_bytes, self._on_main_thread = send, window_bytes, on_main_thread
-        self._changed = threading.Condition()
-        self._batch = PeerMessage.Digests()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._batch: list[Probe] = []
+        self._costs_in_batch: list[int] = []
+        self._is_awaited, self._sent_at = False, 0.0
         self._is_wanted = threading.Event()
         self._ids: dict[tuple[object, ...], int] = {}
         self._count = self._released = 0
@@ -86,28 +90,38 @@ class Publisher:
         for work in (self._send_when_wanted, self._serve_fetches):
             threading.Thread(target=work, daemon=True).start()
 
-    def publish(self, probe: Probe, kept: Kept | None, *, is_free: bool = False) -> None:
-        """With a tensor, which must not change until it is released, the digest leaves at once.
-
-        A tensor that is free takes no room in the window.
-        """
+    def publish(self, probe: Probe, kept: Kept | None, is_free: bool = False) -> None:
+        """A tensor must not change until it is released. One that is free takes no room in the window."""
         cost = 0 if kept is None or is_free else kept.tensor.nbytes
-        with self._changed:
-            self._add_to_batch(probe, cost)
-            self._count += 1
-            if kept is None or self._count <= self._released:
+        with self._lock:
+            if len(self._batch) == _MAX_BATCH:
+                self._flush()
+            self._batch.append(probe)
+            self._costs_in_batch.append(cost)
+            self._count = (number := self._count) + 1
+            if kept is None or number < self._released:
                 return
-            self._held[self._count - 1] = kept, probe.digest
-            self._is_wanted.set()
+            self._held[number], self._is_awaited = (kept, probe.digest), True
             if cost:
-                self._costs[self._count - 1] = cost
+                self._costs[number] = cost
                 self.held_bytes += cost
-                self._changed.wait_for(lambda: self.held_bytes <= self._window_bytes or len(self._costs) <= 1)
+                if not self._has_room():
+                    self._flush()
+                    self._changed.wait_for(self._has_room)
+
+    def send_soon(self) -> None:
+        """The subscriber waits for the digest of a tensor that is kept. The rest can go at the end of the stage."""
+        if not self._is_awaited or self._is_wanted.is_set():
+            return
+        if time.monotonic() - self._sent_at < _LINGER_SECONDS:
+            self._is_wanted.set()
+        else:
+            with self._lock:
+                self._flush()
 
     def end_stage(self) -> None:
-        with self._changed:
-            self._batch.ends_stage = True
-            self._flush()
+        with self._lock:
+            self._flush(ends_stage=True)
 
     def on_release(self, release: PeerMessage.Release) -> None:
         with self._changed:
@@ -140,35 +154,46 @@ class Publisher:
             answer = PeerMessage(block={"failure": f"the peer could not read its tensor: {error!r}"[:500]})
         self._send(answer)
 
-    def _add_to_batch(self, probe: Probe, cost: int) -> None:
-        if len(self._batch.values) == _MAX_BATCH:
-            self._flush()
-        if len(self._ids) == _MAX_DESCRIPTORS:  # Shapes that keep changing must not fill memory.
-            self._flush()
-            self._ids.clear()
-        batch, fields = self._batch, (*probe.key[1:5], probe.elements, probe.signature, *probe.context[:2], cost)
-        if fields not in self._ids:
-            self._ids[fields] = len(self._ids)
-            names = [field.name for field in PeerMessage.Descriptor.DESCRIPTOR.fields]
-            batch.descriptors.add(**dict(zip(names, (self._ids[fields], *fields), strict=True)))
-        if not batch.ids:
-            batch.first_ordinal = probe.ordinal
-        if probe.context.inputs:
-            batch.inputs.extend([0] * (len(batch.ids) - len(batch.inputs)) + [probe.context.inputs])
-        batch.ids.append(self._ids[fields])
-        batch.values.append(probe.digest)
+    def _has_room(self) -> bool:
+        return self.held_bytes <= self._window_bytes or len(self._costs) <= 1
 
     def _send_when_wanted(self) -> None:
         while self._is_wanted.wait():
             time.sleep(_LINGER_SECONDS)
-            with self._changed:
+            with self._lock:
                 self._is_wanted.clear()
-                if self._batch.values:
+                if self._batch:
                     self._flush()
 
-    def _flush(self) -> None:
-        self._send(PeerMessage(digests=self._batch))
-        self._batch = PeerMessage.Digests()
+    def _flush(self, *, ends_stage: bool = False) -> None:
+        probes, ids = self._batch, self._ids
+        if len(ids) >= _MAX_DESCRIPTORS:  # Shapes that keep changing must not fill memory.
+            ids.clear()
+        batch = (message := PeerMessage()).digests
+        batch.ends_stage, batch.first_ordinal = ends_stage, probes[0].ordinal if probes else 0
+        described = [
+            (*key[1:5], elements, signature, context.call, context.is_received, cost)
+            for (key, _, elements, signature, _, context), cost in zip(probes, self._costs_in_batch, strict=True)
+        ]
+        for fields in filterfalse(ids.__contains__, described):
+            ids[fields] = len(ids)
+            batch.descriptors.add(**dict(zip(_DESCRIPTOR_FIELDS, (ids[fields], *fields), strict=True)))
+        batch.ids.extend(map(ids.__getitem__, described))
+        batch.values.extend([probe.digest for probe in probes])
+        if any(inputs := [probe.context.inputs for probe in probes]):
+            batch.inputs.extend(inputs)
+        self._batch, self._costs_in_batch, self._is_awaited, self._sent_at = [], [], False, time.monotonic()
+        self._send(message)
+
+
+class _Descriptor(NamedTuple):
+    place: tuple[int, Phase, str, int]
+    """Its key, without the step and the rank."""
+    elements: int
+    signature: int
+    call: CallKind
+    is_received: bool
+    cost: int
 
 
 class Subscriber:
@@ -177,8 +202,9 @@ class Subscriber:
         self.batches: SimpleQueue[PeerMessage.Digests] = SimpleQueue()
         self.blocks: SimpleQueue[PeerMessage.Block] = SimpleQueue()
         self.waiting_seconds = 0.0
-        self._descriptors: dict[int, tuple[Probe, int]] = {}
-        self._arrived: deque[tuple[Probe, int]] = deque()
+        self._descriptors: dict[int, _Descriptor] = {}
+        self._arrived: deque[tuple[_Descriptor, int, int, int]] = deque()
+        """Each with its ordinal, its digest and its inputs'."""
         self._has_stage_ended = self._is_silent = False
         self._count = self._held_bytes = 0
         self._held: dict[int, tuple[int, int]] = {}
@@ -188,30 +214,32 @@ class Subscriber:
 
     def next(self, step: int, timeout: float | None = None) -> Probe | None:
         """The publisher's next probe. None at the end of its stage, or while it is silent for longer than `timeout`."""
-        while not self._arrived:
-            if self._has_stage_ended:
-                return None
-            # The publisher may be waiting for room, and this side for a probe that is still to come.
-            while timeout != 0 and self._held_bytes > self._window_bytes * 3 // 4:
-                self.release(next(iter(self._held)))
-            try:
-                self._unpack(self.wait_for(self.batches, 0 if timeout and self._is_silent else timeout), step)
-            except Empty:
-                self._is_silent |= bool(timeout)
-                return None
-        probe, cost = self._arrived.popleft()
-        self._held[probe.ordinal] = self._count, cost
+        if not (self._arrived or self._wait_for_probes(timeout)):
+            return None
+        (place, elements, signature, call, is_received, cost), ordinal, digest, inputs = self._arrived.popleft()
+        self._held[ordinal] = self._count, cost
         self._count, self._held_bytes = self._count + 1, self._held_bytes + cost
-        return probe
+        key = ProbeKey(step, *place, self.rank)
+        return Probe(key, ordinal, elements, signature, digest, Context(call, is_received, inputs))
+
+    def take_if_equal(self, ours: Probe) -> bool:
+        """Takes and releases the publisher's next probe, if it has our site, kind of call and digest."""
+        if not (self._arrived or self._wait_for_probes(None)):
+            return False
+        theirs, _, digest, _ = self._arrived[0]
+        if digest != ours.digest or theirs.place != ours.key[1:5] or theirs.call is not ours.context.call:
+            return False
+        self._arrived.popleft()
+        if theirs.cost:
+            self._release(self._count, theirs.cost)
+        self._count += 1
+        return True
 
     def release(self, ordinal: int) -> None:
-        """Told four times a window, the publisher never stands still for long."""
         number, cost = self._held.pop(ordinal, (0, 0))
         if cost:
-            self._unsent.append(number)
-            self._unsent_bytes, self._held_bytes = self._unsent_bytes + cost, self._held_bytes - cost
-            if self._unsent_bytes >= self._window_bytes // 4:
-                self._send_release(PeerMessage.Release(numbers=self._unsent))
+            self._held_bytes -= cost
+            self._release(number, cost)
 
     def end_stage(self) -> None:
         """Once `next` has reached it."""
@@ -260,17 +288,33 @@ class Subscriber:
         finally:
             self.waiting_seconds += time.perf_counter() - started
 
-    def _unpack(self, batch: PeerMessage.Digests, step: int) -> None:
+    def _wait_for_probes(self, timeout: float | None) -> bool:
+        while not (self._arrived or self._has_stage_ended):
+            # The publisher may be waiting for room, and this side for a probe that is still to come.
+            while timeout != 0 and self._held_bytes > self._window_bytes * 3 // 4:
+                self.release(next(iter(self._held)))
+            try:
+                self._unpack(self.wait_for(self.batches, 0 if timeout and self._is_silent else timeout))
+            except Empty:
+                self._is_silent |= bool(timeout)
+                break
+        return bool(self._arrived)
+
+    def _unpack(self, batch: PeerMessage.Digests) -> None:
         for each in batch.descriptors:
-            key = ProbeKey(step, each.micro_batch, Phase(each.phase), each.site, each.occurrence, self.rank)
-            probe = Probe(key, 0, each.elements, each.signature, 0, Context(CallKind(each.call), each.is_received))
-            self._descriptors[each.id] = probe, each.window_bytes
-        rows = zip_longest(batch.ids, batch.values, batch.inputs, fillvalue=0)
-        for ordinal, (number, value, inputs) in enumerate(rows, start=batch.first_ordinal):
-            (key, _, elements, signature, _, context), cost = self._descriptors[number]
-            probe = Probe(ProbeKey(step, *key[1:]), ordinal, elements, signature, value, Context(*context[:2], inputs))
-            self._arrived.append((probe, cost))
+            place = each.micro_batch, Phase(each.phase), each.site, each.occurrence
+            facts = each.elements, each.signature, CallKind(each.call), each.is_received, each.window_bytes
+            self._descriptors[each.id] = _Descriptor(place, *facts)
+        described, inputs = map(self._descriptors.__getitem__, batch.ids), chain(batch.inputs, repeat(0))
+        self._arrived += zip(described, count(batch.first_ordinal), batch.values, inputs, strict=False)
         self._has_stage_ended, self._is_silent = batch.ends_stage, False
+
+    def _release(self, number: int, cost: int) -> None:
+        """Told four times a window, the publisher never stands still for long."""
+        self._unsent.append(number)
+        self._unsent_bytes += cost
+        if self._unsent_bytes >= self._window_bytes // 4:
+            self._send_release(PeerMessage.Release(numbers=self._unsent))
 
     def _send_release(self, release: PeerMessage.Release) -> None:
         self._send(PeerMessage(release=release))

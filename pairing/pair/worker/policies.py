@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +21,7 @@ from pairing.probe.difference import TensorDiff
 from pairing.probe.digest import Digests
 from pairing.probe.keys import IN_A_ROW, CallKind, Phase, Probe, ProbeKey, Role, layer_of
 from pairing.probe.prober import Prober, ProbeSink
+from pairing.probe.tap import Tensors
 from pairing.probe.tensors import in_place_of, is_lazy
 from pairing.probe.transfers import Kept, split_in_blocks
 from pairing.store.events import Detected
@@ -29,7 +30,7 @@ from pairing.store.events import Detected
 MAX_DESCRIBED = 200
 # For a probe that the reference seems to have passed over. Its ranks may be waiting, in a collective, for ours.
 _SEARCH_SECONDS = 1.0
-_EVERY_PHASE = frozenset(Phase)
+_EVERY_PHASE, _UPDATE = frozenset(Phase), Phase.UPDATE
 
 
 @dataclass(frozen=True)
@@ -69,21 +70,27 @@ class Side(Prober):
 
     def __init__(self, policy: Policy, sink: ProbeSink, digests: Digests) -> None:
         super().__init__(sink, policy.immediate, digests)
-        self.decision = pb.Decision()
+        self.decision, self.kept_phases = pb.Decision(), policy.overwritten
         self.state_digests: dict[tuple[str, int], int] = {}
         """By site and occurrence: the digest of what the latest update, or its overwrite, left there."""
         self._policy = policy
 
+    def follow(self, decision: pb.Decision) -> None:
+        self.decision = decision
+        self.kept_phases = {*self._policy.overwritten, *([Phase.UPDATE] if decision.measure_drift else ())}
+
     def end_stage(self, report: pb.Report) -> None:
         raise NotImplementedError
 
-    def _keeps(self, key: ProbeKey) -> bool:
-        is_measured = self.decision.measure_drift and key.phase is Phase.UPDATE and key.occurrence == 0
-        return key.phase in self._policy.overwritten or is_measured
+    def _wanted(self, probes: list[Probe], tensors: list[Tensor | None]) -> Iterator[tuple[Probe, Tensor | None]]:
+        """The distance between the sides is that of their weights, and not of the optimizer's state."""
+        if self.decision.measure_drift:
+            tensors = [None if probe.key.occurrence else each for probe, each in zip(probes, tensors, strict=True)]
+        return zip(probes, tensors, strict=True)
 
-    def _note_state(self, probe: Probe) -> None:
-        if probe.key.phase is Phase.UPDATE:
-            self.state_digests[probe.key.site, probe.key.occurrence] = probe.digest
+    def _note_state(self, probes: list[Probe]) -> None:
+        if probes[-1].key.phase is Phase.UPDATE:
+            self.state_digests.update({each.key[3:5]: each.digest for each in probes if each.key.phase is _UPDATE})
 
 
 class Reference(Side):
@@ -96,15 +103,21 @@ class Reference(Side):
     def end_stage(self, report: pb.Report) -> None:
         self._publisher.end_stage()
 
-    def _compare(self, probe: Probe, tensor: Tensor | None) -> None:
-        self._note_state(probe)
-        phase, policy = probe.key.phase, self._policy
-        is_free, copy = phase in policy.retained, phase in policy.copied
-        if tensor is not None and is_lazy(tensor):
-            # Only the main thread can serve it, so that must reach its next decision without the suspect's help.
-            is_free &= phase not in policy.immediate and not self.decision.last
-            copy = not is_free
-        self._publisher.publish(probe, None if tensor is None else Kept(tensor, copy=copy), is_free=is_free)
+    def _compare(self, probes: list[Probe], tensors: list[Tensor | None]) -> Tensors:
+        self._note_state(probes)
+        publish, policy = self._publisher.publish, self._policy
+        for probe, tensor in self._wanted(probes, tensors):
+            if tensor is None:
+                publish(probe, None)
+                continue
+            is_free, copy = (phase := probe.key.phase) in policy.retained, phase in policy.copied
+            if is_lazy(tensor):
+                # Only the main thread can serve it, so that must reach its next decision without the suspect's help.
+                is_free &= phase not in policy.immediate and not self.decision.last
+                copy = not is_free
+            publish(probe, Kept(tensor, copy), is_free)
+        self._publisher.send_soon()
+        return {}
 
 
 class Suspect(Side):
@@ -118,10 +131,37 @@ class Suspect(Side):
         # Only if everything is overwritten is each mismatch an error of its own, and not the spread of the first.
         self._isolates_errors = len(policy.overwritten) == len(Phase)
         self._alignment, self._num_described = Alignment(), 0
+        self._put_off: list[tuple[Probe, Tensor | None]] = []
         self._begin_stage()
 
-    def _compare(self, probe: Probe, tensor: Tensor | None) -> Tensor | None:
-        self._note_state(probe)
+    def _compare(self, probes: list[Probe], tensors: list[Tensor | None]) -> Tensors:
+        """Nothing waits for a probe that cannot be overwritten, so those are put off until one comes that can."""
+        self._note_state(probes)
+        self._put_off += self._wanted(probes, tensors)
+        return self._compare_those_put_off() if any(each is not None for each in reversed(tensors)) else {}
+
+    def _compare_those_put_off(self) -> Tensors:
+        """While the two sides are level, an equal probe needs no alignment. In a healthy pair that is every one."""
+        put_off, self._put_off, overwrites = self._put_off, [], {}
+        take_if_equal, is_level = self._subscriber.take_if_equal, self._alignment.is_level
+        equal: list[Probe] = []
+        for probe, tensor in put_off:
+            if is_level and take_if_equal(probe):
+                equal.append(probe)
+                continue
+            self._pass_over(equal)
+            if (right := self._align(probe, tensor)) is not None:
+                overwrites[probe.key] = right
+            equal, is_level = [], self._alignment.is_level
+        self._pass_over(equal)
+        return overwrites
+
+    def _pass_over(self, equal: list[Probe]) -> None:
+        if equal:
+            self._alignment.pass_over(equal)
+            self._tallies.count_equal(equal)
+
+    def _align(self, probe: Probe, tensor: Tensor | None) -> Tensor | None:
         pair = self._alignment.add(Role.SUSPECT, probe)
         if tensor is not None:
             pair = pair or self._wait_for_partner(probe)
@@ -148,7 +188,7 @@ class Suspect(Side):
         self._add_to_norms(theirs.key, diff)
         self._count(pair, diff if is_overwritten else None)
         if is_overwritten:
-            self._note_state(theirs)
+            self._note_state([theirs])
         return right if is_overwritten and diff.elements else None
 
     def _fetch(self, theirs: Probe, tensor: Tensor, diff: TensorDiff, is_overwritten: bool) -> Tensor:
@@ -165,6 +205,7 @@ class Suspect(Side):
         return dense if dense.stride() == tensor.stride() and not is_lazy(tensor) else in_place_of(tensor, dense)
 
     def end_stage(self, report: pb.Report) -> None:
+        self._compare_those_put_off()
         while theirs := self._subscriber.next(report.step):
             if pair := self._alignment.add(Role.REFERENCE, theirs):
                 self._count(pair)

@@ -25,7 +25,7 @@ from pairing.pair.worker.policies import Policy, Reference, Side, Suspect
 from pairing.probe.digest import Digests
 from pairing.probe.keys import Probe, ProbeKey, Role
 from pairing.probe.prober import Prober, ProbeSink
-from pairing.probe.tap import Tap
+from pairing.probe.tap import Tap, Tensors
 from pairing.store.events import Health
 from pairing.store.handshake import Joined
 
@@ -43,6 +43,11 @@ class _Progress(Tap):
         self._link.progress += 1
         self._link.position = key
         return tensor
+
+    def together(self, tensors: Tensors) -> Tensors:
+        self._link.progress += len(tensors)
+        self._link.position = next(reversed(tensors))
+        return tensors
 
     def tick(self) -> None:
         """For long work between two probes."""
@@ -144,7 +149,7 @@ class Session:
             return self.ask(pb.Message(inspected=self.inspect(arrived)))
         self.decision = arrived
         if self.side:
-            self.side.decision = arrived
+            self.side.follow(arrived)
         return arrived
 
     def _next(self, wait_for: Callable[[SimpleQueue[Any]], Any]) -> pb.Decision | Parcel:
@@ -171,10 +176,10 @@ class Session:
     def _relay(self, message: pb.PeerMessage) -> None:
         self.send(pb.Message(relay=message.SerializeToString()))
 
-    def _keep(self, probe: Probe) -> None:
-        self.probes.append(probe)
+    def _keep(self, probes: list[Probe]) -> None:
+        self.probes += probes
         if self.stream:
-            self.stream.add(probe)
+            self.stream.add(probes)
 
     def _end_stage(self, report: pb.Report) -> None:
         if self.side:

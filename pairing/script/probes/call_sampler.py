@@ -34,6 +34,8 @@ class ProbeProvenance(NamedTuple):
 class CallSampler(Observer):
     """It keeps the step under way and the one before, since an update's mismatch is asked about a step later."""
 
+    sees_every_call = True
+
     def __init__(self, log: StateLog, digests: Digests, lineage: Lineage, traffic: Traffic) -> None:
         self._log, self._digests, self.lineage, self._traffic = log, digests, lineage, traffic
         self._steps: dict[int, list[tuple[ProbeProvenance, Callable[[], dict[str, int]]]]] = defaultdict(list)

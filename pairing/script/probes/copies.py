@@ -1,17 +1,14 @@
 """Finds the parameters that a script updates by hand in modules that it never trains, such as an averaged copy."""
 
-from weakref import WeakSet
-
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pairing.compare.streams import COPY
 from pairing.probe.digest import Digest, Digests
-from pairing.probe.keys import RECEIVED, CallKind, Phase
+from pairing.probe.keys import RECEIVED, Phase
 from pairing.probe.parts import digest_of_live
 from pairing.script.probes.emitter import Emitter
-from pairing.script.probes.module_calls import Entered
 from pairing.script.probes.names import Names
 from pairing.script.probes.observer import Observer, Parameters
 from pairing.script.probes.step_clock import StepClock
@@ -20,16 +17,11 @@ from pairing.script.probes.step_clock import StepClock
 class Copies(Observer):
     def __init__(self, emitter: Emitter, names: Names, clock: StepClock, digests: Digests) -> None:
         self._emitter, self._names, self._clock, self._digests = emitter, names, clock, digests
-        self._trained: WeakSet[nn.Module] = WeakSet()
         self._probed: list[Tensor] = []
         self._before = WeakIdKeyDictionary()
         self._sites = WeakIdKeyDictionary()
         """Of those that have been seen to change."""
         self._seen: dict[Tensor, tuple[nn.Module | None, Digest]] = {}
-
-    def on_call(self, entered: Entered, arguments: object, is_outermost: bool) -> None:
-        if entered.call is CallKind.TRAINING and entered.module is not None:
-            self._trained.add(entered.module)
 
     def before_update(self, optimizer: Optimizer, parameters: Parameters) -> None:
         if not self._clock.has_computed:
@@ -53,7 +45,7 @@ class Copies(Observer):
         candidates: dict[Tensor, nn.Module | None] = dict.fromkeys(self._sites.keys())
         if step is None or step.bit_count() == 1:
             stepped = set(map(id, self._clock.parameters())) | {id(each) for _, each in stepping}
-            for module in [each for each in self._names.modules if each not in self._trained]:
+            for module in [each for each in self._names.modules if not self._names.has_trained(each)]:
                 for parameter in module._parameters.values():
                     if parameter is not None and id(parameter) not in stepped:
                         candidates.setdefault(parameter, module)

@@ -34,6 +34,10 @@ class Finiteness(Observer):
     def before_update(self, optimizer: Optimizer, parameters: Parameters) -> None:
         self._end_soon(Phase.REDUCED, counts=True)
 
+    def after_step(self, step: int) -> None:
+        if self._is_settled:
+            self.phases = ()
+
     def amend(self, ending: Ending) -> Ending:
         return ending if self._is_settled or not self._first else replace(ending, not_finite=str(self._first))
 

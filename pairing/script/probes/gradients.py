@@ -1,6 +1,7 @@
 """Probes gradients as the backward pass computes them. A hook on a tensor adds no node, so no sum changes."""
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,8 @@ from pairing.script.probes.module_calls import Entered
 from pairing.script.probes.observer import Observer
 
 _Hook = Callable[[Tensor | None], Tensor | None]
+_OUR_HOOK = -1
+"""torch numbers its own from 0."""
 
 
 def _addresses(value: object) -> set[int]:
@@ -33,10 +36,16 @@ class GradientProbes(Observer):
         """Those that a backward pass starts from. In a pipeline, the next stage sent them."""
         self._given = _addresses(gradients)
 
-    def watch(self, site: str, activation: Tensor) -> RemovableHandle:
-        if site not in self._hooks:
-            self._hooks[site] = self._hook(Phase.BACKWARD, site)
-        handle: RemovableHandle = activation.register_hook(self._hooks[site])
+    def watch(self, site: str, activation: Tensor) -> None:
+        """As `register_hook` does, but with no handle, which takes as long to make as the rest of a probe."""
+        if type(activation) is Tensor and activation._backward_hooks is None and (node := activation.grad_fn):
+            activation._backward_hooks = OrderedDict({_OUR_HOOK: self._hook_at(site)})
+            node._register_hook_dict(activation)
+        else:
+            self.watch_until_removed(site, activation)
+
+    def watch_until_removed(self, site: str, activation: Tensor) -> RemovableHandle:
+        handle: RemovableHandle = activation.register_hook(self._hook_at(site))
         return handle
 
     def watch_parameter(self, site: str, parameter: Tensor) -> None:
@@ -52,6 +61,9 @@ class GradientProbes(Observer):
     def before_close(self, has_finished: bool) -> None:
         for handle in self._handles:
             handle.remove()
+
+    def _hook_at(self, site: str) -> _Hook:
+        return self._hooks.get(site) or self._hooks.setdefault(site, self._hook(Phase.BACKWARD, site))
 
     def _hook(self, phase: Phase, site: str, parameter: weakref.ref[Tensor] | None = None) -> _Hook:
         def hook(given: Tensor | None) -> Tensor | None:
@@ -78,7 +90,7 @@ class InputGradients(Observer):
             for tensor in tensors_in(arguments):
                 is_activation = tensor.requires_grad and not (is_computed(tensor) or isinstance(tensor, nn.Parameter))
                 if is_activation and tensor not in self._handles:
-                    self._handles[tensor] = self._gradients.watch(f"{entered.site}.input", tensor)
+                    self._handles[tensor] = self._gradients.watch_until_removed(f"{entered.site}.input", tensor)
 
     def after_step(self, step: int) -> None:
         while step and self._handles:

@@ -58,17 +58,27 @@ class InputDigests:
         self._digests, self._reuses = digests, reuses
         self._recent: dict[int, tuple[weakref.ref[Tensor], int, list[Digest]]] = {}
 
-    def of(self, tensors: list[Tensor]) -> Combined:
+    def of(self, tensors: list[Tensor]) -> Digest:
         combined = Combined()
         for tensor in tensors:
-            recent = self._recent.get(id(tensor))
-            if recent and recent[0]() is tensor and recent[1] == tensor._version:
-                combined += recent[2]
-                continue
-            combined += (parts := list(map(self._digests.add, plain_parts(tensor))))
-            if is_computed(tensor):
-                self.remember(tensor, parts)
-        return combined
+            if (parts := self._remembered(tensor)) is None:
+                parts = list(map(self._digests.add, plain_parts(tensor)))
+                if is_computed(tensor):
+                    self.remember(tensor, parts)
+            combined += parts
+        return self._early(combined)
+
+    def known(self, args: tuple[object, ...]) -> Digest | None:
+        """The same for a lone activation that needs no reading. It runs no operator."""
+        parts = self._remembered(args[0]) if len(args) == 1 and type(args[0]) is Tensor else None
+        return None if parts is None else self._early(Combined(parts))
+
+    def _remembered(self, tensor: Tensor) -> list[Digest] | None:
+        recent = self._recent.get(id(tensor))
+        return recent[2] if recent and recent[0]() is tensor and recent[1] == tensor._version else None
+
+    def _early(self, combined: Combined) -> Digest:
+        return combined if self._digests.is_pending else combined.__index__()
 
     def remember(self, activation: Tensor, parts: list[Digest]) -> None:
         if self._reuses:

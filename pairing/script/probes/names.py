@@ -34,6 +34,8 @@ class Names:
         """Of the models that have run: their prefix."""
         self._modules = WeakIdKeyDictionary()
         self._num_parameters = 0
+        self.trained: set[int] = set()
+        """By `id`, the named modules that have been called in training."""
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -52,6 +54,9 @@ class Names:
 
     def of(self, owner: nn.Module | Tensor) -> str | None:
         return self._names.get(id(owner))
+
+    def has_trained(self, module: nn.Module) -> bool:
+        return id(module) in self.trained
 
     def of_buffer(self, module: nn.Module, name: str) -> str:
         return f"{self._roots[module]}{name}" if module in self._roots else f"{self.of(module)}.{name}"
@@ -113,7 +118,11 @@ class Names:
     def _name(self, owner: nn.Module | Tensor, name: str) -> None:
         if id(owner) not in self._names:
             self._names[id(owner)] = name
-            weakref.finalize(owner, self._names.pop, id(owner)).atexit = False
+            weakref.finalize(owner, self._forget, id(owner)).atexit = False
+
+    def _forget(self, identity: int) -> None:
+        del self._names[identity]
+        self.trained.discard(identity)
 
     def _parent_of(self, module: nn.Module) -> nn.Module | None:
         parent: weakref.ref[nn.Module] | None = self._parents.get(module)

@@ -1,9 +1,10 @@
 """Whatever keeps a record beside a script's probes subscribes to these. It needs only the standard library."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from pairing.compare.streams import Ending
-from pairing.probe.keys import Context, ProbeKey
+from pairing.probe.keys import Context, Phase, ProbeKey
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +18,11 @@ Parameters = list[tuple[str, "Tensor"]]
 
 class Observer:
     """Each call comes unobserved, and from one thread at a time. This one does nothing."""
+
+    phases: Collection[Phase] = frozenset(Phase)
+    """Those that `on_probe` is to be called for. They are read anew after each step."""
+    sees_every_call = False
+    """Otherwise `on_call` may be left out for a plain call inside another module."""
 
     def on_open(self) -> None:
         """The stream has been opened, for the first probe."""

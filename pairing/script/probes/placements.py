@@ -18,12 +18,13 @@ from pairing.script.probes.state_log import StateLog
 class Placements(Observer):
     """It records them, after it has moved those that a rerun wants otherwise."""
 
+    phases = Phase.INIT, Phase.INPUT
+
     def __init__(self, log: StateLog, wanted: Mapping[str, str]) -> None:
         self._log, self._wanted = log, wanted
 
     def on_probe(self, key: ProbeKey, tensor: Tensor, context: Context, digest: Digest) -> None:
-        is_a_batch = key.phase is Phase.INPUT and context.call is CallKind.TRAINING
-        if not (is_a_batch or key.phase is Phase.INIT) or is_lazy(tensor):
+        if (key.phase is Phase.INPUT and context.call is not CallKind.TRAINING) or is_lazy(tensor):
             return
         if wanted := self._wanted.get(name := name_of(key)):
             _move(tensor, Placement.parse(wanted))

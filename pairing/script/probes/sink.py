@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Protocol
@@ -29,7 +29,7 @@ from pairing.script.probes.operator_trace import OperatorTrace
 from pairing.script.probes.software import loaded_software
 
 # A long evaluation must not fill memory. Where resolving means waiting for a device, it is put off for longer.
-_MOST_UNRESOLVED, _MOST_PENDING = 1 << 12, 1 << 16
+MOST_UNRESOLVED, _MOST_PENDING = 1 << 12, 1 << 16
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -82,13 +82,14 @@ class Sink:
         self.options, self.digests, self.provenance, self.trace = options, digests, provenance, trace
         self.rank, self.world = rank_and_world()
         self.identity = {"digest algorithm": algorithm("cpu" if options.is_a_diff else device.type)}
-        self._devices = [device]
+        self._devices, self._has_the_cpu = [device], device.type == "cpu"
         self.stream = StreamWriter(options.scratch.path, self.rank, self._describe())
         if trace:
             trace.follow(self.stream.id)
         self._injector = Injector(options.faults.specs, options.faults.seed, options.faults.attempt)
         self._peer = join(self) if join else None
-        self._prober = self._peer.prober if self._peer else Prober(self.stream.add, (), digests)
+        self.prober = self._peer.prober if self._peer else Prober(self.stream.add, (), digests)
+        self.only_records = not (join or trace or options.faults.specs)
         self._unfinished_loss: float | None = None
         self._added: dict[ProbeKey, tuple[Tensor, Tensor]] = {}
         """Those that may have to be replaced: each as the script has it, and as it was probed."""
@@ -111,25 +112,27 @@ class Sink:
             if self._peer:
                 self._peer.on_new_device()
 
-    def add(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context, inputs: Digest | None) -> Digest:
-        if tensor.device not in self._devices:
+    def add(self, key: ProbeKey, tensor: Tensor, context: Context, inputs: Digest | None) -> Digest:
+        if not (self._has_the_cpu and tensor.is_cpu) and tensor.device not in self._devices:
             self._note_device(tensor.device)
+        if self.only_records:
+            return self.prober.add(key, tensor, context, inputs)
         probed = self._injector(key, tensor) if self.options.faults.specs else tensor
         if self._peer or probed is not tensor:
             self._added[key] = tensor, probed
         if self._peer:
             self._peer.on_probe(key, probed)
         if self.trace:
-            self.trace.on_probe(key.step, ordinal, probed)
-        return self._prober.add(key, probed, context, inputs)
+            self.trace.on_probe(key.step, self.prober.next_ordinal(key.step), probed)
+        return self.prober.add(key, probed, context, inputs)
 
-    def replacements(self, step: int, phase: Phase, *, waits: bool = False) -> list[tuple[Tensor, Tensor]]:
+    def replacements(self, step: int, phase: Phase, waits: bool) -> Sequence[tuple[Tensor, Tensor]]:
         """Of the probes added since the last call: each tensor that must give way, and what to put in its place."""
-        most = _MOST_PENDING if self.digests.is_pending else _MOST_UNRESOLVED
-        resolves = waits or phase in self._prober.immediate or self._prober.num_unresolved > most
-        overwrites = self._prober.resolve(step) if resolves else {}
+        count = len(self.prober.unresolved)
+        is_full = count > MOST_UNRESOLVED and (count > _MOST_PENDING or not self.digests.is_pending)
+        overwrites = self.prober.resolve(step) if waits or is_full or phase in self.prober.immediate else {}
         if not self._added:
-            return []
+            return ()
         added, self._added = self._added, {}
         pairs = ((tensor, overwrites.get(key, probed)) for key, (tensor, probed) in added.items())
         return [(tensor, right) for tensor, right in pairs if right is not tensor]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from pairing.compare.streams import Ending, Extra
 from pairing.probe.digest import Digests
-from pairing.probe.keys import RECEIVED, CallKind, Context, Phase
+from pairing.probe.keys import RECEIVED, CallKind, Context, Phase, new_tuple
 from pairing.probe.parts import is_computed, tensors_in
 from pairing.script.launch.instruments import LaunchOptions
 from pairing.script.probes.call_sampler import CallSampler
@@ -34,6 +34,7 @@ from pairing.script.probes.step_sampler import StepSampler
 from pairing.script.probes.traffic import Traffic
 
 _CONTEXT_OF = {call: Context(call) for call in CallKind}
+_TRAINING, _RECOMPUTATION, _FORWARD, _UPDATE = CallKind.TRAINING, CallKind.RECOMPUTATION, Phase.FORWARD, Phase.UPDATE
 _NO_LAST_UPDATE = "no optimizer stepped after the last backward pass, so later weights were not compared"
 
 
@@ -106,12 +107,19 @@ class Source:
             self._captured.add(optimizer)
 
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered:
-        call = self.calls.kind_of_next()
-        is_outermost = self.calls.innermost is None and call is not CallKind.RECOMPUTATION
+        call, site = self.calls.kind_of_next(), self.names.of(module)
+        is_outermost = self.calls.innermost is None and call is not _RECOMPUTATION
+        # Most calls are given what the module before returned, so there is nothing to read.
+        is_plain = call is _TRAINING and not (is_outermost or kwargs or self.emitter.tells_every_call)
+        if site and is_plain and (inputs := self._inputs.known(args)) is not None:
+            self.names.trained.add(id(module))
+            return new_tuple(Entered, (site, call, inputs, module))
         with self.emitter:
-            if is_outermost and self.clock.is_at_limit and call is CallKind.TRAINING:
+            if is_outermost and self.clock.is_at_limit and call is _TRAINING:
                 self._stop()
-            site = self.names.of(module) or self._adopt(module, call)
+            site = site or self.names.of(module) or self._adopt(module, call)
+            if call is _TRAINING:
+                self.names.trained.add(id(module))
             return self._enter(Entered(site, call, None, module), args, kwargs, is_outermost)
 
     def enter_function(self, site: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered:
@@ -128,11 +136,11 @@ class Source:
         site, call, inputs, _ = entered
         with (emitter := self.emitter):
             for tensor in tensors_in(outputs):
-                parts = emitter.add(Phase.FORWARD, site, tensor, _CONTEXT_OF[call], inputs)
+                parts = emitter.add(_FORWARD, site, tensor, _CONTEXT_OF[call], inputs)
                 if is_computed(tensor):
                     self._inputs.remember(tensor, parts)
                     self._gradients.watch(site, tensor)
-                emitter.resolve(Phase.FORWARD)
+                emitter.resolve(_FORWARD)
 
     def before_backward(self, roots: object, gradients: object, *, probes_loss: bool = True) -> None:
         if torch._C._current_graph_task_id() >= 0:  # A checkpoint's own backward pass.
@@ -232,7 +240,7 @@ class Source:
 
     def _add_state(self, name: str, state: Mapping[str, object]) -> None:
         for tensor in tensors_in([*state.values()]):
-            self.emitter.add(Phase.UPDATE, name, tensor, RECEIVED)
+            self.emitter.add(_UPDATE, name, tensor, RECEIVED)
 
     def _add_buffer(self, name: str, buffer: Tensor) -> None:
         self.emitter.add(Phase.UPDATE, name, buffer, RECEIVED)
@@ -255,6 +263,6 @@ class Source:
                     self.emitter.add(Phase.INPUT, site, tensor, Context(call, is_received))
                     self.emitter.resolve(Phase.INPUT)
         entered = Entered(site, call, self._inputs.of(inputs), module)
-        for observer in self.emitter.observers:
-            observer.on_call(entered, (args, kwargs), is_outermost)
+        for on_call in self.emitter.on_call:
+            on_call(entered, (args, kwargs), is_outermost)
         return entered

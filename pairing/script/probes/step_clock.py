@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from pairing.compare.streams import StepEnd
 from pairing.probe.digest import Digests
-from pairing.probe.keys import Phase, ProbeKey
+from pairing.probe.keys import Phase
 from pairing.probe.parts import plain_parts
 
 _MOST_OPTIMIZERS_NAMED = 4
@@ -39,12 +39,6 @@ class StepClock:
         self.occurrences: dict[tuple[Phase, str], int] = {}
         self.loss: float | None = None
         """Of the step so far, as of the last wait for the device."""
-
-    def next_probe(self, phase: Phase, site: str, rank: int) -> tuple[ProbeKey, int]:
-        """With its ordinal."""
-        occurrence = self.occurrences[phase, site] = self.occurrences.get((phase, site), -1) + 1
-        self.ordinal += 1
-        return ProbeKey(self.step, 0, phase, site, occurrence, rank), self.ordinal - 1
 
     def end_step(self, complete: bool) -> StepEnd:
         end = StepEnd(self.step, complete, self.loss, time.perf_counter() - self._began)

@@ -19,7 +19,7 @@ def outvoted(folder, start, phase=Phase.FORWARD, **header):
     """The trace agrees with the reference."""
     header = {"host": "third", "device": {"kind": "cuda", "id": "GPU-third"}} | header
     writer = StreamWriter(folder, 0, header)
-    writer.add(Probe(ProbeKey(1, 0, phase, "head", 0, 0), 0, 1, 0, digest=7))
+    writer.add([Probe(ProbeKey(1, 0, phase, "head", 0, 0), 0, 1, 0, digest=7)])
     writer.close(Ending())
     first = mismatch(1, rank=0, ordinal=0, phase=phase, site="head", reference_digest=7, suspect_digest=8)
     return vote(Trace(Manifest(job=Job()), read_streams(folder)), RunState.of(start), first).against

@@ -31,6 +31,8 @@ def connected(window_bytes, on_block=lambda data: data):
 
     reference = Exchange(to_suspect, window_bytes, 0, on_main_thread=None)
     suspect = Exchange(reference.deliver, window_bytes, 0, on_main_thread=None)
+    publish = reference.publisher.publish
+    reference.publisher.publish = lambda *given, **more: (publish(*given, **more), reference.publisher.send_soon())
     return reference.publisher, suspect.subscriber
 
 
