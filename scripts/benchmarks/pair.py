@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from pairing.config.comparison import EXACT_MODES, Mode
 from pairing.config.job import Job
 from pairing.process import rank_environment
@@ -36,8 +38,11 @@ def healthy(settings: Settings) -> Iterator[Ratio]:
     pairs = {mode: Contender(settings.small("run", "--mode", mode), swaps_cores=False) for mode in EXACT_MODES}
     with in_turns({"alone": alone} | pairs, settings.rounds) as seconds:
         for mode in EXACT_MODES:
-            target = "≤ 1.25" if mode is Mode.LOCKSTEP and settings.device != "cpu" else "≤ 1.05"
+            target = "≤ 1.25" if mode is Mode.LOCKSTEP and settings.device != "cpu" else "≤ 1.04"
             yield f"healthy {mode} step ÷ two unpaired jobs side by side", target, seconds[mode] / seconds["alone"]
+        slower = np.max(alone.seconds_by_command, axis=0)  # No pair can go faster than its slower side.
+        for mode in EXACT_MODES:
+            yield f"the same {mode} step ÷ the slower of those two jobs", "report", seconds[mode] / slower
     if settings.device == "cpu":
         peaks = {mode: [pair.peak_bytes / alone.peak_bytes] for mode, pair in pairs.items()}
         window = (Job().window_mib << 20) / alone.peak_bytes
@@ -94,7 +99,7 @@ def wrong_forward(settings: Settings) -> Iterator[Ratio]:
     with in_turns(pairs, settings.rounds) as seconds:
         yield (
             "a param-sync step with one wrong forward value ÷ a healthy one",
-            "≤ 1.3",
+            "≤ 1.2",
             seconds["one"] / seconds["none"],
         )
 

@@ -18,17 +18,16 @@ def script(settings: Settings) -> Iterator[Ratio]:
 
     contenders = {
         "plain": settings.contender(loop("plain")),
-        "watched": settings.contender((*PAIRING, "record", "--trace", "trace", "--", *loop("plain"))),
+        "check": settings.contender((*PAIRING, "check", "--steps", "1000000", "--", *loop("plain"))),
+        "record": settings.contender((*PAIRING, "record", "--trace", "trace", "--", *loop("plain"))),
         "debugged": settings.contender(loop("debug-mode")),
         "ours": settings.contender(settings.small("train")),
     }
     with in_turns(contenders, settings.rounds) as seconds:
         yield "our tokens a second ÷ `transformers` with fused AdamW", "≥ 1.0", seconds["plain"] / seconds["ours"]
-        yield (
-            "a checked step of that `transformers` script ÷ a plain one",
-            "≤ 1.07",
-            seconds["watched"] / seconds["plain"],
-        )
+        for command in ("check", "record"):
+            name = f"a step of that `transformers` script under `{command}` ÷ a plain one"
+            yield name, "≤ 1.05", seconds[command] / seconds["plain"]
         yield "`DebugMode` with tensor hashes ÷ a plain step", "for comparison", seconds["debugged"] / seconds["plain"]
 
 
