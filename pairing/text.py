@@ -10,3 +10,8 @@ def printable(line: str) -> str:
 
 def count(how_many: int, noun: str, plural: str = "") -> str:
     return f"{how_many:,} {noun if how_many == 1 else plural or noun + 's'}"
+
+
+def with_its_host(node: str, host: str | None) -> str:
+    """A node such as `vm #2` names its host already, and one such as `GPU 3` does not."""
+    return node if not host or node.partition(" #")[0] == host else f"{host} {node}"

@@ -18,7 +18,7 @@ from pairing.check.subjects import Runs, Subject, run_until_different
 from pairing.config.comparison import Comparison
 from pairing.config.options import parse_duration
 from pairing.record import Event
-from pairing.report.result import result_json
+from pairing.report.outputs import write_outputs
 from pairing.script.launch.flaws import lack_of_training, unequal_parameters
 from pairing.script.launch.instruments import Faults, LaunchOptions, Limit, Pin, Pins, Probing, Saving
 from pairing.script.launch.runner import Outcome
@@ -33,7 +33,7 @@ INTERRUPTED = "it was interrupted"
 @contextmanager
 def study(started: Started, out: Path | None) -> Iterator[tuple[Journal, Path]]:
     """A run folder and a scratch folder. An interrupted study still ends with a result."""
-    journal = Journal(RunFolder.create(out), started, result_json)
+    journal = Journal(RunFolder.create(out), started, write_outputs)
     with tempfile.TemporaryDirectory(prefix="pairing-") as scratch:
         try:
             yield journal, Path(scratch)
@@ -44,7 +44,9 @@ def study(started: Started, out: Path | None) -> Iterator[tuple[Journal, Path]]:
 
 def end_study(journal: Journal, outcome: Outcome, found: Iterable[Event], cut_short: str | None) -> None:
     """Records what that one launch shows by itself, then each finding as it is made, and then the end."""
-    for event in chain(lack_of_training(outcome), unequal_parameters(outcome), found):
+    for event in chain(
+        outcome.strikes(journal.state.job), lack_of_training(outcome), unequal_parameters(outcome), found
+    ):
         journal.record(event)
     journal.record(Ended(cut_short=cut_short))
 

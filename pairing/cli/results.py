@@ -81,29 +81,38 @@ def serve(run_dir: Path, /, *, page: PageFlags = PAGE, token_file: Path | None =
 def report(
     run_dir: Path, /, *, bundle: bool = False, with_inputs: bool = False, csv: bool = False, ocp: bool = False
 ) -> int:
-    """Write a run's page as one self-contained file, report.html in its folder.
+    """Write a run's page as one self-contained file, report.html in its folder. A run that ends does so itself.
 
     Args:
-        run_dir: The folder of a finished, running or killed run.
+        run_dir: The folder of a finished, running or killed run, or of a finished campaign.
         bundle: Also pack what a vendor needs to take the hardware back, as bundle.zip. In a sweep, for each pairing.
         with_inputs: Make the bundle, with real values too: samples and a reproducer's inputs. They may be data.
         csv: Also export every series, under csv/.
         ocp: Also write the result in the Open Compute Project's test output format, as ocp.jsonl.
     """
+    from pairing.experiments.report import report_on_campaign
+    from pairing.experiments.tables import CAMPAIGN_FILE
     from pairing.report.bundle import write_bundle
     from pairing.report.exports import write_csv
     from pairing.report.ocp import ocp_output
-    from pairing.report.page import report_page
-    from pairing.report.page_data import view_of
+    from pairing.report.outputs import write_report
     from pairing.report.run_view import view_for
     from pairing.report.sharing import FOR_OTHERS, without_commands
     from pairing.report.status import read_run
-    from pairing.store.folder import RunFolder
+    from pairing.store.folder import REPORT_FILE, RunFolder
 
+    if (run_dir / CAMPAIGN_FILE).is_file():
+        if bundle or with_inputs or ocp:
+            raise UsageError(
+                f"{run_dir} holds a campaign, which tests no hardware and has only a report and CSV tables"
+            )
+        report_on_campaign(run_dir)
+        print(run_dir / REPORT_FILE)
+        return 0
     folder, (state, liveness) = RunFolder(run_dir), read_run(run_dir, without_commands)
     with file_errors(str(run_dir)):
-        folder.write("report.html", report_page(view_of(state, liveness, run_dir.resolve())).encode())
-        print(run_dir / "report.html")
+        write_report(state, liveness, folder)
+        print(run_dir / REPORT_FILE)
         if (bundle or with_inputs) and view_for(state).has_bundle:
             print(write_bundle(folder, with_inputs=with_inputs))
         if csv:

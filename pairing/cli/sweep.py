@@ -41,7 +41,8 @@ def sweep(
     from pairing.pair.coordinator.server import Coordinator, RunContext
     from pairing.pair.local import local_coordinator, running_workers
     from pairing.script.launch.runner import check_command
-    from pairing.sweep.jobs import JobRounds, check_sweep, is_aimed_at
+    from pairing.sweep.jobs import JobRounds, check_sweep, misaimed_fault
+    from pairing.sweep.nodes import Node
     from pairing.sweep.sweep_run import SweepRun
     from pairing.sweep.sweep_traces import job_against, ranks_in
     from pairing.sweep.this_host import local_nodes
@@ -70,9 +71,9 @@ def sweep(
             check_job(JobRounds.job_for(job, capacity()))
     workers = [] if names else local_nodes(job, command, has_trace=bool(trace))
     names = names or tuple(worker.name for worker in workers)
-    for spec in job.inject:
-        if all(names) and not any(is_aimed_at(spec, name) for name in names):  # A count of nodes gives no names.
-            raise UsageError(f"--inject {spec}: no such node; the first is {names[0]}")
+    # A count of nodes gives no names, so that is checked once they have joined.
+    if all(names) and (problem := misaimed_fault(job, [Node(*each) for each in enumerate(names)])):
+        raise UsageError(problem)
 
     started = Started(job=job, kind=RunKind.SWEEP, nodes=names, command_line=tuple(sys.argv[1:]))
     contexts: list[RunContext] = [terminal.progress]

@@ -78,7 +78,7 @@ class ComparisonOptions(OptionGroup):
     reruns: Count = 5
     """How often each side reruns a user's command up to its first mismatch, to see whether it repeats."""
     drift_every: Count | None = None
-    """Steps between distance measurements in drift mode. By default they take at most 4% of the time."""
+    """Steps between distance measurements in drift mode. By default a twentieth of --steps, or 4% of the time."""
     allow: tuple[Allowable, ...] = ()
     """A finding about the script that is intended, and so only a warning. Repeatable."""
     window_mib: Count = 512

@@ -45,12 +45,11 @@ def _holds(plan: Path, campaign: Campaign) -> bool:
 
 def run_campaign(campaign: Campaign, folder: Path, show: Callable[[int, int], object]) -> CampaignTables:
     """`show` is told how many rows are done, and of how many."""
-    total = len(campaign.arms) * (campaign.faults + 1) + 1
     log_file = folder / "ranks.log"
     command = launcher_command("pairing.experiments.ranks", folder)
     with log_file.open("ab") as log, Child(command, rank_environment(campaign.job.threads), log) as ranks:
         while (code := ranks.poll()) is None:
-            show((folder / ROWS_FILE).read_bytes().count(b"\n"), total)
+            show((folder / ROWS_FILE).read_bytes().count(b"\n"), campaign.num_rows)
             time.sleep(0.5)
     if code == USAGE_EXIT_CODE:
         raise UsageError(ranks.tail.splitlines()[-1])

@@ -48,6 +48,11 @@ class Campaign(Options):
         """Each runs every fault. Lock-step watches the unguarded arm, which gives the truth."""
         return UNGUARDED, SAM, *self.guards
 
+    @property
+    def num_rows(self) -> int:
+        """Each arm has one for each fault and one for its overhead. The clean steps have one more."""
+        return len(self.arms) * (self.faults + 1) + 1
+
     def trials(self, num_layers: int) -> list[Trial]:
         rng, trials = random.Random(self.seed), []
         for number in range(self.faults):

@@ -6,11 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pairing.experiments.plan import LOCKSTEP
-from pairing.experiments.tables import CAMPAIGN_FILE, GROUPINGS, OUTCOMES, CampaignTables, Row
+from pairing.errors import UsageError, file_errors
+from pairing.experiments.plan import LOCKSTEP, Campaign
+from pairing.experiments.tables import CAMPAIGN_FILE, GROUPINGS, OUTCOMES, CampaignTables, Row, read_rows
 from pairing.report.exports import inert
 from pairing.report.page import report_page
 from pairing.report.panels import Table
+from pairing.store.folder import REPORT_FILE
+from pairing.text import count
 
 _NEEDS = {LOCKSTEP: "a second node", "shadow-replica": "a spare replica's devices"}
 _ON_OUTCOMES = "With no guard. Masked: no weight changed. Silent drift: weights changed, with no spike in the loss."
@@ -32,21 +35,23 @@ def _best_first(tables: CampaignTables) -> list[Row]:
     return sorted(tables.detectors(), key=lambda row: (-row["recall"], row["false_alarms"], row["overhead"]))
 
 
-def _merits(row: Row) -> str:
+def _merits(row: Row, num_harmful: int) -> str:
     needs = f", and it needs {_NEEDS[row['detector']]}" if row["detector"] in _NEEDS else ""
-    cost = f"it adds {max(row['overhead'], 0):.0%} to a step's time"
-    return f"caught {row['recall']:.0%} of the harmful faults; {cost}{needs}"
+    caught = f"{round(row['recall'] * num_harmful):,} of {count(num_harmful, 'harmful fault')}"
+    interval = f"95% interval: {row['recall_low']:.0%} to {row['recall_high']:.0%}"
+    what = "its digests alone add" if row["detector"] == LOCKSTEP else "it adds"
+    return f"caught {caught} ({interval}); {what} {max(row['overhead'], 0):.0%} to a step's time{needs}"
 
 
 def answer_of(tables: CampaignTables) -> tuple[str, str, str]:
     """The best detector, its merits, and a sentence on the best that needs no more hardware."""
     best, *others = _best_first(tables)
-    if not tables.totals()["changed_the_weights"]:
+    if not (harmful := tables.totals()["changed_the_weights"]):
         return "not known", "no fault changed the weights, so there was none to catch", ""
     alone = next((row for row in others if row["detector"] not in _NEEDS), None) if best["detector"] in _NEEDS else None
-    aside = f"With no more hardware, the best is {alone['detector']}: it {_merits(alone)}." if alone else ""
+    aside = f"With no more hardware, the best is {alone['detector']}: it {_merits(alone, harmful)}." if alone else ""
     aside = "No guard that needs no more hardware caught any." if alone and not alone["recall"] else aside
-    return best["detector"], f"it {_merits(best)}", aside
+    return best["detector"], f"it {_merits(best, harmful)}", aside
 
 
 def detector_table(tables: CampaignTables) -> Table:
@@ -103,9 +108,21 @@ def _view_of(folder: Path, tables: CampaignTables) -> dict[str, Any]:
     }
 
 
+def report_on_campaign(folder: Path) -> None:
+    with file_errors(str(folder)):
+        try:
+            campaign, rows = Campaign.model_validate_json((folder / CAMPAIGN_FILE).read_bytes()), read_rows(folder)
+        except ValueError as error:
+            raise UsageError(f"{folder}: this campaign's files are damaged, or from a newer Pairing") from error
+        if len(rows) < campaign.num_rows:
+            done = f"{len(rows):,} of its {campaign.num_rows:,} trials"
+            raise UsageError(f"{folder}: the campaign has done {done}; to resume it, give the same --out")
+        write_report(folder, CampaignTables(campaign, rows))
+
+
 def write_report(folder: Path, tables: CampaignTables) -> None:
     for name in ("trials", "detectors", "vulnerability", "stability"):
         table = getattr(tables, name)()
         with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([table[0], *(map(inert, row.values()) for row in table)])
-    (folder / "report.html").write_text(report_page(_view_of(folder, tables)), encoding="utf-8")
+    (folder / REPORT_FILE).write_text(report_page(_view_of(folder, tables)), encoding="utf-8")

@@ -35,6 +35,8 @@ class Entry:
     wrong: int
     """Those that differed, unless they are known to be another device's errors."""
     folder: Path
+    node: str | None = None
+    """Its name in a sweep."""
     is_sighting: bool = False
     """It gave an odd result once, in a script whose software may have done that. It is no conviction."""
 
@@ -146,6 +148,8 @@ def _of_ranks(tested: Tested, time: float, folder: Path) -> Iterator[tuple[Devic
         verdict = _verdict_on(host, device, tested.judgement, culprit, is_alone=len(devices) == 1)
         wrong = 0 if verdict in (Verdict.MATCH, NOT_ACCUSED) else tested.wrong
         entry = Entry(time, host, verdict, False, tested.core, tested.unit, tested.compared, wrong, folder)
+        if tested.node is not None:
+            entry = replace(entry, node=tested.name)
         if culprit and verdict == Verdict.FAULTY:
             entry = replace(entry, seen_once=culprit.seen_once, core=culprit.core)
         yield device, entry

@@ -27,6 +27,7 @@ _OF_RUN: dict[str, Callable[[Entry], object]] = {
     "error_rate": lambda entry: entry.wrong / entry.compared if entry.compared else None,
     "folder": lambda entry: str(entry.folder),
     "sighting": lambda entry: entry.is_sighting,
+    "node": lambda entry: entry.node,
 }
 
 
@@ -112,6 +113,7 @@ def _listed(counts: Counter[str]) -> str:
 
 def _run_row(entry: Entry) -> tuple[str, ...]:
     rate = f" ({entry.wrong / entry.compared:.2%})" if entry.wrong else ""
-    where = entry.host + (f" core {entry.core}" if entry.core is not None else "")
+    name, core = entry.node or entry.host, "" if entry.core is None else f" core {entry.core}"
+    where = name.removesuffix(core) + core
     wrong = f"{entry.wrong:,} of {entry.compared:,} {entry.unit} differed{rate}"
     return _date(entry), where, _standing(entry), wrong, str(entry.folder)

@@ -18,7 +18,7 @@ from pairing.guards.guarded_rules import GuardsChosen
 from pairing.hardware.environment import describe_machine
 from pairing.probe.keys import Role, WorkloadKind, layer_of
 from pairing.record import Event
-from pairing.report.result import result_json
+from pairing.report.outputs import write_outputs
 from pairing.store.events import Ended, Started, Step
 from pairing.store.folder import Journal, RunFolder, fresh_path
 from pairing.store.handshake import Joined
@@ -40,7 +40,7 @@ class RunLog:
         if self._is_first_rank:
             try:
                 started = Started(job=Comparison(), kind=RunKind.GUARDED)
-                self._journal = Journal(RunFolder.create(path.absolute()), started, result_json)
+                self._journal = Journal(RunFolder.create(path.absolute()), started, write_outputs)
             except UsageError as error:
                 problem = str(error).removeprefix("--out ")
         self.folder, problem = loop.of_all_ranks((path.absolute(), problem))[0]

@@ -18,12 +18,13 @@ class TensorDiff:
     """The elements whose bits differ, added up over the parts of a tensor. Its memory does not grow with them."""
 
     def __init__(self, like: Tensor, *, is_described: bool = True) -> None:
-        """Only one that `is_described` has more than `elements`, `severity` and `squared_error`."""
+        """Only one that `is_described` has more than `elements`, `non_finite`, `severity` and `squared_error`."""
         self.dtype, self.size, self.elements, self.squared_error = dtype_name(like), like.numel(), 0, 0.0
         self._row, self._is_described = like.shape[-1] if like.ndim > 1 else 1, is_described
         self._relative_errors, self._num_relative = 0.0, 0
         self._largest, self._period, self._first_position = 0.0, 0, 0
-        self._counts = dict.fromkeys(("from_zero", "non_finite", "zeroed"), 0)
+        self._counts = dict.fromkeys(("from_zero", "zeroed"), 0)
+        self.non_finite = 0
         self._bits = torch.zeros(2, 8 * like.element_size(), dtype=torch.int64, device="cpu")
         self._samples: list[tuple[Tensor, Tensor, Tensor]] = []
 
@@ -54,6 +55,7 @@ class TensorDiff:
             "dtype": self.dtype,
             "size": self.size,
             "elements": self.elements,
+            "non_finite": self.non_finite,
             "severity": self.severity(),
             "largest": self._largest,
             "bits_set": self._bits[0].tolist(),
@@ -85,6 +87,7 @@ class TensorDiff:
         is_finite, is_zero = error < math.inf, wide == 0
         counted = is_finite & ~is_zero
         relative = float((error / wide.abs()).where(counted, 0).sum())
+        self.non_finite += len(positions) - int(is_finite.count_nonzero())
         if self._is_described:
             if self.elements < SAMPLE_SIZE:
                 self._samples.append((positions[:SAMPLE_SIZE], right[:SAMPLE_SIZE], wrong[:SAMPLE_SIZE]))
@@ -94,7 +97,7 @@ class TensorDiff:
             ours, theirs = as_integers(wrong), as_integers(right)
             zeroed = (ours == 0) & ~is_zero
             self._bits += torch.stack([_count_bits(ours & ~theirs), _count_bits((theirs & ~ours) * ~zeroed)])
-            for name, found in zip(self._counts, (is_finite & is_zero, ~is_finite, zeroed), strict=True):
+            for name, found in zip(self._counts, (is_finite & is_zero, zeroed), strict=True):
                 self._counts[name] += int(found.count_nonzero())
         self._add_sums(len(positions), float(error.dot(error)), relative, int(counted.count_nonzero()))
 

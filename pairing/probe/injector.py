@@ -6,7 +6,7 @@ import random
 import runpy
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -18,14 +18,26 @@ from pairing.probe.dispatch import OperatorMode
 from pairing.probe.faults import Fault, FaultKind, parse_fault
 from pairing.probe.keys import ProbeKey
 from pairing.probe.tap import Compute, Tap
-from pairing.probe.tensors import as_integers, in_place_of, unobserved
+from pairing.probe.tensors import as_integers, flattened, in_place_of, unobserved
 
 _STEPS_REMEMBERED = 64
 
 
-class Injector(Tap):
+class Planter:
+    on_strike: Callable[[str], object] | None = None
+    """It is given a fault's specification each time that has changed a value."""
+
+    def _strike(self, spec: str, fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
+        """A copy on the host."""
+        struck = _struck(fault, right := tensor.cpu(), rng)
+        if self.on_strike and not as_integers(flattened(struck)).equal(as_integers(flattened(right))):
+            self.on_strike(spec)
+        return struck
+
+
+class Injector(Planter, Tap):
     def __init__(self, specs: Sequence[str], seed: int, first_attempt: int = 0) -> None:
-        self._faults = [parse_fault(spec) for spec in specs]
+        self._specs, self._faults = specs, [parse_fault(spec) for spec in specs]
         self.idle = dict(enumerate(specs))
         """The specifications that have met no probe that they could strike."""
         self._seed = seed
@@ -59,7 +71,9 @@ class Injector(Tap):
             strikes = rng.random() < fault.probability if fault.probability else fault.persistent or not attempt
             if _can_strike(fault, tensor):
                 self.idle.pop(index, None)
-                tensor = in_place_of(tensor, _struck(fault, tensor, rng)) if strikes else tensor
+                tensor = (
+                    in_place_of(tensor, self._strike(self._specs[index], fault, tensor, rng)) if strikes else tensor
+                )
         return tensor
 
     def _count_attempt(self, key: ProbeKey) -> int:
@@ -70,7 +84,7 @@ class Injector(Tap):
         return self._first_attempt + attempts[key] - 1
 
 
-class FaultyKernels(OperatorMode):
+class FaultyKernels(Planter, OperatorMode):
     """Plants the faults that name an operator. Like a defect of the device, they strike whoever calls it."""
 
     def __init__(self, specs: Sequence[str], seed: int, rank: int) -> None:
@@ -96,7 +110,9 @@ class FaultyKernels(OperatorMode):
                 rng = random.Random(f"{self._seed} {fault.seed} {next(self._calls) if fault.probability else 0}")
                 if rng.random() < (fault.probability or 1):
                     with unobserved():  # With the output's own strides it is a plain copy, and launches no kernel.
-                        output.copy_(torch.empty_like(output, device="cpu").copy_(_struck(fault, output, rng)))
+                        output.copy_(
+                            torch.empty_like(output, device="cpu").copy_(self._strike(spec, fault, output, rng))
+                        )
         return result
 
 
@@ -105,10 +121,9 @@ def _can_strike(fault: Fault, tensor: Tensor) -> bool:
 
 
 def _struck(fault: Fault, tensor: Tensor, rng: random.Random) -> Tensor:
-    """A copy on the host."""
     generator = torch.Generator().manual_seed(rng.getrandbits(63))
     positions = _positions(fault, tensor.numel(), rng, generator)
-    flat = tensor.cpu().reshape(-1).clone()
+    flat = tensor.reshape(-1).clone()
     match fault.kind:
         case FaultKind.BITFLIP:
             integers = as_integers(flat)

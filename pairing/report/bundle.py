@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pairing.attribution.attributions import Reproducer, attributions_of
 from pairing.attribution.reproducer import TENSOR_FILES
-from pairing.report.attribution_rows import attribution_rows, describe_shapes, leading_attribution
+from pairing.report.attribution_rows import attribution_rows, describe_shapes, leading_attribution, reproducer_command
 from pairing.report.facts import as_table, culprit_row
 from pairing.report.page import report_page
 from pairing.report.page_data import view_of
@@ -87,10 +87,9 @@ def _device_rows(state: RunState, culprit: Culprit) -> Iterator[tuple[str, str]]
 
 
 def _how_to_run(reproducer: Reproducer, culprit: Culprit, with_inputs: bool) -> str:
-    device = f" --device cpu:{culprit.core}" if culprit.core is not None else ""
     lines = [
         "To see the fault, run this on that host. It needs only torch and safetensors:",
-        f"    cd {reproducer.folder} && python repro.py{device}",
+        f"    {reproducer_command(reproducer, culprit)}",
         f"It runs the operator {reproducer.runs:,} times, on {describe_shapes(reproducer.shapes)}.",
         "It exits 0 if every result is a healthy device's, 1 if any is wrong, and 2 if it cannot tell.",
         "--device cuda:N picks one GPU, --device cpu:N one core, and --runs N the number of runs.",

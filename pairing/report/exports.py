@@ -14,7 +14,6 @@ from pairing.report.run_view import view_for
 from pairing.store.events import Detected, Step
 from pairing.store.folder import RunFolder
 from pairing.store.kinds import RunKind
-from pairing.store.series import frequency_of
 from pairing.store.state import RunState
 
 _HEADERS: dict[str, Sequence[str]] = {
@@ -30,12 +29,13 @@ _HEADERS: dict[str, Sequence[str]] = {
 }
 
 
-def _rows(event: Event) -> Iterator[tuple[str, Iterable[object]]]:
+def _rows(state: RunState, event: Event) -> Iterator[tuple[str, Iterable[object]]]:
     if isinstance(event, Step):
         compared, wrong = total_of(event.compared), total_of(event.mismatched)
         timing, losses = (event.time, event.seconds, event.waiting_seconds), map(event.losses.get, Role)
         counts = compared.tensors, compared.elements, wrong.tensors, wrong.elements
-        figures = frequency_of(event), wrong.severity, event.noise_to_signal, event.drift, event.wire_bytes
+        frequency = state.findings.frequency_in(event)
+        figures = frequency, wrong.severity, event.noise_to_signal, event.drift, event.wire_bytes
         yield "steps", (event.step, *timing, *losses, *counts, *figures)
         yield from (("mismatch_totals", (event.step, *tally)) for tally in event.mismatched)
         yield from (("drift_by_layer", (event.step, *item)) for item in event.drift_by_layer.items())
@@ -73,7 +73,7 @@ def write_csv(folder: RunFolder, state: RunState) -> Path:
     headers, rows = dict(view.csv_headers), view.csv_rows()
     if view.has_steps:  # Every such run gets the same files, so that one script reads them all.
         headers = _HEADERS | {k: v for kind in RunKind if kind.view.has_steps for k, v in kind.view.csv_headers.items()}
-        rows = chain(rows, chain.from_iterable(map(_rows, _with_unmeasured_mismatches(folder.events()))))
+        rows = chain(rows, (row for x in _with_unmeasured_mismatches(folder.events()) for row in _rows(state, x)))
     with ExitStack() as stack:
         writers = {
             name: csv.writer(stack.enter_context((target / f"{name}.csv").open("w", newline="", encoding="utf-8")))

@@ -36,12 +36,12 @@ def describe_device(device: Device) -> str:
     return ", ".join(filter(None, (device.id, *details)))
 
 
-def culprit_row(culprit: Culprit, name: str = "") -> tuple[str, str]:
-    """With no name, it goes by its role and its host."""
+def culprit_row(culprit: Culprit) -> tuple[str, str]:
+    """In a tie a sweep's roles are arbitrary, so its nodes go by their names alone."""
     where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
     core = "" if culprit.core is None else f", core {culprit.core}{' alone' if culprit.attribution else ''}"
     by_role = f"the {culprit.role}, {culprit.host or 'host not known'}"
-    return "culprit", f"{name or by_role}, {where}{core}"
+    return "culprit", f"{culprit.name if culprit.node else by_role}, {where}{core}"
 
 
 def diagnosis_rows(found: Diagnosed) -> Iterator[tuple[str, str]]:
@@ -74,13 +74,14 @@ def measurement_rows(state: RunState, judgement: Judgement) -> Iterator[tuple[st
     if state.findings.first and (equal := state.findings.first.mismatch.inputs_equal) is not None:
         yield "its inputs", "equal" if equal else "already differ"
     if (mismatched := state.findings.mismatched_overall()).tensors:
-        measured = f", {count(mismatched.elements, 'element')}" if mismatched.elements else ""
-        yield "mismatched", count(mismatched.tensors, "tensor") + measured
+        measured = f", {count(mismatched.elements, 'element')}" if state.findings.isolates_errors else ""
+        yield "mismatched", count(mismatched.tensors, "tensor") + (measured if mismatched.elements else "")
     if state.findings.bit_errors.elements:
         errors, whose = culprits_bit_errors(state, judgement.culprit)
         yield "values", f"{errors.describe()} ({whose})"
     if state.training.wcnts is not None:
-        yield "wcnts", f"{number(state.training.wcnts)}: the size of the gradient's error ÷ its own, at the worst step"
+        meaning = "the worst-case noise-to-signal: the size of the gradient's error ÷ its own, at the worst step"
+        yield "wcnts", f"{number(state.training.wcnts)}, {meaning}"
     if state.training.last_drift:
         yield "drift", f"{number(state.training.last_drift.drift)} at step {state.training.last_drift.step}"
     if scores := state.last(Scores):
@@ -93,6 +94,8 @@ def measurement_rows(state: RunState, judgement: Judgement) -> Iterator[tuple[st
 def coverage_rows(state: RunState, judgement: Judgement) -> Iterator[tuple[str, str]]:
     if (compared := state.findings.compared.overall()).tensors:
         yield "compared", f"{compared.tensors:,} tensors, {compared.elements:,} elements, {length_of(state)}"
+    if judgement.verdict in (Verdict.FAULTY, Verdict.DIVERGED) and state.ended and state.ended.cut_short:
+        yield "stopped early", state.ended.cut_short
     for failed in state.interruptions:
         yield "resumed", f"after the {failed.role} {failed.detail}" if failed else "after a stop"
     if covered := state.last(Covered):

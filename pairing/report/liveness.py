@@ -27,6 +27,8 @@ class Liveness:
     """What each side, or each node of a sweep, is doing."""
     is_restarting: bool = False
     """Its events say that it has ended, but it is about to resume."""
+    warning: str = ""
+    """Trouble that does not hold up the steps."""
 
 
 _AS_JSON = TypeAdapter(Liveness)
@@ -67,7 +69,7 @@ class Present:
     reason: str
     action: str = ""
     warning: str = ""
-    """Trouble that `status` does not show, since a finding stands."""
+    """Trouble that `status` does not show, since a finding stands or the steps go on."""
 
     @property
     def is_over(self) -> bool:

@@ -43,11 +43,10 @@ class RunCollector(Collector):
         training, step = state.training, state.training.last_step
         run = {(mode, str(bool(state.injected)).lower()): 1}
         yield self._many("run_info", "The run. With injected faults it is a drill.", ("mode", "injected"), run)
-        now = present_of(state, self._liveness())
+        now = present_of(state, liveness := self._liveness())
         yield self._one("running", "1 until the run has ended.", not now.is_over)
-        yield self._one(
-            "stalled", "1 while a worker is silent, or no rank makes progress.", now.life in ("stalled", "restarting")
-        )
+        is_stalled = now.life in ("stalled", "restarting") or bool(liveness.warning)
+        yield self._one("stalled", "1 while a worker is silent, or no rank makes progress.", is_stalled)
         yield self._one("steps_total", "Optimizer steps that all ranks have completed.", training.steps)
         yield self._one("step_seconds_total", "Time spent in those steps.", training.stepping_seconds)
         yield self._one("waiting_seconds_total", "The part of it that the suspect idled.", training.waiting_seconds)

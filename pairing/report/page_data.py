@@ -1,12 +1,11 @@
 """What the page shows of a run, as JSON: its present state, then the answer, and only then the figures."""
 
-import base64
 import math
 import shlex
 import time
-import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,17 @@ from typing import Any
 import numpy as np
 
 from pairing.config.secrets import without_arguments
+from pairing.errors import UsageError
 from pairing.probe.keys import Phase
 from pairing.report.facts import culprits_bit_errors, describe_place, diagnosis_rows
 from pairing.report.liveness import Liveness, Present
+from pairing.report.page import packed
 from pairing.report.panels import Card, Table
 from pairing.report.present import present_of
 from pairing.report.run_view import RunView, view_for
+from pairing.report.status import EventFilter, read_run
 from pairing.report.summary import warning_lines
+from pairing.store.folder import REPORT_FILE
 from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
 from pairing.verdict.judgement import Culprit
@@ -31,13 +34,11 @@ def view_of(state: RunState, liveness: Liveness, folder: Path) -> dict[str, Any]
     now, view = present_of(state, liveness), view_for(state)
     return {
         "time": time.time(),
-        "status": now.status,
-        "host": now.host,
-        # The banner's title has said "no fault seen".
-        "action": now.action.removeprefix("no fault seen").lstrip(",; "),
-        "reason": now.reason.removeprefix("No fault seen: "),
+        **_banner(now),
+        "if_killed": _banner_if_killed(state, now),
         "is_over": now.is_over,
         "run": {"name": _name_of(view), "folder": str(folder), "started": state.started.time},
+        "report": str(folder / REPORT_FILE),
         "warning": now.warning,
         "warnings": warning_lines(state),
         "injected": bool(state.injected),
@@ -50,6 +51,26 @@ def view_of(state: RunState, liveness: Liveness, folder: Path) -> dict[str, Any]
     } | view.figures(liveness)
 
 
+def inner_views(folder: Path, names: Iterable[str], *filters: EventFilter) -> dict[str, dict[str, Any]]:
+    views = {}
+    for name in names:
+        with suppress(UsageError):  # Its folder could not be written.
+            views[name] = view_of(*read_run(folder / name, *filters), folder / name)
+    return views
+
+
+def _banner(now: Present) -> dict[str, str]:
+    # Its title has said "no fault seen".
+    action, reason = now.action.removeprefix("no fault seen").lstrip(",; "), now.reason.removeprefix("No fault seen: ")
+    return {"status": now.status, "host": now.host, "action": action, "reason": reason}
+
+
+def _banner_if_killed(state: RunState, now: Present) -> dict[str, str] | None:
+    """No further test would follow, so the evidence so far would decide."""
+    is_testing = now.status in ("investigating", "diagnosing")
+    return _banner(present_of(state.as_if_killed(), Liveness(is_alive=False))) if is_testing else None
+
+
 def _name_of(view: RunView) -> str:
     line = view.state.started.command_line
     subject = shlex.join(without_arguments(line[line.index("--") + 1 :])) if "--" in line else view.subject
@@ -59,14 +80,20 @@ def _name_of(view: RunView) -> str:
 def _answer(view: RunView, now: Present) -> Iterator[Card | Table]:
     yield from view.answer_panels(now)
     culprit, diagnoses = view.judgement.culprit, causes_of(view.state)
-    title = f"The evidence against {culprit.host or f'the {culprit.role}'}" if culprit else "What attribution found"
+    title = f"The evidence against {_name_of_culprit(view.state, culprit)}" if culprit else "What attribution found"
     if culprit or now.status != "investigating":
-        yield Card(title, list(view.blame_rows()))
+        yield Card(title, view.evidence_rows())
     for place, found in enumerate(diagnoses, start=1):
         title = f"Cause {place} of {len(diagnoses)}" if diagnoses[1:] else "Cause"
         rows = [*diagnosis_rows(found), ("first seen", describe_place(found.mismatch))]
         rows.sort(key=lambda row: row[0] in ("difference", "placed", "first seen"))
         yield Card(f"{title}: {found.cause.kind}", rows)
+
+
+def _name_of_culprit(state: RunState, culprit: Culprit) -> str:
+    if culprit.name and state.compares and state.hosts(culprit.role.peer) == culprit.name:
+        return f"the {state.kind.name_of(culprit.role)} on {culprit.name}"
+    return culprit.name or f"the {culprit.role}"
 
 
 def plots_of(state: RunState, culprit: Culprit | None, heat: str | None) -> dict[str, Any]:
@@ -81,6 +108,7 @@ def plots_of(state: RunState, culprit: Culprit | None, heat: str | None) -> dict
         "sides": {role: state.kind.name_of(role) if state.compares else "loss" for role in state.kind.roles},
         "lines": {name: list(map(_plain, line[: series.num_buckets])) for name, line in series.lines.items()},
         "counts": heat or "firsts",
+        "isolates_errors": state.findings.isolates_errors,
         "apart_since": state.findings.apart_since,
         "ranks": state.num_ranks,
         "phases": list(Phase),
@@ -100,9 +128,5 @@ def _heat(state: RunState) -> dict[str, Any] | None:
         return None
     lit = np.flatnonzero(np.any([counts.any(axis=1) for counts in heat.values()], axis=0))
     num_rows = max(int(lit.max(initial=0)), min(state.handshake.num_layers, MAX_LAYERS)) + 1
-    packed = np.stack([counts[:num_rows, : state.series.num_buckets] for counts in heat.values()]).astype("<u4")
-    return {
-        "keys": list(heat),
-        "rows": num_rows,
-        "counts": base64.b64encode(zlib.compress(packed.tobytes(), 1)).decode(),
-    }
+    cells = np.stack([counts[:num_rows, : state.series.num_buckets] for counts in heat.values()]).astype("<u4")
+    return {"keys": list(heat), "rows": num_rows, "counts": packed(cells.tobytes())}

@@ -16,9 +16,9 @@ def present_of(state: RunState, liveness: Liveness) -> Present:
     final = Present(life, view.judgement.word, view.rules.hosts(view.judgement), reason, action)
     trouble, finding = _trouble(view, liveness, final), view.finding(final)
     if finding or life == "ended" or verdict in (Verdict.FAULTY, Verdict.DIVERGED):
-        return replace(finding or final, warning=trouble.reason if trouble else "")
+        return replace(finding or final, warning=trouble.reason if trouble else liveness.warning)
     status, reason = view.so_far(liveness)
-    return trouble or replace(final, status=status, reason=reason, action="")
+    return trouble or replace(final, status=status, reason=reason, action="", warning=liveness.warning)
 
 
 def _life_of(state: RunState, liveness: Liveness) -> Life:

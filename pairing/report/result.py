@@ -113,16 +113,15 @@ def _first_divergence(state: RunState) -> FirstDivergence | None:
 
 def culprit_result(culprit: Culprit) -> CulpritNode:
     device, identity = (culprit.device.id, vars(culprit.device)) if culprit.device else (None, None)
-    return CulpritNode(
-        role=culprit.role, host=culprit.host, rank=culprit.rank, core=culprit.core, device=device, identity=identity
-    )
+    place = {"host": culprit.host, "node": culprit.node, "rank": culprit.rank, "core": culprit.core}
+    return CulpritNode(role=culprit.role, device=device, identity=identity, **place)
 
 
 def _worker(state: RunState, role: Role) -> WorkerResult:
     (tested, untested), training = state.handshake.devices(role), state.training
     first_rank = next(iter(state.handshake.ranks[role].values()), None)
     return WorkerResult(
-        host=state.hosts(role) if first_rank else None,
+        host=state.handshake.hosts(role) or None,
         losses=[loss if math.isfinite(loss) else None for loss in training.losses[role]],
         loss_spikes=training.spikes[role],
         final_digest=training.final_digests.get(role),

@@ -95,6 +95,12 @@ class RunView:
         culprit = self.judgement.culprit
         return chain([culprit_row(culprit)] if culprit else [], attribution_rows(self.state, culprit))
 
+    def evidence_rows(self) -> list[tuple[str, str]]:
+        rows, inner = list(self.blame_rows()), "" if self.has_bundle else " in each pairing's folder"
+        if self.judgement.culprit:
+            rows.append(("for the vendor", f"`pairing report . --bundle`, in the run folder, writes bundle.zip{inner}"))
+        return rows
+
     def answer_rows(self) -> Rows:
         return ()
 

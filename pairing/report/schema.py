@@ -72,10 +72,11 @@ class LocatedCause(Location, Cause):
 
 
 class CulpritNode(Record):
-    """All but `role` are null where the evidence does not reach that far."""
+    """All but `role` are null where the evidence does not reach that far. `node` is its name in a sweep."""
 
     role: Role
     host: str | None
+    node: str | None
     rank: int | None
     device: str | None
     core: int | None

@@ -34,7 +34,7 @@ def summary(state: RunState, opening: Sequence[str] = (), *, with_output: bool =
     """`opening` takes the place of the headline and the reason."""
     view = view_for(state)
     verdict = [*(opening or [headline(state), view.judgement.reason]), *warning_lines(state)]
-    rows = list(view.blame_rows())
+    rows = view.evidence_rows()
     for found in (causes := causes_of(state)):
         if found.mismatch != causes[0].mismatch:
             rows.append(("also", describe_place(found.mismatch)))

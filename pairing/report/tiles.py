@@ -1,13 +1,15 @@
 """The tiles at the top of the page: each side, the progress, and what was compared."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Protocol
+from datetime import timedelta
 
 from pairing.probe.keys import Role
 from pairing.report.facts import describe_device
 from pairing.report.liveness import Liveness, Present
 from pairing.report.panels import Tile
+from pairing.store.events import WorkerJoined
 from pairing.store.state import RunState
 from pairing.text import count
 
@@ -17,29 +19,31 @@ def side_tile(state: RunState, role: Role, liveness: Liveness, now: Present, *, 
     models = Counter(each.name or each.kind for each in devices)
     lines = list(map(describe_device, devices)) if len(devices) < 2 else [f"{n} × {name}" for name, n in models.items()]
     doing = {"ended": "ended", "killed": "unknown"}.get(now.life) or liveness.nodes.get(role, now.life)
-    host = state.hosts(role) if state.handshake.ranks[role] else "not joined"
+    has_joined = state.handshake.ranks[role] or any(each.role is role for each in state.all(WorkerJoined))
+    host, lines = (state.hosts(role), [*lines, doing]) if has_joined else ("not joined", [])
     title = (state.kind.name_of(role) if state.compares else "node") + (" · culprit" if is_culprit else "")
-    return Tile(title, host, [*lines, doing], style=f"{role}{' culprit' if is_culprit else ''}")
+    return Tile(title, host, lines, style=f"{role}{' culprit' if is_culprit else ''}")
 
 
 def step_tiles(state: RunState) -> Iterator[Tile]:
     planned, training, compared = state.workload.planned_steps, state.training, state.findings.compared.overall()
     goal = f" of {planned:,}" if planned else f" of a run of {state.job.duration}" if state.job.duration else ""
-    share = share_done(state, training.steps / planned if planned else 0, training.last_step)
-    yield Tile("Progress", f"step {training.steps:,}{goal}", [], share)
+    yield progress_tile(
+        state, f"step {training.steps:,}{goal}", [], training.steps / (planned or math.inf), training.seconds
+    )
     if compared.tensors or state.findings.first:
         yield Tile("Compared", count(compared.tensors, "tensor"), [count(compared.elements, "element")])
         first = [f"first at {state.findings.first}"] if state.findings.first else []
         yield Tile("Mismatched", count(state.findings.mismatched_overall().tensors, "tensor"), first)
 
 
-class Timed(Protocol):
-    @property
-    def time(self) -> float: ...
-
-
-def share_done(state: RunState, of_work: float, latest: Timed | None) -> float | None:
-    if state.ended and not state.ended.cut_short:
-        return 1
-    seconds = state.job.duration_seconds
-    return min(max(of_work, (latest.time - state.started.time) / seconds if latest and seconds else 0), 1) or None
+def progress_tile(state: RunState, value: str, lines: list[str], share: float, seconds: float) -> Tile:
+    """`share` is of the planned work. `seconds` are those that count towards a duration."""
+    if (ended := state.ended) and not ended.cut_short:
+        return Tile("Progress", value, lines, 1)
+    if limit := state.job.duration_seconds:
+        share = max(share, seconds / limit)
+        lines = lines if ended else [*lines, f"{timedelta(seconds=math.ceil(max(limit - seconds, 0)))} left"]
+    return Tile(
+        "Progress", value, [*lines, f"stopped early: {ended.cut_short}"] if ended else lines, min(share, 1) or None
+    )

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache, reduce
 from operator import or_
 from typing import Annotated, Any, Literal
@@ -12,10 +12,11 @@ from xxhash import xxh3_64_hexdigest
 
 from pairing.compare.mismatch import Mismatch
 from pairing.compare.tallies import Tally, Unmatched
+from pairing.config.comparison import Comparison
 from pairing.config.job import AnyJob
 from pairing.errors import Failure
 from pairing.probe.keys import Role
-from pairing.record import Event, Fact
+from pairing.record import Event, Fact, RankFact
 from pairing.store.kinds import RunKind, load_features
 
 FORMAT = 1
@@ -41,6 +42,8 @@ class Started(Event):
     passes_unresolved_alarms: bool = False
     nodes: tuple[str, ...] | None = None
     """Of a sweep: the name of each, or nothing where any worker may take that place."""
+    node_names: dict[Role, str] = {}
+    """Of a pairing within a sweep: what that calls each side."""
     command_line: tuple[str, ...] = ()
     """Whole, secrets and all. A view that may leave the machine shows only its `public_line`."""
 
@@ -68,6 +71,28 @@ class Sized(Event):
 
     event: Literal["sized"] = "sized"
     job: AnyJob
+
+
+class WorkerJoined(Fact):
+    """Its ranks join later, once both sides are there and the job has loaded."""
+
+    event: Literal["worker-joined"] = "worker-joined"
+    role: Role
+    host: str
+
+
+class Struck(RankFact):
+    """In a drill: the places in `--inject` of faults that have changed a value. No verdict depends on it.
+
+    One with none says only that strikes are being reported.
+    """
+
+    event: Literal["struck"] = "struck"
+    faults: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, job: Comparison, specs: Container[str]) -> "Struck":
+        return cls(faults=[place for place, spec in enumerate(job.inject) if spec in specs])
 
 
 class Checkpointed(Fact):
@@ -109,6 +134,8 @@ class Step(Event):
     compared: tuple[Tally, ...] = ()
     mismatched: tuple[Tally, ...] = ()
     unmatched: tuple[Unmatched, ...] = ()
+    non_finite: int | None = None
+    """Wrong elements that are NaN or infinite on either side. They have no part in a severity."""
     losses: dict[Role, float] = {}
     seconds: float = 0
     waiting_seconds: float = 0

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 
 from pairing.compare.mismatch import Difference, Divergence, Mismatch, first_divergence
-from pairing.compare.tallies import Total, Totals, Unmatched
+from pairing.compare.tallies import Total, Totals, Unmatched, total_of
 from pairing.config.comparison import Mode
 from pairing.probe.keys import Phase, Role, layer_of
 from pairing.record import Event
@@ -124,6 +124,13 @@ class Findings:
             return [(each.rank, each.phase, each.layer, each.tensors) for each in step.mismatched]
         first = None if self.drifted_apart else self.first_in(step.step)
         return [(each.rank, each.phase, layer_of(each.site), 1) for each in first.mismatches] if first else []
+
+    def frequency_in(self, step: Step) -> float | None:
+        """Wrong ÷ compared, in the phases whose wrong elements were counted. In lock-step that is all of them."""
+        if not (counted := [each for each in step.mismatched if each.elements]):
+            return None
+        phases, wrong = set(Phase) if self.isolates_errors else {x.phase for x in counted}, total_of(counted).elements
+        return wrong / max(total_of(each for each in step.compared if each.phase in phases).elements, wrong)
 
     def mismatched_overall(self) -> Total:
         """Includes the stored mismatches of a step that was cut off before its totals."""

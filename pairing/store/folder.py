@@ -19,6 +19,7 @@ from pairing.record import Event
 from pairing.store.events import FORMAT, Ended, Resumed, Started, Step, parse_event
 from pairing.store.state import RunState
 
+RESULT_FILE, REPORT_FILE = "result.json", "report.html"
 MAX_SAMPLES = 32
 _LONGEST_EVENT = 32 << 20
 # These are large and rarely change, so a step leaves out those that equal the previous step's.
@@ -73,7 +74,8 @@ class RunFolder:
         """Makes a stopped run's folder ready for more events."""
         with self.events_file.open("r+b") as file:
             file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-        (self.path / "result.json").unlink(missing_ok=True)
+        for name in (RESULT_FILE, REPORT_FILE):
+            (self.path / name).unlink(missing_ok=True)
         self._num_samples = len(list(self.path.glob("samples/*")))
 
     @contextmanager
@@ -160,9 +162,11 @@ Watcher = Callable[[Event], None]
 class Journal:
     """A run in progress: each event goes to the run folder, to the state, and to whoever is watching."""
 
-    def __init__(self, folder: RunFolder, start: Started | RunState, result_of: Callable[[RunState], str]) -> None:
+    def __init__(
+        self, folder: RunFolder, start: Started | RunState, write_outputs: Callable[[RunState, RunFolder], None]
+    ) -> None:
         """Begins a new run, or resumes the one whose state was read from the folder."""
-        self.folder, self._result_of = folder, result_of
+        self.folder, self._write_outputs = folder, write_outputs
         self.state = RunState(start) if isinstance(start, Started) else start
         self.watchers: list[Watcher] = []
         self._alive = ExitStack()
@@ -197,7 +201,7 @@ class Journal:
 
     def _write_result(self) -> None:
         try:
-            self.folder.write("result.json", self._result_of(self.state).encode())
+            self._write_outputs(self.state, self.folder)
         except OSError as error:
             self.state.apply(self._unwritten(error))
 

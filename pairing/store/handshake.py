@@ -56,6 +56,9 @@ class Handshake:
         self.ranks[joined.role][joined.rank] = joined
         self.num_layers = max(self.num_layers, joined.num_layers)
 
+    def hosts(self, role: Role) -> str:
+        return ", ".join(sorted({joined.host for joined in self.ranks[role].values()}))
+
     def rank_pairs(self) -> list[tuple[Joined, Joined]]:
         """The reference's and the suspect's, for each rank that has both."""
         references, suspects = (self.ranks.get(role, {}) for role in Role)

@@ -31,7 +31,7 @@ class Series:
             lambda: np.zeros((MAX_LAYERS + 1, NUM_BUCKETS), dtype=np.int64)
         )
 
-    def add(self, step: Step, origins: Iterable[Cell]) -> None:
+    def add(self, step: Step, origins: Iterable[Cell], frequency: float | None) -> None:
         while step.step >= self.width * NUM_BUCKETS:
             self._halve()
         bucket = step.step // self.width
@@ -39,7 +39,7 @@ class Series:
         figures: dict[str, float | None] = {f"{role}_loss": loss for role, loss in step.losses.items()}
         figures |= {"noise_to_signal": step.noise_to_signal, "drift": step.drift}
         if step.mismatched:
-            figures |= {"frequency": frequency_of(step), "severity": total_of(step.mismatched).severity}
+            figures |= {"frequency": frequency, "severity": _severity_of(step)}
         for name, value in figures.items():
             if value is not None:
                 self.lines[name][bucket] = _worst(self.lines[name][bucket], value)
@@ -60,10 +60,10 @@ class Series:
             counts[:, :half], counts[:, half:] = counts[:, ::2] + counts[:, 1::2], 0
 
 
-def frequency_of(step: Step) -> float | None:
-    """None where no wrong tensor was measured."""
-    wrong = total_of(step.mismatched).elements
-    return wrong / max(total_of(step.compared).elements, wrong) if wrong else None
+def _severity_of(step: Step) -> float | None:
+    """Infinite if a wrong element is not finite, or if those of a tally have no relative error at all."""
+    is_unbounded = step.non_finite or any(each.elements and each.severity is None for each in step.mismatched)
+    return math.inf if is_unbounded else total_of(step.mismatched).severity
 
 
 def _worst(kept: float | None, new: float | None) -> float | None:

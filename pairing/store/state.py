@@ -11,13 +11,14 @@ from pairing.config.job import Job
 from pairing.errors import UsageError
 from pairing.probe.keys import Role, WorkloadKind
 from pairing.record import Event, Fact
-from pairing.store.events import Ended, Failed, Resumed, Sized, Started, Step
+from pairing.store.events import Ended, Failed, Resumed, Sized, Started, Step, WorkerJoined
 from pairing.store.findings import Findings
 from pairing.store.handshake import Handshake, Joined
 from pairing.store.kinds import RunKind, workload_class
 from pairing.store.series import Series
 from pairing.store.training import Training
 from pairing.store.workloads import Workload
+from pairing.text import with_its_host
 
 _Fact = TypeVar("_Fact", bound=Fact)
 _Part = TypeVar("_Part", bound="Part")
@@ -74,7 +75,7 @@ class RunState:
     def apply(self, event: Event) -> None:
         match event:
             case Step():
-                self.series.add(event, self.findings.origins_in(event))
+                self.series.add(event, self.findings.origins_in(event), self.findings.frequency_in(event))
             case Fact():
                 self._facts[type(event)].append(event)
             case Sized():
@@ -137,5 +138,9 @@ class RunState:
         return max(self.workload.num_ranks, *map(len, self.handshake.ranks.values()))
 
     def hosts(self, role: Role) -> str:
-        names = sorted({joined.host for joined in self.handshake.ranks[role].values()})
-        return ", ".join(names) or (f"the {role}" if self.kind in (RunKind.PAIR, RunKind.DIFF) else "this host")
+        """What a reader is to call a side."""
+        workers = sorted({each.host for each in self.all(WorkerJoined) if each.role is role})
+        known = self.handshake.hosts(role) or ", ".join(workers)
+        if node := self.started.node_names.get(role):
+            return with_its_host(node, known)
+        return known or (f"the {role}" if self.kind in (RunKind.PAIR, RunKind.DIFF) else "this host")

@@ -26,6 +26,9 @@ def check_sweep(job: Comparison, server: ServerOptions, *, saves_trace: bool, ha
     (Script.accept if has_command else accept_before_workers_join)(job, RunKind.SWEEP)
     if server.resume or server.restarts:
         raise UsageError("a sweep takes no --resume or --restarts; its rounds are independent, so begin a new one")
+    for spec in job.inject:
+        if not parse_fault(spec).node:
+            raise UsageError(f"--inject {spec}: say which node has it, with node=HOST, or a core's or GPU's number")
     if saves_trace and (server.trace or job.inject):
         raise UsageError("--save-trace keeps what healthy nodes agree on, so it goes with neither --trace nor --inject")
     if isinstance(job, Job) and job.round and (saves_trace or server.trace):
@@ -37,10 +40,21 @@ def is_aimed_at(spec: str, name: str) -> bool:
     return parse_fault(spec).node in (name, name.rpartition(" ")[2].partition(",")[0])
 
 
+def misaimed_fault(job: Comparison, nodes: Sequence[Node]) -> str | None:
+    """Why one of the job's faults would be planted on none of these."""
+    for spec in job.inject:
+        if not any(is_aimed_at(spec, node.name) for node in nodes):
+            return f"--inject {spec}: no such node; the first is {nodes[0].name}"
+    return None
+
+
 def with_faults_of(job: Comparison, node: Node) -> Comparison:
     """A node runs as a suspect, so the other nodes' faults become the reference's."""
-    roles = {spec: Role.SUSPECT if is_aimed_at(spec, node.name) else Role.REFERENCE for spec in job.inject}
-    return job.model_copy(update={"inject": tuple(with_fields(spec, node=None, role=roles[spec]) for spec in roles)})
+    faults = (
+        with_fields(spec, node=None, role=Role.SUSPECT if is_aimed_at(spec, node.name) else Role.REFERENCE)
+        for spec in job.inject
+    )
+    return job.model_copy(update={"inject": tuple(faults)})
 
 
 def rounds_to_pair(suspect: Node, reference: Node) -> tuple[int, ...]:

@@ -1,19 +1,19 @@
 """The verdict on each node of a sweep. That of the sweep is its gravest node's."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pairing.errors import Failure
 from pairing.store.handshake import Differences, Joined, in_environment, in_job, listed
 from pairing.store.state import RunState
 from pairing.sweep.disputes import Convicted, Disputes
-from pairing.sweep.jobs import rounds_of
+from pairing.sweep.jobs import misaimed_fault, rounds_of
 from pairing.sweep.nodes import Node, sweep_of
 from pairing.text import count
 from pairing.verdict.judgement import GRAVEST_FIRST, Culprit, Judgement, Verdict, action_against
 from pairing.verdict.rules import Rules, beyond_rounding
-from pairing.verdict.warnings import HARDWARE_LOGS, RunWarning
+from pairing.verdict.warnings import HARDWARE_LOGS, RunWarning, idle_faults
 
 _MOST_NAMED = 4
 
@@ -23,6 +23,24 @@ def judge_nodes(state: RunState) -> dict[Node, Judgement]:
     rules = _NodeRules(state)
     judged = {node: rules.judge(node) for node in sweep_of(state).nodes}
     return dict(sorted(judged.items(), key=lambda item: GRAVEST_FIRST.index(item[1].exit_code)))
+
+
+def is_settled(state: RunState, node: Node, judgement: Judgement) -> bool:
+    """Until a sweep ends, a node that nothing speaks against is only not yet a match."""
+    return bool(state.ended or node.failure) or judgement.verdict is not Verdict.INCONCLUSIVE
+
+
+def fault_of_no_node(state: RunState) -> str | None:
+    """It is known once all have their names."""
+    nodes = sweep_of(state).nodes
+    return misaimed_fault(state.job, nodes) if state.job.inject and all(each.is_connected for each in nodes) else None
+
+
+def list_of(nodes: Sequence[Node], among: int) -> str:
+    names = ", ".join(node.title for node in nodes[:_MOST_NAMED])
+    if len(nodes) <= _MOST_NAMED:
+        return names
+    return f"all {among:,} nodes" if len(nodes) == among else f"{names} and {len(nodes) - _MOST_NAMED:,} more"
 
 
 class SweepRules(Rules):
@@ -39,17 +57,15 @@ class SweepRules(Rules):
             return replace(gravest, reason=f"{reason} They covered {coverage_of_sweep(state)}.")
         if not state.ended and gravest.verdict is Verdict.INCONCLUSIVE and not any(each.is_gone for each in judged):
             return gravest
-        counts = Counter(each.verdict for each in judged.values())
+        counts = Counter(
+            each.verdict if is_settled(state, node, each) else "with no verdict" for node, each in judged.items()
+        )
         summary = ", ".join(f"{number:,} {verdict}" for verdict, number in counts.items())
         return replace(gravest, reason=f"Of {len(judged):,} nodes: {summary}. {node.title}: {gravest.reason}")
 
     def hosts(self, judgement: Judgement) -> str:
         judged = judge_nodes(self._state)
-        titles = [node.title for node, each in judged.items() if each.verdict is judgement.verdict]
-        if len(titles) <= _MOST_NAMED:
-            return ", ".join(titles)
-        more = f"{', '.join(titles[:_MOST_NAMED])} and {len(titles) - _MOST_NAMED:,} more"
-        return f"all {len(titles):,} nodes" if len(titles) == len(judged) else more
+        return list_of([node for node, each in judged.items() if each.verdict is judgement.verdict], len(judged))
 
     def warnings(self) -> Iterator[RunWarning]:
         for group in (sweep := sweep_of(self._state)).groups.values():
@@ -59,13 +75,14 @@ class SweepRules(Rules):
                 who += ", counting the trace," if group[0] is sweep.trace else ""
                 detail = f"{who} ran on one machine, so a fault that strikes it all alike cannot show"
                 yield RunWarning("same-device", detail)
+        yield from idle_faults(self._state)
 
     @property
     def usage_problem(self) -> str | None:
         """If every node has one."""
         ends = [node.ended for node in sweep_of(self._state).nodes if node.is_connected]
         problems = [each.detail for each in ends if each and each.failure is Failure.USAGE]
-        return problems[0] if problems and len(problems) == len(ends) else None
+        return problems[0] if problems and len(problems) == len(ends) else fault_of_no_node(self._state)
 
     @property
     def output(self) -> str:
@@ -124,7 +141,9 @@ class _NodeRules:
         else:
             evidence = f"It was paired with {peer}. {pairing.with_names(pairing.ended.reason)}"
         core = node.core if found.core is None else found.core
-        culprit = Culprit(found.role, (node.host or "",), found.rank, found.device, core, (), found.seen_once, None)
+        culprit = Culprit(
+            found.role, (node.host or "",), found.rank, found.device, core, (), found.seen_once, None, node.name
+        )
         reason = f"{self._vote_on(node)} {evidence}"
         return Judgement(Verdict.FAULTY, reason, action_against(self._state, culprit), culprit)
 

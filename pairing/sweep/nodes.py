@@ -3,9 +3,9 @@
 import re
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain, count, filterfalse
 from typing import Any, Literal
 
 from pydantic import Field
@@ -16,6 +16,7 @@ from pairing.probe.keys import Role
 from pairing.record import Event, Record
 from pairing.store.handshake import Joined
 from pairing.store.state import Part, RunState
+from pairing.text import with_its_host
 
 _ROLE = re.compile(r"\b[Tt]he (reference|suspect)\b")
 
@@ -114,6 +115,8 @@ class Node:
     is_connected: bool = False
     group: int | None = None
     ranks: tuple[Joined, ...] = ()
+    began: float | None = None
+    """When its first rounds were counted."""
     rounds_done: int = 0
     rounds_compared: int = 0
     dissent: dict[int, int] = field(default_factory=dict)
@@ -124,7 +127,7 @@ class Node:
 
     @property
     def title(self) -> str:
-        return f"{self.host} {self.part}" if self.part else self.name
+        return with_its_host(self.name, self.host)
 
     @property
     def core(self) -> int | None:
@@ -168,6 +171,10 @@ class Pairing:
         """In a tie the roles are arbitrary, and the reference may be the bad node. So a sweep speaks of nodes."""
         return _ROLE.sub(lambda found: self.nodes[Role(found[1])].title, text)
 
+    @property
+    def names(self) -> dict[Role, str]:
+        return {role: node.name for role, node in self.nodes.items()}
+
     def peer_of(self, node: Node) -> Node:
         return self.nodes[self.role_of(node).peer]
 
@@ -185,7 +192,7 @@ class Sweep(Part):
         """By group and round, where some node dissents."""
         self.pairings: list[Pairing] = []
         self.latest: RoundsDone | None = None
-        self._workers: Counter[str] = Counter()
+        self._names: set[str] = set()
 
     def digest_of(self, node: Node, disputed_round: int) -> int | None:
         return node.dissent.get(disputed_round, self.majorities.get((node.group, disputed_round)))
@@ -194,8 +201,9 @@ class Sweep(Part):
         match event:
             case NodeConnected():
                 node, name = self.nodes[event.node], event.part or event.host
-                self._workers[name] += 1
-                node.name = name if self._workers[name] == 1 else f"{name} #{self._workers[name]}"
+                numbered = (f"{name} #{number}" for number in count(2))
+                node.name = next(filterfalse(self._names.__contains__, chain([name], numbered)))
+                self._names.add(node.name)
                 node.host, node.part, node.is_connected = event.host, event.part, True
             case NodeJoined():
                 if event.node is None:
@@ -208,7 +216,8 @@ class Sweep(Part):
             case RoundsDone():
                 self.latest = event
                 for number, counts in event.nodes.items():
-                    self.nodes[number].rounds_done, self.nodes[number].rounds_compared = counts
+                    node = self.nodes[number]
+                    (node.rounds_done, node.rounds_compared), node.began = counts, node.began or event.time
             case Dissent():
                 node = self.nodes[event.node]
                 node.dissent[event.round], self.majorities[node.group, event.round] = event.digest, event.majority

@@ -19,10 +19,6 @@ from pairing.verdict.rules import MAKE_ROOM, judge
 def outcome_of(pairing: Pairing, state: RunState, folder: RunFolder) -> PairingEnded:
     judgement, result = judge(state), result_of(state)
     kept = {name: result[name] for name in ("first_divergence", "attribution")}
-    facts = [
-        (name, f"{pairing.folder}/{text}" if name == "reproducer" else text)
-        for name, text in attribution_rows(state, judgement.culprit)
-    ]
     return PairingEnded(
         number=pairing.number,
         verdict=result["verdict"],
@@ -32,7 +28,7 @@ def outcome_of(pairing: Pairing, state: RunState, folder: RunFolder) -> PairingE
         odd_side=odd.role if (odd := odd_result_of(state)) else None,
         failed=state.failure and state.failure.role,
         digests=_digests(pairing, state, folder) if judgement.verdict is Verdict.MATCH else {},
-        facts=facts,
+        facts=attribution_rows(state, judgement.culprit, pairing.folder),
         result=kept | {"reproducer": result["reproducer"] and f"{pairing.folder}/{result['reproducer']}"},
     )
 

@@ -91,6 +91,8 @@ class ScriptRounds:
                 break
             except UsageError as error:
                 return pb.Exit(failure=Failure.USAGE, detail=str(error))
+            for struck in outcome.strikes(job):
+                self._link.send(announce(struck))
             if outcome.failure:
                 return exit_of(outcome)
             if place == 1 and (problem := self._join(outcome)):

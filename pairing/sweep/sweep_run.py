@@ -22,15 +22,25 @@ from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.probe.keys import Role, WorkloadKind
 from pairing.record import Event
 from pairing.report.liveness import Liveness
-from pairing.report.result import result_json
-from pairing.store.events import Ended, Failed, Sized, Started, parse_event
+from pairing.report.outputs import write_outputs
+from pairing.store.events import Ended, Failed, Sized, Started, Struck, parse_event
 from pairing.store.folder import Journal, RunFolder
 from pairing.store.handshake import Joined
 from pairing.sweep.admission import NodeRouter, NodeWatchdog
 from pairing.sweep.disputes import next_pairings
 from pairing.sweep.jobs import ROUNDS_OF, rounds_to_pair, with_faults_of
-from pairing.sweep.node_verdicts import differences_between, judge_nodes
-from pairing.sweep.nodes import Node, NodeConnected, NodeEnded, NodeJoined, Pairing, PairingBegan, RoundsDone, sweep_of
+from pairing.sweep.node_verdicts import differences_between, fault_of_no_node, judge_nodes
+from pairing.sweep.nodes import (
+    Dissent,
+    Node,
+    NodeConnected,
+    NodeEnded,
+    NodeJoined,
+    Pairing,
+    PairingBegan,
+    RoundsDone,
+    sweep_of,
+)
 from pairing.sweep.outcomes import outcome_of, unwritable_pairing
 from pairing.sweep.sweep_traces import node_to_save, ranks_in, save_trace
 from pairing.sweep.voting import Vote
@@ -119,6 +129,8 @@ class SweepRun:
     def _on_connected(self, connection: Connection) -> None:
         node, hello = self._sweep.nodes[connection.peer_id.node], connection.hello
         self._journal.record(NodeConnected(node=node.number, host=hello.host, part=hello.part))
+        if problem := fault_of_no_node(self._state):
+            return self._journal.record(Ended(cut_short=problem))
         try:
             job = ROUNDS_OF[WorkloadKind(hello.workload)].job_for(self._state.started.job, capacity_in(hello))
         except UsageError as error:
@@ -146,14 +158,24 @@ class SweepRun:
             vote = self._votes[node.group]
             self._record(vote.cast(node.number, message.round))
             self._record(vote.close_rounds(len(self._to_come)))
-        elif node in self._to_come and isinstance(joined := parse_event(message.event), Joined):
-            self._joining[node].append(joined)
-            if len(self._joining[node]) >= joined.num_ranks:
-                self._join(node, tuple(sorted(self._joining.pop(node), key=lambda each: each.rank)))
-        elif message.HasField("event") and isinstance(found := parse_event(message.event), BeyondRounding):
-            self._journal.record(found.model_copy(update={"node": node.number}))
+        elif message.HasField("event"):
+            self._on_event(node, parse_event(message.event))
         else:
             raise ValueError(f"a node sends no {message.WhichOneof('body')} now")
+
+    def _on_event(self, node: Node, event: Event) -> None:
+        match event:
+            case Joined() if node in self._to_come:
+                self._joining[node].append(event)
+                if len(self._joining[node]) >= event.num_ranks:
+                    self._join(node, tuple(sorted(self._joining.pop(node), key=lambda each: each.rank)))
+            case BeyondRounding():
+                self._journal.record(event.model_copy(update={"node": node.number}))
+            case Struck():
+                if event not in self._state.all(Struck):
+                    self._journal.record(event)
+            case _:
+                raise ValueError("a node sends no such event now")
 
     def _join(self, node: Node, ranks: tuple[Joined, ...]) -> None:
         if problem := _not_its_own_gpu(node, ranks, self._sweep.nodes):
@@ -186,9 +208,13 @@ class SweepRun:
             self._record(vote.close_rounds(len(self._to_come)))
 
     def _record(self, news: Iterable[Event]) -> None:
+        has_a_new_outlier = False
         for event in news:
+            has_a_new_outlier |= isinstance(event, Dissent) and not self._sweep.nodes[event.node].dissent
             self._journal.record(event)
             self._has_news = True
+        if has_a_new_outlier:  # It is a suspect only once the others are known to have done that round.
+            self._tally()
 
     def _tally(self) -> None:
         counts, self._tallied = dict[int, tuple[int, int]](), time.monotonic()
@@ -221,9 +247,9 @@ class SweepRun:
             return
         pairing, workload = self._sweep.pairings[-1], suspect.ranks[0].workload
         job = ROUNDS_OF[workload](self._jobs[suspect]).job_of(pairing)
-        started = Started(job=job, command_line=self._state.started.command_line)
+        started = Started(job=job, node_names=pairing.names, command_line=self._state.started.command_line)
         try:
-            journal = Journal(RunFolder.create(self._journal.folder.path / pairing.folder), started, result_json)
+            journal = Journal(RunFolder.create(self._journal.folder.path / pairing.folder), started, write_outputs)
         except UsageError as error:
             log.warning("cannot pair", suspect=suspect.title, why=str(error))
             self._record([unwritable_pairing(pairing, str(error).rpartition(": ")[2])])

@@ -1,5 +1,6 @@
 """What the outputs show of a sweep."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,12 +18,12 @@ from pairing.report.panels import Hyperlink, Table, Tile
 from pairing.report.result import culprit_result
 from pairing.report.run_view import Measure, Rows, RunView, Tested
 from pairing.report.schema import CulpritNode, OperatorRate
-from pairing.report.tiles import share_done
+from pairing.report.tiles import progress_tile
 from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.sweep.disputes import Disputes
 from pairing.sweep.jobs import rounds_of
-from pairing.sweep.node_verdicts import coverage_of_sweep, judge_nodes
+from pairing.sweep.node_verdicts import coverage_of_sweep, is_settled, judge_nodes, list_of
 from pairing.sweep.nodes import Dissent, Node, Pairing, PairingEnded, sweep_of
 from pairing.sweep.outcomes import outcome_of
 from pairing.text import count
@@ -89,14 +90,15 @@ class SweepView(RunView):
         return ", ".join(filter(None, [*parts, "seen once" if culprit.seen_once else ""]))
 
     def _needs_attention(self, node: Node) -> bool:
-        """Until a sweep ends, every other node is inconclusive too."""
-        verdict = self._judged[node].verdict
-        return verdict is not Verdict.MATCH and (verdict is not Verdict.INCONCLUSIVE or bool(node.failure))
+        judged = self._judged[node]
+        return judged.verdict is not Verdict.MATCH and (
+            judged.verdict is not Verdict.INCONCLUSIVE or bool(node.failure)
+        )
 
     def blame_rows(self) -> Rows:
         node = next(iter(self._judged))
         if culprit := self.judgement.culprit:
-            yield culprit_row(culprit, node.title)
+            yield culprit_row(culprit)
         if gravest := self._outcome(node):
             with_names = self._deciding[node].with_names
             yield from ((with_names(name), with_names(text)) for name, text in gravest.facts)
@@ -136,24 +138,47 @@ class SweepView(RunView):
             if num_matches <= _MATCHES_LISTED:
                 why = self._in_brief(node) + (f" (see {self._deciding[node].folder})" if node in self._deciding else "")
                 counts = f"{node.rounds_compared:,}", f"{len(node.dissent):,}"
-                rows.append((node.title, str(judged.verdict), *counts, why))
+                is_open = not is_settled(self.state, node, judged)
+                rows.append(
+                    (node.title, "none yet" if is_open else str(judged.verdict), *counts, "" if is_open else why)
+                )
         if num_matches > _MATCHES_LISTED:
             rows.append((f"{num_matches - _MATCHES_LISTED:,} more", "match", "", "", ""))
         return as_table(rows)
 
     def finding(self, final: Present) -> Present | None:
-        if self.judgement.verdict is not Verdict.DIVERGED or self.state.ended:
+        nodes, verdict = self._sweep.nodes, self.judgement.verdict
+        if self.state.ended or verdict is Verdict.FAULTY:
             return None
+        if verdict is not Verdict.DIVERGED:
+            if not (outliers := [node for node in nodes if node.dissent]):
+                return self._waiting_for_nodes(final)
+            reason = f"Digests differ on {count(len(outliers), 'node')}. {final.reason}"
+            final = replace(final, status=Verdict.DIVERGED, host=list_of(outliers, len(nodes)), reason=reason)
         if final.life == "killed":  # No pairing will follow.
             return replace(final, action="pair it with a healthy node, or sweep again")
         return replace(final, status="investigating", action="wait for the verdict")
 
+    def _waiting_for_nodes(self, final: Present) -> Present | None:
+        """If nothing else is going on."""
+        nodes, missing = self._sweep.nodes, self._missing()
+        if final.life != "running" or not missing or any(node.is_connected and not node.ended for node in nodes):
+            return None
+        action = "start `pairing worker` there; a node is given up at --timeout"
+        reason = f"{self.progress()[2].capitalize()}. The sweep cannot end before all have joined."
+        return replace(final, status="joining", host=list_of(missing, len(nodes)), reason=reason, action=action)
+
+    def _missing(self) -> list[Node]:
+        return [node for node in self._sweep.nodes if not (node.is_connected or node.ended)]
+
     def so_far(self, liveness: Liveness) -> tuple[str, str]:
-        status = "running" if any(node.rounds_compared for node in self._sweep.nodes) else "waiting"
-        return status, f"{self.progress()[2].capitalize()}. The sweep is not over, so no node is yet a match."
+        nodes, reason = self._sweep.nodes, f"{self.progress()[2].capitalize()}."
+        reason += f" It is still waiting for {list_of(missing, len(nodes))}." if (missing := self._missing()) else ""
+        status = "running" if any(node.rounds_compared for node in nodes) else "waiting"
+        return status, f"{reason} The sweep is not over, so no node is yet a match."
 
     def host_named(self, name: str) -> str:
-        return name
+        return next((node.title for node in self._sweep.nodes if node.name == name), name)
 
     def progress(self) -> tuple[int, int | None, str]:
         """In rounds, over all nodes."""
@@ -161,7 +186,7 @@ class SweepView(RunView):
         counts = {
             "finished": sum(bool(node.ended and not node.failure) for node in nodes),
             "running": sum(node.is_connected and not node.ended for node in nodes),
-            "not joined": sum(not (node.is_connected or node.ended) for node in nodes),
+            "not joined": len(self._missing()),
             "failed": sum(bool(node.failure) for node in nodes),
             "differing": sum(bool(node.dissent) for node in nodes),
             "being paired": 2 * sum(not each.ended for each in self._sweep.pairings),
@@ -177,8 +202,11 @@ class SweepView(RunView):
     def tiles(self, liveness: Liveness, now: Present) -> Iterable[Tile]:
         (done, planned, doing), state, latest = self.progress(), self.state, self._sweep.latest
         goal = f"{count(rounds_of(state).planned or 0, 'round')} each" if planned else f"a run of {state.job.duration}"
-        share = share_done(state, done / planned if planned else 0, latest)
-        yield Tile("Progress", f"{count(len(self._judged), 'node')}, {goal}", [doing.removeprefix("nodes: ")], share)
+        # Each node has the whole duration, from when it begins.
+        began = [node.began or math.inf for node in self._sweep.nodes if not node.ended]
+        seconds = max(latest.time - max(began, default=0), 0) if latest else 0
+        value, lines = f"{count(len(self._judged), 'node')}, {goal}", [doing.removeprefix("nodes: ")]
+        yield progress_tile(state, value, lines, done / (planned or math.inf), seconds)
 
     def figures(self, liveness: Liveness) -> dict[str, Any]:
         """All nodes by rounds."""
@@ -263,4 +291,4 @@ class SweepView(RunView):
 
 
 def _link(pairing: Pairing) -> Hyperlink:
-    return Hyperlink(f"pairing {pairing.number}", f"{pairing.folder}/report.html")
+    return Hyperlink(f"pairing {pairing.number}", f"#{pairing.folder}")

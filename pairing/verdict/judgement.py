@@ -10,6 +10,7 @@ from pairing.attribution.operator_tests import OperatorTest
 from pairing.hardware.inventory import Device
 from pairing.probe.keys import Role
 from pairing.store.state import RunState
+from pairing.text import with_its_host
 
 
 class Verdict(StrEnum):
@@ -61,6 +62,12 @@ class Culprit:
     seen_once: bool
     attribution: Attribution | None
     """The one in which its operator erred again."""
+    node: str | None = None
+    """What a sweep calls it. Several of its nodes may have one host name."""
+
+    @property
+    def name(self) -> str | None:
+        return with_its_host(self.node, self.host) if self.node else self.host
 
     @property
     def host(self) -> str | None:

@@ -19,7 +19,13 @@ from pairing.store.state import RunState
 from pairing.text import count
 from pairing.verdict.diff_advice import advice_to_diff
 from pairing.verdict.judgement import Judgement, Verdict, culprit_of
-from pairing.verdict.warnings import RunWarning, advice_on_a_lone_crash, deciding_flaws, warnings_about_the_script
+from pairing.verdict.warnings import (
+    RunWarning,
+    advice_on_a_lone_crash,
+    deciding_flaws,
+    idle_faults,
+    warnings_about_the_script,
+)
 
 MAKE_ROOM = "give the run a folder that it can write to, with room to spare, and run it again"
 TRY_THE_REPRODUCER = "this host or its software computes wrongly; run the reproducer on another node to learn which"
@@ -91,6 +97,7 @@ class Rules:
             if replay.failure:
                 yield RunWarning("side-failed", f"the {replay.role}'s rerun {replay.failure}")
         yield from warnings_about_the_script(self._state)
+        yield from idle_faults(self._state)
 
     @property
     def last_step(self) -> int | None:

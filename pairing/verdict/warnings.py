@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 from pairing.config.comparison import Allowable
 from pairing.store.diagnoses import Diagnosed, Flawed, Warned
-from pairing.store.events import Failed
+from pairing.store.events import Failed, Struck
 from pairing.store.handshake import share_a_device, share_a_machine
 from pairing.store.state import RunState
 
@@ -15,7 +15,7 @@ HARDWARE_LOGS = "its hardware logs (dmesg, Xid and ECC errors)"
 
 @dataclass(frozen=True)
 class RunWarning:
-    kind: Literal["same-device", "side-failed", "unmatched-probes", "shared-generator", Allowable]
+    kind: Literal["same-device", "side-failed", "unmatched-probes", "shared-generator", "never-struck", Allowable]
     detail: str
     source: str | None = None
     """A line of the user's script."""
@@ -54,10 +54,18 @@ def shared_hardware(state: RunState, both: str) -> Iterator[RunWarning]:
         yield RunWarning("same-device", detail)
 
 
+def idle_faults(state: RunState) -> Iterator[RunWarning]:
+    if state.ended and not state.ended.cut_short and (reports := state.all(Struck)):
+        struck = {place for each in reports for place in each.faults}
+        for spec in (spec for place, spec in enumerate(state.job.inject) if place not in struck):
+            yield RunWarning("never-struck", f"--inject {spec} was never seen to change a value, so it tested nothing")
+
+
 def describe_side(state: RunState, failed: Failed) -> str:
     ranks = state.handshake.ranks[failed.role]
     if failed.rank is not None and (joined := ranks.get(failed.rank)):
-        return f"the {failed.role} (rank {joined.rank} on {joined.host}, {joined.device.id})"
+        host = state.hosts(failed.role) if state.started.node_names else joined.host
+        return f"the {failed.role} (rank {joined.rank} on {host}, {joined.device.id})"
     devices = "; ".join(dict.fromkeys(each.device.id for each in ranks.values()))
     return f"the {failed.role} ({state.hosts(failed.role)}, {devices})" if ranks else f"the {failed.role}"
 

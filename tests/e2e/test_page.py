@@ -1,5 +1,7 @@
 """The live page, in the states in which it could say something false."""
 
+import re
+import shutil
 import urllib.request
 
 import pytest
@@ -49,7 +51,8 @@ def test_a_mismatch_is_investigated_then_blamed_and_filters_work_once_the_run_ha
     wait_until(lambda: not page.evaluate(LIT_CELLS))
     page.select_option("#rank", "1"), page.select_option("#phase", "forward")
     wait_until(lambda: page.evaluate(LIT_CELLS))
-    assert not page.problems and all(url.startswith((origin, "data:", "blob:")) for url in page.requests_made)
+    assert not [each for each in page.problems if "ERR_CONNECTION_REFUSED" not in each]  # It looks for a next run.
+    assert all(url.startswith((origin, "data:", "blob:")) for url in page.requests_made)
 
 
 @pytest.mark.extended
@@ -94,7 +97,7 @@ def test_a_tab_whose_timers_have_stopped_still_gets_the_verdict(page, cluster):
     assert cluster.finish().code == 0
     expect(page.locator("#status")).to_have_text("No fault seen")
     assert page.inner_text("#banner").lower().count("no fault seen") == 1
-    assert page.locator("#plots h2:visible").all_inner_texts() == ["Loss"]
+    expect(page.locator("#plots h2:visible")).to_have_text(["Loss"])
 
 
 def test_a_guards_alarm_and_the_next_action_are_in_the_banner_while_it_trains(page, cluster):
@@ -129,3 +132,66 @@ def test_a_watchs_page_gives_its_coverage_and_says_when_the_job_is_no_longer_wat
     expect(page.locator("#reason")).to_contain_text("The job may no longer be watched")
     open_report(page, cluster.out)
     expect(page.locator("#status")).to_have_text("Not watched")
+
+
+def test_two_workers_of_one_host_name_are_told_apart_everywhere_and_the_links_outlive_the_sweep(page, cluster):
+    job = (*QUICK, "--nodes", "2", "--rounds", "2", *inject("site=head,step=1,bit=9,node=vm #2"))
+    open_live(page, cluster, "sweep", *job)
+    cluster.start("first", "worker", "--coordinator", cluster.address, "--host", "vm")
+    expect(page.locator("h1")).to_have_text("Waiting for nodes to join node 2")
+    expect(page.locator("#run")).to_contain_text(f"its report will be in {cluster.out}/report.html")
+    cluster.start("second", "worker", "--coordinator", cluster.address, "--host", "vm")
+    page.locator("#rounds a").first.click()
+    expect(page.locator("#run-name")).to_contain_text("pair")
+    assert cluster.finish().result["culprit"]["node"] == "vm #2"
+    for address in (None, (cluster.out / "report.html").as_uri() + "#pairings/1"):
+        if address:
+            shutil.rmtree(cluster.out / "pairings"), page.goto(address)
+        expect(page.locator("#recent")).to_contain_text("head")
+        for link in ("#back a", "#bad-nodes a"):
+            expect(page.locator("h1")).to_have_text("Faulty vm #2")
+            expect(page.get_by_text("The evidence against vm #2")).to_be_visible()
+            page.locator(link).click()
+        expect(page.locator("#tiles .culprit b")).to_have_text("vm #2")
+        expect(page.locator("#heat .heatmaplayer image")).to_be_attached()
+
+
+def test_a_mismatch_stays_in_the_banner_when_the_coordinator_is_killed_during_attribution(page, cluster):
+    job = (*SMALL_JOB, "--attribution-budget", "5m", *inject("site=layers.1.mlp,step=2,bit=30,probability=1"))
+    open_live(page, cluster, "coordinator", *job), start_workers(cluster)
+    expect(page.locator("#reason")).to_contain_text("attribution is under way")
+    cluster.processes["coordinator"].kill()
+    expect(page.locator("#freshness")).to_have_text("not live")
+    word, host = pairing("status", cluster.out).stdout.partition(":")[0].split(" ", 1)
+    assert word in ("FAULTY", "DIVERGED")
+    expect(page.locator("h1")).to_have_text(f"{word.capitalize()} {host}")
+    expect(page.locator("#warning")).to_contain_text("No answer from the coordinator")
+
+
+def test_a_live_page_names_a_lone_worker_keeps_its_zoom_and_goes_on_past_a_frozen_worker(page, cluster):
+    open_live(page, cluster, "coordinator", *LONG)
+    cluster.worker("suspect", "--host", "flagged")
+    expect(page.locator("#tiles .suspect")).to_have_text("suspectflaggedwaiting for the other side")
+    cluster.worker("reference", "--host", "good"), cluster.wait_for_step(10)
+    expect(page.locator("#tiles")).to_contain_text(re.compile(r"0:09:\d\d left"))
+
+    area = page.locator("#loss .nsewdrag").bounding_box()
+    x, y = area["x"] + area["width"] / 4, area["y"] + area["height"] / 2
+    page.mouse.move(x, y), page.mouse.down(), page.mouse.move(x + area["width"] / 4, y, steps=4), page.mouse.up()
+    zoomed = wait_until(lambda: (found := page.evaluate("loss.layout.xaxis.range"))[0] > 0 and found)
+    cluster.processes["suspect"].suspend()
+    expect(page.locator("#warning")).to_contain_text("The suspect's worker has been frozen")
+    expect(page.locator("#status")).to_have_text("No mismatch so far")
+    assert page.evaluate("loss.layout.xaxis.range") == zoomed and page.evaluate("loss.data[0].x.at(-1)") > 2 * zoomed[1]
+    page.mouse.dblclick(x, y, delay=30)
+    wait_until(lambda: page.evaluate("loss.layout.xaxis.range")[0] < 0)
+
+
+def test_the_text_needs_no_plotly_and_a_finished_tab_follows_the_next_run_at_its_address(page, cluster):
+    page.route("**/plotly.js", lambda _: None)  # It never comes.
+    origin = open_live(page, cluster, "run", *QUICK, "--steps", "2")
+    expect(page.locator("#status")).to_have_text("No fault seen")
+    assert cluster.finish().code == 0
+    again = "--listen", cluster.address, "--http", origin.split("/")[2], "--out", cluster.folder / "next"
+    cluster.start("next", "coordinator", *again)
+    expect(page.locator("#status")).to_have_text("Nothing compared yet")

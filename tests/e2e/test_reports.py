@@ -114,7 +114,7 @@ def test_a_campaign_leads_with_its_best_detector_and_its_cost(page, command_here
     )
     run = command_here("campaign", "plan.toml")
     page.emulate_media(color_scheme="dark"), page.goto((run.folder / "report.html").as_uri())
-    expect(page.locator("h1")).to_have_text("Best detector: lockstep")
+    expect(page.locator("h1")).to_have_text("Best detector lockstep")
     assert_on_the_first_screen(page, "it needs a second node", "no more hardware")
     assert (
         traces(page, "by-site")

@@ -31,7 +31,7 @@ def open_live(page, cluster, command, *job):
     listen = ("--listen", cluster.address) if command in ("coordinator", "sweep") else ()
     cluster.start("coordinator", command, *listen, "--out", cluster.out, "--http", http, *job)
     wait_until(lambda: f"http://{http}/" in (cluster.folder / "coordinator.err").read_text())
-    page.goto(f"http://{http}/")
+    page.goto(f"http://{http}/", wait_until="domcontentloaded")
     return f"http://{http}/"
 
 

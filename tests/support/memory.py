@@ -36,7 +36,7 @@ from pairing.pair.worker.script_rank import join_the_pair
 from pairing.pair.worker.work import paired_launch, report_on, rerun
 from pairing.probe.collectives import Group
 from pairing.probe.keys import WorkloadKind
-from pairing.report.result import result_json
+from pairing.report.outputs import write_outputs
 from pairing.report.summary import summary
 from pairing.script.hooks.torch_hooks import hooked
 from pairing.script.launch.runner import CommandRunner, Outcome
@@ -141,7 +141,7 @@ class MemoryPlan(Plan):
 
 class Network:
     def __init__(self, folder, started, trace=None):
-        self.journal = Journal(RunFolder.create(folder), started, result_json)
+        self.journal = Journal(RunFolder.create(folder), started, write_outputs)
         self.lock, self.router, self._outcome = threading.RLock(), Router(started.roles), Future()
         self._supervisor = WorkerSupervisor(self.journal, self.router, ServerOptions(), trace)
         self._one_at_a_time, self.roles_of_testers = threading.Lock(), {}

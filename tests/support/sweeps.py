@@ -31,8 +31,8 @@ def rank_of(host, **more):
 class Swept:
     """`digests` has a letter for each round of each node: {"a": "xxy"}."""
 
-    def __init__(self, digests, job=None, groups=None, failures=None):
-        self.events, vote = [Started(job=job or Job(rounds=3), kind=RunKind.SWEEP, nodes=list(digests))], Vote()
+    def __init__(self, digests, job=None, groups=None, failures=None, absent=()):
+        self.events, vote = [Started(job=job or Job(rounds=3), kind=RunKind.SWEEP, nodes=[*digests, *absent])], Vote()
         self.state = RunState.of(self.events)
         votes = {0: vote}
         for node, (host, letters) in enumerate(digests.items()):

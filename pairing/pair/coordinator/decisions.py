@@ -14,6 +14,9 @@ from pairing.store.events import Checkpointed
 from pairing.store.state import RunState
 from pairing.verdict.rules import rules_of
 
+# However short a run is, its drift makes a curve.
+_DRIFT_POINTS = 20
+
 
 @dataclass(frozen=True)
 class StepStatus:
@@ -40,7 +43,8 @@ def decide(state: RunState, now: StepStatus) -> tuple[Decision, str | None]:
     last = now.step >= (rules_of(state).last_step or math.inf) or now.elapsed_seconds >= (
         job.duration_seconds or math.inf
     )
-    is_due = now.step % job.drift_every == 0 if job.drift_every else now.can_afford_drift
+    every = job.drift_every or math.ceil((state.workload.planned_steps or 0) / _DRIFT_POINTS)
+    is_due = bool(every and now.step % every == 0) or (now.can_afford_drift and not job.drift_every)
     # A script may end at any step, so the distance at its end is known only if it is always measured.
     is_due |= state.workload.can_end_by_itself and not (job.drift_every or job.steps or job.duration)
     measure = job.mode is Mode.DRIFT and state.compares and (last or is_due)

@@ -95,6 +95,7 @@ def step_event(
             *(Tally(each.rank, each.phase, "other", None, 1, 0) for each in hidden),
         ),
         unmatched=[(each.role, each.site, each.tensors) for report in suspect for each in report.unmatched],
+        non_finite=sum(report.non_finite for report in suspect) or None,
         losses=losses_of(computed),
         seconds=max((report.seconds for report in updated.values()), default=0),
         waiting_seconds=sum(waits) / len(waits) if waits else 0,

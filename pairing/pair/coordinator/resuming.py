@@ -7,7 +7,7 @@ from pairing.compare.mismatch import Mismatch
 from pairing.config.comparison import Comparison
 from pairing.config.options import flag_of
 from pairing.errors import Failure, UsageError, file_errors
-from pairing.report.result import result_json
+from pairing.report.outputs import write_outputs
 from pairing.store.events import Checkpointed, Detected, Started, Step
 from pairing.store.folder import Journal, RunFolder, check_unused
 from pairing.store.handshake import Joined, differing, identifiers, in_environment, in_job
@@ -52,7 +52,7 @@ def resume(path: Path, wanted: Started, out: Path | None = None) -> Journal:
         check_unused(out)
         with file_errors(f"--out {out}"):
             folder = RunFolder(Path(shutil.copytree(path, out, dirs_exist_ok=True)))
-    return Journal(folder, state, result_json)
+    return Journal(folder, state, write_outputs)
 
 
 class ResumedRun:

@@ -16,7 +16,7 @@ from pairing.pair.coordinator.runs import Check, PairedRun, Run, Stops
 from pairing.pair.coordinator.service import Service
 from pairing.pair.coordinator.trace_vote import open_voting_trace
 from pairing.report.liveness import REFRESH_SECONDS, Liveness, keep_liveness
-from pairing.report.result import result_json
+from pairing.report.outputs import write_outputs
 from pairing.store.events import Started
 from pairing.store.folder import Journal, RunFolder, check_unused
 from pairing.verdict.rules import judge
@@ -58,7 +58,7 @@ class Coordinator:
         if server.resume:
             journal = resume(server.resume, self.started, self.out)
         else:
-            journal = Journal(RunFolder.create(self.out), self.started, result_json)
+            journal = Journal(RunFolder.create(self.out), self.started, write_outputs)
         state, path = journal.state, journal.folder.path
         run = self.begin(journal) if self.begin else PairedRun(journal, server, trace)
         service.router_for = run.router_for

@@ -21,13 +21,13 @@ from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import ALL_PROBES
 from pairing.probe.keys import Role, WorkloadKind
 from pairing.store.diagnoses import BackwardPasses, Covered, Flawed, Untrained, Warned
-from pairing.store.events import Checkpointed, Failed, Sized, parse_event
+from pairing.store.events import Checkpointed, Failed, Sized, Struck, WorkerJoined, parse_event
 from pairing.store.folder import Journal
 from pairing.store.from_streams import saved_mismatch
 from pairing.store.kinds import workload_class
 
 log = structlog.get_logger()
-_FROM_WORKERS = BackwardPasses | Covered | Flawed | Untrained | Warned
+_FROM_WORKERS = BackwardPasses | Covered | Flawed | Struck | Untrained | Warned
 _GRACE_SECONDS = 5
 _GRACE_SECONDS_AT_START = 30
 _PEER_OUTCOMES = {"passed": "passed", "failed": "also failed in", "unfinished": "had not finished"}
@@ -48,6 +48,7 @@ class WorkerSupervisor:
         self.barrier.attribution.on_connected(connection)
         if connection.is_worker:
             log.info("worker joined", role=connection.peer_id.role.value, host=connection.hello.host)
+            self._journal.record(WorkerJoined(role=connection.peer_id.role, host=connection.hello.host))
             if not self._router.missing_roles():
                 try:
                     self._assign(self._router.workers())

@@ -54,6 +54,10 @@ class Watchdog:
         nodes: dict[str, str] = {role: self._doing(role) for role in self._state.kind.roles}
         if not trouble:
             return Liveness(is_alive=True, nodes=nodes)
+        # A worker's own process takes no part in a step. A rank that was silent too would have been named first.
+        if trouble.rank is None and nodes[trouble.role] == "running" and not self._stuck(limit):
+            going_on = "Its ranks go on, but the run cannot end without it."
+            return Liveness(True, nodes=nodes, warning=f"The {trouble.role}'s worker {trouble.detail}. {going_on}")
         who = f"The {trouble.role}" + ("" if trouble.rank is None else f"'s rank {trouble.rank}")
         return Liveness(True, f"{who} {trouble.detail}.", nodes | {trouble.role: "stalled"})
 
@@ -68,6 +72,8 @@ class Watchdog:
     def _doing(self, role: Role) -> str:
         if role in self._router.missing_roles():
             return "not joined"
+        if self._router.missing_roles():
+            return "waiting for the other side"
         if attributions_of(self._state).under_way:
             return "attributing"
         return "finishing" if self._barrier.has_released_ranks else "running" if self._barrier.has_begun else "loading"

@@ -5,10 +5,12 @@ import hmac
 import json
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from aiohttp import BasicAuth, web
 from aiohttp.typedefs import Handler
@@ -16,13 +18,13 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from pairing.config.network import Address
 from pairing.config.secrets import TOKEN_VARIABLE
-from pairing.errors import UsageError, file_errors
+from pairing.errors import file_errors
 from pairing.report.liveness import Liveness
-from pairing.report.page import live_page, plotly_script, report_page
-from pairing.report.page_data import view_of
+from pairing.report.page import live_page, plotly_script
+from pairing.report.page_data import inner_views, view_of
 from pairing.report.run_view import view_for
 from pairing.report.sharing import without_error_messages, without_output
-from pairing.report.status import Status, read_run
+from pairing.report.status import Status
 from pairing.store.state import RunState
 
 _OUTPUT_WITHHELD = "It may hold secrets or data, so it is not served without the token. See `pairing status RUN_DIR`."
@@ -70,6 +72,7 @@ class Site:
     ) -> None:
         self._state, self._liveness, self._registry, self._access = state, liveness, registry, access
         self._folder, self._has_ended = folder.resolve(), asyncio.Event()
+        self._last_inner_views = cache(self._inner_views)
         self.last_viewed = -float("inf")
 
     async def serve(self, listener: socket.socket) -> web.AppRunner:
@@ -79,7 +82,6 @@ class Site:
             "/plotly.js": self._plotly,
             "/view": self._view,
             "/last-view": self._last_view,
-            "/pairings/{number}/report.html": self._pairing,
             "/status": self._status,
             "/metrics": self._metrics,
             "/healthz": self._health,
@@ -101,24 +103,24 @@ class Site:
     async def _page(self, _: web.Request) -> web.Response:
         return web.Response(text=live_page(), content_type="text/html")
 
-    async def _pairing(self, request: web.Request) -> web.Response:
-        if (name := f"pairings/{request.match_info['number']}") in view_for(self._state).inner_runs():
-            filters = () if self._access.is_authenticated(request) else (without_output,)
-            with suppress(UsageError):  # Its folder could not be written.
-                view = view_of(*read_run(self._folder / name, *filters), self._folder / name)
-                return web.Response(text=report_page(view), content_type="text/html")
-        raise web.HTTPNotFound
-
     async def _plotly(self, _: web.Request) -> web.Response:
         headers = {"Cache-Control": "max-age=3600"}
         return web.Response(text=plotly_script(), content_type="text/javascript", headers=headers)
 
     async def _view(self, request: web.Request) -> web.Response:
-        self.last_viewed = time.monotonic()
+        self.last_viewed, is_trusted = time.monotonic(), self._access.is_authenticated(request)
         view = view_of(self._state, self._liveness(), self._folder)
-        if not self._access.is_authenticated(request):
+        if not is_trusted:
             view["output"] = _OUTPUT_WITHHELD if view["output"] else ""
+        names = view_for(self._state).inner_runs()
+        if not view["is_over"]:
+            view["inner"] = self._inner_views([each for each in names if each == request.query.get("of")], is_trusted)
+        else:  # All of them, so that the page's links outlive this process.
+            view["inner"] = self._last_inner_views(tuple(names), is_trusted)
         return self._json(request, json.dumps(view))
+
+    def _inner_views(self, names: Sequence[str], is_trusted: bool) -> dict[str, dict[str, Any]]:
+        return inner_views(self._folder, names, *(() if is_trusted else (without_output,)))
 
     async def _last_view(self, request: web.Request) -> web.Response:
         """A tab in the background may not poll for a minute, so it also keeps this request open."""

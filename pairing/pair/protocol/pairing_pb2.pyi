@@ -169,7 +169,7 @@ class Unmatched(_message.Message):
     def __init__(self, role: _Optional[str] = ..., site: _Optional[str] = ..., tensors: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("step", "stage", "checksum", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final", "checkpoint", "may_defer_update", "unmatched")
+    __slots__ = ("step", "stage", "checksum", "compared", "mismatched", "loss", "gradient_square", "noise_square", "drift_squares", "seconds", "waiting_seconds", "final", "checkpoint", "may_defer_update", "unmatched", "non_finite")
     class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         COMPUTE: _ClassVar[Report.Stage]
@@ -198,6 +198,7 @@ class Report(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     MAY_DEFER_UPDATE_FIELD_NUMBER: _ClassVar[int]
     UNMATCHED_FIELD_NUMBER: _ClassVar[int]
+    NON_FINITE_FIELD_NUMBER: _ClassVar[int]
     step: int
     stage: Report.Stage
     checksum: int
@@ -213,7 +214,8 @@ class Report(_message.Message):
     checkpoint: int
     may_defer_update: bool
     unmatched: _containers.RepeatedCompositeFieldContainer[Unmatched]
-    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., checksum: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ..., may_defer_update: bool = ..., unmatched: _Optional[_Iterable[_Union[Unmatched, _Mapping]]] = ...) -> None: ...
+    non_finite: int
+    def __init__(self, step: _Optional[int] = ..., stage: _Optional[_Union[Report.Stage, str]] = ..., checksum: _Optional[int] = ..., compared: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., mismatched: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., loss: _Optional[float] = ..., gradient_square: _Optional[float] = ..., noise_square: _Optional[float] = ..., drift_squares: _Optional[_Mapping[str, float]] = ..., seconds: _Optional[float] = ..., waiting_seconds: _Optional[float] = ..., final: bool = ..., checkpoint: _Optional[int] = ..., may_defer_update: bool = ..., unmatched: _Optional[_Iterable[_Union[Unmatched, _Mapping]]] = ..., non_finite: _Optional[int] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("action", "last", "measure_drift", "quiet", "defer_update", "checks_kernels", "step", "reference", "suspect", "times", "checkpoint_keeping")

@@ -65,7 +65,8 @@ def culprit_of(state: RunState) -> Culprit | None:
         device = next((each for each in (*lone.devices, *lone.host_devices) if each.id in ran_on), device)
         hosts.add(lone.host)
     seen_once = not found and _was_seen_once(state, evidence)
-    return Culprit(role, tuple(sorted(hosts)), rank, device, core, tuple(evidence), seen_once, found)
+    node = state.started.node_names.get(role)
+    return Culprit(role, tuple(sorted(hosts)), rank, device, core, tuple(evidence), seen_once, found, node)
 
 
 def erred_again(state: RunState, found: Attribution, role: Role) -> bool:

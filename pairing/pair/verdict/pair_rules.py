@@ -49,7 +49,7 @@ class PairRules(Rules):
     def hosts(self, judgement: Judgement) -> str:
         state = self._state
         if culprit := judgement.culprit:
-            return culprit.host or state.hosts(culprit.role)
+            return culprit.name or state.hosts(culprit.role)
         if judgement.verdict is Verdict.DIVERGED:  # Either may be wrong.
             return " and ".join(dict.fromkeys(map(state.hosts, reversed(Role))))
         return state.hosts(state.failure.role if state.failure and state.failure.peer != "failed" else Role.SUSPECT)

@@ -213,13 +213,13 @@ class Suspect(Side):
             self._count(pair)
         self._subscriber.end_stage()
         add_tallies(report, self._tallies)
-        report.noise_square = self._noise_square
+        report.noise_square, report.non_finite = self._noise_square, self._non_finite
         report.drift_squares.update(self._drift_squares)
         self._begin_stage()
 
     def _begin_stage(self) -> None:
         self._tallies = Tallies(self._subscriber.rank, self._policy.criterion, by_layer=self._isolates_errors)
-        self._noise_square = 0.0
+        self._noise_square, self._non_finite = 0.0, 0
         self._drift_squares: dict[str, float] = defaultdict(float)
 
     def _wait_for_partner(self, probe: Probe) -> Pair | None:
@@ -249,6 +249,7 @@ class Suspect(Side):
         if pair.reference:
             self._subscriber.release(pair.reference.ordinal)
         elements, severity = (diff.elements, diff.severity()) if diff else (0, None)
+        self._non_finite += diff.non_finite if diff else 0
         is_described = self._is_described(pair) and self._policy.criterion.counts(pair)
         self._tallies.count(pair, elements, severity)
         if fetch_failed or is_described:

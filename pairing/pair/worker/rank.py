@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
@@ -41,30 +41,36 @@ from pairing.probe.injector import FaultyKernels, Injector
 from pairing.probe.keys import Phase, Probe, ProbeKey, Role
 from pairing.probe.loop import train
 from pairing.probe.prober import NoProber
-from pairing.probe.tap import Chain, Tap
+from pairing.probe.tap import Chain
 from pairing.probe.tensors import is_lazy
 from pairing.probe.transfers import Kept, split_in_blocks
+from pairing.record import Event
+from pairing.store.events import Struck
 
 
 def run_rank(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device) -> None:
-    with planted_kernels(plan, mesh) as python:
-        _train(plan, inputs, mesh, device, python)
+    with planted_kernels(plan, mesh) as kernels:
+        _train(plan, inputs, mesh, device, kernels)
 
 
 @contextmanager
-def planted_kernels(plan: Plan, mesh: Mesh) -> Iterator[list[str]]:
-    """Gives the command that runs a script with the same defects."""
+def planted_kernels(plan: Plan, mesh: Mesh) -> Iterator[FaultyKernels]:
     kernels = FaultyKernels(plan.job.faults_for(plan.role, paired=plan.paired), plan.job.seed, mesh.all_ranks.rank)
     # Under a dispatch mode torch takes other routes through some operators, so both sides have one or neither.
     with kernels if any(parse_fault(spec).op for spec in plan.job.inject) else nullcontext():
-        yield kernels.python_command()
+        yield kernels
     for spec in kernels.idle:
         raise UsageError(f"--inject {spec}: the job called no such operator, or none whose result can take that fault")
 
 
-def planted_faults(plan: Plan) -> list[Tap]:
+def planted_faults(plan: Plan, kernels: FaultyKernels, send: Callable[[Event], object]) -> list[Injector]:
+    """The first strike of each is sent, and so is that of each faulty kernel."""
     faults = plan.job.faults_for(plan.role, paired=plan.paired)
-    return [Injector(faults, plan.job.seed)] if faults else []
+    injector = Injector(faults, plan.job.seed)
+    if plan.job.inject:
+        send(Struck())
+        injector.on_strike = kernels.on_strike = cache(lambda spec: send(Struck.of(plan.job, [spec])))
+    return [injector] if faults else []
 
 
 def describe_rank(job: Job, inputs: JobInputs, device: torch.device) -> tuple[Machine, dict[str, str]]:
@@ -75,7 +81,7 @@ def describe_rank(job: Job, inputs: JobInputs, device: torch.device) -> tuple[Ma
     return machine, identity | ({OPERATORS: ", ".join(matmul_types(device))} if job.has_rounds else {})
 
 
-def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, python: list[str]) -> None:
+def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, kernels: FaultyKernels) -> None:
     job, rank = as_job(plan.job), mesh.all_ranks.rank
     machine, identity = describe_rank(job, inputs, device)
     if job.mode is Mode.PARAM_SYNC and plan.role is Role.SUSPECT:
@@ -91,7 +97,8 @@ def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, pyth
     mesh.world.check_a_known_sum(device)
     session.handshake(job.num_ranks, machine, identity, inputs.architecture.num_layers)
 
-    hardware = Chain(session.progress, *faults) if (faults := planted_faults(plan)) else session.progress
+    faults = planted_faults(plan, kernels, lambda event: session.send(announce(event)))
+    hardware = Chain(session.progress, *faults) if faults else session.progress
     at_init = session.progress if plan.resume_step else Chain(hardware, session.prober)
     trainer = trainer_class(job, mesh)(job, inputs, mesh, device, at_init)
     guards = guarded_stepper(job.guard, trainer) if job.guard else None
@@ -101,7 +108,7 @@ def _train(plan: Plan, inputs: JobInputs, mesh: Mesh, device: torch.device, pyth
     if session.side:
         check = StateCheck(trainer, session.side.state_digests)
         session.inspect = lambda _: pb.Inspected(corrupted=[each.model_dump_json() for each in check()])
-        session.tester = OperatorTester(device, partial(capture, trainer, hardware), python)
+        session.tester = OperatorTester(device, partial(capture, trainer, hardware), kernels.python_command())
     if stream:
         stream.end_step(StepEnd(0, complete=True))
     if not plan.resume_step:

@@ -62,6 +62,8 @@ class ScriptWork:
 
     def wait(self) -> pb.Exit:
         self._outcome = outcome = finish(self._child, self._options)
+        for struck in outcome.strikes(self._plan.job):
+            self._link.send(announce(struck))
         if outcome.failure:
             return exit_of(outcome)
         can_rerun_alone = self._plan.rendezvous.nnodes == 1 and not outcome.leftovers

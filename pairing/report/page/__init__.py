@@ -1,6 +1,9 @@
 """The page: live from a coordinator, or as a report with everything inside."""
 
+import base64
 import json
+import zlib
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -15,16 +18,29 @@ def _read(name: str) -> str:
     return files(__name__).joinpath(name).read_text("utf-8")
 
 
-def _page(scripts: str) -> str:
+def _page(before: str = "", after: str = "") -> str:
     head, _, tail = _read("page.html").replace("/* page.css */", _read("page.css")).partition("<!-- scripts -->")
-    return head + scripts + "".join(f"<script>{_read(name)}</script>" for name in _SCRIPTS) + tail
+    return head + before + "".join(f"<script>{_read(name)}</script>" for name in _SCRIPTS) + after + tail
 
 
 def live_page() -> str:
-    return _page('<script src="plotly.js"></script>')
+    return _page()
 
 
 def report_page(view: dict[str, Any]) -> str:
+    """Plotly comes last, so the text shows before it is read, and only where something is plotted."""
     # With no "<" in it, no name can end the element that holds the data.
     data = json.dumps(view, separators=(",", ":")).replace("<", "\\u003c")
-    return _page(f'<script id="report" type="application/json">{data}</script><script>{plotly_script()}</script>')
+    has_plots = any(each.get("plots") or each.get("bars") for each in (view, *view.get("inner", {}).values()))
+    plotly = f'<script id="plotly" type="text/plain">{_packed_plotly()}</script>' if has_plots else ""
+    return _page(f'<script id="report" type="application/json">{data}</script>', plotly)
+
+
+def packed(data: bytes) -> str:
+    """As the page's `unpacked` reads it."""
+    return base64.b64encode(zlib.compress(data, 1)).decode()
+
+
+@cache
+def _packed_plotly() -> str:
+    return packed(plotly_script().encode())

@@ -2,9 +2,11 @@
 "use strict";
 
 const POLL_MS = 1000;
+const POLL_AFTER_THE_END_MS = 3000;
 const PATIENCE_MS = 4000;
 const STATES = {
   waiting: ["…", "Nothing compared yet"],
+  joining: ["…", "Waiting for nodes to join"],
   running: ["▶", "No mismatch so far"],
   training: ["▶", "Training"],
   starting: ["…", "Nothing checked yet"],
@@ -29,9 +31,9 @@ const STATES = {
   inconclusive: ["?", "Inconclusive"],
   "not-comparable": ["∅", "Not comparable"],
   "workload-failed": ["!", "Workload failed"],
-  campaign: ["■", "Best detector:"],
+  campaign: ["■", "Best detector"],
 };
-const SILENT = ["waiting", "starting", "unwatched", "stalled", "restarting", "lost", "killed", "inconclusive"];
+const SILENT = ["waiting", "joining", "starting", "unwatched", "stalled", "restarting", "lost", "killed", "inconclusive"];
 const FINDINGS = ["faulty", "diverged", "alarm", "suspicious"];
 
 const report = byId("report") && JSON.parse(byId("report").textContent);
@@ -39,11 +41,15 @@ let latest = null;
 let drawn = "";
 let isAwaitingTheEnd = false;
 
+// A sweep's pairings are views within its own. The address says which is open.
+const opened = () => location.hash.slice(1);
+const shown = () => (Object.hasOwn(latest.inner ?? {}, opened()) ? latest.inner[opened()] : latest);
+
 function showBanner({ status, host, action, reason }) {
   const [sign, words] = STATES[status];
   document.body.dataset.status = status;
   document.body.classList.toggle("silent", SILENT.includes(status));
-  document.title = `${words} ${host} · Pairing`;
+  document.title = [words, host, "Pairing"].filter(Boolean).join(" · ");
   write({ sign, status: words, host, action, reason });
 }
 
@@ -55,11 +61,12 @@ function showText(view) {
   write({
     "run-name": view.run.name,
     "run-started": `started ${clock(view.run.started)}`,
-    "run-folder": view.run.folder,
+    "run-folder": report ? view.run.folder : `its report ${view.is_over ? "is" : "will be"} in ${view.report}`,
     freshness: `${report ? "report made" : view.is_over ? "ended; as of" : "live,"} ${clock(view.time)}`,
     warning: view.warning,
     warnings: view.warnings.join("\n"),
   });
+  byId("back").hidden = view === latest;
   byId("injected").hidden = !view.injected;
   const observed = hasAnswer && panel("What was observed", element("p", { id: "observed" }, view.reason));
   update(byId("answer"), view.answer.map(table), observed, output(view.output));
@@ -69,31 +76,38 @@ function showText(view) {
 }
 
 async function draw() {
-  const { plots, bars, ratios } = latest;
+  const { plots, bars, ratios } = shown();
   for (const [id, choices] of plots ? [["rank", range(plots.ranks).map(String)], ["phase", plots.phases]] : []) {
     update(byId(id), element("option", { value: "" }, "all"), choices.map((choice) => element("option", {}, choice)));
   }
   const wanted = JSON.stringify([plots, ratios, byId("rank").value, byId("phase").value, colour("card")]);
-  if (wanted === drawn) return;
+  if (wanted === drawn || byId("plots").matches(":active")) return; // Drawing would end a drag.
   drawn = wanted;
   const made = plots ? await plotsOfRun(plots) : (bars ?? []).map(stackedBars);
+  // A live page fetches Plotly with nothing yet to plot, since the coordinator may be gone when there is.
+  if ((made.length || ratios || !report) && !await hasPlotly()) drawn = "";
   if (wanted === drawn) showPlots(ratios ? [ratiosByLayer(ratios), ...made] : made);
 }
 
 function show(view) {
   if (view.time < latest?.time) return; // A slow answer was overtaken.
+  const before = latest && shown().run.started;
   latest = view;
-  showText(view);
+  if (shown().run.started !== before) zooms.clear();
+  showText(shown());
   draw();
 }
 
 // A finding stands when the coordinator goes. A clean run so far does not.
 function showLost() {
-  const reason = `No answer from the coordinator${latest ? ` since ${clock(latest.time)}` : ""}. What is below is old, and clears nothing. ${latest?.if_lost ?? ""}`.trim();
+  const view = latest && shown();
+  const reason = `No answer from the coordinator${view ? ` since ${clock(latest.time)}` : ""}. What is below is old, and clears nothing. ${view?.if_lost ?? ""}`.trim();
   const action = `Read the result with: pairing status ${latest?.run.folder ?? "RUN_DIR"}`;
-  if (FINDINGS.includes(latest?.status)) write({ warning: `${reason} ${action}` });
-  else showBanner({ status: "lost", host: latest?.host ?? "", action, reason });
-  write({ freshness: "not live" });
+  const isFinding = Boolean(view?.if_killed) || FINDINGS.includes(view?.status);
+  if (view?.if_killed) showBanner(view.if_killed);
+  if (isFinding) write({ warning: `${reason} ${action}` });
+  else showBanner({ status: "lost", host: view?.host ?? "", action, reason });
+  write({ freshness: "not live", "run-folder": latest && `for its report, run: pairing report ${latest.run.folder}` });
   document.body.classList.add("stale");
 }
 
@@ -109,16 +123,26 @@ function awaitTheEnd() {
   ask("last-view").then(show, () => {}).finally(() => { isAwaitingTheEnd = false; });
 }
 
-async function poll() {
-  const view = await ask("view", { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
+async function refresh() {
+  const view = await ask(`view?of=${encodeURIComponent(opened())}`, { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
   if (view) show(view);
   if (view && !latest.is_over) awaitTheEnd();
   if (!view && !latest?.is_over) showLost();
-  // A run that came to no verdict may be resumed at the same address.
-  if (!latest?.is_over || SILENT.includes(latest.status)) setTimeout(poll, POLL_MS);
+}
+
+// It never stops, since this run may resume at the same address, or another may take it.
+async function poll() {
+  await refresh();
+  setTimeout(poll, latest?.is_over ? POLL_AFTER_THE_END_MS : POLL_MS);
 }
 
 for (const id of ["rank", "phase"]) byId(id).addEventListener("change", draw);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => latest && draw());
+addEventListener("hashchange", () => {
+  zooms.clear();
+  scrollTo(0, 0);
+  if (report || latest?.is_over) show(latest);
+  else refresh();
+});
 if (report) show(report);
 else poll();

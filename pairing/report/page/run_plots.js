@@ -8,10 +8,11 @@ const COUNTED = {
 };
 const FIGURES = {
   frequency: ["Mismatch frequency", "The share of a step's compared elements that were wrong.", "wrong ÷ compared"],
-  severity: ["Mismatch severity", "The mean relative error of the wrong elements, in a step's worst tensor.", "error ÷ value"],
-  noise_to_signal: ["Gradient noise-to-signal", "The size of the gradient's error against its own. The worst is the run's wcnts.", "error ÷ gradient"],
+  severity: ["Mismatch severity", "The mean relative error of the wrong elements, in a step's worst tensor. That of a NaN is not finite.", "error ÷ value"],
+  noise_to_signal: ["Gradient noise-to-signal", "The size of the gradient's error against its own. The highest is the run's worst-case noise-to-signal (wcnts).", "error ÷ gradient"],
   drift: ["Parameter drift", "The distance between the two sides' weights. It is known only at the marked steps.", "distance"],
 };
+const SPREAD = "Of the gradients or weights that were measured, the share of elements that were wrong. One wrong value can spread to nearly all.";
 
 const stepsOf = (plots) => range(plots.buckets).map((bucket) => bucket * plots.width);
 
@@ -24,11 +25,6 @@ function stepAxis({ width, buckets }) {
   const last = Math.max(buckets, 2) * width;
   const title = axisTitle(width > 1 ? `step (${count(width)} to a point)` : "step");
   return { title, range: [-width / 2 - last / 100, last * 1.01], tickformat: ",d", dtick: last < 10 ? 1 : undefined };
-}
-
-async function unpack(text) {
-  const packed = new Blob([Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0))]);
-  return new Uint32Array(await new Response(packed.stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer());
 }
 
 // Adds up the ranks and phases that the filters let through: by cell, and by rank.
@@ -134,7 +130,7 @@ function figure(plots, id) {
     ? { type: "log", tickformat: ".0e", range: [low - (high - low) / 20, high + (high - low) / 20], dtick: Math.ceil((high - low) / 4) }
     : { showticklabels: false, showgrid: false };
   const traces = [points(plots, values.map((value) => value || null), { mode: "markers", marker: { size: 7, color: colour("suspect") } })];
-  return withStrips(plots, { id, title, caption: words, traces, y: { title: axisTitle(unit), ...scale } }, [
+  return withStrips(plots, { id, title, caption: id === "frequency" && !plots.isolates_errors ? SPREAD : words, traces, y: { title: axisTitle(unit), ...scale } }, [
     { label: "not finite", buckets: bucketsWith(values, "not finite"), isAbove: true },
     { label: "0", buckets: bucketsWith(values, 0), isAbove: false },
   ]);
@@ -170,7 +166,7 @@ function flippedBits({ flips, flips_are: whose }) {
 }
 
 async function plotsOfRun(plots) {
-  const { z, byRank } = plots.heat ? filtered(plots, await unpack(plots.heat.counts)) : {};
+  const { z, byRank } = plots.heat ? filtered(plots, new Uint32Array(await unpacked(plots.heat.counts).arrayBuffer())) : {};
   return [
     z && heatMap(plots, z),
     z && plots.ranks > 1 && barsByRank(plots, byRank),

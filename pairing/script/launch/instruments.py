@@ -73,6 +73,15 @@ class Scratch:
         """Where a process says why it cannot be probed as asked."""
         return self.path / "problem"
 
+    @property
+    def strikes_file(self) -> Path:
+        """Where a process lists the injected faults that have changed a value."""
+        return self.path / "strikes"
+
+    def note_strike(self, spec: str) -> None:
+        with self.strikes_file.open("a", encoding="utf-8") as file:
+            file.write(f"{spec}\0")
+
     def display(self, path: str) -> str:
         """An absolute path as the user would write it, and the same in every launch."""
         return path.replace(str(self.run_dir), "{run_dir}").removeprefix(self.directory + os.sep)

@@ -17,6 +17,7 @@ import xxhash
 
 import pairing
 from pairing.compare.streams import TRACE_LINK, Stream, StreamId, read_streams
+from pairing.config.comparison import Comparison
 from pairing.config.secrets import TOKEN_VARIABLE
 from pairing.errors import Failure, UsageError, file_errors
 from pairing.operators.logged import target_file
@@ -24,7 +25,7 @@ from pairing.probe.keys import Role
 from pairing.process import Child, describe_exit
 from pairing.script.launch.instruments import OPTIONS_VARIABLE, XXHASH_VARIABLE, LaunchOptions, Scratch
 from pairing.script.launch.outputs import WrittenFile, outputs_of
-from pairing.store.events import Failed
+from pairing.store.events import Failed, Struck
 from pairing.store.from_streams import first_processes
 
 _BOOT = Path(pairing.__file__).parent / "script" / "boot"
@@ -106,6 +107,11 @@ class Outcome:
     def saved_files(self) -> set[str]:
         """Those whose tensors or arrays were digested as they were saved."""
         return {save.file for stream in self.streams.values() for save in stream.saves()}
+
+    def strikes(self, job: Comparison) -> list[Struck]:
+        """Nothing, unless this is a drill."""
+        specs = path.read_text("utf-8").split("\0") if (path := self.options.scratch.strikes_file).exists() else []
+        return [Struck.of(job, specs)] if job.inject else []
 
     def array_files(self) -> dict[str, WrittenFile]:
         """Those that only their bytes tell of."""

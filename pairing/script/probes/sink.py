@@ -6,6 +6,7 @@ import sys
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -87,6 +88,7 @@ class Sink:
         if trace:
             trace.follow(self.stream.id)
         self._injector = Injector(options.faults.specs, options.faults.seed, options.faults.attempt)
+        self._injector.on_strike = cache(options.scratch.note_strike)
         self._peer = join(self) if join else None
         self.prober = self._peer.prober if self._peer else Prober(self.stream.add, (), digests)
         self.only_records = not (join or trace or options.faults.specs)

@@ -44,7 +44,8 @@ def test_drift_is_measured_when_due_or_affordable_and_at_the_end():
         return [number for number in range(1, 8) if decision(job, [], number, **more).measure_drift]
 
     assert measured(Job(mode="drift", steps=7, drift_every=3), can_afford_drift=True) == [3, 6, 7]
-    assert measured(Job(mode="drift", steps=7)) == [7]
+    assert measured(Job(mode="drift", steps=7)) == [1, 2, 3, 4, 5, 6, 7]
+    assert measured(Job(mode="drift", steps=60)) == [3, 6] and not measured(Job(mode="drift", duration="1h"))
     assert measured(Job(mode="drift", steps=7), can_afford_drift=True) == list(range(1, 8))
 
 
