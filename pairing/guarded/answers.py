@@ -63,10 +63,21 @@ def _why_not_corruption(replays: Replays, tested: Tested | None, doubt: str | No
         return f"{differs}, which singles out no rank"
     if place.desynchronized:
         return f"{differs}, where they took different paths"
+    return change_between_steps(replays)
+
+
+def change_between_steps(replays: Replays) -> str | None:
+    """Where steps that were computed again seem to have had other inputs than the first time."""
+    if not (replays.since and (departure := replays.last.departure)):
+        return None
+    place, is_earlier = departure.mismatch, departure.mismatch.step < replays.step
     # Replays from the present weights gave the first attempt's result, or that step had raised no alarm.
-    if replays.since and place.phase is Phase.FORWARD and (place.step < replays.step or not replays.first.is_applied):
-        return f"{differs}, as when a weight, or a variable that the step reads, has changed between steps"
-    return None
+    in_forward = place.phase is Phase.FORWARD and (is_earlier or not replays.first.is_applied)
+    at_once = is_earlier and place.step == replays.since and place.phase is not Phase.UPDATE
+    if not (in_forward or at_once or place.phase is Phase.INPUT):
+        return None
+    what = "a weight, the optimizer's state, or a variable that the step reads"
+    return f"the first attempt differs from its replays at {departure}, as when {what} has changed between steps"
 
 
 def _first_to_vary(replays: Replays) -> Divergence:

@@ -90,19 +90,28 @@ class Snapshot:
     """All that an update changes, in the host's memory."""
 
     def __init__(self, optimizer: Optimizer, scaler: GradScaler | None, buffers: Buffers) -> None:
-        self._optimizer, self._scaler, self._buffers = optimizer, scaler, buffers
-        self._state = _state_of(optimizer.state)
+        self._scaler, self._buffers = scaler, buffers
+        self._states = [(each, _state_of(each.state)) for each in optimizers_in(optimizer)]
         trained = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-        self._values = Values([*trained, *tensors_in(list(self._state.values()))], "cpu")
+        self._values = Values(
+            [*trained, *(x for _, state in self._states for x in tensors_in([*state.values()]))], "cpu"
+        )
         self._scale, self.is_finite = scaler.state_dict() if scaler else {}, self._values.are_finite
 
     def put_back(self) -> None:
-        self._optimizer.state.clear()
-        self._optimizer.state.update(_state_of(self._state))
+        for optimizer, state in self._states:
+            optimizer.state.clear()
+            optimizer.state.update(_state_of(state))
         self._values.put_back()
         self._buffers.put_back()
         if self._scaler:
             self._scaler.load_state_dict(self._scale)
+
+
+def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
+    """With those that it wraps, as ZeroRedundancyOptimizer does, if they have a state of their own."""
+    inner = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
+    return [optimizer, *(each for each in inner if each.state is not optimizer.state)]
 
 
 def _state_of(state: dict[Tensor, Any]) -> dict[Tensor, Any]:

@@ -9,6 +9,7 @@ from pairing.guarded.copies import Buffers, Snapshot
 from pairing.guarded.kernel_tests import KernelTests, Tested
 from pairing.guarded.odd_values import OddValues
 from pairing.guarded.options import GuardOptions
+from pairing.guarded.parallelism import unequal_replica
 from pairing.guarded.private_generators import PrivateGenerators
 from pairing.guarded.user_loop import UserLoop
 from pairing.guards.alarms import Alarm, Answer
@@ -31,11 +32,14 @@ class LoopStepper(GuardedStepper):
         self._loop, self._folder, self._kernels = loop, folder, KernelTests(loop.group, loop.device)
         self._tested: Tested | None = None
         self._doubt: str | None = None
+        self._change: str | None = None
+        """Why a look back that ended the alarm was undone."""
 
     def _replay(self, trainer: Guardable, first: StepAttempt) -> tuple[StepAttempt, Replays]:
         loop, passes = self._loop, self._loop.records[first.step].passes
         generators = PrivateGenerators([loop.model, *(each.code for each in passes), *(each.batch for each in passes)])
         self._kernels.begin()
+        self._change = None
         kept, replays = super()._replay(trainer, first)
         if kind := generators.drawn_from():
             doubt = f"the step draws from a {kind} of its own, which a replay cannot put back"
@@ -50,12 +54,18 @@ class LoopStepper(GuardedStepper):
         return kept, replays
 
     def _look_back(self, trainer: Guardable, first: StepAttempt) -> tuple[StepAttempt, Replays]:
-        """A look back that does not end the alarm must leave no trace, since those steps may not repeat."""
+        """It leaves no trace unless it ends the alarm, since those steps may not repeat.
+
+        Nor if it may have ended it by undoing what the job did between them, unless that left nothing to go on with.
+        """
+        loop = self._loop
         is_finite = first.seen.is_finite or self._snapshots[min(self._snapshots)].is_finite()
-        self._began_finite = all(self._loop.of_all_ranks(is_finite))
-        present = Snapshot(self._loop.optimizer, self._loop.scaler, Buffers(self._loop.model))
+        present = Snapshot(loop.optimizer, loop.scaler, Buffers(loop.model))
+        self._began_finite, is_usable = map(all, zip(*loop.of_all_ranks((is_finite, present.is_finite())), strict=True))
         kept, replays = super()._look_back(trainer, first)
-        if replays.all_agree or not replays.last.is_alarming:
+        if is_usable and not replays.last.is_alarming:
+            self._change = answers.change_between_steps(replays)
+        if replays.all_agree or not (replays.last.is_alarming or self._change):
             return kept, replays
         trainer.restore(present)
         if first.seen.is_applied:
@@ -81,6 +91,8 @@ class LoopStepper(GuardedStepper):
         return answers.is_enough(replays, has_a_check_failed=bool(self._kernels.failed))
 
     def _answer(self, replays: Replays, guard: Guard) -> Answer:
+        if self._change:
+            return Answer(outcome="unresolved", detail=f"{self._change}; the job goes on from its own weights")
         return answers.answer(replays, guard, self._tested, self._doubt, self._loop.group.size)
 
     def _alarms_after(self, replays: Replays) -> list[Alarm]:
@@ -104,4 +116,9 @@ class LoopStepper(GuardedStepper):
         facts = values.facts(loop, is_of_the_loss="loss-spike" in replays.last.alarms)
         if facts.get("not_finite") and "batch_rank" not in facts and not (replays.since and self._began_finite):
             return facts | {"outcome": "unresolved", "detail": "the update that made it so cannot be computed again"}
+        if name := unequal_replica(loop.model, loop.of_all_ranks):
+            return facts | {
+                "outcome": "unresolved",
+                "detail": f"the ranks' copies of {name} differ, which no data can cause",
+            }
         return facts

@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.distributed import ProcessGroup
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from pairing.guarded.guarded_job import GuardedJob
 from pairing.guarded.options import Folder, GuardOptions, Names
@@ -17,6 +17,8 @@ from pairing.guarded.parallelism import group_of
 from pairing.guarded.step_record import Pass
 from pairing.guarded.user_loop import UpdatingLoop
 from pairing.guards.alarms import Alarm
+
+_SNAPSHOT_EVERY = 20
 
 
 class Guarded:
@@ -30,6 +32,7 @@ class Guarded:
         scaler: The GradScaler of a float16 job. It is scaled, stepped and updated here.
         out: The run folder. By default a new one under runs/.
         snapshot_every: Steps between copies of the weights and the optimizer's state to the host. 0 takes none.
+            By default 20, or 0 if the optimizer has step hooks, which a replay of earlier steps would call again.
         blocks: For residual-gain, patterns of module names, such as "layers.*".
         queries_and_keys: For qk-recompute, the same, such as "attn.wq".
         group: The ranks that take this step together. By default all.
@@ -44,13 +47,17 @@ class Guarded:
         *,
         scaler: GradScaler | None = None,
         out: Folder = None,
-        snapshot_every: int = 20,
+        snapshot_every: int | None = None,
         blocks: Names = None,
         queries_and_keys: Names = None,
         group: ProcessGroup | None = None,
     ) -> None:
         if clip is not None and not clip >= 0:
             raise ValueError(f"clip={clip} is no gradient norm; give a positive number, or None")
+        _check_optimizer(model, optimizer)
+        if snapshot_every is None:
+            has_hooks = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+            snapshot_every = 0 if has_hooks else _SNAPSHOT_EVERY
         options = GuardOptions.of(guards, blocks, queries_and_keys, snapshot_every, out)
         options = options.fitted_to(model, optimizer, has_scaler=bool(scaler and scaler.is_enabled()))
         self._loop = UpdatingLoop(model, optimizer, scaler, group_of(group), options)
@@ -91,6 +98,8 @@ class Guarded:
         self.close()
 
     def _step(self, loss_of: Callable[..., Tensor], batches: Sequence[tuple[Any, ...]]) -> float:
+        if not callable(loss_of):
+            raise TypeError("give a function that computes the loss, and not the loss: a replay must call it again")
         self._job.begin_step()
         try:
             for number, batch in enumerate(batches, start=1):
@@ -101,6 +110,16 @@ class Guarded:
         loss, _ = self._job.end_step()
         self._loop.end_step()
         return loss
+
+
+def _check_optimizer(model: object, optimizer: object) -> None:
+    if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
+        given = f"{type(model).__name__} and {type(optimizer).__name__}"
+        raise TypeError(f"Guarded takes a model and then one optimizer, and was given {given}")
+    if isinstance(optimizer, LBFGS):
+        raise ValueError("L-BFGS computes the loss several times in a step; use `pairing watch` for this job")
+    if set(model.parameters()).isdisjoint(each for group in optimizer.param_groups for each in group["params"]):
+        raise ValueError("that optimizer has none of this model's parameters; make it after the model is sharded")
 
 
 def _forward_and_backward(

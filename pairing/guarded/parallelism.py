@@ -1,13 +1,17 @@
 """How a user's model is spread over ranks, and the arithmetic that must know it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from pairing.probe.collectives import ALONE, Group
+from pairing.probe.digest import digest
+from pairing.probe.parts import plain_parts
+from pairing.probe.tensors import unobserved
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 
@@ -32,6 +36,23 @@ def is_tensor_parallel(model: nn.Module) -> bool:
     own_dimensions = any(map(is_fully_sharded, model.modules()))
     placements = (getattr(each, "placements", ()) for each in model.parameters())
     return any(sum(not place.is_replicate() for place in each) > own_dimensions for each in placements)
+
+
+def unequal_replica(model: nn.Module, of_all_ranks: Callable[[Any], list[Any]]) -> str | None:
+    """The first weight that DDP should have kept equal on its ranks, and has not."""
+    wrappers = (each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel))
+    if not (ddp := next(wrappers, None)):
+        return None
+    named = {name: x for name, x in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
+    with unobserved():
+        ours = [[digest(part) for part in plain_parts(each)] for each in named.values()]
+    replicas = dist.get_process_group_ranks(ddp.process_group)
+    digests_of: dict[tuple[int, ...], list[list[int]]] = {}
+    for group, theirs in of_all_ranks((tuple(replicas), ours)):
+        for name, one, other in zip(named, digests_of.setdefault(group, theirs), theirs, strict=False):
+            if one != other:
+                return plain_name(name)
+    return None
 
 
 def _by_mesh(parameters: Iterable[Tensor]) -> list[list[Tensor]]:

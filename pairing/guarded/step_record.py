@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pairing.guarded.copies import Generators, Settings
+from pairing.guarded.copies import Generators, Settings, Values
 from pairing.probe.parts import tensors_in
 
 
@@ -41,6 +41,8 @@ def _with_own_containers(value: Any) -> Any:
 class StepRecord:
     generators: Generators
     settings: Settings
+    writes: Values | None = None
+    """What the job wrote to its weights just before the step."""
     passes: list[Pass] = field(default_factory=list)
     graphs: set[tuple[int, ...]] = field(default_factory=set)
     """For each distinct attempt, a hash of each pass's autograd graph."""

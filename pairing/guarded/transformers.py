@@ -4,6 +4,7 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
@@ -32,7 +33,7 @@ class GuardCallback(FrameworkGuards, TrainerCallback):
         if trainer.is_deepspeed_enabled:
             raise ValueError("DeepSpeed updates the weights in its backward pass; use `pairing watch` for this job")
         self._trainer, self._training = trainer, ExitStack()
-        self._reported: Tensor | float = 0.0
+        self._total: Tensor | float = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._training.close()
@@ -60,7 +61,7 @@ class GuardCallback(FrameworkGuards, TrainerCallback):
         syncs = is_last or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         if not job.is_in_a_step:
             job.begin_step()
-            self._reported = 0.0
+            self._total = 0.0
 
         def run(*batch: Any) -> Any:
             """The Trainer itself puts off the sum over ranks in the first attempt."""
@@ -68,12 +69,12 @@ class GuardCallback(FrameworkGuards, TrainerCallback):
                 return training_step(model, *batch, **kwargs)
 
         loss: Tensor = job.add(Pass(run, *inputs, code=self._trainer.compute_loss))()
-        if not is_last:
-            self._reported += loss.nan_to_num(0, 0, 0)
-            return loss
-        num_alarms, whole = len(job.alarms), self._end_step()
         # The Trainer logs the sum of what it is returned, and that is to be the loss of the attempt that was kept.
-        return loss if len(job.alarms) == num_alarms else loss.new_tensor(whole) - self._reported
+        self._total += loss
+        if not is_last:
+            return loss.new_zeros(())
+        num_alarms, kept = len(job.alarms), self._end_step()
+        return torch.as_tensor(self._total) if len(job.alarms) == num_alarms else loss.new_tensor(kept)
 
 
 def _backward(job: GuardedJob, backward: Any, loss: Tensor, **kwargs: Any) -> None:

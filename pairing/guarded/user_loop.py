@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from pairing.guarded.changes import Versions, sample_of_state
 from pairing.guarded.copies import Buffers, Generators, Settings, Snapshot
 from pairing.guarded.module_hooks import ModuleHooks
 from pairing.guarded.options import GuardOptions
@@ -100,6 +102,8 @@ class UserLoop:
         record = self.records[step]
         record.generators.put_back()
         record.settings.put_back()
+        if record.writes:
+            record.writes.put_back()
         if step == max(self.records):
             self.buffers.put_back()
         torch.clear_autocast_cache()
@@ -156,24 +160,32 @@ class UpdatingLoop(UserLoop):
     """It makes the update too, so it can go back some steps."""
 
     clip: float | None = None
-    _left_as: tuple[int, ...] | None = None
-    _num_steps = 0
+    _left_as: Versions | None = None
+    _num_steps = _num_groups = 0
 
     def begin_step(self, step: int, oldest: int | None) -> StepRecord:
         self._num_steps += 1
         earlier = (each for key, record in self.records.items() if key < step for each in record.passes)
         # DDP lays out its buckets anew after its first step, and more than two ranks then add in another order.
         has_new_buckets = self._num_steps == 2 and self.group.size > 2
-        self.was_changed = has_new_buckets or self._left_as != self._versions() or not all(x.is_intact for x in earlier)
-        if len(self.optimizer.param_groups) != (self._left_as or [0])[0]:
+        if len(self.optimizer.param_groups) != self._num_groups:
             self.parameters |= _parameters_of(nn.Module(), self.optimizer, self.parameters)
-        return super().begin_step(step, oldest)
+            self._num_groups = len(self.optimizer.param_groups)
+        now = Versions(self.parameters.values(), self.optimizer)
+        writes = now.writes_since(self._left_as) if self._left_as else None
+        self.was_changed = has_new_buckets or not writes or not all(each.is_intact for each in earlier)
+        (record := super().begin_step(step, oldest)).writes = writes
+        return record
 
     def end_step(self) -> None:
-        self._left_as = self._versions()
+        self._left_as = Versions(self.parameters.values(), self.optimizer)
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
         parameters = self.parameters.values()
+        if state := sample_of_state(self.optimizer):
+            keys = (ProbeKey(step, 0, Phase.INPUT, "optimizer state", number, self.group.rank) for number in count())
+            with unobserved():
+                tap.together(dict(zip(keys, state, strict=False)))
         if self.clip and self.scaler:
             self.scaler.unscale_(self.optimizer)
             self._norm = gradient_norm(parameters)
@@ -185,11 +197,6 @@ class UpdatingLoop(UserLoop):
         else:
             self.optimizer.step()
         self._probe_all(tap, Phase.UPDATE, {name: x for name, x in self.parameters.items() if x.grad is not None})
-
-    def _versions(self) -> tuple[int, ...]:
-        """Any write to a weight raises its version, and loading an optimizer's state replaces the table of it."""
-        weights = (2 * each._version + each.requires_grad for each in self.parameters.values())
-        return len(self.optimizer.param_groups), id(self.optimizer.state), *weights
 
 
 def _parameters_of(model: nn.Module, optimizer: Optimizer, known: dict[str, Tensor] | None = None) -> dict[str, Tensor]:

@@ -111,3 +111,20 @@ def test_serve_follows_a_guarded_jobs_folder_with_the_page_and_the_metrics(clust
     assert "the batch was skipped" in fetch("view")
     server.terminate()
     assert cluster.finish("serve").code == 0
+
+
+def test_a_wrapped_optimizer_goes_back_whole_and_replicas_that_differ_are_not_put_down_to_the_data(tmp_path):
+    huge = Setup(parallel="ddp", fault=(6, 1, UPDATE, "huge", 2))
+    jobs = {
+        "poisoned": replace(POISONED, parallel="ddp", zero=True),
+        "wrong": replace(huge, zero=True),
+        "no snapshot": replace(huge, steps=7, options={"snapshot_every": 0}),
+    }
+    found = on_ranks(tmp_path, jobs)
+    assert (
+        answers(found["poisoned"]) == {(6, "skipped")} and found["poisoned"]["weights"] == found["poisoned"]["healthy"]
+    )
+    wrong = found["wrong"]  # Its rank has sent the wrong weight to all before any probe.
+    assert wrong["weights"] == wrong["healthy"] and "singles out no rank" in wrong["alarms"][0]["detail"]
+    detail = "the ranks' copies of layers.0.q_proj.weight differ, which no data can cause"
+    assert answers(found["no snapshot"], "detail") == {(7, "unresolved", detail)}

@@ -35,7 +35,8 @@ def test_a_conviction_leads_with_the_device_the_operator_the_evidence_and_the_re
         "aten.silu.default, float32",
         "wrong in 0 of",
         "repetition:",
-        "repro.py",
+        "python reproducer/repro.py",
+        "--bundle",
         "Lockstep pair of the model tiny",
         str(tmp_path),
     )
@@ -113,9 +114,12 @@ def test_a_campaign_leads_with_its_best_detector_and_its_cost(page, command_here
         'sites = ["backward layers.N.mlp"]\nbits = [22]\n[job]\nseq-len = 8\n'
     )
     run = command_here("campaign", "plan.toml")
-    page.emulate_media(color_scheme="dark"), page.goto((run.folder / "report.html").as_uri())
+    (run.folder / "report.html").unlink()
+    page.emulate_media(color_scheme="dark"), open_report(page, run.folder)
     expect(page.locator("h1")).to_have_text("Best detector lockstep")
-    assert_on_the_first_screen(page, "it needs a second node", "no more hardware")
+    assert_on_the_first_screen(
+        page, "2 of 2 harmful faults", "its digests alone add", "it needs a second node", "no more hardware"
+    )
     assert (
         traces(page, "by-site")
         and page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(15, 18, 23)"

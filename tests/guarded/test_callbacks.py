@@ -54,7 +54,7 @@ def with_the_trainer(tmp_path, rows=ROWS, *, is_guarded=True, resume=None):
 
 def test_the_trainer_recovers_from_a_fault_skips_a_poisoned_batch_and_resumes(tmp_path):
     healthy, _, losses = with_the_trainer(tmp_path, is_guarded=False)
-    with striking_once(ADDMM, "nan", 5 * 10 + 6):
+    with striking_once(ADDMM, "nan", 5 * 10 + 1):
         weights, callback, logged = with_the_trainer(tmp_path)
     assert (weights, outcomes(callback), logged) == (healthy, {(6, "corruption")}, pytest.approx(losses))
 

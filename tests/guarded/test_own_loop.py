@@ -181,6 +181,69 @@ def test_looking_back_undoes_nothing_that_the_job_changed_between_steps(change):
     assert run() == run(snapshot_every=0) and run()[1] == {(6, "skipped")}
 
 
+def with_a_change_before_step_30(change, out=None):
+    """Each change makes the loss of that step, or of the next, spike."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    guarded = out and Guarded(model, optimizer, ["gradient-spike", "update-monitor"], out=out)
+
+    def loss_of(inputs):
+        return (model(inputs) - inputs[:, :1]).square().mean()
+
+    for step in range(1, 33):
+        if step == 30:
+            change(model, optimizer)
+        if guarded:
+            guarded.step(loss_of, torch.randn(256, 4))
+        else:
+            optimizer.zero_grad(), loss_of(torch.randn(256, 4)).backward(), optimizer.step()
+    return weights_of(model), guarded and {each.outcome for each in guarded.alarms}
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [
+        (lambda _, optimizer: [each["exp_avg_sq"].zero_() for each in optimizer.state.values()], "repeated"),
+        (lambda _, optimizer: [each["exp_avg_sq"].data.zero_() for each in optimizer.state.values()], "unresolved"),
+        (lambda model, _: model[2].weight.data.mul_(30), "unresolved"),
+        (lambda model, _: model[2].weight.detach().mul_(30), "repeated"),
+    ],
+)
+def test_a_change_that_causes_an_alarm_accuses_nobody_and_is_not_undone(tmp_path, change, outcome):
+    weights, outcomes = with_a_change_before_step_30(change, tmp_path / "run")
+    assert weights == with_a_change_before_step_30(change)[0] and outcome in outcomes <= {outcome, "repeated"}
+
+
+def test_a_wrong_update_is_undone_though_the_job_clamps_a_weight_at_every_step(tmp_path):
+    found = compare(Setup(fault=(6, 0, UPDATE, "huge", 2), clamps=True), tmp_path / "run")
+    assert answers(found, "fault_step") == {(7, "corruption", 6)} and found["weights"] == found["healthy"]
+
+
+def test_an_optimizers_hook_is_called_once_a_step():
+    model, calls = small_model(), []
+    (optimizer := torch.optim.AdamW(model.parameters())).register_step_post_hook(lambda *_: calls.append(1))
+    with Guarded(model, optimizer) as guarded:
+        for step in range(1, 9):
+            guarded.step(
+                lambda inputs: model(inputs).square().mean(), torch.ones(2, 4) * (math.nan if step == 7 else 1)
+            )
+    assert len(calls) == 7 and {each.outcome for each in guarded.alarms} == {"skipped"}
+
+
+def test_mistakes_in_the_call_are_named():
+    model = small_model()
+    for given, message in [
+        ((torch.optim.SGD(model.parameters()), model), "was given SGD and"),
+        ((model, torch.optim.LBFGS(model.parameters())), "several times in a step"),
+        ((model, torch.optim.SGD(small_model().parameters())), "none of this model's parameters"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            Guarded(*given)
+    with Guarded(model, torch.optim.SGD(model.parameters())) as guarded, pytest.raises(TypeError, match="not the loss"):
+        guarded.step(model(torch.ones(4)).sum())
+
+
 def test_weights_that_no_replay_explains_are_not_put_down_to_the_data(tmp_path):
     found = train_guarded(
         Setup(fault=(6, 0, UPDATE, "nan", 2), steps=7, options={"snapshot_every": 0}), tmp_path / "run"

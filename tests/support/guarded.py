@@ -54,6 +54,8 @@ class Setup:
     float16: bool = False
     compiled: str | None = None
     recomputes: bool = False
+    clamps: bool = False
+    zero: bool = False
     device: str = "cpu"
     fault: tuple | None = None
     """Its step, rank, operator and error, and which call of that operator it strikes, once."""
@@ -84,6 +86,10 @@ def build(setup):
         torch.compiler.reset()
         model = torch.compile(model, backend=setup.compiled)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    if setup.zero:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     scaler = torch.amp.GradScaler(setup.device, init_scale=2.0**19, growth_interval=4, enabled=setup.float16)
     return model, optimizer, scaler, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
@@ -120,6 +126,12 @@ def weights_of(model):
     return digest_of_all(x.full_tensor() if hasattr(x, "full_tensor") else x for x in model.state_dict().values())
 
 
+def between_steps(setup, model, schedule):
+    schedule.step()
+    if setup.clamps:
+        [*model.parameters()][-1].detach().clamp_(-0.05, 0.05)
+
+
 def train_plainly(setup):
     """It leaves out a poisoned batch, but for its random numbers."""
     model, optimizer, scaler, schedule = build(setup)
@@ -134,7 +146,7 @@ def train_plainly(setup):
             if setup.parallel not in ("tp", "fsdp+tp"):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             scaler.step(optimizer), scaler.update()
-        schedule.step()
+        between_steps(setup, model, schedule)
     return weights_of(model)
 
 
@@ -149,7 +161,7 @@ def train_guarded(setup, out):
         for step in range(1, setup.steps + 1):
             with one_off(setup, step):
                 guarded.accumulate(loss_function(setup, parts[0]), batches_of(setup, step))
-            schedule.step()
+            between_steps(setup, parts[0], schedule)
             if setup.until_an_alarm and guarded.alarms:
                 break
             if step == setup.resume_at:
@@ -183,7 +195,8 @@ def on_ranks(folder, setups, num_ranks=2, env=None):
     assert done.returncode == 0, done.stderr[-5000:]
     first, *others = (json.loads((folder / f"rank{each}.json").read_text()) for each in range(num_ranks))
     for name, found in first.items():
-        assert all(found | {"state": None} == each[name] | {"state": None} for each in others)
+        own = {"state": None} | ({"weights": None} if "copies of" in str(found["alarms"]) else {})
+        assert all(found | own == each[name] | own for each in others)
     return first
 
 
