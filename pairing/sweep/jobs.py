@@ -26,9 +26,6 @@ def check_sweep(job: Comparison, server: ServerOptions, *, saves_trace: bool, ha
     (Script.accept if has_command else accept_before_workers_join)(job, RunKind.SWEEP)
     if server.resume or server.restarts:
         raise UsageError("a sweep takes no --resume or --restarts; its rounds are independent, so begin a new one")
-    for spec in job.inject:
-        if not parse_fault(spec).node:
-            raise UsageError(f"--inject {spec}: say which node has it, with node=HOST, or a core's or GPU's number")
     if saves_trace and (server.trace or job.inject):
         raise UsageError("--save-trace keeps what healthy nodes agree on, so it goes with neither --trace nor --inject")
     if isinstance(job, Job) and job.round and (saves_trace or server.trace):

@@ -3,6 +3,7 @@
 import gc
 from itertools import count
 
+import pytest
 import torch
 from torch import nn
 
@@ -18,6 +19,7 @@ def bytes_on_the_device():
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
 
+@pytest.mark.extended
 def test_a_wrong_update_is_undone_from_a_snapshot_on_the_host(tmp_path):
     def train(strikes):
         def strike(*_):

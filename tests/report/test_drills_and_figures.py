@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from pairing.cli.main import dispatch
 from pairing.config.job import Job
 from pairing.report.liveness import Liveness
 from pairing.report.page_data import view_of
@@ -47,7 +46,6 @@ def test_so_does_a_drill_of_a_script(command_here, command):
 @pytest.mark.slow
 def test_a_fault_that_fits_no_node_ends_a_sweep_with_an_error(cluster):
     job = "sweep", "--listen", cluster.address, "--out", cluster.out, "--nodes", "2", *QUICK
-    assert dispatch([*map(str, job), *inject(STRIKES)]) == 2
     cluster.start("coordinator", *job, *inject(f"{STRIKES},node=2"))
     for host in "ab":
         cluster.start(host, "worker", "--coordinator", cluster.address, "--host", host)
