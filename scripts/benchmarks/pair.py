@@ -35,16 +35,17 @@ def _bare_loop() -> tuple[str, ...]:
 def healthy(settings: Settings) -> Iterator[Ratio]:
     """As a user would see it: each side stays on the core that it was given."""
     alone = Contender(*[_bare_loop() if settings.device == "xla" else settings.small("train")] * 2, swaps_cores=False)
-    pairs = {mode: Contender(settings.small("run", "--mode", mode), swaps_cores=False) for mode in EXACT_MODES}
-    with in_turns({"alone": alone} | pairs, settings.rounds) as seconds:
+    jobs = {mode: Contender(settings.small("run", "--mode", mode), swaps_cores=False) for mode in EXACT_MODES}
+    with in_turns(jobs := {"alone": alone} | jobs, settings.rounds, launches_twice=settings.is_on_the_cpu) as seconds:
+        alone = jobs["alone"]
         for mode in EXACT_MODES:
             target = "≤ 1.25" if mode is Mode.LOCKSTEP and settings.device != "cpu" else "≤ 1.04"
             yield f"healthy {mode} step ÷ two unpaired jobs side by side", target, seconds[mode] / seconds["alone"]
         slower = np.max(alone.seconds_by_command, axis=0)  # No pair can go faster than its slower side.
         for mode in EXACT_MODES:
             yield f"the same {mode} step ÷ the slower of those two jobs", "report", seconds[mode] / slower
-    if settings.device == "cpu":
-        peaks = {mode: [pair.peak_bytes / alone.peak_bytes] for mode, pair in pairs.items()}
+    if settings.is_on_the_cpu:
+        peaks = {mode: [jobs[mode].peak_bytes / alone.peak_bytes] for mode in EXACT_MODES}
         window = (Job().window_mib << 20) / alone.peak_bytes
         yield "peak memory of a param-sync rank ÷ an unpaired one", "≤ 1.1", peaks[Mode.PARAM_SYNC]
         yield "the same for lock-step", f"≤ {1.1 + window:.1f}, with its window", peaks[Mode.LOCKSTEP]
@@ -96,7 +97,7 @@ def wrong_forward(settings: Settings) -> Iterator[Ratio]:
     job = "run", "--mode", "param-sync", "--max-replays", "0"
     faults = {"none": (), "one": ("--inject", "site=layers.1.mlp,bit=22")}
     pairs = {name: settings.contender(settings.small(*job, *each)) for name, each in faults.items()}
-    with in_turns(pairs, settings.rounds) as seconds:
+    with in_turns(pairs, settings.rounds, launches_twice=settings.is_on_the_cpu) as seconds:
         yield (
             "a param-sync step with one wrong forward value ÷ a healthy one",
             "≤ 1.2",

@@ -14,9 +14,13 @@ class Settings:
     device: str
     rounds: int
 
+    @property
+    def is_on_the_cpu(self) -> bool:
+        return self.device == "cpu"
+
     def contender(self, *commands: Sequence[str]) -> Contender:
         """Other devices do their work outside the main thread."""
-        return Contender(*commands, swaps_cores=self.device == "cpu")
+        return Contender(*commands, swaps_cores=self.is_on_the_cpu)
 
     def small(self, command: str, *more: str) -> tuple[str, ...]:
         """A command line that trains `small` until it is stopped."""

@@ -5,6 +5,9 @@ spell falls on all alike. A job's clock runs only during its turns.
 
 Cores wander apart too, and a pair goes at its slower side's pace. So that the sides stand for two equal nodes,
 the processes that train change cores several times a turn.
+
+On some machines one launch in eight is a tenth slower for all its life, which no number of rounds evens out.
+So a job can be launched twice, and only the launch that is faster in a short trial is then timed.
 """
 
 import json
@@ -16,6 +19,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP
 
@@ -24,7 +28,7 @@ import psutil
 
 PAIRING = (sys.executable, "-m", "pairing")
 _SWAP_SECONDS, _SWAPS_A_TURN, _TURNS_A_ROUND = 0.1, 4, 20
-_WARM_UP_STEPS = 3
+_WARM_UP_STEPS, _TURNS_IN_A_TRIAL = 3, 8
 _NOT_TRAINING = {"coordinator", "pairing-guard", "--as-coordinator", "cat"}
 
 
@@ -45,6 +49,7 @@ class Contender:
 
     def __init__(self, *commands: Sequence[str], swaps_cores: bool) -> None:
         self._commands = commands
+        self.twin = partial(Contender, *commands, swaps_cores=swaps_cores)
         self._cores = deque(sorted(os.sched_getaffinity(0))[:2] if swaps_cores else ())
         self._turns: list[tuple[float, float]] = []
         self.folders: list[Path] = []
@@ -93,12 +98,13 @@ class Contender:
         self.signal(SIGSTOP)
         self.peak_bytes = max(self.peak_bytes, *(process.memory_info().rss for process in training))
 
-    def step_seconds(self, rounds: int, lead_in: int) -> np.ndarray:
+    def step_seconds(self, rounds: int, turns_a_round: int, lead_in: int) -> np.ndarray:
         """The mean step of each round, by this job's own clock. A step that spans two rounds is shared out."""
         turns = np.array(self._turns)
+        self._turns = []
         ends = np.cumsum(turns[:, 1] - turns[:, 0])
         clock = np.column_stack([ends - (turns[:, 1] - turns[:, 0]), ends])
-        bounds = clock[lead_in::_TURNS_A_ROUND, 0][: rounds + 1]
+        bounds = clock[lead_in::turns_a_round, 0][: rounds + 1]
         self.seconds_by_command = seconds = []
         for folder in self.folders:
             times = [step["time"] for step in self.steps(folder) if step["time"] > turns[0, 0]]
@@ -112,9 +118,32 @@ class Contender:
 
 
 @contextmanager
-def in_turns(contenders: dict[str, Contender], rounds: int) -> Iterator[dict[str, np.ndarray]]:
-    """Gives each contender's step time in each round. Their run folders last until this closes."""
-    everyone = list(contenders.values())
+def in_turns(
+    contenders: dict[str, Contender], rounds: int, *, launches_twice: bool = False
+) -> Iterator[dict[str, np.ndarray]]:
+    """Gives each contender's step time in each round. Their run folders last until this closes.
+
+    With `launches_twice`, a twin may take a contender's place in the dict.
+    """
+    with ExitStack() as stack:
+        for name, contender in contenders.items():
+            if launches_twice:
+                contenders[name] = stack.enter_context(_faster_of(contender, contender.twin()))
+            else:
+                stack.enter_context(contender.running())
+        yield dict(zip(contenders, _step_seconds([*contenders.values()], rounds, _TURNS_A_ROUND), strict=True))
+
+
+@contextmanager
+def _faster_of(*twins: Contender) -> Iterator[Contender]:
+    with twins[0].running(), twins[1].running():
+        seconds = _step_seconds(twins, 1, _TURNS_IN_A_TRIAL)
+        twins[np.argmax(seconds)].signal(SIGKILL)
+        yield twins[1 - np.argmax(seconds)]
+
+
+def _step_seconds(everyone: Sequence[Contender], rounds: int, turns_a_round: int) -> list[np.ndarray]:
+    """It leaves them stopped."""
 
     def go_round() -> None:
         for contender in everyone:
@@ -128,15 +157,12 @@ def in_turns(contenders: dict[str, Contender], rounds: int) -> Iterator[dict[str
             count += 1
         return count
 
-    with ExitStack() as stack:
-        for contender in everyone:
-            stack.enter_context(contender.running())
-        while not all(contender.has_stepped(_WARM_UP_STEPS) for contender in everyone):
-            time.sleep(1)
-        for contender in everyone:
-            contender.signal(SIGSTOP)
-        lead_in = until_all_have_stepped()
-        for _ in range(rounds * _TURNS_A_ROUND):
-            go_round()
-        until_all_have_stepped()
-        yield {name: contender.step_seconds(rounds, lead_in) for name, contender in contenders.items()}
+    while not all(contender.has_stepped(_WARM_UP_STEPS) for contender in everyone):
+        time.sleep(1)
+    for contender in everyone:
+        contender.signal(SIGSTOP)
+    lead_in = until_all_have_stepped()
+    for _ in range(rounds * turns_a_round):
+        go_round()
+    until_all_have_stepped()
+    return [contender.step_seconds(rounds, turns_a_round, lead_in) for contender in everyone]

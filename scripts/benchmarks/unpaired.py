@@ -23,7 +23,7 @@ def script(settings: Settings) -> Iterator[Ratio]:
         "debugged": settings.contender(loop("debug-mode")),
         "ours": settings.contender(settings.small("train")),
     }
-    with in_turns(contenders, settings.rounds) as seconds:
+    with in_turns(contenders, settings.rounds, launches_twice=settings.is_on_the_cpu) as seconds:
         yield "our tokens a second ÷ `transformers` with fused AdamW", "≥ 1.0", seconds["plain"] / seconds["ours"]
         for command in ("check", "record"):
             name = f"a step of that `transformers` script under `{command}` ÷ a plain one"
@@ -36,7 +36,7 @@ def guards(settings: Settings) -> Iterator[Ratio]:
         "plain": settings.contender(settings.small("train")),
         "guarded": settings.contender(settings.small("train", *_TRAIN_SDC)),
     }
-    with in_turns(contenders, settings.rounds) as seconds:
+    with in_turns(contenders, settings.rounds, launches_twice=settings.is_on_the_cpu) as seconds:
         yield "a step with the three TrainSDC guards ÷ a plain one", "≤ 1.07", seconds["guarded"] / seconds["plain"]
 
 
@@ -44,11 +44,12 @@ def own_loop(settings: Settings) -> Iterator[Ratio]:
     """`Guarded` with its default guards. On a GPU, one rank."""
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
     layouts = {"one rank": ("plain", ()), "DDP": ("ddp", torchrun), "FSDP2": ("fsdp", torchrun)}
-    for name, (how, launcher) in islice(layouts.items(), None if settings.device == "cpu" else 1):
-        plain, guarded = (
-            settings.contender((sys.executable, *launcher, _LOOP, each, settings.device, "{out}"))
-            for each in (how, f"{how}-guarded")
-        )
-        with in_turns({"plain": plain, "guarded": guarded}, settings.rounds) as seconds:
+    for name, (how, launcher) in islice(layouts.items(), None if settings.is_on_the_cpu else 1):
+        jobs = {
+            kind: settings.contender((sys.executable, *launcher, _LOOP, each, settings.device, "{out}"))
+            for kind, each in (("plain", how), ("guarded", f"{how}-guarded"))
+        }
+        with in_turns(jobs, settings.rounds, launches_twice=settings.is_on_the_cpu) as seconds:
+            plain, guarded = jobs.values()
             yield f"a `Guarded` step ÷ a plain one, {name}", "≤ 1.05", seconds["guarded"] / seconds["plain"]
             yield f"its peak resident memory ÷ a plain rank's, {name}", "", [guarded.peak_bytes / plain.peak_bytes]
