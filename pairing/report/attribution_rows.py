@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from pairing.attribution.attributions import Attribution, IsolatedOperator, Reproducer, Tries, attributions_of
+from pairing.attribution.attributions import Attribution, IsolatedOperator, Tries, attributions_of
 from pairing.attribution.in_words import describe_progress
 from pairing.attribution.operator_tests import (
     ErrorRate,
@@ -77,10 +77,10 @@ def _describe_rate(rate: ErrorRate) -> str:
     return f"{rate.wrong:,} of {rate.runs:,} runs, {100 * rate.wrong / max(rate.runs, 1):.3g}% (95%: {low} to {high})"
 
 
-def reproducer_command(reproducer: Reproducer, culprit: Culprit | None, within: str = "") -> str:
-    """From the run folder. With no --device it tries each in turn."""
+def reproducer_command(culprit: Culprit | None, *folders: str) -> str:
+    """With no --device it tries each in turn."""
     device = f" --device cpu:{culprit.core}" if culprit and culprit.core is not None else ""
-    return f"python {PurePosixPath(within, reproducer.folder)}/repro.py{device}"
+    return f"python {PurePosixPath(*folders, 'repro.py')}{device}"
 
 
 def attribution_rows(state: RunState, culprit: Culprit | None, within: str = "") -> Iterator[tuple[str, str]]:
@@ -96,7 +96,7 @@ def attribution_rows(state: RunState, culprit: Culprit | None, within: str = "")
         if reproducer := found.reproducer:
             inputs = "REAL inputs, which may hold weights or data" if reproducer.has_real_inputs else "random inputs"
             where = "both sides" if reproducer.against == "bits" else "that device alone"
-            command = reproducer_command(reproducer, culprit if found is leading else None, within)
+            command = reproducer_command(culprit if found is leading else None, within, reproducer.folder)
             yield "reproducer", f"`{command}`, in the run folder; it was tried on {where}, with {inputs}"
         if found.is_under_way:
             yield "attribution", f"under way: {describe_progress(found)}"

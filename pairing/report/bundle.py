@@ -89,7 +89,7 @@ def _device_rows(state: RunState, culprit: Culprit) -> Iterator[tuple[str, str]]
 def _how_to_run(reproducer: Reproducer, culprit: Culprit, with_inputs: bool) -> str:
     lines = [
         "To see the fault, run this on that host. It needs only torch and safetensors:",
-        f"    {reproducer_command(reproducer, culprit)}",
+        f"    cd {reproducer.folder} && {reproducer_command(culprit)}",
         f"It runs the operator {reproducer.runs:,} times, on {describe_shapes(reproducer.shapes)}.",
         "It exits 0 if every result is a healthy device's, 1 if any is wrong, and 2 if it cannot tell.",
         "--device cuda:N picks one GPU, --device cpu:N one core, and --runs N the number of runs.",

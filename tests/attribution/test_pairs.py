@@ -63,14 +63,17 @@ def break_once(monkeypatch, role, how):
             flip(partial, -5)  # In the last rank's share.
         return reduce_scatter(group, partial)
 
-    def probe(key, ordinal, elements, signature, digest, context):
+    def probe(kind, fields):
+        if kind is not Probe:
+            return kind(*fields)
+        key, ordinal, elements, signature, digest, context = fields
         is_wrong = is_due(f"{key.phase} {key.site} {key.occurrence} digest", [1, 2])
         return Probe(key, ordinal, elements, signature, digest ^ is_wrong, context)
 
     monkeypatch.setattr(Trainer, "compute", compute)
     monkeypatch.setattr(Group, "all_gather", all_gather)
     monkeypatch.setattr(Group, "reduce_scatter", reduce_scatter)
-    monkeypatch.setattr("pairing.probe.prober.Probe", probe)
+    monkeypatch.setattr("pairing.probe.prober.new_tuple", probe)
 
 
 @pytest.mark.parametrize(
