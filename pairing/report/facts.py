@@ -36,12 +36,12 @@ def describe_device(device: Device) -> str:
     return ", ".join(filter(None, (device.id, *details)))
 
 
-def culprit_row(culprit: Culprit) -> tuple[str, str]:
-    """In a tie a sweep's roles are arbitrary, so its nodes go by their names alone."""
+def culprit_row(culprit: Culprit, name: str = "") -> tuple[str, str]:
+    """With no name, it goes by its role too."""
     where = f"rank {culprit.rank}, {describe_device(culprit.device)}" if culprit.device else "device not known"
     core = "" if culprit.core is None else f", core {culprit.core}{' alone' if culprit.attribution else ''}"
-    by_role = f"the {culprit.role}, {culprit.host or 'host not known'}"
-    return "culprit", f"{culprit.name if culprit.node else by_role}, {where}{core}"
+    by_role = f"the {culprit.role}, {culprit.name or 'host not known'}"
+    return "culprit", f"{name or by_role}, {where}{core}"
 
 
 def diagnosis_rows(found: Diagnosed) -> Iterator[tuple[str, str]]:

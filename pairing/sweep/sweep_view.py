@@ -98,7 +98,7 @@ class SweepView(RunView):
     def blame_rows(self) -> Rows:
         node = next(iter(self._judged))
         if culprit := self.judgement.culprit:
-            yield culprit_row(culprit)
+            yield culprit_row(culprit, node.title)
         if gravest := self._outcome(node):
             with_names = self._deciding[node].with_names
             yield from ((with_names(name), with_names(text)) for name, text in gravest.facts)
