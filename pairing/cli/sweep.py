@@ -42,7 +42,6 @@ def sweep(
     from pairing.pair.local import local_coordinator, running_workers
     from pairing.script.launch.runner import check_command
     from pairing.sweep.jobs import JobRounds, check_sweep, misaimed_fault
-    from pairing.sweep.nodes import Node
     from pairing.sweep.sweep_run import SweepRun
     from pairing.sweep.sweep_traces import job_against, ranks_in
     from pairing.sweep.this_host import local_nodes
@@ -72,7 +71,7 @@ def sweep(
     workers = [] if names else local_nodes(job, command, has_trace=bool(trace))
     names = names or tuple(worker.name for worker in workers)
     # A count of nodes gives no names, so that is checked once they have joined.
-    if all(names) and (problem := misaimed_fault(job, [Node(*each) for each in enumerate(names)])):
+    if all(names) and (problem := misaimed_fault(job, names)):
         raise UsageError(problem)
 
     started = Started(job=job, kind=RunKind.SWEEP, nodes=names, command_line=tuple(sys.argv[1:]))

@@ -32,12 +32,12 @@ class Versions:
         return Values(written, "cpu") if is_little else None
 
 
-def sample_of_state(optimizer: Optimizer) -> list[Tensor]:
+def sample_of_state(optimizer: Optimizer) -> dict[str, Tensor]:
     """The start of each tensor. A replay that differs there has missed a write, and made no error of its own."""
     with unobserved():
         tensors = (each for state in _states_of(optimizer) for each in tensors_in([*state.values()]))
         parts = (part for each in tensors for part in plain_parts(each) if part.ndim and part.is_contiguous())
-        return [part.view(-1)[:_SAMPLED_ELEMENTS] for part in parts]
+        return {f"optimizer state {number}": part.view(-1)[:_SAMPLED_ELEMENTS] for number, part in enumerate(parts)}
 
 
 def _states_of(optimizer: Optimizer) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import TypeVar
 
 import torch
@@ -173,7 +172,7 @@ class UpdatingLoop(UserLoop):
             self._num_groups = len(self.optimizer.param_groups)
         now = Versions(self.parameters.values(), self.optimizer)
         writes = now.writes_since(self._left_as) if self._left_as else None
-        self.was_changed = has_new_buckets or not writes or not all(each.is_intact for each in earlier)
+        self.was_changed = has_new_buckets or writes is None or not all(each.is_intact for each in earlier)
         (record := super().begin_step(step, oldest)).writes = writes
         return record
 
@@ -182,10 +181,7 @@ class UpdatingLoop(UserLoop):
 
     def apply(self, step: int, gradients: Gradients, tap: Tap) -> None:
         parameters = self.parameters.values()
-        if state := sample_of_state(self.optimizer):
-            keys = (ProbeKey(step, 0, Phase.INPUT, "optimizer state", number, self.group.rank) for number in count())
-            with unobserved():
-                tap.together(dict(zip(keys, state, strict=False)))
+        self._probe_all(tap, Phase.INPUT, sample_of_state(self.optimizer))
         if self.clip and self.scaler:
             self.scaler.unscale_(self.optimizer)
             self._norm = gradient_norm(parameters)

@@ -23,7 +23,7 @@ from pairing.probe.tensors import as_integers, flattened, in_place_of, unobserve
 _STEPS_REMEMBERED = 64
 
 
-class Planter:
+class FaultSource:
     on_strike: Callable[[str], object] | None = None
     """It is given a fault's specification each time that has changed a value."""
 
@@ -35,7 +35,7 @@ class Planter:
         return struck
 
 
-class Injector(Planter, Tap):
+class Injector(FaultSource, Tap):
     def __init__(self, specs: Sequence[str], seed: int, first_attempt: int = 0) -> None:
         self._specs, self._faults = specs, [parse_fault(spec) for spec in specs]
         self.idle = dict(enumerate(specs))
@@ -84,7 +84,7 @@ class Injector(Planter, Tap):
         return self._first_attempt + attempts[key] - 1
 
 
-class FaultyKernels(Planter, OperatorMode):
+class FaultyKernels(FaultSource, OperatorMode):
     """Plants the faults that name an operator. Like a defect of the device, they strike whoever calls it."""
 
     def __init__(self, specs: Sequence[str], seed: int, rank: int) -> None:

@@ -67,9 +67,6 @@ class Prober(Tap):
         self._ordinal += 1
         return digest
 
-    def next_ordinal(self, step: int) -> int:
-        return self._ordinal if step == self._step else 0
-
     def wait(self, *figures: Tensor) -> list[float]:
         """Waits for the device once, for these and for every probe that has been taken."""
         return [number() for number in list(map(self._digests.number, figures))]

@@ -74,8 +74,9 @@ def measurement_rows(state: RunState, judgement: Judgement) -> Iterator[tuple[st
     if state.findings.first and (equal := state.findings.first.mismatch.inputs_equal) is not None:
         yield "its inputs", "equal" if equal else "already differ"
     if (mismatched := state.findings.mismatched_overall()).tensors:
-        measured = f", {count(mismatched.elements, 'element')}" if state.findings.isolates_errors else ""
-        yield "mismatched", count(mismatched.tensors, "tensor") + (measured if mismatched.elements else "")
+        are_all_measured = state.findings.isolates_errors and mismatched.elements
+        elements = f", {count(mismatched.elements, 'element')}" if are_all_measured else ""
+        yield "mismatched", count(mismatched.tensors, "tensor") + elements
     if state.findings.bit_errors.elements:
         errors, whose = culprits_bit_errors(state, judgement.culprit)
         yield "values", f"{errors.describe()} ({whose})"

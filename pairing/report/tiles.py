@@ -43,7 +43,8 @@ def progress_tile(state: RunState, value: str, lines: list[str], share: float, s
         return Tile("Progress", value, lines, 1)
     if limit := state.job.duration_seconds:
         share = max(share, seconds / limit)
-        lines = lines if ended else [*lines, f"{timedelta(seconds=math.ceil(max(limit - seconds, 0)))} left"]
-    return Tile(
-        "Progress", value, [*lines, f"stopped early: {ended.cut_short}"] if ended else lines, min(share, 1) or None
-    )
+    if ended:
+        lines = [*lines, f"stopped early: {ended.cut_short}"]
+    elif limit:
+        lines = [*lines, f"{timedelta(seconds=math.ceil(max(limit - seconds, 0)))} left"]
+    return Tile("Progress", value, lines, min(share, 1) or None)

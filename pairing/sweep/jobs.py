@@ -37,11 +37,11 @@ def is_aimed_at(spec: str, name: str) -> bool:
     return parse_fault(spec).node in (name, name.rpartition(" ")[2].partition(",")[0])
 
 
-def misaimed_fault(job: Comparison, nodes: Sequence[Node]) -> str | None:
-    """Why one of the job's faults would be planted on none of these."""
+def misaimed_fault(job: Comparison, names: Sequence[str]) -> str | None:
+    """Why one of the job's faults would be planted on none of the nodes with these names."""
     for spec in job.inject:
-        if not any(is_aimed_at(spec, node.name) for node in nodes):
-            return f"--inject {spec}: no such node; the first is {nodes[0].name}"
+        if not any(is_aimed_at(spec, name) for name in names):
+            return f"--inject {spec}: no such node; the first is {names[0]}"
     return None
 
 

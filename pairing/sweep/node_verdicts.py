@@ -13,7 +13,7 @@ from pairing.sweep.nodes import Node, sweep_of
 from pairing.text import count
 from pairing.verdict.judgement import GRAVEST_FIRST, Culprit, Judgement, Verdict, action_against
 from pairing.verdict.rules import Rules, beyond_rounding
-from pairing.verdict.warnings import HARDWARE_LOGS, RunWarning, idle_faults
+from pairing.verdict.warnings import HARDWARE_LOGS, RunWarning, faults_that_never_struck
 
 _MOST_NAMED = 4
 
@@ -26,17 +26,19 @@ def judge_nodes(state: RunState) -> dict[Node, Judgement]:
 
 
 def is_settled(state: RunState, node: Node, judgement: Judgement) -> bool:
-    """Until a sweep ends, a node that nothing speaks against is only not yet a match."""
+    """Until a sweep ends, a node that nothing speaks against has no verdict."""
     return bool(state.ended or node.failure) or judgement.verdict is not Verdict.INCONCLUSIVE
 
 
-def fault_of_no_node(state: RunState) -> str | None:
-    """It is known once all have their names."""
+def misaimed_fault_in(state: RunState) -> str | None:
+    """A node has its name only once it has joined, so there is none before all have."""
     nodes = sweep_of(state).nodes
-    return misaimed_fault(state.job, nodes) if state.job.inject and all(each.is_connected for each in nodes) else None
+    if state.job.inject and all(node.is_connected for node in nodes):
+        return misaimed_fault(state.job, [node.name for node in nodes])
+    return None
 
 
-def list_of(nodes: Sequence[Node], among: int) -> str:
+def names_of(nodes: Sequence[Node], among: int) -> str:
     names = ", ".join(node.title for node in nodes[:_MOST_NAMED])
     if len(nodes) <= _MOST_NAMED:
         return names
@@ -65,7 +67,7 @@ class SweepRules(Rules):
 
     def hosts(self, judgement: Judgement) -> str:
         judged = judge_nodes(self._state)
-        return list_of([node for node, each in judged.items() if each.verdict is judgement.verdict], len(judged))
+        return names_of([node for node, each in judged.items() if each.verdict is judgement.verdict], len(judged))
 
     def warnings(self) -> Iterator[RunWarning]:
         for group in (sweep := sweep_of(self._state)).groups.values():
@@ -75,14 +77,14 @@ class SweepRules(Rules):
                 who += ", counting the trace," if group[0] is sweep.trace else ""
                 detail = f"{who} ran on one machine, so a fault that strikes it all alike cannot show"
                 yield RunWarning("same-device", detail)
-        yield from idle_faults(self._state)
+        yield from faults_that_never_struck(self._state)
 
     @property
     def usage_problem(self) -> str | None:
         """If every node has one."""
         ends = [node.ended for node in sweep_of(self._state).nodes if node.is_connected]
         problems = [each.detail for each in ends if each and each.failure is Failure.USAGE]
-        return problems[0] if problems and len(problems) == len(ends) else fault_of_no_node(self._state)
+        return problems[0] if problems and len(problems) == len(ends) else misaimed_fault_in(self._state)
 
     @property
     def output(self) -> str:

@@ -29,7 +29,7 @@ from pairing.store.handshake import Joined
 from pairing.sweep.admission import NodeRouter, NodeWatchdog
 from pairing.sweep.disputes import next_pairings
 from pairing.sweep.jobs import ROUNDS_OF, rounds_to_pair, with_faults_of
-from pairing.sweep.node_verdicts import differences_between, fault_of_no_node, judge_nodes
+from pairing.sweep.node_verdicts import differences_between, judge_nodes, misaimed_fault_in
 from pairing.sweep.nodes import (
     Dissent,
     Node,
@@ -129,7 +129,7 @@ class SweepRun:
     def _on_connected(self, connection: Connection) -> None:
         node, hello = self._sweep.nodes[connection.peer_id.node], connection.hello
         self._journal.record(NodeConnected(node=node.number, host=hello.host, part=hello.part))
-        if problem := fault_of_no_node(self._state):
+        if problem := misaimed_fault_in(self._state):
             return self._journal.record(Ended(cut_short=problem))
         try:
             job = ROUNDS_OF[WorkloadKind(hello.workload)].job_for(self._state.started.job, capacity_in(hello))

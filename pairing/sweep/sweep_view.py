@@ -23,7 +23,7 @@ from pairing.store.folder import RunFolder
 from pairing.store.state import RunState
 from pairing.sweep.disputes import Disputes
 from pairing.sweep.jobs import rounds_of
-from pairing.sweep.node_verdicts import coverage_of_sweep, is_settled, judge_nodes, list_of
+from pairing.sweep.node_verdicts import coverage_of_sweep, is_settled, judge_nodes, names_of
 from pairing.sweep.nodes import Dissent, Node, Pairing, PairingEnded, sweep_of
 from pairing.sweep.outcomes import outcome_of
 from pairing.text import count
@@ -90,10 +90,9 @@ class SweepView(RunView):
         return ", ".join(filter(None, [*parts, "seen once" if culprit.seen_once else ""]))
 
     def _needs_attention(self, node: Node) -> bool:
-        judged = self._judged[node]
-        return judged.verdict is not Verdict.MATCH and (
-            judged.verdict is not Verdict.INCONCLUSIVE or bool(node.failure)
-        )
+        """Until a sweep ends, every other node is inconclusive too."""
+        verdict = self._judged[node].verdict
+        return verdict is not Verdict.MATCH and (verdict is not Verdict.INCONCLUSIVE or bool(node.failure))
 
     def blame_rows(self) -> Rows:
         node = next(iter(self._judged))
@@ -154,7 +153,7 @@ class SweepView(RunView):
             if not (outliers := [node for node in nodes if node.dissent]):
                 return self._waiting_for_nodes(final)
             reason = f"Digests differ on {count(len(outliers), 'node')}. {final.reason}"
-            final = replace(final, status=Verdict.DIVERGED, host=list_of(outliers, len(nodes)), reason=reason)
+            final = replace(final, status=Verdict.DIVERGED, host=names_of(outliers, len(nodes)), reason=reason)
         if final.life == "killed":  # No pairing will follow.
             return replace(final, action="pair it with a healthy node, or sweep again")
         return replace(final, status="investigating", action="wait for the verdict")
@@ -166,14 +165,14 @@ class SweepView(RunView):
             return None
         action = "start `pairing worker` there; a node is given up at --timeout"
         reason = f"{self.progress()[2].capitalize()}. The sweep cannot end before all have joined."
-        return replace(final, status="joining", host=list_of(missing, len(nodes)), reason=reason, action=action)
+        return replace(final, status="joining", host=names_of(missing, len(nodes)), reason=reason, action=action)
 
     def _missing(self) -> list[Node]:
         return [node for node in self._sweep.nodes if not (node.is_connected or node.ended)]
 
     def so_far(self, liveness: Liveness) -> tuple[str, str]:
         nodes, reason = self._sweep.nodes, f"{self.progress()[2].capitalize()}."
-        reason += f" It is still waiting for {list_of(missing, len(nodes))}." if (missing := self._missing()) else ""
+        reason += f" It is still waiting for {names_of(missing, len(nodes))}." if (missing := self._missing()) else ""
         status = "running" if any(node.rounds_compared for node in nodes) else "waiting"
         return status, f"{reason} The sweep is not over, so no node is yet a match."
 

@@ -23,7 +23,7 @@ from pairing.verdict.warnings import (
     RunWarning,
     advice_on_a_lone_crash,
     deciding_flaws,
-    idle_faults,
+    faults_that_never_struck,
     warnings_about_the_script,
 )
 
@@ -97,7 +97,7 @@ class Rules:
             if replay.failure:
                 yield RunWarning("side-failed", f"the {replay.role}'s rerun {replay.failure}")
         yield from warnings_about_the_script(self._state)
-        yield from idle_faults(self._state)
+        yield from faults_that_never_struck(self._state)
 
     @property
     def last_step(self) -> int | None:

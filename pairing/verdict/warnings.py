@@ -54,7 +54,7 @@ def shared_hardware(state: RunState, both: str) -> Iterator[RunWarning]:
         yield RunWarning("same-device", detail)
 
 
-def idle_faults(state: RunState) -> Iterator[RunWarning]:
+def faults_that_never_struck(state: RunState) -> Iterator[RunWarning]:
     if state.ended and not state.ended.cut_short and (reports := state.all(Struck)):
         struck = {place for each in reports for place in each.faults}
         for spec in (spec for place, spec in enumerate(state.job.inject) if place not in struck):

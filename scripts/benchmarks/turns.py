@@ -6,7 +6,7 @@ spell falls on all alike. A job's clock runs only during its turns.
 Cores wander apart too, and a pair goes at its slower side's pace. So that the sides stand for two equal nodes,
 the processes that train change cores several times a turn.
 
-On some machines one launch in eight is a tenth slower for all its life, which no number of rounds evens out.
+On some machines a launch is now and then a tenth slower for all its life, which no number of rounds evens out.
 So a job can be launched twice, and only the launch that is faster in a short trial is then timed.
 """
 

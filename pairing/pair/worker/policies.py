@@ -15,8 +15,9 @@ from pairing.compare.tallies import Tallies
 from pairing.config.comparison import Comparison, Mode
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.pair.protocol.wire import add_tallies, announce
-from pairing.pair.worker.exchange import DamagedTensor, Publisher, Subscriber
 from pairing.pair.worker.link import Deliver
+from pairing.pair.worker.publisher import Publisher
+from pairing.pair.worker.subscriber import DamagedTensor, Subscriber
 from pairing.probe.difference import TensorDiff
 from pairing.probe.digest import Digests
 from pairing.probe.keys import IN_A_ROW, CallKind, Phase, Probe, ProbeKey, Role, layer_of

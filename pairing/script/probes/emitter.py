@@ -68,8 +68,8 @@ class Emitter:
                 self.leave_step_0()
             occurrence = clock.occurrences[phase, site] = clock.occurrences.get((phase, site), -1) + 1
             key = new_tuple(ProbeKey, (clock.step, 0, phase, site, occurrence, sink.rank))
-            clock.ordinal += 1
-            digests.append(digest := sink.add(key, part, context, inputs))
+            clock.ordinal = (ordinal := clock.ordinal) + 1
+            digests.append(digest := sink.add(key, ordinal, part, context, inputs))
             for on_probe in self._on_probe[phase]:
                 on_probe(key, part, context, digest)
         if not digests and phase is not Phase.INIT:

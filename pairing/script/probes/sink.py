@@ -114,7 +114,7 @@ class Sink:
             if self._peer:
                 self._peer.on_new_device()
 
-    def add(self, key: ProbeKey, tensor: Tensor, context: Context, inputs: Digest | None) -> Digest:
+    def add(self, key: ProbeKey, ordinal: int, tensor: Tensor, context: Context, inputs: Digest | None) -> Digest:
         if not (self._has_the_cpu and tensor.is_cpu) and tensor.device not in self._devices:
             self._note_device(tensor.device)
         if self.only_records:
@@ -125,7 +125,7 @@ class Sink:
         if self._peer:
             self._peer.on_probe(key, probed)
         if self.trace:
-            self.trace.on_probe(key.step, self.prober.next_ordinal(key.step), probed)
+            self.trace.on_probe(key.step, ordinal, probed)
         return self.prober.add(key, probed, context, inputs)
 
     def replacements(self, step: int, phase: Phase, waits: bool) -> Sequence[tuple[Tensor, Tensor]]:

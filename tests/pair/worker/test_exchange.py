@@ -5,7 +5,8 @@ import time
 import pytest
 import torch
 
-from pairing.pair.worker.exchange import DamagedTensor, Exchange
+from pairing.pair.worker.exchange import Exchange
+from pairing.pair.worker.subscriber import DamagedTensor
 from pairing.probe.digest import digest
 from pairing.probe.keys import CallKind, Context, Phase, Probe, ProbeKey
 from pairing.probe.transfers import Kept, split_in_blocks
@@ -99,8 +100,8 @@ def test_tensors_that_cost_no_memory_never_hold_the_reference_back():
 
 
 def test_probes_arrive_whole_though_batches_and_descriptors_run_out(monkeypatch):
-    monkeypatch.setattr("pairing.pair.worker.exchange._MAX_BATCH", 7)
-    monkeypatch.setattr("pairing.pair.worker.exchange._MAX_DESCRIPTORS", 5)
+    monkeypatch.setattr("pairing.pair.worker.publisher._MAX_BATCH", 7)
+    monkeypatch.setattr("pairing.pair.worker.publisher._MAX_DESCRIPTORS", 5)
     publisher, subscriber = connected(window_bytes=8)
     rng, sent = random.Random(0), []
     for ordinal in range(200):

@@ -7,7 +7,8 @@ import threading
 
 if "pairing.pair.worker.rank" in sys.orig_argv:
     from pairing.builtin.trainer import Trainer
-    from pairing.pair.worker.exchange import Exchange, Publisher
+    from pairing.pair.worker.exchange import Exchange
+    from pairing.pair.worker.publisher import Publisher
 
     BROKEN, attempts, stages_ahead = os.environ["BROKEN"], [], threading.Semaphore(0)
 
