@@ -1,5 +1,10 @@
 """Text for people: counts with their nouns, and a user's text that cannot act on a terminal."""
 
+import re
+from collections.abc import Mapping
+
+_ROLE = re.compile(r"\b[Tt]he (reference|suspect)\b")
+
 
 def printable(line: str) -> str:
     """With control characters, line breaks among them, written as escapes."""
@@ -15,3 +20,8 @@ def count(how_many: int, noun: str, plural: str = "") -> str:
 def with_its_host(node: str, host: str | None) -> str:
     """A node such as `vm #2` names its host already, and one such as `GPU 3` does not."""
     return node if not host or node.partition(" #")[0] == host else f"{host} {node}"
+
+
+def with_names(text: str, names: Mapping[str, str]) -> str:
+    """With names in place of roles. In a sweep's tie the roles are arbitrary, and the reference may be the bad node."""
+    return _ROLE.sub(lambda found: names.get(found[1], found[0]), text)

@@ -26,8 +26,11 @@ from pairing.report.summary import warning_lines
 from pairing.store.folder import REPORT_FILE
 from pairing.store.series import MAX_LAYERS
 from pairing.store.state import RunState
-from pairing.verdict.judgement import Culprit
+from pairing.verdict.judgement import Culprit, Verdict
 from pairing.verdict.warnings import causes_of
+
+_MOST_RUNS_READ = 4
+"""For one view, of a sweep's unfinished pairings. The coordinator does nothing else meanwhile."""
 
 
 def view_of(state: RunState, liveness: Liveness, folder: Path) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def view_of(state: RunState, liveness: Liveness, folder: Path) -> dict[str, Any]
     return {
         "time": time.time(),
         **_banner(now),
-        "if_killed": _banner_if_killed(state, now),
+        "if_killed": _banner(_if_killed(view, folder)) if now.status in ("investigating", "diagnosing") else None,
         "is_over": now.is_over,
         "run": {"name": _name_of(view), "folder": str(folder), "started": state.started.time},
         "report": str(folder / REPORT_FILE),
@@ -52,11 +55,15 @@ def view_of(state: RunState, liveness: Liveness, folder: Path) -> dict[str, Any]
 
 
 def inner_views(folder: Path, names: Iterable[str], *filters: EventFilter) -> dict[str, dict[str, Any]]:
-    views = {}
+    return {name: view_of(*run, folder / name) for name, run in _inner_runs(folder, names, *filters).items()}
+
+
+def _inner_runs(folder: Path, names: Iterable[str], *filters: EventFilter) -> dict[str, tuple[RunState, Liveness]]:
+    runs = {}
     for name in names:
         with suppress(UsageError):  # Its folder could not be written.
-            views[name] = view_of(*read_run(folder / name, *filters), folder / name)
-    return views
+            runs[name] = read_run(folder / name, *filters)
+    return runs
 
 
 def _banner(now: Present) -> dict[str, str]:
@@ -65,10 +72,12 @@ def _banner(now: Present) -> dict[str, str]:
     return {"status": now.status, "host": now.host, "action": action, "reason": reason}
 
 
-def _banner_if_killed(state: RunState, now: Present) -> dict[str, str] | None:
-    """No further test would follow, so the evidence so far would decide."""
-    is_testing = now.status in ("investigating", "diagnosing")
-    return _banner(present_of(state.as_if_killed(), Liveness(is_alive=False))) if is_testing else None
+def _if_killed(view: RunView, folder: Path) -> Present:
+    """No further test would follow, so the evidence so far would decide, in a sweep's pairings too."""
+    inner = _inner_runs(folder, view.unfinished_runs()[:_MOST_RUNS_READ])
+    states = view.state, *(state for state, _ in inner.values())
+    own, *others = (present_of(state.as_if_killed(), Liveness(is_alive=False)) for state in states)
+    return next((each for each in others if each.status == Verdict.FAULTY), own)
 
 
 def _name_of(view: RunView) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -92,8 +91,10 @@ class RunView:
 
     def blame_rows(self) -> Rows:
         """Which device and operator erred, and how that is known."""
-        culprit = self.judgement.culprit
-        return chain([culprit_row(culprit)] if culprit else [], attribution_rows(self.state, culprit))
+        culprit, with_names = self.judgement.culprit, self.state.with_names
+        if culprit:
+            yield culprit_row(culprit)
+        yield from ((with_names(name), with_names(text)) for name, text in attribution_rows(self.state, culprit))
 
     def evidence_rows(self) -> list[tuple[str, str]]:
         rows, inner = list(self.blame_rows()), "" if self.has_bundle else " in each pairing's folder"
@@ -191,6 +192,10 @@ class RunView:
 
     def inner_runs(self) -> list[str]:
         """The run folders within this one."""
+        return []
+
+    def unfinished_runs(self) -> list[str]:
+        """Those of them whose outcome is not yet on its own record."""
         return []
 
     def finish_reading(self, read: Callable[[str], tuple[RunState, RunFolder]]) -> None:

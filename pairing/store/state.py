@@ -18,7 +18,7 @@ from pairing.store.kinds import RunKind, workload_class
 from pairing.store.series import Series
 from pairing.store.training import Training
 from pairing.store.workloads import Workload
-from pairing.text import with_its_host
+from pairing.text import with_its_host, with_names
 
 _Fact = TypeVar("_Fact", bound=Fact)
 _Part = TypeVar("_Part", bound="Part")
@@ -144,3 +144,7 @@ class RunState:
         if node := self.started.node_names.get(role):
             return with_its_host(node, known)
         return known or (f"the {role}" if self.kind in (RunKind.PAIR, RunKind.DIFF) else "this host")
+
+    def with_names(self, text: str) -> str:
+        """A sweep's pairing speaks of its nodes, as the sweep does."""
+        return with_names(text, {role: self.hosts(role) for role in self.started.node_names})

@@ -1,6 +1,5 @@
 """A sweep's events, and what they add up to: its nodes, their dissent, and the pairings that followed."""
 
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -16,9 +15,7 @@ from pairing.probe.keys import Role
 from pairing.record import Event, Record
 from pairing.store.handshake import Joined
 from pairing.store.state import Part, RunState
-from pairing.text import with_its_host
-
-_ROLE = re.compile(r"\b[Tt]he (reference|suspect)\b")
+from pairing.text import with_its_host, with_names
 
 
 class NodeConnected(Event):
@@ -168,8 +165,7 @@ class Pairing:
         return Role.SUSPECT if self.nodes[Role.SUSPECT] is node else Role.REFERENCE
 
     def with_names(self, text: str) -> str:
-        """In a tie the roles are arbitrary, and the reference may be the bad node. So a sweep speaks of nodes."""
-        return _ROLE.sub(lambda found: self.nodes[Role(found[1])].title, text)
+        return with_names(text, {role: node.title for role, node in self.nodes.items()})
 
     @property
     def names(self) -> dict[Role, str]:

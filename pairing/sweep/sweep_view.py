@@ -282,6 +282,9 @@ class SweepView(RunView):
     def inner_runs(self) -> list[str]:
         return [each.folder for each in self._sweep.pairings]
 
+    def unfinished_runs(self) -> list[str]:
+        return [each.folder for each in self._sweep.pairings if not each.ended]
+
     def finish_reading(self, read: Callable[[str], tuple[RunState, RunFolder]]) -> None:
         for pairing in self._sweep.pairings:
             with suppress(UsageError):  # It may have been killed before that folder had an event.

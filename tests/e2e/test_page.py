@@ -148,6 +148,8 @@ def test_two_workers_of_one_host_name_are_told_apart_everywhere_and_the_links_ou
         if address:
             shutil.rmtree(cluster.out / "pairings"), page.goto(address)
         expect(page.locator("#recent")).to_contain_text("head")
+        said = page.inner_text("#banner") + page.inner_text("#observed")
+        assert "vm #2 failed to repeat" in said and not re.search("the (suspect|reference)", said)
         for link in ("#back a", "#bad-nodes a"):
             expect(page.locator("h1")).to_have_text("Faulty vm #2")
             expect(page.get_by_text("The evidence against vm #2")).to_be_visible()
@@ -166,6 +168,21 @@ def test_a_mismatch_stays_in_the_banner_when_the_coordinator_is_killed_during_at
     assert word in ("FAULTY", "DIVERGED")
     expect(page.locator("h1")).to_have_text(f"{word.capitalize()} {host}")
     expect(page.locator("#warning")).to_contain_text("No answer from the coordinator")
+
+
+@pytest.mark.extended
+def test_a_sweep_that_is_killed_during_a_pairing_has_the_verdict_of_status_in_its_banner(page, cluster):
+    job = (*SMALL_JOB, "--nodes", "a,b", "--rounds", "2", "--attribution-budget", "5m")
+    open_live(page, cluster, "sweep", *job, *inject("site=layers.1.mlp,step=1,bit=30,node=a"))
+    for host in "ab":
+        cluster.start(host, "worker", "--coordinator", cluster.address, "--host", host)
+    page.locator("#rounds a").first.click()
+    expect(page.locator("#reason")).to_contain_text("attribution is under way")
+    page.locator("#back a").click()
+    expect(page.locator("#run-name")).to_contain_text("Sweep")
+    cluster.processes["coordinator"].kill()
+    expect(page.locator("h1")).to_have_text("Faulty a")
+    assert pairing("status", cluster.out).stdout.startswith("FAULTY a:")
 
 
 def test_a_live_page_names_a_lone_worker_keeps_its_zoom_and_goes_on_past_a_frozen_worker(page, cluster):

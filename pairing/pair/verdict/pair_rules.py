@@ -1,6 +1,7 @@
 """The verdict on a pair, with its reason and what to do next. Each clause states only what was observed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pairing.attribution.attributions import attributions_of
 from pairing.attribution.in_words import describe_outcome, describe_progress
@@ -35,7 +36,7 @@ class PairRules(Rules):
 
     def judge(self) -> Judgement:
         action = "pair it with another node" if self.is_on_one_device else "soak it for longer to catch rarer faults"
-        return (
+        found = (
             self._another_job()
             or self._accusation()
             or (None if evidence_of(self._state) else self._another_environment())
@@ -45,6 +46,7 @@ class PairRules(Rules):
             or self._too_little_was_tested()
             or self._agreement(action)
         )
+        return replace(found, reason=self._state.with_names(found.reason), action=self._state.with_names(found.action))
 
     def hosts(self, judgement: Judgement) -> str:
         state = self._state
@@ -114,7 +116,7 @@ class PairRules(Rules):
         action = action_against(state, culprit)
         if not culprit.hosts:
             action = f"one of the {culprit.role}'s hosts errs; pair each alone to learn which"
-        elif culprit.role is Role.REFERENCE:
+        elif culprit.role is Role.REFERENCE and not state.started.node_names:  # A sweep finds it another by itself.
             action = f"{action_against(state, culprit, 'the reference')}; pair the suspect with another node"
         return Judgement(Verdict.FAULTY, reason + self._later_failure(), action, culprit)
 

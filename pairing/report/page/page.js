@@ -81,7 +81,7 @@ async function draw() {
     update(byId(id), element("option", { value: "" }, "all"), choices.map((choice) => element("option", {}, choice)));
   }
   const wanted = JSON.stringify([plots, ratios, byId("rank").value, byId("phase").value, colour("card")]);
-  if (wanted === drawn || byId("plots").matches(":active")) return; // Drawing would end a drag.
+  if (wanted === drawn || document.querySelector(".plot:active")) return; // Drawing would end a drag.
   drawn = wanted;
   const made = plots ? await plotsOfRun(plots) : (bars ?? []).map(stackedBars);
   // A live page fetches Plotly with nothing yet to plot, since the coordinator may be gone when there is.
