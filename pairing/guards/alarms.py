@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from pairing.compare.mismatch import Divergence
+from pairing.config.job import as_job
 from pairing.probe.keys import Phase, Role, layer_of
 from pairing.record import Event, Fact, Record
 from pairing.store.events import Failed, Step
@@ -136,4 +137,7 @@ class TrainRules(Rules):
         if caught := steps_caught(self._state):
             reason = f"Ran {done} under guard; in {len(caught):,} of them a computation went wrong."
             return Judgement(None, reason, "pair this node with a healthy one")
+        if as_job(self._state.job).guard:
+            reason = f"Ran {done} under guard, and no computation was seen to go wrong."
+            return Judgement(None, reason, "the guards see only some errors, so this is no proof of health")
         return Judgement(None, f"Ran {done} unpaired.", "nothing was compared")

@@ -24,7 +24,7 @@ class GuardedRules(Rules):
     tests_hardware = True
 
     def judge(self) -> Judgement:
-        return self.miscomputed() or self.corruption() or self._unresolved() or self._unwritten() or self._quiet()
+        return self.miscomputed() or self.corruption() or self._unresolved() or self._cut_short() or self._quiet()
 
     def hosts(self, judgement: Judgement) -> str:
         ranks = self._state.handshake.ranks[Role.SUSPECT]
@@ -64,17 +64,20 @@ class GuardedRules(Rules):
         reason = f"{alarm.guard} raised an alarm in step {alarm.step:,} that is unresolved. {sentence(alarm.detail)}"
         return Judgement(Verdict.INCONCLUSIVE, reason, "nobody is accused; `pairing check` finds why a step varies")
 
-    def _unwritten(self) -> Judgement | None:
+    def _cut_short(self) -> Judgement | None:
         return self._failed_or_cut_short() if self._state.ended and self._state.ended.cut_short else None
 
     def _quiet(self) -> Judgement:
         steps = count(len(self._state.training.step_seconds), "step")
-        seen = f"No alarm in {steps}."
+        seen, action = f"No alarm in {steps}.", "no fault seen"
         if alarms := self._state.all(Alarm):
             skipped = len({each.step for each in alarms if each.batch_skipped})
             seen = (
                 f"In {len({each.step for each in alarms}):,} of {steps} an alarm repeated, so it was the data or the "
             )
-            seen += f"optimizer. {count(skipped, 'batch was', 'batches were')} skipped."
+            seen += "optimizer."
+            action += (
+                f", but {count(skipped, 'batch was', 'batches were')} skipped; look at the data" if skipped else ""
+            )
         reason = f"{seen} The guards see only gross errors, so this is no proof of health."
-        return Judgement(None, reason, "no fault seen", status="guarded")
+        return Judgement(None, reason, action, status="guarded")

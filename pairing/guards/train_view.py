@@ -14,6 +14,7 @@ from pairing.report.panels import Card
 from pairing.report.run_view import Measure, Rows, RunView
 from pairing.store.state import RunState
 from pairing.text import count
+from pairing.verdict.judgement import Verdict
 
 _ALARMS_SHOWN = 8
 
@@ -35,11 +36,15 @@ class AlarmsView(RunView):
 
     def answer_rows(self) -> Rows:
         if self._guards:
-            yield "guards", f"{', '.join(self._guards)}: {count(len(self._alarms), 'alarm')}"
-        yield from (("alarm", line) for line in alarm_lines(self._alarms)[-_ALARMS_SHOWN:])
+            steps = f" in {count(len({each.step for each in self._alarms}), 'step')}" if self._alarms else ""
+            yield "guards", f"{', '.join(self._guards)}: {count(len(self._alarms), 'alarm')}{steps}"
+        lines = alarm_lines(sorted(self._alarms, key=lambda each: each.outcome not in ("corruption", "unresolved")))
+        yield from (("alarm", line) for line in lines[:_ALARMS_SHOWN])
+        if len(lines) > _ALARMS_SHOWN:
+            yield "also", f"{len(lines) - _ALARMS_SHOWN:,} more, which result.json lists"
 
     def answer_panels(self, now: Present) -> Iterable[Card]:
-        return [Card("Alarms", list(self.answer_rows()))] if self._alarms else []
+        return [Card("Alarms", list(self.answer_rows()))]
 
     def fields(self) -> dict[str, Any]:
         return {"alarms": [each.model_dump(exclude={"event"}) for each in self._alarms]} if self._guards else {}
@@ -61,9 +66,9 @@ class TrainView(AlarmsView):
         super().__init__(state, as_job(state.job).guard)
 
     def finding(self, final: Present) -> Present | None:
-        if not (caught := steps_caught(self.state)):
+        if self.judgement.verdict is Verdict.DIVERGED or not (caught := steps_caught(self.state)):
             return None
         share = f"{len(caught):,} of {max(self.state.training.steps, *caught):,}"
         reason = f"The guards caught a wrong computation in {share} steps, first in step {min(caught):,}."
-        reason += f" {final.reason}" if self.state.ended and self.state.ended.cut_short else ""
+        reason += f" {final.reason}" if self.state.ended and self.judgement.verdict else ""
         return replace(final, status="alarm", reason=reason, action="pair this node with a healthy one")

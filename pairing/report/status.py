@@ -45,7 +45,7 @@ class Status(Record):
         counts = f"{state.training.steps:,}", f"{state.findings.mismatched_overall().tensors:,}"
         row = (
             now.host,
-            f"{judgement.word}{' (injected)' if state.injected else ''}",
+            (now.status if now.status == "alarm" else judgement.word) + (" (injected)" if state.injected else ""),
             now.life,
             *(counts if view_for(state).has_steps else ("–", "–")),
             str(state.findings.first) if state.findings.first else "–",

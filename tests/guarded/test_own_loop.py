@@ -5,6 +5,8 @@ import json
 import math
 import random
 import runpy
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import count
 
@@ -335,3 +337,29 @@ def test_the_example_catches_its_fault_and_history_lists_a_sighting(capsys):
     dispatch(["history", "runs", "--json"])
     (device,) = json.loads(capsys.readouterr().out)["devices"]
     assert device["verdict"] == "diverged" and device["sightings"] == 1
+
+
+CRASHES = """
+import sys, torch
+from pairing.guarded import Guarded
+model = torch.nn.Linear(4, 4)
+guarded = Guarded(model, torch.optim.SGD(model.parameters()), out="run")
+guarded.step(lambda inputs: model(inputs).sum(), torch.ones(4))
+raise KeyError("PRIVATE")
+"""
+
+
+@pytest.mark.parametrize("error", [KeyError("PRIVATE"), SystemExit(0), pytest.param(None, marks=extended)])
+def test_a_job_that_crashed_does_not_read_as_finished(tmp_path, error):
+    if error:
+        model = nn.Linear(4, 4)
+        with pytest.raises(type(error)), Guarded(model, torch.optim.SGD(model.parameters()), out="run") as guarded:
+            guarded.step(lambda inputs: model(inputs).sum(), torch.ones(4))
+            raise error
+    else:
+        assert subprocess.run([sys.executable, "-c", CRASHES]).returncode == 1
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    if isinstance(error, SystemExit):
+        assert result["verdict"] is None
+    else:
+        assert result["verdict"] == "inconclusive" and "after 1 step: the script raised KeyError." in result["reason"]
