@@ -135,6 +135,8 @@ class VerifyRules(CheckRules):
 
 
 class RecordRules(Rules):
+    after_a_bad_loss = "to learn whether the data or a device did it, run it again under `pairing verify`"
+
     def judge(self) -> Judgement:
         reason = f"Recorded the digests of {count(self._state.training.steps, 'step')}."
         action = "recorded a trace; compare a later run with it by `pairing verify`"

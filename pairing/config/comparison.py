@@ -43,7 +43,7 @@ class RunOptions(OptionGroup):
 
     mode: Mode = Mode.LOCKSTEP
     """lockstep overwrites every wrong tensor; param-sync only gradients and state; drift nothing. diff is
-    `pairing diff` across two machines."""
+    `pairing diff` across two machines. The soak preset chooses param-sync."""
     duration: Duration | None = None
     """Run until this time is up, such as 90s or 8h. A script that ends sooner is inconclusive."""
     max_steps: Count | None = None

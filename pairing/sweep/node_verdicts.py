@@ -53,10 +53,10 @@ class SweepRules(Rules):
         node, gravest = next(iter(judged.items()))
         if gravest.verdict is Verdict.MATCH:
             fewest = min(each.rounds_compared for each in judged)
-            how_many = f"{fewest:,} or more" if any(each.rounds_compared > fewest for each in judged) else f"{fewest:,}"
-            peers = "the trace" if sweep_of(state).trace else "those of the others in its environment"
-            reason = f"No fault seen: each node's {how_many} rounds agree bit for bit with {peers}."
-            return replace(gravest, reason=f"{reason} They covered {coverage_of_sweep(state)}.")
+            rounds = count(fewest, "round") + (" or more" if any(x.rounds_compared > fewest for x in judged) else "")
+            peers = "the trace" if sweep_of(state).trace else "the others in its environment"
+            reason = f"No fault seen: in {rounds}, each node agrees bit for bit with {peers}."
+            return replace(gravest, reason=f"{reason} That covered {coverage_of_sweep(state)}.")
         if not state.ended and gravest.verdict is Verdict.INCONCLUSIVE and not any(each.is_gone for each in judged):
             return gravest
         counts = Counter(
@@ -242,5 +242,5 @@ class _NodeRules:
             return Judgement(Verdict.MATCH, reason, "no fault seen; sweep it again among healthy nodes")
         peer = "the trace" if self._sweep.trace else "the majority"
         peer = "another node" if node.dissent else peer
-        reason = f"No fault seen: its {node.rounds_compared:,} rounds agree bit for bit with {peer}."
+        reason = f"No fault seen: in {count(node.rounds_compared, 'round')}, it agrees bit for bit with {peer}."
         return Judgement(Verdict.MATCH, reason, "no fault seen; sweep for longer to catch rarer faults")

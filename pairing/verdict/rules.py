@@ -73,6 +73,7 @@ def judge_miscomputed(state: RunState, found: Miscomputed, how_it_showed: str) -
 
 class Rules:
     sides: ClassVar[str] = "the sides"
+    after_a_bad_loss: ClassVar[str] = "check the data, or lower the learning rate"
     tests_hardware = False
     """Otherwise it is of software, or compares nothing."""
 
@@ -202,10 +203,10 @@ class Rules:
         state, losses = self._state, self._state.training.losses[Role.REFERENCE]
         if not (num_last := len(list(takewhile(lambda loss: not math.isfinite(loss), reversed(losses))))):
             return None
-        whose, first = state.kind.name_of(Role.REFERENCE), len(losses) + 1 - num_last
-        reason = f"The {whose}'s loss is not finite at step {first}, nor after it."
+        whose = f"{state.kind.name_of(Role.REFERENCE)}'s " if state.compares else ""
+        reason = f"The {whose}loss is not finite at step {len(losses) + 1 - num_last}, nor after it."
         reason += "".join(f" {sentence(each.detail)}" for each in state.all(Untrained)[:1])
-        return Judgement(Verdict.WORKLOAD_FAILED, reason, "check the data, or lower the learning rate")
+        return Judgement(Verdict.WORKLOAD_FAILED, reason, self.after_a_bad_loss)
 
     def _failed_or_cut_short(self) -> Judgement | None:
         state, action = self._state, "let a run reach its end"

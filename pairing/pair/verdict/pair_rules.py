@@ -102,7 +102,8 @@ class PairRules(Rules):
         if not (state.findings.first and (culprit := culprit_of(state))):
             return None
         reason = f"The sides first differ at {state.findings.first}; {_explain_accusation(culprit)}"
-        reason += ", which does not accuse the suspect." if culprit.role is Role.REFERENCE else "."
+        is_a_surprise = culprit.role is Role.REFERENCE and not state.started.node_names  # A sweep's roles mean nothing.
+        reason += ", which does not accuse the suspect." if is_a_surprise else "."
         if not culprit.device and len(state.handshake.ranks[culprit.role]) > 1:
             reason += f" More than one {'rank' if culprit.hosts else 'host'} may have erred, or sent the wrong value."
         # Without checksums, a run folder does not show that the replay was right.
@@ -116,7 +117,7 @@ class PairRules(Rules):
         action = action_against(state, culprit)
         if not culprit.hosts:
             action = f"one of the {culprit.role}'s hosts errs; pair each alone to learn which"
-        elif culprit.role is Role.REFERENCE and not state.started.node_names:  # A sweep finds it another by itself.
+        elif is_a_surprise:
             action = f"{action_against(state, culprit, 'the reference')}; pair the suspect with another node"
         return Judgement(Verdict.FAULTY, reason + self._later_failure(), action, culprit)
 
@@ -176,6 +177,8 @@ def _next_step(state: RunState, divergence: Divergence) -> str:
     varied = state.findings.sides_that_varied
     if not have_equal_causes(state, divergence):
         return "give both nodes the same seeds, data and software, then pair again"
+    if not state.job.max_replays:
+        return "pair again without --max-replays 0, to learn which is wrong"
     if found := attributions_of(state).first:
         if found.points_to_software:
             return "pair each node with a third" if state.workload.is_deterministic else _CHECK
