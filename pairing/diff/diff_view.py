@@ -61,7 +61,8 @@ class DiffView(RunView):
 
     @property
     def subject(self) -> str:
-        return " against ".join(filter(None, map(self._command_of, reversed(Role)))) or "two commands"
+        sides = (f"{command} (the {role})" for role in reversed(Role) if (command := self._command_of(role)))
+        return " against ".join(sides) or "two commands"
 
     def answer_rows(self) -> Rows:
         if not ((first := self.state.findings.first) and (found := first.mismatch.departure)):
@@ -124,7 +125,8 @@ class DiffView(RunView):
 
         sites = self._diff.sites.values()
         points = {name: [point(each) for each in sites if each.phase in phases] for name, phases in _PASSES.items()}
-        return {"ratios": {"passes": points, "limits": [ROUNDING_RATIO, BUG_RATIO]} if sites else None}
+        ratios = {"passes": points, "limits": [ROUNDING_RATIO, BUG_RATIO]} if sites else None
+        return {"ratios": ratios, "plots": None}  # The suspect's loss comes of the reference's values, not its own.
 
     def fields(self) -> dict[str, Any]:
         diff, ratios = self._diff, dict[Phase, dict[str, float]]()

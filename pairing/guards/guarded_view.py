@@ -24,6 +24,10 @@ class GuardedView(AlarmsView):
     def finding(self, final: Present) -> Present | None:
         return final if self.judgement.verdict else None
 
+    @property
+    def is_stepping_unsupervised(self) -> bool:
+        return True
+
     def so_far(self, liveness: Liveness) -> tuple[str, str]:
         return "guarding", self.judgement.reason
 

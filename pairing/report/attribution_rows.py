@@ -124,7 +124,9 @@ def _operator_rows(
     label = "wrong" if role and has_erred_again(found, role) else "unlike its usual result"
     for each in sorted(Role, key=lambda each: each is not role):
         if own_counts(found, each).runs:
-            yield f"on the {each}", f"{label} in {_describe_rate(error_rate(found, each, role))}"
+            rate = error_rate(found, each, role)
+            repeats = f"the same result in all {rate.runs:,} runs, which does not show that it is right"
+            yield f"on the {each}", f"{label} in {_describe_rate(rate)}" if rate.wrong or label == "wrong" else repeats
     if errors := _bit_errors(found, role):
         size = found.differences[role].size if role else 0
         yield "wrong bits", f"{errors.elements:,} of {size:,} elements in one run: {errors.describe()}"

@@ -1,6 +1,7 @@
 """What the page shows of a run, as JSON: its present state, then the answer, and only then the figures."""
 
 import math
+import re
 import shlex
 import time
 from collections import Counter
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pairing.config.secrets import without_arguments
+from pairing.config.secrets import PLACEHOLDER, without_arguments
 from pairing.errors import UsageError
 from pairing.probe.keys import Phase
 from pairing.report.facts import culprits_bit_errors, describe_place, diagnosis_rows
@@ -41,7 +42,7 @@ def view_of(state: RunState, liveness: Liveness, folder: Path) -> dict[str, Any]
         "if_killed": _banner(_if_killed(view, folder)) if now.status in ("investigating", "diagnosing") else None,
         "is_over": now.is_over,
         "run": {"name": _name_of(view), "folder": str(folder), "started": state.started.time},
-        "report": str(folder / REPORT_FILE),
+        "report": None if now.life == "killed" else str(folder / REPORT_FILE),
         "warning": now.warning,
         "warnings": warning_lines(state),
         "injected": bool(state.injected),
@@ -67,8 +68,9 @@ def _inner_runs(folder: Path, names: Iterable[str], *filters: EventFilter) -> di
 
 
 def _banner(now: Present) -> dict[str, str]:
-    # Its title has said "no fault seen".
-    action, reason = now.action.removeprefix("no fault seen").lstrip(",; "), now.reason.removeprefix("No fault seen: ")
+    # Its title has said these.
+    action = re.sub(r"^(no fault seen|a check failed)[,; ]*(and )?", "", now.action)
+    reason = re.sub(r"^No fault seen: (.)", lambda found: found[1].upper(), now.reason)
     return {"status": now.status, "host": now.host, "action": action, "reason": reason}
 
 
@@ -83,7 +85,7 @@ def _if_killed(view: RunView, folder: Path) -> Present:
 def _name_of(view: RunView) -> str:
     line = view.state.started.command_line
     subject = shlex.join(without_arguments(line[line.index("--") + 1 :])) if "--" in line else view.subject
-    return f"{view.title.capitalize()} of {subject}"
+    return f"{view.title.capitalize()} of {re.sub(rf'{PLACEHOLDER}[-0-9]*', '…', subject)}"
 
 
 def _answer(view: RunView, now: Present) -> Iterator[Card | Table]:

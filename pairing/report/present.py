@@ -1,5 +1,6 @@
 """The one account of a run's present state. The page, `status`, the report and the metrics all read it."""
 
+import time
 from dataclasses import replace
 
 from pairing.attribution.attributions import attributions_of
@@ -9,16 +10,19 @@ from pairing.store.state import RunState
 from pairing.text import count
 from pairing.verdict.judgement import Verdict
 
+_SECONDS_OF_A_PAUSE = 30
+
 
 def present_of(state: RunState, liveness: Liveness) -> Present:
     view, life = view_for(state), _life_of(state, liveness)
     verdict, reason, action = view.judgement.verdict, view.judgement.reason, view.judgement.action
     final = Present(life, view.judgement.word, view.rules.hosts(view.judgement), reason, action)
     trouble, finding = _trouble(view, liveness, final), view.finding(final)
+    warning = liveness.warning or (_pause(state) if life == "running" and view.is_stepping_unsupervised else "")
     if finding or life == "ended" or verdict in (Verdict.FAULTY, Verdict.DIVERGED):
-        return replace(finding or final, warning=trouble.reason if trouble else liveness.warning)
+        return replace(finding or final, warning=trouble.reason if trouble else warning)
     status, reason = view.so_far(liveness)
-    return trouble or replace(final, status=status, reason=reason, action="", warning=liveness.warning)
+    return trouble or replace(final, status=status, reason=reason, action="", warning=warning)
 
 
 def _life_of(state: RunState, liveness: Liveness) -> Life:
@@ -27,6 +31,13 @@ def _life_of(state: RunState, liveness: Liveness) -> Life:
     if not liveness.is_alive:
         return "killed"
     return "stalled" if liveness.stalled else "attributing" if attributions_of(state).under_way else "running"
+
+
+def _pause(state: RunState) -> str:
+    last = state.training.last_step
+    if not last or (idle := time.time() - last.time) < max(_SECONDS_OF_A_PAUSE, 3 * last.seconds):
+        return ""
+    return f"No step has ended for {idle:,.0f} s, since step {last.step:,}. The job is doing something else, or hangs."
 
 
 def _trouble(view: RunView, liveness: Liveness, final: Present) -> Present | None:

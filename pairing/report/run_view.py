@@ -122,6 +122,11 @@ class RunView:
         """What to show in place of the verdict, such as a mismatch whose tests are still to come."""
         return None
 
+    @property
+    def is_stepping_unsupervised(self) -> bool:
+        """Whether steps are due from a job that nothing times out. It may pause for good reasons, or hang."""
+        return False
+
     def so_far(self, liveness: Liveness) -> tuple[str, str]:
         """The status and the reason of a run that has found nothing yet."""
         if not (steps := self.state.training.steps):
@@ -153,7 +158,7 @@ class RunView:
     def tiles(self, liveness: Liveness, now: Present) -> Iterable[Tile]:
         culprit = self.judgement.culprit
         for role in self.state.kind.roles:
-            yield side_tile(self.state, role, liveness, now, is_culprit=bool(culprit and culprit.role is role))
+            yield side_tile(self.state, role, liveness, now, culprit if culprit and culprit.role is role else None)
         yield from step_tiles(self.state)
 
     def tables(self) -> Iterable[Table]:

@@ -12,17 +12,20 @@ from pairing.report.panels import Tile
 from pairing.store.events import WorkerJoined
 from pairing.store.state import RunState
 from pairing.text import count
+from pairing.verdict.judgement import Culprit
 
 
-def side_tile(state: RunState, role: Role, liveness: Liveness, now: Present, *, is_culprit: bool) -> Tile:
+def side_tile(state: RunState, role: Role, liveness: Liveness, now: Present, culprit: Culprit | None) -> Tile:
     devices = state.handshake.devices(role)[0]
     models = Counter(each.name or each.kind for each in devices)
     lines = list(map(describe_device, devices)) if len(devices) < 2 else [f"{n} × {name}" for name, n in models.items()]
     doing = {"ended": "ended", "killed": "unknown"}.get(now.life) or liveness.nodes.get(role, now.life)
     has_joined = state.handshake.ranks[role] or any(each.role is role for each in state.all(WorkerJoined))
     host, lines = (state.hosts(role), [*lines, doing]) if has_joined else ("not joined", [])
-    title = (state.kind.name_of(role) if state.compares else "node") + (" · culprit" if is_culprit else "")
-    return Tile(title, host, lines, style=f"{role}{' culprit' if is_culprit else ''}")
+    if culprit and culprit.name and culprit.host != state.handshake.hosts(role):  # The side's other hosts did no wrong.
+        host, lines = culprit.name, [*([describe_device(culprit.device)] if culprit.device else []), doing]
+    title = (state.kind.name_of(role) if state.compares else "node") + (" · culprit" if culprit else "")
+    return Tile(title, host, lines, style=f"{role}{' culprit' if culprit else ''}")
 
 
 def step_tiles(state: RunState) -> Iterator[Tile]:

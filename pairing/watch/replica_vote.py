@@ -1,11 +1,14 @@
 """Compares the digests of weights that several ranks should hold alike. It does no I/O."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pairing.attribution.conclusions import Outcome
+from pairing.text import count
 from pairing.watch.messages import Weights
+from pairing.watch.watch_events import Hit
 
 _SECONDS_TO_GATHER = 3
 Holder = tuple[int, int]
@@ -29,6 +32,30 @@ class ComparedWeight(NamedTuple):
     holders: list[Holder]
     odd: list[Holder]
     """Those outside the majority. With no majority, all of them. Empty if they agree."""
+
+    @property
+    def is_tied(self) -> bool:
+        return len(self.odd) == len(self.holders)
+
+    def explain(self) -> tuple[Outcome, str]:
+        ranks = sorted(rank for _, rank in self.odd)
+        listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8:,} more" if ranks[8:] else "")
+        others = count(len(self.holders) - len(ranks), "other replica")
+        seen = f"among ranks {listed}, with no majority" if self.is_tied else f"on rank {listed} from {others}"
+        if self.excuse:
+            return "software", f"it differs {seen}; {self.excuse}"
+        return (
+            "undecided",
+            f"it differs {seen}, by bad memory, a bad update, a bad collective, or the script's own doing",
+        )
+
+
+def by_device(hits: Sequence[Hit], *, is_tied: bool) -> list[Hit]:
+    """One for each odd device. A tie between devices is one hit, which is against none of them."""
+    firsts = {(each.host, each.device): each for each in reversed(hits)}
+    if is_tied and len(firsts) > 1:
+        return [hits[0].model_copy(update={"tied": tuple(sorted({each.host for each in hits})), "device": None})]
+    return sorted(firsts.values(), key=lambda each: each.rank)
 
 
 class ReplicaVote:

@@ -83,6 +83,12 @@ class Hit(FromNode, Fact):
     """The number of its core or GPU."""
     case: int | None = None
     """The node's number for the saved call."""
+    tied: tuple[str, ...] = ()
+    """The hosts of replicas that differ with no majority. `host` and `rank` are then only the first of them."""
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return self.tied or (self.host,)
 
 
 class Concluded(Fact):

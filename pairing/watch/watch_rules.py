@@ -1,8 +1,9 @@
 """The verdict on a watch. A quiet one has none: it only ever saw a sample, so it is never a `match`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from pairing.process import describe_exit
 from pairing.sampling.routes import Route
 from pairing.store.state import RunState
 from pairing.text import count
@@ -17,6 +18,7 @@ _WHAT_FAILED = {
     Route.FLOAT64: "was further from float64 than rounding explains",
     Route.WITHOUT_NANS: "was given NaNs, and so was tried on other values",
 }
+_NEVER_TESTED = "a check failed, and no test followed; pair this node with a healthy one"
 _WHY_UNREACHED = "where no Python process took three training steps with torch, or none kept Pairing's PYTHONPATH"
 
 
@@ -31,9 +33,13 @@ class Suspicion(NamedTuple):
     def describe(self) -> str:
         hit = self.hit
         what = f"{hit.site} {_WHAT_FAILED[hit.route]}" if hit.route else f"the {hit.check} check failed on {hit.site}"
-        return f"in step {hit.step:,}, on {hit.host}, rank {hit.rank}, {what}" + (
-            f" at {hit.source}" if hit.source else ""
-        )
+        where = name_hosts(hit.tied) if hit.tied else f"{hit.host}, rank {hit.rank}"
+        return f"in step {hit.step:,}, on {where}, {what}" + (f" at {hit.source}" if hit.source else "")
+
+
+def name_hosts(hosts: Iterable[str]) -> str:
+    names = list(dict.fromkeys(hosts))
+    return f"{len(names):,} nodes" if len(names) > 3 else ", ".join(names) or "this host"
 
 
 def suspicions_of(state: RunState) -> list[Suspicion]:
@@ -53,18 +59,23 @@ class WatchRules(Rules):
         self._watch, self._suspicions = state.part(WatchState), suspicions_of(state)
 
     def judge(self) -> Judgement:
-        return (
-            self._first("faulty") or self._first("diverged") or self._open_suspicion() or self._gap() or self._quiet()
-        )
+        decided = self._first("faulty") or self._first("diverged")
+        return decided or self._open_suspicion() or self._unrecorded_hits() or self._gap() or self._quiet()
 
     def hosts(self, judgement: Judgement) -> str:
         if judgement.culprit:
             return judgement.culprit.hosts[0]
         if (gravest := self.gravest()) and (judgement.verdict or judgement.status == "suspicious"):
-            return gravest.hit.host
+            alike = (
+                each.hit
+                for each in self._suspicions
+                if each.hit.check is Check.REPLICAS and each.hit.site == gravest.hit.site
+            )
+            return name_hosts(host for hit in (gravest.hit, *alike) for host in hit.hosts)
         gaps = [*self._watch.unwatched.values(), *self._unreached()]
-        names = list(dict.fromkeys(each.host for each in gaps or self._watch.nodes.values()))
-        return f"{len(names):,} nodes" if len(names) > 3 else ", ".join(names) or "this host"
+        return name_hosts(
+            each.host for each in self._nodes_with_unrecorded_hits() or gaps or self._watch.nodes.values()
+        )
 
     def gravest(self) -> Suspicion | None:
         """The first of the gravest kind, unless software explains them all."""
@@ -82,9 +93,10 @@ class WatchRules(Rules):
         steps = [each.step for each in on_that_device if (each.host, each.device) == (culprit.host, culprit.device)]
         first = min(steps, default=suspicion.hit.step)
         reason += f" It first showed in step {first:,}. Earlier steps were only sampled, so they may be wrong too."
-        return Judgement(
-            Verdict.FAULTY, f"{reason} {self._what_was_done(first)}{self._aside()}", "take it out of service", culprit
-        )
+        began, has_ended = self._state.last(WatchBegan), self._watch.has_stopped or self._state.all(JobEnded)
+        goes_on = began and began.on_fault == "continue" and not has_ended
+        action = "take it out of service" + ("; the job is still running on it" if goes_on else "")
+        return Judgement(Verdict.FAULTY, f"{reason} {self._what_was_done(first)}{self._aside()}", action, culprit)
 
     def why_unwatched(self) -> Iterator[str]:
         ended = self._state.ended
@@ -133,12 +145,10 @@ class WatchRules(Rules):
             return None
         deferred = [each for each in self._state.all(Deferred) if each.hit == gravest.hit.number]
         if gravest.concluded:
-            why, action = (
-                gravest.concluded.detail,
-                "a check failed, and nobody is accused; pair this node with a healthy one",
-            )
+            why, which = gravest.concluded.detail, "each" if gravest.hit.tied[1:] else "this"
+            action = f"a check failed, and nobody is accused; pair {which} node with a healthy one"
         elif self._watch.has_stopped:
-            why, action = "it was never tested", "a check failed, and was not tested; pair this node with a healthy one"
+            why, action = "it was never tested", _NEVER_TESTED
         elif deferred:
             why, action = (
                 f"it cannot be tested yet: {deferred[-1].why}",
@@ -150,6 +160,18 @@ class WatchRules(Rules):
             None, f"{sentence(gravest.describe())} {sentence(why)}{self._aside()}", action, status="suspicious"
         )
 
+    def _nodes_with_unrecorded_hits(self) -> list[NodeChecked]:
+        """A rank counts a failed check at once, but its hit may wait for its turn before it goes on record."""
+        return [] if self._suspicions else [x for x in self._watch.nodes.values() if any(x.work.wrong.values())]
+
+    def _unrecorded_hits(self) -> Judgement | None:
+        if not (nodes := self._nodes_with_unrecorded_hits()):
+            return None
+        failed = count(sum(self._watch.work.wrong.values()), "check")
+        reason = f"{failed} failed on {name_hosts(each.host for each in nodes)}, and no test of that has ended."
+        action = _NEVER_TESTED if self._watch.has_stopped else "a check failed; wait for the verdict"
+        return Judgement(None, reason + self._aside(), action, status="suspicious")
+
     def _gap(self) -> Judgement | None:
         if not (aside := self._aside().strip()):
             return None
@@ -159,12 +181,14 @@ class WatchRules(Rules):
     def _quiet(self) -> Judgement:
         checks, steps = count(num_checks(self._state), "check"), count(self._state.training.steps, "step")
         reason = f"No fault seen in {checks} over {steps}. That is a sample of the job's work, and no proof of health."
-        return Judgement(None, reason, "no fault seen", status="watched")
+        failure = next((each.exit_code for each in self._state.all(JobEnded) if each.exit_code), None)
+        action = f"no fault seen, but the job {describe_exit(failure)}" if failure else "no fault seen"
+        return Judgement(None, reason, action, status="watched")
 
 
 def wrong_by_check(state: RunState, node: int | None = None) -> dict[Check, int]:
     """The ranks count what they can settle alone. For the other checks, only a hit that went on record is wrong."""
     watch = state.part(WatchState)
     counted = watch.work.wrong if node is None else watch.nodes[node].work.wrong
-    hits = [each.check for each in state.all(Hit) if node in (None, each.node)]
+    hits = [x.check for x in state.all(Hit) if node is None or node == x.node or watch.nodes[node].host in x.tied]
     return {check: max(counted.get(check, 0), hits.count(check)) for check in Check}

@@ -12,6 +12,7 @@ from pairing.attribution.conclusions import Outcome
 from pairing.pair.coordinator.router import Connection, PeerId, Refusal, Router
 from pairing.pair.coordinator.runs import TICK_SECONDS, Stops, end_of
 from pairing.pair.coordinator.runs import Check as Inspection
+from pairing.pair.coordinator.watchdog import SILENT_SECONDS
 from pairing.pair.protocol import pairing_pb2 as pb
 from pairing.probe.keys import Phase, Role
 from pairing.report.liveness import Liveness
@@ -19,12 +20,11 @@ from pairing.report.result import result_json
 from pairing.store.events import Ended, Step
 from pairing.store.folder import Journal
 from pairing.store.handshake import Joined
-from pairing.text import count
 from pairing.verdict.rules import judge, rules_of
 from pairing.watch.investigator import Investigator
 from pairing.watch.job.channel import Check
 from pairing.watch.messages import FROM_A_NODE, WATCHER, Order, Recomputed, Weights
-from pairing.watch.replica_vote import ComparedWeight, ReplicaVote
+from pairing.watch.replica_vote import ComparedWeight, ReplicaVote, by_device
 from pairing.watch.watch_events import (
     Acted,
     Checking,
@@ -48,6 +48,7 @@ _LONGEST_INTERVAL = 20
 _MOST_REPORTED = 8
 """Of the hits that have no saved call, for each kind of check."""
 _MOST_WEIGHTS = 3
+_WENT_SILENT = "its `pairing watch` went silent"
 
 
 class WatchRun:
@@ -83,7 +84,8 @@ class WatchRun:
         self._compare_weights(math.inf)
         for node in self._nodes.values():
             if node.job_ended_at is None:
-                self._lose(node, "the coordinator's node left before this one's job had ended")
+                has_left = "the coordinator's node left before this one's job had ended"
+                self._lose(node, _WENT_SILENT if _seconds_unheard(node) > SILENT_SECONDS else has_left)
         self._store_totals()
         self._journal.record(Ended())
 
@@ -104,7 +106,7 @@ class WatchRun:
         for node in self._nodes.values():
             connection = node.connection
             if now - connection.heard > _SECONDS_SILENT or now - (connection.broken_since or now) > _SECONDS_BROKEN:
-                self._lose(node, "its `pairing watch` went silent")
+                self._lose(node, _WENT_SILENT)
             elif now > (node.job_ended_at or now) + _SECONDS_FOR_OTHERS and not self._investigator.is_busy:
                 self._send_off(node)
         self._compare_weights(now)
@@ -204,27 +206,17 @@ class WatchRun:
 
     def _on_unequal_weights(self, weight: ComparedWeight) -> None:
         """Replicas that have parted stay apart, so each weight is reported once, and a few end the check."""
-        earlier = [each for each in self._state.all(Hit) if each.check is Check.REPLICAS]
-        if Order(what="mute-replicas") in self._investigator.standing or any(weight.name == x.site for x in earlier):
+        earlier = [each.site for each in self._state.all(Hit) if each.check is Check.REPLICAS]
+        if Order(what="mute-replicas") in self._investigator.standing or weight.name in earlier:
             return
-        (number, rank), ranks = weight.odd[0], sorted(rank for _, rank in weight.odd)
-        hit = _hit_on(self._nodes[number], rank, Check.REPLICAS, weight.step, Phase.UPDATE, weight.name, weight.source)
-        listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8:,} more" if ranks[8:] else "")
-        others = len(weight.holders) - len(ranks)
-        seen = (
-            f"it differs on rank {listed} from {count(others, 'other replica')}"
-            if others
-            else f"it differs among ranks {listed}"
-        )
-        if weight.excuse:
-            self._report(hit, "software", f"{seen}; {weight.excuse}")
-        else:
-            self._report(
-                hit, "undecided", f"{seen}, by bad memory, a bad update, a bad collective, or the script's own doing"
-            )
-            for number, rank in weight.odd:
-                self._nodes[number].order(Order(what="focus", op=Phase.UPDATE, ranks=[rank]))
-        if weight.excuse or len(earlier) + 1 == _MOST_WEIGHTS:
+        place = weight.step, Phase.UPDATE, weight.name, weight.source
+        odd = [_hit_on(self._nodes[number], rank, Check.REPLICAS, *place) for number, rank in sorted(weight.odd)]
+        hits = by_device(odd, is_tied=weight.is_tied)
+        for hit in hits:
+            self._report(hit, *weight.explain())
+        for number, rank in () if weight.excuse else weight.odd:
+            self._nodes[number].order(Order(what="focus", op=Phase.UPDATE, ranks=[rank]))
+        if weight.excuse or len({*earlier, weight.name}) == _MOST_WEIGHTS or len(earlier) + len(hits) >= _MOST_REPORTED:
             self._investigator.to_all(Order(what="mute-replicas"))
 
     def _report(self, hit: Hit, outcome: Outcome, detail: str) -> None:
@@ -235,6 +227,10 @@ class WatchRun:
         }
         if hit.source not in explained and len(hits) < _MOST_REPORTED:
             self._journal.record(Concluded(hit=self._investigator.record(hit).number, outcome=outcome, detail=detail))
+
+
+def _seconds_unheard(node: WatchedNode) -> float:
+    return math.inf if node.connection.broken_since else time.monotonic() - node.connection.heard
 
 
 def _hit_on(node: WatchedNode, rank: int, check: Check, step: int, phase: Phase, site: str, source: str | None) -> Hit:

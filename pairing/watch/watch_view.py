@@ -26,6 +26,10 @@ from pairing.watch.watch_events import JobEnded, NodeChecked, WatchBegan, WatchS
 from pairing.watch.watch_rules import Suspicion, WatchRules, num_checks, suspicions_of, wrong_by_check
 
 _HITS_SHOWN = 10
+_CHECKS = (
+    "`repeat` runs a kernel twice, and `reroute` runs it another way. `recompute` compares activation checkpointing's "
+    "two forward passes, and `replicas` the weights that ranks should hold alike."
+)
 _NEVER_SEEN = "Python's own time, copies, and any kernel outside torch's dispatcher, such as Triton's or a CUDA graph's"
 
 
@@ -47,7 +51,8 @@ class WatchCoverage(Record):
 class HitResult(Record):
     check: Check
     host: str
-    rank: int
+    rank: int | None
+    """None for replicas that differ with no majority. `host` then lists all of theirs."""
     step: int
     phase: Phase
     site: str
@@ -121,6 +126,10 @@ class WatchView(RunView):
         reason = "The job is no longer watched while its coordinator gives no sign of life."
         return replace(final, status="unwatched", reason=reason, action="this clears nothing")
 
+    @property
+    def is_stepping_unsupervised(self) -> bool:
+        return not self.state.all(JobEnded)
+
     def so_far(self, liveness: Liveness) -> tuple[str, str]:
         if not num_checks(self.state):
             return "starting", "Nothing has been checked yet. Checks begin in the job's third step."
@@ -137,7 +146,7 @@ class WatchView(RunView):
             Tile(
                 "Could be checked",
                 f"{coverage.checkable:.0%}",
-                [f"{_percent(coverage.checked)} was"],
+                [f"{_percent(coverage.checked)} was checked"],
                 coverage.checkable,
             ),
             Tile("Cost", _percent(self._overhead), ["of the job's time"]),
@@ -148,7 +157,7 @@ class WatchView(RunView):
             (
                 f"{each.step:,}",
                 each.host,
-                str(each.rank),
+                "" if each.rank is None else str(each.rank),
                 each.check,
                 each.site,
                 each.source or "",
@@ -160,7 +169,7 @@ class WatchView(RunView):
         nodes = [
             (
                 each.host,
-                "watched" if self._is_active(each) else "not watched",
+                self._standing(each),
                 f"{sum(each.work.runs.values()):,}",
                 f"{sum(wrong_by_check(self.state, each.node).values()):,}",
                 _percent(each.work.share_of_the_job(each.work.own_seconds)),
@@ -170,7 +179,7 @@ class WatchView(RunView):
         caption = "A hit is a suspicion. Only a test that fails again accuses a device."
         return [
             Table("hits", "Hits", hits, ("Step", "Host", "Rank", "Check", "Of", "Line", "Outcome", "Why"), caption),
-            Table("nodes", "Nodes", nodes, ("Host", "Now", "Checks", "Wrong", "Cost")),
+            Table("nodes", "Nodes", nodes, ("Host", "Now", "Checks", "Wrong", "Cost"), _CHECKS),
         ]
 
     def figures(self, liveness: Liveness) -> dict[str, Any]:
@@ -255,6 +264,12 @@ class WatchView(RunView):
             for check, num_wrong in wrong_by_check(self.state, each.node).items():
                 yield each.host, check, each.work.runs.get(check, 0), num_wrong
 
+    def _standing(self, node: NodeChecked) -> str:
+        has_ended = any(each.node == node.node for each in self.state.all(JobEnded))
+        doing = "watched" if self._is_active(node) else "its job has ended" if has_ended else "not watched"
+        culprit = self.judgement.culprit
+        return f"faulty; {doing}" if culprit and culprit.host == node.host else doing
+
     def _is_active(self, node: NodeChecked) -> bool:
         return node.is_active and node.node not in self._watch.unwatched and not self._watch.has_stopped
 
@@ -272,6 +287,7 @@ def _device_of(suspicion: Suspicion) -> tuple[str, str | None]:
 def _result_of(suspicion: Suspicion) -> HitResult:
     hit, concluded = suspicion
     facts = hit.model_dump(include={"check", "host", "rank", "step", "phase", "site", "source"})
+    facts |= {"host": ", ".join(hit.tied), "rank": None} if hit.tied else {}
     seconds = max(concluded.time - hit.time, 0) if concluded else None
     return HitResult(
         **facts, outcome=suspicion.outcome, detail=concluded.detail if concluded else "", seconds_to_conclude=seconds

@@ -170,6 +170,14 @@ def test_a_weight_that_flips_in_one_replica_is_reported_and_convicts_nobody(tmp_
     assert first["step"] > 5 and "SUSPICIOUS" in run.stderr and "no fault seen" not in run.stderr
 
 
+@pytest.mark.extended
+def test_two_replicas_that_differ_name_both_nodes_and_neither_gets_a_sighting(cluster):
+    run, codes, marked = watch_two_nodes(cluster, LIFTED, (sys.executable, SCRIPTS / "watched.py", 100, "ddp", "flip"))
+    assert (codes, marked) == ([0, 0], []) and "SUSPICIOUS bad, good:" in run.stderr
+    devices = json.loads(pairing("history", run.folder, "--json").stdout)["devices"]
+    assert devices and all(each["verdict"] != "diverged" and not each["sightings"] for each in devices)
+
+
 @pytest.mark.parametrize(
     ("command", "defect"),
     [

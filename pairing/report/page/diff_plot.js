@@ -19,7 +19,7 @@ function ratiosByLayer({ passes, limits: [rounding, bug] }) {
   const [low, high] = [Math.log10(LOWEST_RATIO), Math.log10(top)];
   return {
     id: "ratio-plot", title: "Error by layer", height: 320, traces,
-    caption: `Each point is a site's error as a multiple of what rounding explains. Up to ${rounding} is rounding, over ${bug} is not, and the grey band between is unclear. Equal bits lie on the bottom edge.`,
+    caption: `Each point is a site's error as a multiple of what rounding explains. Up to ${rounding} is rounding, over ${bug} is not, and the grey band between is unclear. Equal bits lie on the bottom edge, and an infinite ratio on the top one. "other" is for sites in no layer.`,
     shapes: [{ type: "rect", layer: "below", xref: "paper", x0: 0, x1: 1, y0: rounding, y1: bug, fillcolor: colour("quiet"), opacity: 0.25, line: { width: 0 } }],
     x: { title: axisTitle("layer"), range: [-1.5, last + 0.5], tickvals: ticks, ticktext: ticks.map((layer) => layer < 0 ? "other" : String(layer)), showgrid: false },
     y: { title: axisTitle("error ÷ rounding"), type: "log", range: [low, high], dtick: Math.ceil((high - low) / 6), tickformat: "~g" },

@@ -14,6 +14,9 @@ function element(tag, attributes, ...children) {
   return made;
 }
 
+// What stands between backticks is a command or a name.
+const prose = (text) => (text ?? "").split(/`([^`]+)`/).map((part, index) => index % 2 ? element("code", {}, part) : part);
+
 // Changes only the nodes that differ.
 function update(parent, ...children) {
   const wanted = [...element("div", {}, ...children).childNodes];
@@ -45,7 +48,7 @@ function updateText(node, text) {
 
 function write(texts) {
   for (const [id, text] of Object.entries(texts)) {
-    update(byId(id), text);
+    update(byId(id), prose(text));
     byId(id).hidden = !text;
   }
 }

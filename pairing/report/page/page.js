@@ -53,6 +53,10 @@ function showBanner({ status, host, action, reason }) {
   write({ sign, status: words, host, action, reason });
 }
 
+function whereTheReportIs({ report: path, is_over: isOver, run }) {
+  return path ? `its report ${isOver ? "is" : "will be"} in ${path}` : `for its report, run: pairing report ${run.folder}`;
+}
+
 function showText(view) {
   // Where there is an answer, it comes before the longer account of how it was reached.
   const hasAnswer = view.answer.length > 0 && ["faulty", "diverged"].includes(view.status);
@@ -61,14 +65,14 @@ function showText(view) {
   write({
     "run-name": view.run.name,
     "run-started": `started ${clock(view.run.started)}`,
-    "run-folder": report ? view.run.folder : `its report ${view.is_over ? "is" : "will be"} in ${view.report}`,
+    "run-folder": report ? view.run.folder : whereTheReportIs(view),
     freshness: `${report ? "report made" : view.is_over ? "ended; as of" : "live,"} ${clock(view.time)}`,
     warning: view.warning,
     warnings: view.warnings.join("\n"),
   });
   byId("back").hidden = view === latest;
   byId("injected").hidden = !view.injected;
-  const observed = hasAnswer && panel("What was observed", element("p", { id: "observed" }, view.reason));
+  const observed = hasAnswer && panel("What was observed", element("p", { id: "observed" }, prose(view.reason)));
   update(byId("answer"), view.answer.map(table), observed, output(view.output));
   update(byId("tiles"), view.tiles.map(tile));
   update(byId("rounds"), view.rounds && nodesByRounds(view.rounds));
@@ -107,7 +111,7 @@ function showLost() {
   if (view?.if_killed) showBanner(view.if_killed);
   if (isFinding) write({ warning: `${reason} ${action}` });
   else showBanner({ status: "lost", host: view?.host ?? "", action, reason });
-  write({ freshness: "not live", "run-folder": latest && `for its report, run: pairing report ${latest.run.folder}` });
+  write({ freshness: "not live", "run-folder": latest && whereTheReportIs({ ...latest, report: null }) });
   document.body.classList.add("stale");
 }
 

@@ -2,13 +2,13 @@
 "use strict";
 
 const link = ({ text, href }) => element("a", { href }, text);
-const caption = (text) => text && element("p", { class: "caption" }, text);
+const caption = (text) => text && element("p", { class: "caption" }, prose(text));
 const panel = (title, ...children) => element("section", { class: "card" }, element("h2", {}, title), ...children);
 
 // With no header, each row is a label and a fact. On a phone, a cell carries its column's name.
 function table({ id, title, rows, header = [], caption: words }) {
   const cell = (value, column) => header.length || column
-    ? element("td", header.length && value ? { "data-column": header[column] } : {}, value.href ? link(value) : value)
+    ? element("td", header.length && value ? { "data-column": header[column] } : {}, value.href ? link(value) : prose(value))
     : element("th", { scope: "row" }, value);
   const head = header.length > 0 && element("thead", {}, element("tr", {}, header.map((name) => element("th", { scope: "col" }, name))));
   const body = element("tbody", id ? { id } : {}, rows.map((row) => element("tr", {}, row.map(cell))));

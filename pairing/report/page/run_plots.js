@@ -4,7 +4,7 @@
 const COUNTED = {
   mismatches: ["Mismatches", "Each cell counts wrong tensors. Each was overwritten, so each is an error of its own."],
   firsts: ["First mismatches", "Only each step's first wrong tensor counts, since the later ones follow from it."],
-  alarms: ["Alarms", "Each cell counts wrong computations that a guard caught and placed."],
+  alarms: ["Alarms", "Each cell counts wrong computations that were traced to a rank and a site. Other alarms are only listed above."],
 };
 const FIGURES = {
   frequency: ["Mismatch frequency", "The share of a step's compared elements that were wrong.", "wrong ÷ compared"],
