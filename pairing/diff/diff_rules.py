@@ -70,7 +70,7 @@ class DiffRules(Rules):
         site, size = first.mismatch.site, f"{figure(found.ratio)} times what rounding explains"
         how = f"is off by {size}" if found.ratio < float("inf") else "differs in a way that no rounding does"
         reason = f"The sides first differ beyond rounding at {first}: {found.tensor} {how}.{self._later_failure()}"
-        action = f"{site} computes something else; compare its lines on the two sides"
+        action = f"the sides compute different things at {site}; compare their lines there"
         if first.mismatch.phase is Phase.INPUT:
             action = "the sides get other inputs; give both the same seed, data and batch size"
         elif not first.mismatch.step:

@@ -51,10 +51,11 @@ class ComparedWeight(NamedTuple):
 
 
 def by_device(hits: Sequence[Hit], *, is_tied: bool) -> list[Hit]:
-    """One for each odd device. A tie between devices is one hit, which is against none of them."""
+    """One for each odd device. A tie is one hit, which has a device only if all of its ranks share that."""
     firsts = {(each.host, each.device): each for each in reversed(hits)}
-    if is_tied and len(firsts) > 1:
-        return [hits[0].model_copy(update={"tied": tuple(sorted({each.host for each in hits})), "device": None})]
+    if is_tied:
+        device = hits[0].device if len(firsts) == 1 else None
+        return [hits[0].model_copy(update={"tied": tuple(sorted({each.host for each in hits})), "device": device})]
     return sorted(firsts.values(), key=lambda each: each.rank)
 
 

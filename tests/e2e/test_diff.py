@@ -51,6 +51,7 @@ def test_a_bug_is_shown_in_every_view_and_accuses_no_device(tmp_path, page):
     open_report(page, run.folder)
     expect(page.locator("#answer")).to_contain_text("forward blocks.1.norm")
     expect(page.locator("#ratio-plot .point").first).to_be_visible()
+    expect(page.locator("#plots h2:visible")).to_have_text(["Error by layer"])
     points = page.evaluate("(({x, y}) => x.map((each, i) => [Math.round(each), y[i]]))(byId('ratio-plot').data[0])")
     assert {layer for layer, ratio in points if ratio > 10} == {1} and not page.problems
 

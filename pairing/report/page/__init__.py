@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 _SCRIPTS = ("dom.js", "panels.js", "plots.js", "run_plots.js", "diff_plot.js", "page.js")
+_PLOTTED = ("plots", "bars", "ratios")
 
 
 def plotly_script() -> str:
@@ -31,7 +32,7 @@ def report_page(view: dict[str, Any]) -> str:
     """Plotly comes last, so the text shows before it is read, and only where something is plotted."""
     # With no "<" in it, no name can end the element that holds the data.
     data = json.dumps(view, separators=(",", ":")).replace("<", "\\u003c")
-    has_plots = any(each.get("plots") or each.get("bars") for each in (view, *view.get("inner", {}).values()))
+    has_plots = any(each.get(name) for each in (view, *view.get("inner", {}).values()) for name in _PLOTTED)
     plotly = f'<script id="plotly" type="text/plain">{_packed_plotly()}</script>' if has_plots else ""
     return _page(f'<script id="report" type="application/json">{data}</script>', plotly)
 
