@@ -79,7 +79,7 @@ class GuardedJob:
             raise ValueError(f"this is not what the guards' state_dict() gave ({error!r:.200})") from error
         self.steps_done, self.alarms[:] = steps, alarms
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         self.abandon_step()
         self.loop.modules.remove()
-        self._log.close()
+        self._log.close(error)

@@ -53,7 +53,8 @@ class GuardCallback(FrameworkGuards, Callback):
             self._job.close()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
-        self.on_train_end(trainer, module)
+        if self._job:
+            self._job.close(exception)
 
 
 def _forward_and_backward(job: GuardedJob, trainer: Trainer, accumulates: bool, *arguments: Any) -> None:

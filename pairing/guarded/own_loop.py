@@ -94,8 +94,8 @@ class Guarded:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._job.close(error)
 
     def _step(self, loss_of: Callable[..., Tensor], batches: Sequence[tuple[Any, ...]]) -> float:
         if not callable(loss_of):

@@ -49,7 +49,11 @@ class RunLog:
         if problem and self._is_first_rank:
             log.warning("pairing: the alarms are not stored, since there is no run folder: %s", problem)
         self.record([GuardsChosen(guards=tuple(guards)), *ranks])
-        self.close = weakref.finalize(self, _end, self._journal, _latest_error())
+        self._end_at_exit = weakref.finalize(self, _end_at_exit, self._journal)
+
+    def close(self, error: BaseException | None) -> None:
+        if self._end_at_exit.detach():
+            _end(self._journal, error)
 
     def record(self, events: Iterable[Event]) -> None:
         if journal := self._journal:
@@ -75,16 +79,13 @@ def _unused(out: Path) -> Path:
     return next(each for each in paths if not RunFolder(each).events_file.exists())
 
 
-def _latest_error() -> BaseException | None:
-    """The one that is on its way out of the loop, or else the one that ended the script."""
-    error = sys.exception() or getattr(sys, "last_value", None)
-    return None if isinstance(error, SystemExit) and not error.code else error
+def _end_at_exit(journal: Journal | None) -> None:
+    """At a prompt, the last uncaught error has ended nothing."""
+    _end(journal, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
 
 
-def _end(journal: Journal | None, earlier: BaseException | None) -> None:
-    """An error's text is left out, since it may hold data."""
-    error = _latest_error()
+def _end(journal: Journal | None, error: BaseException | None) -> None:
+    """An error's text is left out, since it may hold data. Lightning's for a SIGTERM is a subclass of SystemExit."""
+    is_clean = error is None or (type(error) is SystemExit and not error.code)
     if journal:
-        journal.record(
-            Ended(cut_short=f"the script raised {type(error).__name__}" if error and error is not earlier else None)
-        )
+        journal.record(Ended(cut_short=None if is_clean else f"the script raised {type(error).__name__}"))

@@ -349,7 +349,10 @@ raise KeyError("PRIVATE")
 """
 
 
-@pytest.mark.parametrize("error", [KeyError("PRIVATE"), SystemExit(0), pytest.param(None, marks=extended)])
+@pytest.mark.parametrize(
+    "error",
+    [KeyError("PRIVATE"), SystemExit(0), type("Preempted", (SystemExit,), {})(), pytest.param(None, marks=extended)],
+)
 def test_a_job_that_crashed_does_not_read_as_finished(tmp_path, error):
     if error:
         model = nn.Linear(4, 4)
@@ -359,7 +362,18 @@ def test_a_job_that_crashed_does_not_read_as_finished(tmp_path, error):
     else:
         assert subprocess.run([sys.executable, "-c", CRASHES]).returncode == 1
     result = json.loads((tmp_path / "run/result.json").read_text())
-    if isinstance(error, SystemExit):
+    if type(error) is SystemExit:
         assert result["verdict"] is None
     else:
-        assert result["verdict"] == "inconclusive" and "after 1 step: the script raised KeyError." in result["reason"]
+        name = type(error).__name__ if error else "KeyError"
+        assert result["verdict"] == "inconclusive" and f"after 1 step: the script raised {name}." in result["reason"]
+
+
+def test_an_error_that_the_script_handles_does_not_cut_its_run_short(tmp_path):
+    model = nn.Linear(4, 4)
+    guarded = Guarded(model, torch.optim.SGD(model.parameters()), out="run")
+    try:
+        next(iter(()))
+    except StopIteration:
+        guarded.close()
+    assert json.loads((tmp_path / "run/result.json").read_text())["verdict"] is None
