@@ -37,7 +37,9 @@ def _pause(state: RunState) -> str:
     last = state.training.last_step
     if not last or (idle := time.time() - last.time) < max(_SECONDS_OF_A_PAUSE, 3 * last.seconds):
         return ""
-    return f"No step has ended for {idle:,.0f} s, since step {last.step:,}. The job is doing something else, or hangs."
+    return (
+        f"For {idle:,.0f} s the job has come no further than step {last.step:,}. It is doing something else, or hangs."
+    )
 
 
 def _trouble(view: RunView, liveness: Liveness, final: Present) -> Present | None:

@@ -56,7 +56,8 @@ def by_device(hits: Sequence[Hit], *, is_tied: bool) -> list[Hit]:
     if is_tied:
         device = hits[0].device if len(firsts) == 1 else None
         return [hits[0].model_copy(update={"tied": tuple(sorted({each.host for each in hits})), "device": device})]
-    return sorted(firsts.values(), key=lambda each: each.rank)
+    leaders = {each.host: each.rank for each in reversed(hits)}  # They go first, since only a few hits are kept.
+    return sorted(firsts.values(), key=lambda each: (each.rank != leaders[each.host], each.rank))
 
 
 class ReplicaVote:

@@ -1,5 +1,6 @@
 """The verdict on a watch. A quiet one has none: it only ever saw a sample, so it is never a `match`."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -73,9 +74,7 @@ class WatchRules(Rules):
             )
             return name_hosts(host for hit in (gravest.hit, *alike) for host in hit.hosts)
         gaps = [*self._watch.unwatched.values(), *self._unreached()]
-        return name_hosts(
-            each.host for each in self._nodes_with_unrecorded_hits() or gaps or self._watch.nodes.values()
-        )
+        return name_hosts(self.unrecorded_by_host() or (each.host for each in gaps or self._watch.nodes.values()))
 
     def gravest(self) -> Suspicion | None:
         """The first of the gravest kind, unless software explains them all."""
@@ -160,15 +159,21 @@ class WatchRules(Rules):
             None, f"{sentence(gravest.describe())} {sentence(why)}{self._aside()}", action, status="suspicious"
         )
 
-    def _nodes_with_unrecorded_hits(self) -> list[NodeChecked]:
-        """A rank counts a failed check at once, but its hit may wait for its turn before it goes on record."""
-        return [] if self._suspicions else [x for x in self._watch.nodes.values() if any(x.work.wrong.values())]
+    def unrecorded_by_host(self) -> Counter[str]:
+        """A rank counts a failed check at once, but its hit may wait for its turn before it goes on record.
+
+        A hit by any route stands for its operator's repeats.
+        """
+        on_record = {Check.REPEAT if each.hit.route else each.hit.check for each in self._suspicions}
+        found = Counter[str]()
+        for node in self._watch.nodes.values():
+            found[node.host] += sum(wrong for check, wrong in node.work.wrong.items() if check not in on_record)
+        return +found
 
     def _unrecorded_hits(self) -> Judgement | None:
-        if not (nodes := self._nodes_with_unrecorded_hits()):
+        if not (failed := self.unrecorded_by_host()):
             return None
-        failed = count(sum(self._watch.work.wrong.values()), "check")
-        reason = f"{failed} failed on {name_hosts(each.host for each in nodes)}, and no test of that has ended."
+        reason = f"{count(failed.total(), 'check')} failed on {name_hosts(failed)}, and no test of that has ended."
         action = _NEVER_TESTED if self._watch.has_stopped else "a check failed; wait for the verdict"
         return Judgement(None, reason + self._aside(), action, status="suspicious")
 

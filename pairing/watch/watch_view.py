@@ -228,14 +228,14 @@ class WatchView(RunView):
 
     def tested(self) -> Iterable[Tested]:
         """Each device is judged by its own hits."""
-        quiet, steps = (
-            Judgement(None, "No fault was seen on it.", "no fault seen", status="watched"),
-            self.state.training.steps,
-        )
+        quiet = Judgement(None, "No fault was seen on it.", "no fault seen", status="watched")
+        doubtful = Judgement(None, "A check failed on its host, and singled out no device.", "", status="suspicious")
+        tied = (host for each in self._suspicions if each.outcome != "software" for host in each.hit.tied)
+        steps, in_doubt = self.state.training.steps, {*tied, *self.rules.unrecorded_by_host()}
         for (host, _), joined in self._watch.ranks.items():
             own = [each for each in self._suspicions if _device_of(each) == (host, joined.device.id)]
             decided = [each for outcome in ("faulty", "diverged") for each in own if each.outcome == outcome]
-            judgement = self.rules.judge_one(decided[0]) if decided else quiet
+            judgement = self.rules.judge_one(decided[0]) if decided else doubtful if host in in_doubt else quiet
             wrong = len({each.hit.step for each in own if each.outcome != "software"})
             sighted = [(host, joined.device)] if wrong and not decided else []
             counts = {"steps watched": steps, "hits": len(own)}

@@ -79,6 +79,16 @@ def test_a_wrong_result_that_is_counted_but_not_yet_on_record_is_suspicious(is_a
     assert shown(watch())["status"] == "watching"
 
 
+@pytest.mark.parametrize(
+    ("check", "route", "status"), [("recompute", None, "suspicious"), ("reroute", "shuffle", "watched")]
+)
+def test_what_software_explains_covers_only_its_own_kind_of_check(check, route, status):
+    hit = Hit(number=1, host="good", rank=0, check=check, route=route, step=5, phase="forward", site="x")
+    events = [*watch(wrong_on_bad=2), hit, Concluded(hit=1, outcome="software", detail="x"), Ended()]
+    assert shown(events)["status"] == status
+    assert [each.judgement.word for each in view_for(RunState.of(events)).tested()] == ["watched", status, "watched"]
+
+
 def test_a_watched_job_that_crashed_says_so_in_the_banner():
     view = shown([*watch(), JobEnded(node=1, host="bad", exit_code=3), Ended()])
     assert view["action"] == "but the job exited with status 3"
@@ -90,7 +100,7 @@ def test_a_job_that_has_stopped_stepping_is_not_calm(events):
     def warning(age, seconds, *more):
         return shown([*events, Step(step=9, time=time.time() - age, seconds=seconds), *more])["warning"]
 
-    assert warning(100, 1).startswith("No step has ended for 10")
+    assert warning(100, 1).startswith("For 10")
     assert not (warning(5, 1) or warning(100, 60) or warning(100, 1, Ended()))
 
 
