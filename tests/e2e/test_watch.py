@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.support.commands import pairing
+from tests.support.commands import pairing, steps_stored, wait_until
 from tests.support.defective_pairs import (
     ATTENTION,
     BACKWARD,
@@ -20,7 +20,7 @@ from tests.support.defective_pairs import (
 )
 from tests.support.kernels import Defect
 from tests.support.programs import SCRIPTS
-from tests.support.watching import FOR_EVER, LIFTED, job, watch_two_nodes
+from tests.support.watching import FOR_EVER, LIFTED, job, start_two_nodes, watch_two_nodes
 
 EAGER = ("--budget", "30%")
 
@@ -140,6 +140,7 @@ def test_what_follows_a_conviction(tmp_path, on_fault, rate, said):
     command = job(FOR_EVER if on_fault == "correct" else 300)
     run = watch(tmp_path, command, *EAGER, "--on-fault", on_fault, defect=Defect(SILU, rate), PAUSE="0.04")
     assert run.code == 11 and said in run.result["reason"] and bool(run.stdout) == (on_fault == "continue")
+    assert ("the job is still running on it" in (tmp_path / "faulty").read_text()) == (on_fault == "continue")
 
 
 @pytest.mark.parametrize(
@@ -176,6 +177,16 @@ def test_two_replicas_that_differ_name_both_nodes_and_neither_gets_a_sighting(cl
     assert (codes, marked) == ([0, 0], []) and "SUSPICIOUS bad, good:" in run.stderr
     devices = json.loads(pairing("history", run.folder, "--json").stdout)["devices"]
     assert devices and all(each["verdict"] != "diverged" and not each["sightings"] for each in devices)
+
+
+@pytest.mark.extended
+def test_a_node_that_dies_is_said_to_have_gone_silent(cluster):
+    start_two_nodes(cluster, (), ("env", "PAUSE=0.05", sys.executable, SCRIPTS / "watched.py", FOR_EVER, "ddp"))
+    wait_until(lambda: steps_stored(cluster.out) > 20)
+    for each in [cluster.processes["bad"], *cluster.processes["bad"].children(recursive=True)]:
+        each.kill()
+    (unwatched,) = cluster.finish("good").events("unwatched")
+    assert (unwatched.host, unwatched.why) == ("bad", "its `pairing watch` went silent")
 
 
 @pytest.mark.parametrize(
