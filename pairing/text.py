@@ -1,7 +1,7 @@
 """Text for people: counts with their nouns, and a user's text that cannot act on a terminal."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 _ROLE = re.compile(r"\b[Tt]he (reference|suspect)\b")
 
@@ -15,6 +15,17 @@ def printable(line: str) -> str:
 
 def count(how_many: int, noun: str, plural: str = "") -> str:
     return f"{how_many:,} {noun if how_many == 1 else plural or noun + 's'}"
+
+
+def some_of(names: Sequence[str], most: int) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def name_hosts(hosts: Iterable[str]) -> str:
+    """Each once. More than a few are only counted."""
+    names = list(dict.fromkeys(hosts))
+    return f"{len(names):,} nodes" if len(names) > 3 else ", ".join(names) or "this host"
 
 
 def with_its_host(node: str, host: str | None) -> str:

@@ -1,7 +1,7 @@
 """What the outputs show of a diff: the first site beyond rounding, every site's ratio, and what was left out."""
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from pairing.report.run_view import Measure, Rows, RunView
 from pairing.report.schema import Figure
 from pairing.store.handshake import in_environment
 from pairing.store.state import RunState
-from pairing.text import count
+from pairing.text import count, some_of
 from pairing.verdict.rules import length_of
 
 _PASSES = {
@@ -78,7 +78,7 @@ class DiffView(RunView):
         if others := [
             each for each in beyond if (each.phase, each.name) != (first.mismatch.phase, first.mismatch.site)
         ]:
-            yield "also beyond", _some_of([f"{each.phase} {each.name}" for each in others])
+            yield "also beyond", some_of([f"{each.phase} {each.name}" for each in others], _SITES_NAMED)
 
     def answer_panels(self, now: Present) -> Iterable[Card]:
         return [Card("The first site beyond rounding", list(self.answer_rows()))]
@@ -91,7 +91,7 @@ class DiffView(RunView):
         for name, site in self._worst_by_pass().items():
             yield f"worst {name}", f"{figure(site.worst)} × rounding, at {site.name}" if site.worst else "equal bits"
         if unclear := diff.unclear:
-            yield "unclear", _some_of([f"{each.phase} {each.name}" for each in unclear])
+            yield "unclear", some_of([f"{each.phase} {each.name}" for each in unclear], _SITES_NAMED)
         if tensors := state.findings.compared.overall().tensors:
             yield "compared", f"{count(tensors, 'tensor')}, {length_of(state)}"
         if (left := self._uncompared()).tensors:
@@ -172,17 +172,12 @@ def _lone_sites(left: Uncompared) -> Iterator[str]:
     of_both = [site for site in left.sites.get(Role.REFERENCE, ()) if site in left.sites.get(Role.SUSPECT, ())]
     for role, sites in left.sites.items():
         if own := [site for site in sites if site not in of_both]:
-            yield f"only the {role} has {_some_of(own)}"
+            yield f"only the {role} has {some_of(own, _SITES_NAMED)}"
     if of_both:
-        yield f"shapes, calls or the optimizer's state do not pair up at {_some_of(of_both)}"
+        yield f"shapes, calls or the optimizer's state do not pair up at {some_of(of_both, _SITES_NAMED)}"
 
 
 def _standing(site: Site) -> str:
     if site.is_unclear:
         return f"unclear: {site.doubt.cause}" if site.doubt else "unclear"
     return "beyond rounding" if site.is_beyond else "rounding"
-
-
-def _some_of(names: Sequence[str]) -> str:
-    rest = len(names) - _SITES_NAMED
-    return ", ".join(names[:_SITES_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

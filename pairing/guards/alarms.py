@@ -46,6 +46,11 @@ class Answer(Record):
     not_finite: str | None = None
     """The first layer, or other tensor, that is not finite."""
 
+    @property
+    def has_repeated(self) -> bool:
+        """Then it was the data or the optimizer."""
+        return self.outcome in ("repeated", "skipped")
+
     @classmethod
     def at(cls, found: Divergence) -> Self:
         place = {"fault_step": found.mismatch.step, "phase": found.mismatch.phase, "site": found.mismatch.site}
@@ -111,7 +116,7 @@ def was_skipped(state: RunState, step: int) -> bool:
 
 def steps_caught(state: RunState) -> set[int]:
     """Those in which a computation went wrong."""
-    return {alarm.step for alarm in state.all(Alarm) if alarm.outcome in ("corruption", "unresolved")}
+    return {alarm.step for alarm in state.all(Alarm) if not alarm.has_repeated}
 
 
 class TrainRules(Rules):

@@ -8,11 +8,9 @@ from pairing.attribution.this_host import Miscomputed
 from pairing.guards.alarms import Alarm
 from pairing.probe.keys import Role
 from pairing.record import Fact
-from pairing.text import count
+from pairing.text import count, name_hosts
 from pairing.verdict.judgement import Judgement, Verdict
 from pairing.verdict.rules import Rules, judge_miscomputed, sentence
-
-_MOST_HOSTS_NAMED = 3
 
 
 class GuardsChosen(Fact):
@@ -32,8 +30,7 @@ class GuardedRules(Rules):
         named += [each.rank for each in self._state.all(Alarm) if each.rank is not None]
         if judgement.culprit or named:
             return (judgement.culprit and judgement.culprit.host) or ranks[named[0]].host
-        names = sorted({each.host for each in ranks.values()})
-        return f"{len(names):,} nodes" if len(names) > _MOST_HOSTS_NAMED else super().hosts(judgement)
+        return name_hosts(sorted(each.host for each in ranks.values()))
 
     def rank_of(self, found: Miscomputed) -> int:
         return attributions_of(self._state).all[found.attribution - 1].mismatch.rank
@@ -71,13 +68,9 @@ class GuardedRules(Rules):
         steps = count(len(self._state.training.step_seconds), "step")
         seen, action = f"No alarm in {steps}.", "no fault seen"
         if alarms := self._state.all(Alarm):
-            skipped = len({each.step for each in alarms if each.batch_skipped})
-            seen = (
-                f"In {len({each.step for each in alarms}):,} of {steps} an alarm repeated, so it was the data or the "
-            )
-            seen += "optimizer."
-            action += (
-                f", but {count(skipped, 'batch was', 'batches were')} skipped; look at the data" if skipped else ""
-            )
+            alarmed = len({each.step for each in alarms})
+            seen = f"In {alarmed:,} of {steps} an alarm repeated, so it was the data or the optimizer."
+        if skipped := len({each.step for each in alarms if each.batch_skipped}):
+            action += f", but {count(skipped, 'batch was', 'batches were')} skipped; look at the data"
         reason = f"{seen} The guards see only gross errors, so this is no proof of health."
         return Judgement(None, reason, action, status="guarded")

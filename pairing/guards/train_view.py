@@ -38,7 +38,7 @@ class AlarmsView(RunView):
         if self._guards:
             steps = f" in {count(len({each.step for each in self._alarms}), 'step')}" if self._alarms else ""
             yield "guards", f"{', '.join(self._guards)}: {count(len(self._alarms), 'alarm')}{steps}"
-        lines = alarm_lines(sorted(self._alarms, key=lambda each: each.outcome not in ("corruption", "unresolved")))
+        lines = alarm_lines(sorted(self._alarms, key=lambda each: each.has_repeated))
         yield from (("alarm", line) for line in lines[:_ALARMS_SHOWN])
         if len(lines) > _ALARMS_SHOWN:
             yield "also", f"{len(lines) - _ALARMS_SHOWN:,} more, which result.json lists"

@@ -121,12 +121,18 @@ def _operator_rows(
 ) -> Iterator[tuple[str, str]]:
     role = culprit.role if culprit else None
     yield "operator", _describe_operator(operator)
-    label = "wrong" if role and has_erred_again(found, role) else "unlike its usual result"
+    knows_the_right_result = role and has_erred_again(found, role)
+    label = "wrong" if knows_the_right_result else "unlike its usual result"
     for each in sorted(Role, key=lambda each: each is not role):
         if own_counts(found, each).runs:
             rate = error_rate(found, each, role)
-            repeats = f"the same result in all {rate.runs:,} runs, which does not show that it is right"
-            yield f"on the {each}", f"{label} in {_describe_rate(rate)}" if rate.wrong or label == "wrong" else repeats
+            if rate.wrong or knows_the_right_result:
+                yield f"on the {each}", f"{label} in {_describe_rate(rate)}"
+            else:
+                yield (
+                    f"on the {each}",
+                    f"the same result in all {rate.runs:,} runs, which does not show that it is right",
+                )
     if errors := _bit_errors(found, role):
         size = found.differences[role].size if role else 0
         yield "wrong bits", f"{errors.elements:,} of {size:,} elements in one run: {errors.describe()}"

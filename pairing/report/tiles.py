@@ -22,7 +22,7 @@ def side_tile(state: RunState, role: Role, liveness: Liveness, now: Present, cul
     doing = {"ended": "ended", "killed": "unknown"}.get(now.life) or liveness.nodes.get(role, now.life)
     has_joined = state.handshake.ranks[role] or any(each.role is role for each in state.all(WorkerJoined))
     host, lines = (state.hosts(role), [*lines, doing]) if has_joined else ("not joined", [])
-    if culprit and culprit.name and culprit.host != state.handshake.hosts(role):  # The side's other hosts did no wrong.
+    if culprit and culprit.name and culprit.host != state.handshake.hosts(role):  # Its other hosts are not accused.
         host, lines = culprit.name, [*([describe_device(culprit.device)] if culprit.device else []), doing]
     title = (state.kind.name_of(role) if state.compares else "node") + (" · culprit" if culprit else "")
     return Tile(title, host, lines, style=f"{role}{' culprit' if culprit else ''}")

@@ -10,7 +10,7 @@ from pairing.store.state import RunState
 from pairing.sweep.disputes import Convicted, Disputes
 from pairing.sweep.jobs import misaimed_fault, rounds_of
 from pairing.sweep.nodes import Node, sweep_of
-from pairing.text import count
+from pairing.text import count, some_of
 from pairing.verdict.judgement import GRAVEST_FIRST, Culprit, Judgement, Verdict, action_against
 from pairing.verdict.rules import Rules, beyond_rounding
 from pairing.verdict.warnings import HARDWARE_LOGS, RunWarning, faults_that_never_struck
@@ -39,10 +39,9 @@ def misaimed_fault_in(state: RunState) -> str | None:
 
 
 def names_of(nodes: Sequence[Node], among: int) -> str:
-    names = ", ".join(node.title for node in nodes[:_MOST_NAMED])
-    if len(nodes) <= _MOST_NAMED:
-        return names
-    return f"all {among:,} nodes" if len(nodes) == among else f"{names} and {len(nodes) - _MOST_NAMED:,} more"
+    if len(nodes) == among > _MOST_NAMED:
+        return f"all {among:,} nodes"
+    return some_of([node.title for node in nodes], _MOST_NAMED)
 
 
 class SweepRules(Rules):

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pairing.attribution.conclusions import Outcome
-from pairing.text import count
+from pairing.text import count, some_of
 from pairing.watch.messages import Weights
 from pairing.watch.watch_events import Hit
 
 _SECONDS_TO_GATHER = 3
+_RANKS_NAMED = 8
 Holder = tuple[int, int]
 """A node and a rank."""
 
@@ -38,9 +39,8 @@ class ComparedWeight(NamedTuple):
         return len(self.odd) == len(self.holders)
 
     def explain(self) -> tuple[Outcome, str]:
-        ranks = sorted(rank for _, rank in self.odd)
-        listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8:,} more" if ranks[8:] else "")
-        others = count(len(self.holders) - len(ranks), "other replica")
+        listed = some_of([str(rank) for rank in sorted(rank for _, rank in self.odd)], _RANKS_NAMED)
+        others = count(len(self.holders) - len(self.odd), "other replica")
         seen = f"among ranks {listed}, with no majority" if self.is_tied else f"on rank {listed} from {others}"
         if self.excuse:
             return "software", f"it differs {seen}; {self.excuse}"

@@ -137,6 +137,8 @@ class WatchState(Part):
         self.unwatched: dict[int, Unwatched] = {}
         self.ranks: dict[tuple[str, str], Joined] = {}
         """One for each host and device."""
+        self.jobs_ended: set[int] = set()
+        """By node."""
         self.has_stopped = False
 
     @property
@@ -151,6 +153,8 @@ class WatchState(Part):
                     self.unwatched.pop(event.node, None)
             case Unwatched():
                 self.unwatched.setdefault(event.node, event)
+            case JobEnded():
+                self.jobs_ended.add(event.node)
             case Joined():
                 self.ranks.setdefault((event.host, event.device.id), event)
 

@@ -1,13 +1,13 @@
 """The verdict on a watch. A quiet one has none: it only ever saw a sample, so it is never a `match`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pairing.process import describe_exit
 from pairing.sampling.routes import Route
 from pairing.store.state import RunState
-from pairing.text import count
+from pairing.text import count, name_hosts
 from pairing.verdict.judgement import Judgement, Verdict, culprit_of
 from pairing.verdict.rules import TRY_THE_REPRODUCER, Rules, sentence
 from pairing.watch.job.channel import Check
@@ -38,11 +38,6 @@ class Suspicion(NamedTuple):
         return f"in step {hit.step:,}, on {where}, {what}" + (f" at {hit.source}" if hit.source else "")
 
 
-def name_hosts(hosts: Iterable[str]) -> str:
-    names = list(dict.fromkeys(hosts))
-    return f"{len(names):,} nodes" if len(names) > 3 else ", ".join(names) or "this host"
-
-
 def suspicions_of(state: RunState) -> list[Suspicion]:
     concluded = {each.hit: each for each in state.all(Concluded)}
     return [Suspicion(hit, concluded.get(hit.number)) for hit in state.all(Hit)]
@@ -58,6 +53,7 @@ class WatchRules(Rules):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._watch, self._suspicions = state.part(WatchState), suspicions_of(state)
+        self._leaves_the_job_running = any(each.on_fault == "continue" for each in state.all(WatchBegan)[-1:])
 
     def judge(self) -> Judgement:
         decided = self._first("faulty") or self._first("diverged")
@@ -92,8 +88,7 @@ class WatchRules(Rules):
         steps = [each.step for each in on_that_device if (each.host, each.device) == (culprit.host, culprit.device)]
         first = min(steps, default=suspicion.hit.step)
         reason += f" It first showed in step {first:,}. Earlier steps were only sampled, so they may be wrong too."
-        began, has_ended = self._state.last(WatchBegan), self._watch.has_stopped or self._state.all(JobEnded)
-        goes_on = began and began.on_fault == "continue" and not has_ended
+        goes_on = self._leaves_the_job_running and not (self._watch.has_stopped or self._watch.jobs_ended)
         action = "take it out of service" + ("; the job is still running on it" if goes_on else "")
         return Judgement(Verdict.FAULTY, f"{reason} {self._what_was_done(first)}{self._aside()}", action, culprit)
 
@@ -110,7 +105,7 @@ class WatchRules(Rules):
 
     def _unreached(self) -> list[NodeChecked]:
         """Those on which no rank has begun, though the job has ended there, or is well under way elsewhere."""
-        ended, is_under_way = {each.node for each in self._state.all(JobEnded)}, self._state.training.steps > 100
+        ended, is_under_way = self._watch.jobs_ended, self._state.training.steps > 100
         idle = (each for each in self._watch.nodes.values() if not (each.work.runs or each.is_active))
         return [
             each for each in idle if (each.node in ended or is_under_way) and each.node not in self._watch.unwatched
@@ -131,8 +126,7 @@ class WatchRules(Rules):
                 f"From step {start:,} on, every call of {acts[0].detail} there is verified, and {corrected} replaced. "
                 f"The steps from {first:,} until then are suspect."
             )
-        began = self._state.last(WatchBegan)
-        if began and began.on_fault == "continue":
+        if self._leaves_the_job_running:
             return f"The job was left running. Whatever it computed since step {first:,} is suspect."
         return f"Whatever the job saved since step {first:,} is suspect."
 
@@ -162,7 +156,7 @@ class WatchRules(Rules):
     def unrecorded_by_host(self) -> Counter[str]:
         """A rank counts a failed check at once, but its hit may wait for its turn before it goes on record.
 
-        A hit by any route stands for its operator's repeats.
+        The counts are not by operator, so one kernel's hit on record, by any route, stands for all wrong repeats.
         """
         on_record = {Check.REPEAT if each.hit.route else each.hit.check for each in self._suspicions}
         found = Counter[str]()

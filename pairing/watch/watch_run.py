@@ -211,9 +211,9 @@ class WatchRun:
             return
         place = weight.step, Phase.UPDATE, weight.name, weight.source
         odd = [_hit_on(self._nodes[number], rank, Check.REPLICAS, *place) for number, rank in sorted(weight.odd)]
-        hits = by_device(odd, is_tied=weight.is_tied)
+        hits, (outcome, detail) = by_device(odd, is_tied=weight.is_tied), weight.explain()
         for hit in hits:
-            self._report(hit, *weight.explain())
+            self._report(hit, outcome, detail)
         for number, rank in () if weight.excuse else weight.odd:
             self._nodes[number].order(Order(what="focus", op=Phase.UPDATE, ranks=[rank]))
         if weight.excuse or len({*earlier, weight.name}) == _MOST_WEIGHTS or len(earlier) + len(hits) >= _MOST_REPORTED:

@@ -8,9 +8,8 @@ from typing import Any
 
 from pairing.attribution.attributions import attributions_of
 from pairing.attribution.in_words import describe_progress
-from pairing.probe.keys import Phase, Role
+from pairing.probe.keys import Role
 from pairing.process import describe_exit
-from pairing.record import Record
 from pairing.report.attribution_rows import attribution_result, attribution_rows
 from pairing.report.facts import describe_device
 from pairing.report.liveness import Liveness, Present
@@ -23,6 +22,7 @@ from pairing.text import count
 from pairing.verdict.judgement import Judgement
 from pairing.watch.job.channel import Check
 from pairing.watch.watch_events import JobEnded, NodeChecked, WatchBegan, WatchState
+from pairing.watch.watch_result import CheckCounts, HitResult, WatchCoverage, WatchFields, hit_result
 from pairing.watch.watch_rules import Suspicion, WatchRules, num_checks, suspicions_of, wrong_by_check
 
 _HITS_SHOWN = 10
@@ -33,45 +33,8 @@ _CHECKS = (
 _NEVER_SEEN = "Python's own time, copies, and any kernel outside torch's dispatcher, such as Triton's or a CUDA graph's"
 
 
-class CheckCounts(Record):
-    runs: int
-    wrong: int
-
-
-class WatchCoverage(Record):
-    """`checkable` and `checked` are shares of the job's compute."""
-
-    checkable: float
-    checked: float
-    kernels: int
-    kernels_checked: int
-    unseen: list[str]
-
-
-class HitResult(Record):
-    check: Check
-    host: str
-    rank: int | None
-    """None for replicas that differ with no majority. `host` then lists all of theirs."""
-    step: int
-    phase: Phase
-    site: str
-    source: str | None
-    outcome: str
-    detail: str
-    seconds_to_conclude: float | None
-
-
-class _WatchFields(Record):
-    checks: dict[Check, CheckCounts] = {}
-    coverage: WatchCoverage | None = None
-    overhead: float = 0
-    hits: list[HitResult] = []
-    watched: bool = False
-
-
 class WatchView(RunView):
-    has_steps, result_fields, mode = False, _WatchFields, "watch"
+    has_steps, result_fields, mode = False, WatchFields, "watch"
     csv_headers = {"checks": ("host", "check", "runs", "wrong"), "hits": tuple(HitResult.model_fields)}
     rules: WatchRules
 
@@ -128,7 +91,7 @@ class WatchView(RunView):
 
     @property
     def is_stepping_unsupervised(self) -> bool:
-        return not self.state.all(JobEnded)
+        return not self._watch.jobs_ended
 
     def so_far(self, liveness: Liveness) -> tuple[str, str]:
         if not num_checks(self.state):
@@ -164,7 +127,7 @@ class WatchView(RunView):
                 each.outcome,
                 each.detail,
             )
-            for each in map(_result_of, self._suspicions[-50:])
+            for each in map(hit_result, self._suspicions[-50:])
         ]
         nodes = [
             (
@@ -191,7 +154,7 @@ class WatchView(RunView):
             "checks": {check: CheckCounts(runs=self._work.runs.get(check, 0), wrong=wrong[check]) for check in Check},
             "coverage": self._coverage(),
             "overhead": self._overhead,
-            "hits": list(map(_result_of, self._suspicions)),
+            "hits": list(map(hit_result, self._suspicions)),
             "watched": bool(num_checks(self.state)) and not any(self.rules.why_unwatched()),
             "step_seconds": None,
         }
@@ -224,7 +187,7 @@ class WatchView(RunView):
 
     def csv_rows(self) -> Iterable[tuple[str, Iterable[object]]]:
         yield from (("checks", row) for row in self._counts())
-        yield from (("hits", vars(_result_of(each)).values()) for each in self._suspicions)
+        yield from (("hits", vars(hit_result(each)).values()) for each in self._suspicions)
 
     def tested(self) -> Iterable[Tested]:
         """Each device is judged by its own hits."""
@@ -265,7 +228,7 @@ class WatchView(RunView):
                 yield each.host, check, each.work.runs.get(check, 0), num_wrong
 
     def _standing(self, node: NodeChecked) -> str:
-        has_ended = any(each.node == node.node for each in self.state.all(JobEnded))
+        has_ended = node.node in self._watch.jobs_ended
         doing = "watched" if self._is_active(node) else "its job has ended" if has_ended else "not watched"
         culprit = self.judgement.culprit
         return f"faulty; {doing}" if culprit and culprit.host == node.host else doing
@@ -282,13 +245,3 @@ def _device_of(suspicion: Suspicion) -> tuple[str, str | None]:
     if suspicion.concluded and (convicted := suspicion.concluded.convicted):
         return convicted.host, convicted.device.id
     return suspicion.hit.host, suspicion.hit.device.id if suspicion.hit.device else None
-
-
-def _result_of(suspicion: Suspicion) -> HitResult:
-    hit, concluded = suspicion
-    facts = hit.model_dump(include={"check", "host", "rank", "step", "phase", "site", "source"})
-    facts |= {"host": ", ".join(hit.tied), "rank": None} if hit.tied else {}
-    seconds = max(concluded.time - hit.time, 0) if concluded else None
-    return HitResult(
-        **facts, outcome=suspicion.outcome, detail=concluded.detail if concluded else "", seconds_to_conclude=seconds
-    )

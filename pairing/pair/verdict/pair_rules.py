@@ -102,8 +102,9 @@ class PairRules(Rules):
         if not (state.findings.first and (culprit := culprit_of(state))):
             return None
         reason = f"The sides first differ at {state.findings.first}; {_explain_accusation(culprit)}"
-        is_a_surprise = culprit.role is Role.REFERENCE and not state.started.node_names  # A sweep's roles mean nothing.
-        reason += ", which does not accuse the suspect." if is_a_surprise else "."
+        # In a sweep's pairing, nobody chose the reference for being healthy.
+        is_the_trusted_node = culprit.role is Role.REFERENCE and not state.started.node_names
+        reason += ", which does not accuse the suspect." if is_the_trusted_node else "."
         if not culprit.device and len(state.handshake.ranks[culprit.role]) > 1:
             reason += f" More than one {'rank' if culprit.hosts else 'host'} may have erred, or sent the wrong value."
         # Without checksums, a run folder does not show that the replay was right.
@@ -117,7 +118,7 @@ class PairRules(Rules):
         action = action_against(state, culprit)
         if not culprit.hosts:
             action = f"one of the {culprit.role}'s hosts errs; pair each alone to learn which"
-        elif is_a_surprise:
+        elif is_the_trusted_node:
             action = f"{action_against(state, culprit, 'the reference')}; pair the suspect with another node"
         return Judgement(Verdict.FAULTY, reason + self._later_failure(), action, culprit)
 
