@@ -17,7 +17,8 @@ _LONGEST_LINE = 4096
 
 
 def describe_exit(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    names = {each.value: each.name for each in signal.Signals}  # Most real-time signals have none.
+    return f"was killed by {names.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
 
 
 class Child:

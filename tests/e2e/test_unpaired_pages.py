@@ -89,9 +89,12 @@ def test_what_software_explains_covers_only_its_own_kind_of_check(check, route, 
     assert [each.judgement.word for each in view_for(RunState.of(events)).tested()] == ["watched", status, "watched"]
 
 
-def test_a_watched_job_that_crashed_says_so_in_the_banner():
-    view = shown([*watch(), JobEnded(node=1, host="bad", exit_code=3), Ended()])
-    assert view["action"] == "but the job exited with status 3"
+@pytest.mark.parametrize(
+    ("code", "said"), [(3, "exited with status 3"), (-9, "was killed by SIGKILL"), (-35, "was killed by signal 35")]
+)
+def test_a_watched_job_that_crashed_says_so_in_the_banner(code, said):
+    view = shown([*watch(), JobEnded(node=1, host="bad", exit_code=code), Ended()])
+    assert view["action"] == f"but the job {said}"
     assert [row[1] for row in rows_of(view, "nodes")] == ["not watched", "its job has ended", "not watched"]
 
 
